@@ -1,0 +1,1 @@
+"""GPU pipelines from YAML."""

@@ -1,0 +1,1 @@
+"""Back ends carry a plan out."""

@@ -1,0 +1,1 @@
+"""Runs a plan, and the user's CUDA source, on the host's cores."""

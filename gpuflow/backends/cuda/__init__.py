@@ -1,0 +1,1 @@
+"""Runs a plan on CUDA streams, events and graphs."""

@@ -1,0 +1,79 @@
+"""The disk cache for compiled kernels and built engines.
+
+Entries are named by a digest of all that they depend on, so none ever needs clearing. Each carries a
+checksum and appears by rename: a damaged entry is a miss, and processes may fill one cache together.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import hashlib
+import os
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+import platformdirs
+
+from gpuflow.errors import notice
+
+_CHECKSUM_BYTES = 32
+
+
+def directory() -> Path:
+    return Path(os.environ.get("GPUFLOW_CACHE_DIR") or platformdirs.user_cache_dir("gpuflow"))
+
+
+def digest(*parts: object) -> str:
+    """A key made of bytes, and of values whose ``repr`` is the same in every process."""
+    state = hashlib.sha256()
+    for part in parts:
+        data = part if isinstance(part, bytes) else repr(part).encode()
+        state.update(len(data).to_bytes(8, "little"))
+        state.update(data)
+    return state.hexdigest()
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def get(kind: str, key: str) -> bytes | None:
+    try:
+        with (directory() / kind / key).open("rb") as file:
+            checksum, data = file.read(_CHECKSUM_BYTES), file.read()
+    except OSError:
+        return None
+    return data if hashlib.sha256(data).digest() == checksum else None
+
+
+def put(kind: str, key: str, data: bytes) -> None:
+    folder = directory() / kind
+    temporary = None
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        handle, temporary = tempfile.mkstemp(dir=folder, prefix=".")
+        with os.fdopen(handle, "wb") as file:
+            file.write(hashlib.sha256(data).digest())
+            file.write(data)
+        os.replace(temporary, folder / key)
+    except OSError as error:
+        if temporary:
+            with contextlib.suppress(OSError):
+                os.unlink(temporary)
+        _report_unwritable(directory(), error.strerror)
+
+
+def cached(kind: str, key: str, make: Callable[[], bytes]) -> bytes:
+    data = get(kind, key)
+    if data is None:
+        data = make()
+        put(kind, key, data)
+    return data
+
+
+@functools.cache
+def _report_unwritable(folder: Path, reason: str | None) -> None:
+    notice(f"cannot write the cache at {folder} ({reason}); set GPUFLOW_CACHE_DIR to keep compiled code")

@@ -1,0 +1,1 @@
+"""Checked CUDA driver calls, owned memory, and the DLPack exchange."""

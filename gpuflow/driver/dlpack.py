@@ -1,0 +1,127 @@
+"""Zero-copy exchange with other array libraries, for every dtype that gpuflow has."""
+
+from __future__ import annotations
+
+import ctypes
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from gpuflow.errors import InputError
+from gpuflow.tensor import DTYPES, Array, DType, Shape, Tensor, dense_strides, describe
+
+CPU, CUDA, CUDA_HOST, CUDA_MANAGED = 1, 2, 3, 13
+
+_KIND_CODES = {"i": 0, "u": 1, "f": 2, "c": 5, "b": 6}
+_NAME_CODES = {"bfloat16": 4, "float8_e4m3fn": 10, "float8_e5m2": 12}
+
+
+def _code(dtype: DType) -> int:
+    return _NAME_CODES[dtype.name] if dtype.name in _NAME_CODES else _KIND_CODES[dtype.kind]
+
+
+_DTYPES = {(_code(dtype), dtype.itemsize * 8): dtype for dtype in DTYPES.values()}
+
+
+class _DLTensor(ctypes.Structure):
+    _fields_ = (
+        ("data", ctypes.c_void_p),
+        ("device_type", ctypes.c_int32),
+        ("device_id", ctypes.c_int32),
+        ("ndim", ctypes.c_int32),
+        ("code", ctypes.c_uint8),
+        ("bits", ctypes.c_uint8),
+        ("lanes", ctypes.c_uint16),
+        ("shape", ctypes.POINTER(ctypes.c_int64)),
+        ("strides", ctypes.POINTER(ctypes.c_int64)),
+        ("byte_offset", ctypes.c_uint64),
+    )
+
+
+_capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+_VERSIONED_HEADER_BYTES = 32
+
+
+def _described_by(capsule: object) -> _DLTensor:
+    name = _capsule_name(capsule)
+    header = _VERSIONED_HEADER_BYTES if name == b"dltensor_versioned" else 0
+    return _DLTensor.from_address(_capsule_pointer(capsule, name) + header)
+
+
+@dataclass(frozen=True)
+class DeviceArray:
+    """Finished data that any DLPack consumer can take without a copy. It keeps ``owner`` alive.
+
+    ``device`` is a GPU's ordinal, or None for host memory.
+    """
+
+    tensor: Tensor
+    device: int | None
+    owner: object = None
+
+    @property
+    def shape(self) -> Shape:
+        return self.tensor.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self.tensor.dtype
+
+    def __repr__(self) -> str:
+        place = "the host" if self.device is None else f"GPU {self.device}"
+        return f"<DeviceArray {describe(self.shape, self.dtype)} on {place}>"
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return (CPU, 0) if self.device is None else (CUDA, self.device)
+
+    def __dlpack__(
+        self,
+        *,
+        stream: int | None = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> object:
+        if copy or (dl_device is not None and tuple(dl_device) != self.__dlpack_device__()):
+            raise BufferError("a DeviceArray is shared in place: copy it with the library that takes it")
+        # NumPy builds the capsule and its deleter; only the device and the type are then corrected.
+        stand_in = np.dtype("complex128" if self.dtype.itemsize == 16 else f"u{self.dtype.itemsize}")
+        capsule = self.tensor._replace(dtype=stand_in).numpy(self.owner).__dlpack__(max_version=max_version)
+        described = _described_by(capsule)
+        described.device_type, described.device_id = self.__dlpack_device__()
+        described.code = _code(self.dtype)
+        return capsule
+
+
+def on_gpu(value: Any) -> bool:
+    return hasattr(value, "__dlpack_device__") and value.__dlpack_device__()[0] in (CUDA, CUDA_MANAGED)
+
+
+def borrow(value: Any, stream: int | None = None) -> DeviceArray:
+    """The memory of a DLPack producer. For GPU data, work queued on ``stream`` sees the producer's work."""
+    gpu = on_gpu(value)
+    try:
+        capsule = value.__dlpack__(stream=stream) if gpu else value.__dlpack__()
+    except (BufferError, RuntimeError, TypeError) as error:
+        raise InputError(f"the array cannot be shared through DLPack: {error}") from error
+    described = _described_by(capsule)
+    dtype = _DTYPES.get((described.code, described.bits))
+    if dtype is None or described.lanes != 1:
+        raise InputError(f"the array's type (DLPack code {described.code}, {described.bits} bits) is unknown")
+    shape = tuple(described.shape[: described.ndim]) if described.ndim else ()
+    strides = dense_strides(shape, dtype.itemsize)
+    if described.strides and shape:
+        strides = tuple(step * dtype.itemsize for step in described.strides[: described.ndim])
+    tensor = Tensor((described.data or 0) + described.byte_offset, shape, strides, dtype)
+    # A capsule that was never consumed calls the producer's deleter when it is dropped.
+    return DeviceArray(tensor, described.device_id if gpu else None, capsule)
+
+
+def host_array(value: Any) -> Array:
+    """A NumPy view of a DLPack producer's host memory."""
+    borrowed = borrow(value)
+    return borrowed.tensor.numpy(borrowed.owner)

@@ -1,0 +1,1 @@
+"""Inference engines and user functions, bound to gpuflow's memory and streams."""

@@ -1,0 +1,73 @@
+"""What a back end asks of an inference engine or of a user's function."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Protocol
+
+from gpuflow.tensor import DType, Shape, Tensor
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    """A model's tensor. An axis is a size, the name of a dynamic axis, or None; so is an unknown rank."""
+
+    name: str
+    dtype: DType
+    shape: tuple[int | str | None, ...] | None
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    inputs: tuple[TensorInfo, ...]
+    outputs: tuple[TensorInfo, ...]
+
+
+@dataclass(frozen=True)
+class Request:
+    """A model, and the shapes and types that one node binds to it."""
+
+    model: Path
+    #: ``auto``, ``tensorrt``, ``onnxruntime`` or ``torch``.
+    engine: str
+    #: Keyed by tensor name, or by position where the model could not be described.
+    inputs: Mapping[str | int, tuple[Shape, DType]]
+    outputs: Mapping[str | int, tuple[Shape, DType]]
+    #: Outputs bound to a buffer with a ``count``: their shape above is only the largest allowed.
+    counted: frozenset[str | int] = frozenset()
+    options: Mapping[str, Any] = field(default_factory=dict)
+
+
+class Runner(Protocol):
+    """Work bound to fixed addresses and one stream. It is never run concurrently with itself."""
+
+    #: Whether ``enqueue`` may be recorded into a CUDA graph. Final once ``warm_up`` has returned.
+    capturable: bool
+
+    def warm_up(self) -> None:
+        """Do all that cannot happen during capture. May run the work; the caller waits and restores state."""
+
+    def enqueue(self) -> None:
+        """Queue the work on the stream (on the CPU: do it). What a recording needs lives until ``close``."""
+
+    def close(self) -> None: ...
+
+
+class Model(Protocol):
+    """A loaded model, shared by every item in flight."""
+
+    #: The engine that runs it and its version, for the user: ``onnxruntime 1.22``.
+    engine: str
+
+    def bind(
+        self,
+        inputs: Mapping[str | int, Tensor],
+        outputs: Mapping[str | int, Tensor],
+        counts: Mapping[str | int, Tensor],
+        stream: int,
+    ) -> Runner:
+        """``counts`` has the int32 scalar that takes each counted output's length. ``stream`` is 0 on the CPU."""
+
+    def close(self) -> None: ...

@@ -1,0 +1,100 @@
+"""Errors that say where and how to mend, and notices for what must not happen silently."""
+
+from __future__ import annotations
+
+import difflib
+import logging
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+log = logging.getLogger("gpuflow")
+
+
+@dataclass(frozen=True, slots=True)
+class Location:
+    """A place in a file, counted from 1. Line 0 stands for the file as a whole."""
+
+    file: str
+    line: int = 0
+    column: int = 0
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}:{self.column}" if self.line else self.file
+
+
+class GpuflowError(Exception):
+    """Base of every error that gpuflow raises."""
+
+    exit_status = 1
+
+    def __init__(self, message: str, location: Location | None = None) -> None:
+        super().__init__(message)
+        self.message = message
+        self.location = location
+
+    def __str__(self) -> str:
+        return f"{self.location}: {self.message}" if self.location else self.message
+
+
+class SpecError(GpuflowError):
+    """The pipeline, or a kernel or model that it names, is wrong."""
+
+    exit_status = 2
+
+
+class InputError(GpuflowError):
+    """Data given to a pipeline does not fit it or cannot be read."""
+
+    exit_status = 2
+
+
+class UsageError(GpuflowError):
+    """A flag or call is wrong, or asks for something that this machine lacks."""
+
+    exit_status = 2
+
+
+class RunError(GpuflowError):
+    """A valid pipeline failed while running, or gave a wrong result."""
+
+
+class OutOfMemoryError(RunError):
+    """The pipeline needs more memory than is free."""
+
+
+class located:
+    """Context manager that gives ``location`` to any error raised inside it without one."""
+
+    __slots__ = ("location",)
+
+    def __init__(self, location: Location | None) -> None:
+        self.location = location
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, GpuflowError) and error.location is None:
+            error.location = self.location
+
+
+def suggest(name: object, known: Iterable[str]) -> str:
+    """The tail of a message about an unknown name: the nearest known one, else a short list."""
+    names = list(known)
+    folded = {candidate.lower(): candidate for candidate in names}
+    if near := difflib.get_close_matches(str(name).lower(), folded, n=1):
+        return f"; did you mean '{folded[near[0]]}'?"
+    return f"; choose from {', '.join(names)}" if 0 < len(names) <= 16 else ""
+
+
+def notice(message: str) -> None:
+    """Tell the user of a choice made for them. Reaches stderr unless logging is set up otherwise."""
+    log.warning("%s", message)
+
+
+def format_bytes(count: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if count < 1024:
+            return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
+        count /= 1024
+    return f"{count:.1f} TiB"

@@ -1,0 +1,1 @@
+"""Evaluates a spec top to bottom and lowers each node to ops."""

@@ -1,0 +1,1 @@
+"""Pipelines, executors and items in flight."""

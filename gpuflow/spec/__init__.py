@@ -1,0 +1,1 @@
+"""YAML with line numbers, expressions, and the models that validate a pipeline."""
