@@ -2,9 +2,17 @@
 
 from __future__ import annotations
 
+import functools
+import math
+import os
+import weakref
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal, NamedTuple
 
+import numpy as np
+
+from gpuflow.errors import InputError, Location
 from gpuflow.tensor import Array, DType, Shape
 
 
@@ -26,3 +34,57 @@ class Sample(NamedTuple):
     array: Array
     #: Height and width before ``fit``, for a port that has one.
     original_size: tuple[int, int] | None = None
+
+
+def bytes_of(array: Array) -> memoryview:
+    """The elements in C order, for any dtype. A view of ``array`` if it is contiguous, else a copy."""
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+
+
+class SharedFile:
+    """A file that opens when first read and closes with its last reference, so slices outlive their source."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    @functools.cached_property
+    def descriptor(self) -> int:
+        descriptor = os.open(self.path, os.O_RDONLY)
+        weakref.finalize(self, os.close, descriptor)
+        return descriptor
+
+    def __reduce__(self) -> tuple[type[SharedFile], tuple[Path]]:
+        return SharedFile, (self.path,)
+
+
+@dataclass(frozen=True, slots=True)
+class FileSlice:
+    """A large item that lies in a file just as its port wants it. Nothing has been read yet."""
+
+    file: SharedFile
+    offset: int
+    shape: Shape
+    dtype: DType
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def read_into(self, buffer: memoryview, start: int) -> None:
+        """Fill ``buffer`` with the item's bytes from ``start`` on. Threads may call this together."""
+        if start < 0 or start + buffer.nbytes > self.nbytes:
+            raise ValueError(f"bytes {start} to {start + buffer.nbytes} are outside an item of {self.nbytes}")
+        rest, position = buffer.cast("B"), self.offset + start
+        try:
+            while rest.nbytes:
+                count = os.preadv(self.file.descriptor, [rest], position)
+                if not count:
+                    raise InputError("the file was truncated during the run", Location(str(self.file.path)))
+                rest, position = rest[count:], position + count
+        except OSError as error:
+            raise InputError(f"cannot read it: {error.strerror}", Location(str(self.file.path))) from None
+
+    def load(self) -> Array:
+        array = np.empty(self.shape, self.dtype)
+        self.read_into(bytes_of(array), 0)
+        return array

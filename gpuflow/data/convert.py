@@ -1,0 +1,165 @@
+"""Bring values to a port's dtype and shape, or say why that would lose something."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import numpy as np
+
+from gpuflow.data import casting
+from gpuflow.data.notices import notice_for_port, notice_once
+from gpuflow.data.ports import Port, Sample
+from gpuflow.errors import InputError
+from gpuflow.tensor import Array, DType, Shape, describe
+
+_DLPACK_HOST_DEVICES = (1, 3)  # pageable and pinned
+
+
+def convert(array: Array, dtype: DType, what: str) -> Array:
+    """``array`` as ``dtype``, itself if it is that already. Double precision is rounded, with one notice."""
+    result, rounded = _convert(array, dtype, what)
+    if rounded:
+        notice_once(_rounding_notice(array, dtype, what))
+    return result
+
+
+def convert_for_port(array: Array, port: Port, what: str) -> Array:
+    """As `convert`, with one notice for the port, whatever ``what`` calls each item."""
+    result, rounded = _convert(array, port.dtype, what)
+    if rounded:
+        notice_for_port(port, "rounding", _rounding_notice(array, port.dtype, what))
+    return result
+
+
+def conform(value: object, port: Port, what: str) -> Sample:
+    """``value`` as an item for ``port``. It shares the caller's memory when nothing had to change."""
+    if type(value) is np.ndarray and value.dtype == port.dtype and value.shape == port.shape and not port.fit:
+        return Sample(value)
+    if isinstance(value, Sample):
+        array, size = conform(value.array, port, what)
+        return Sample(array, value.original_size or size)
+    array = _as_array(value, port, what)
+    check_shape(array.shape, array.dtype, port, what)
+    if not is_fitted(port):
+        return Sample(convert_for_port(array, port, what))
+
+    from gpuflow.data.fit import fit_image
+
+    size = (array.shape[0], array.shape[1])
+    # Bytes are resized as they are, so that a photo gives the same pixels whatever the port's dtype.
+    if array.dtype != np.uint8:
+        array = convert_for_port(array, port, what)
+    return Sample(convert_for_port(fit_image(array, port), port, what), size)
+
+
+def exact_scalar(value: object, dtype: DType, what: str) -> Array:
+    """A number from a pipeline as a 0-d array. Only a float that goes into a float type may be rounded."""
+    array = np.asarray(value if isinstance(value, int | float | complex | np.generic) else None)
+    if isinstance(value, int) and array.dtype.kind == "O":  # wider than 64 bits
+        if abs(value) > sys.float_info.max or float(value) != value:
+            raise InputError(
+                f"{what}: {dtype.name} cannot hold this {value.bit_length()}-bit integer exactly"
+            )
+        array = np.asarray(float(value))
+    if not casting.is_numeric(array.dtype):
+        raise InputError(f"{what} is {value!r}; expected a number")
+    result, changed, ruined = casting.cast(array.reshape(1), dtype)
+    if ruined[0] or (changed[0] and isinstance(value, int | np.integer)):
+        remedy = "choose another value or dtype" if ruined[0] else f"write {value}.0 to have it rounded"
+        raise InputError(f"{what} is {value}, which {dtype.name} cannot hold; {remedy}")
+    return result.reshape(())
+
+
+def is_fitted(port: Port) -> bool:
+    return port.fit is not None and len(port.shape) in (2, 3)
+
+
+def shape_fits(shape: Shape, port: Port) -> bool:
+    if len(shape) != len(port.shape):
+        return False
+    if is_fitted(port):
+        return shape[2:] == port.shape[2:] and (0 not in shape or shape == port.shape)
+    if port.counted and shape:
+        return shape[0] <= port.shape[0] and shape[1:] == port.shape[1:]
+    return shape == port.shape
+
+
+def describe_port(port: Port) -> str:
+    """What the port accepts, for messages."""
+    axes: list[object] = list(port.shape)
+    if is_fitted(port):
+        axes[:2] = "any height", "any width"
+    elif port.counted and axes:
+        axes[0] = f"at most {axes[0]}"
+    return describe(axes, port.dtype)
+
+
+def check_shape(shape: Shape, dtype: DType, port: Port, what: str) -> None:
+    if shape_fits(shape, port):
+        return
+    remedy = ""
+    if len(shape) == len(port.shape) == 3 and shape[2] == port.shape[2] <= 4 and not port.fit:
+        remedy = "; if it is an image, `fit: stretch`, `crop` or `letterbox` on the buffer resizes it"
+    raise InputError(f"{what} is {describe(shape, dtype)}; expected {describe_port(port)}{remedy}")
+
+
+def check_numeric(source: DType, target: DType, what: str) -> None:
+    if not casting.is_numeric(casting.recover(source, target)):
+        held = {"O": "Python objects", "U": "text", "S": "text"}.get(source.kind, f"values of type {source}")
+        raise InputError(f"{what} holds {held}; expected numbers that fit {target.name}")
+
+
+def _rounding_notice(array: Array, dtype: DType, what: str) -> str:
+    return f"{what} is {array.dtype.name} and is rounded to {dtype.name}"
+
+
+def _convert(array: Array, dtype: DType, what: str) -> tuple[Array, bool]:
+    if array.dtype == dtype:
+        return array, False
+    check_numeric(array.dtype, dtype, what)
+    array = array.view(casting.recover(array.dtype, dtype))
+    if casting.always_exact(array.dtype, dtype):
+        return array.astype(dtype, copy=False), False
+    flat = array.reshape(-1)
+    result, changed, ruined = casting.cast(flat, dtype)
+    lost = ruined if casting.may_round(array.dtype, dtype) else changed
+    if lost.any():
+        first = int(lost.argmax())
+        place = f" at {[int(axis) for axis in np.unravel_index(first, array.shape)]}" if array.ndim else ""
+        raise InputError(
+            f"{what} is {array.dtype.name}, and its value {flat[first]!s}{place} does not fit {dtype.name}; "
+            "convert the data yourself, or change the buffer's dtype"
+        )
+    return result.reshape(array.shape), bool(changed.any())
+
+
+def _as_array(value: Any, port: Port, what: str) -> Array:
+    if isinstance(value, np.ndarray):
+        if hasattr(value, "mask") and np.any(value.mask):
+            raise InputError(f"{what} has masked values; give them a number with .filled()")
+        return np.asarray(value)
+    pillow = sys.modules.get("PIL.Image")  # there is no image unless its maker has imported this
+    if pillow and isinstance(value, pillow.Image):
+        from gpuflow.data.pixels import pixels
+
+        return pixels(value, port, what)
+    try:
+        if hasattr(value, "__dlpack__"):
+            return _from_dlpack(value, what)
+        array = np.asarray(value)
+    except (BufferError, RuntimeError, TypeError, ValueError) as error:
+        raise InputError(f"{what} cannot be read as an array: {error}") from None
+    if not array.ndim and not casting.is_numeric(array.dtype):
+        raise InputError(f"{what} is of type {type(value).__name__}; expected {describe_port(port)}")
+    if array.shape == (0,) and port.counted:  # an empty list cannot show its other axes
+        return array.reshape(0, *port.shape[1:])
+    return array
+
+
+def _from_dlpack(value: Any, what: str) -> Array:
+    from gpuflow.data.host_dlpack import host_array
+
+    if value.__dlpack_device__()[0] not in _DLPACK_HOST_DEVICES:
+        raise InputError(f"{what} is on a GPU, and host data is needed here; copy it to the host first")
+    return host_array(value)

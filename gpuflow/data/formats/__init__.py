@@ -1,0 +1,66 @@
+"""File formats by suffix. A new one is a module with a `Format`, and a line in this table."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import stat
+from pathlib import Path
+
+from gpuflow.data.casting import recover
+from gpuflow.data.formats import image, npy, npz, raw, safetensors
+from gpuflow.data.formats.base import Format, Stored
+from gpuflow.data.ports import Port
+from gpuflow.errors import InputError, suggest
+
+FORMATS: dict[str, Format] = {
+    ".npy": npy.FORMAT,
+    ".npz": npz.FORMAT,
+    ".safetensors": safetensors.FORMAT,
+    **dict.fromkeys((".bin", ".raw"), raw.FORMAT),
+    ".png": image.format_for("PNG"),
+    **dict.fromkeys((".jpg", ".jpeg"), image.format_for("JPEG")),
+    **dict.fromkeys((".tif", ".tiff"), image.format_for("TIFF")),
+    **dict.fromkeys((".ppm", ".pgm"), image.format_for("PPM")),
+    ".bmp": image.format_for("BMP"),
+    ".gif": image.format_for("GIF"),
+    ".webp": image.format_for("WEBP"),
+}
+
+
+def suffix_of(path: str | Path) -> str:
+    return os.path.splitext(path)[1].lower()
+
+
+def unknown_format(path: str | Path) -> str:
+    found = f"unknown format '{suffix_of(path)}'" if suffix_of(path) else "its name has no suffix"
+    return f"{found}; expected one of {' '.join(FORMATS)}"
+
+
+def split_key(spec: str) -> tuple[str, str | None]:
+    """``F.npz:KEY`` as its path and key. Both may hold colons of their own."""
+    if not os.path.lexists(spec):
+        for position, character in enumerate(spec):
+            if character == ":" and (found := FORMATS.get(suffix_of(spec[:position]))) and found.keyed:
+                return spec[:position], spec[position + 1 :] or None
+    return spec, None
+
+
+def inspect(path: Path, key: str | None, port: Port) -> Stored:
+    """The header of one array. Call it inside `reading`, which names the file."""
+    try:
+        mode = path.stat().st_mode
+    except FileNotFoundError:
+        neighbours = os.listdir(path.parent) if path.parent.is_dir() else []
+        near = suggest(path.name, [name for name in neighbours if suffix_of(name) in FORMATS][:5000])
+        raise InputError("it is a broken link" if path.is_symlink() else f"no such file{near}") from None
+    if stat.S_ISDIR(mode):
+        raise InputError("it is a folder; expected one file")
+    if not stat.S_ISREG(mode):
+        raise InputError("it is a pipe or a device; expected a file, or '-' for raw items on stdin")
+    if suffix_of(path) not in FORMATS:
+        raise InputError(unknown_format(path))
+    stored = FORMATS[suffix_of(path)].inspect(path, key, port)
+    if stored.dtype == port.dtype:
+        return stored
+    return dataclasses.replace(stored, dtype=recover(stored.dtype, port.dtype))
