@@ -17,6 +17,8 @@ class TensorInfo:
     name: str
     dtype: DType
     shape: tuple[int | str | None, ...] | None
+    #: Four-bit values, two to a byte: ``dtype`` is uint8 and the last axis counts bytes.
+    packed: bool = False
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,8 @@ class Request:
     #: Outputs bound to a buffer with a ``count``: their shape above is only the largest allowed.
     counted: frozenset[str | int] = frozenset()
     options: Mapping[str, Any] = field(default_factory=dict)
+    #: What paths in ``options`` are relative to: the pipeline's folder. None is the model's.
+    folder: Path | None = None
 
 
 class Runner(Protocol):

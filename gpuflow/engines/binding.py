@@ -1,0 +1,217 @@
+"""What all engines share between a back end's tensors and a model's: names, checks, staging and counts."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Protocol, TypeVar
+
+from gpuflow.engines.place import Host, Place, Stream
+from gpuflow.engines.protocol import ModelInfo, Request, Runner, TensorInfo
+from gpuflow.errors import RunError, SpecError, suggest
+from gpuflow.tensor import ALIGNMENT, DTYPES, DType, Shape, Tensor, describe
+
+Value = TypeVar("Value")
+
+
+def packed_info(name: str, shape: tuple[int | str | None, ...] | None) -> TensorInfo:
+    """A four-bit tensor as it is bound."""
+    if shape is not None:
+        last = shape[-1] if shape else 1
+        if isinstance(last, int) and last % 2:
+            raise SpecError(f"the four-bit tensor '{name}' has rows of {last}: pad them to an even length")
+        shape = (*shape[:-1], last // 2 if isinstance(last, int) else None)
+    return TensorInfo(name, DTYPES["uint8"], shape, packed=True)
+
+
+def unpacked_shape(info: TensorInfo, shape: Shape) -> Shape:
+    """The model's own shape for a bound one."""
+    return (*shape[:-1], shape[-1] * 2) if info.packed else shape
+
+
+def by_name(
+    bound: Mapping[str | int, Value], offered: Sequence[TensorInfo], kind: str, model: str
+) -> dict[str, Value]:
+    names = [tensor.name for tensor in offered]
+    for key in bound:
+        if isinstance(key, int) and not 0 <= key < len(names):
+            raise SpecError(f"{key + 1} {kind}s are bound, but {model} has {len(names)}: {_listed(offered)}")
+        if isinstance(key, str) and key not in names:
+            raise SpecError(f"{model} has no {kind} '{key}'{suggest(key, names)}")
+    return {names[key] if isinstance(key, int) else key: value for key, value in bound.items()}
+
+
+def check_request(request: Request, info: ModelInfo) -> dict[str, Shape]:
+    """Refuses what does not fit the model, and returns the shapes of the inputs by name."""
+    model = request.model.name
+    inputs = by_name(request.inputs, info.inputs, "input", model)
+    if missing := [tensor for tensor in info.inputs if tensor.name not in inputs]:
+        raise SpecError(f"{model} also needs the input {_listed(missing)}: add it to 'inputs'")
+    for tensor in info.inputs:
+        _check_tensor(tensor, *inputs[tensor.name], f"input '{tensor.name}' of {model}", counted=False)
+    outputs = by_name(request.outputs, info.outputs, "output", model)
+    counted = by_name(dict.fromkeys(request.counted), info.outputs, "output", model)
+    for tensor in info.outputs:
+        if tensor.name in outputs:
+            what = f"output '{tensor.name}' of {model}"
+            _check_tensor(tensor, *outputs[tensor.name], what, counted=tensor.name in counted)
+    return {name: shape for name, (shape, _) in inputs.items()}
+
+
+def _check_tensor(tensor: TensorInfo, shape: Shape, dtype: DType, what: str, *, counted: bool) -> None:
+    wanted = shape if tensor.shape is None else tensor.shape
+    pairs = list(zip(wanted, shape, strict=False))[1 if counted else 0 :]
+    fits = len(wanted) == len(shape) and all(axis == size for axis, size in pairs if isinstance(axis, int))
+    if dtype != tensor.dtype or not fits:
+        raise SpecError(f"{what} is {_typed(tensor)}, but it is bound to {describe(shape, dtype)}")
+
+
+def _typed(tensor: TensorInfo) -> str:
+    axes = ["..."] if tensor.shape is None else ["?" if axis is None else axis for axis in tensor.shape]
+    return describe(axes, tensor.dtype) + (" (two four-bit values a byte)" if tensor.packed else "")
+
+
+def _listed(tensors: Iterable[TensorInfo]) -> str:
+    return ", ".join(f"'{tensor.name}' {_typed(tensor)}" for tensor in tensors)
+
+
+@dataclass(frozen=True)
+class Binding:
+    """One runner's tensors by name: dense, aligned on a GPU, and no output overlapping an input."""
+
+    model: str
+    inputs: Mapping[str, Tensor]
+    outputs: Mapping[str, Tensor]
+    counts: Mapping[str, Tensor]
+    place: Place
+
+    def check_output(self, name: str, shape: Shape) -> None:
+        """Raises unless a result of this shape fits the output's buffer."""
+        bound = self.outputs[name]
+        if shape == bound.shape:
+            return
+        found = (
+            f"output '{name}' of {self.model} came out as {describe(shape, bound.dtype)}, "
+            f"but its buffer is {describe(bound.shape, bound.dtype)}"
+        )
+        if len(shape) != len(bound.shape) or shape[1:] != bound.shape[1:]:
+            raise RunError(f"{found}: give it that shape (only the first axis may vary, with 'count')")
+        if name not in self.counts:
+            raise RunError(f"{found}: give it that shape, or a 'count' if its length depends on the data")
+        if shape[0] > bound.shape[0]:
+            raise RunError(f"{found}: the result overflows it; make its first axis at least {shape[0]}")
+
+    def deliver(self, name: str, address: int, shape: Shape) -> None:
+        """Copies a dense result from the engine's own memory to its buffer."""
+        self.check_output(name, shape)
+        bound = self.outputs[name]
+        self.place.copy(bound.address, address, Tensor.dense(address, shape, bound.dtype).nbytes)
+        self.set_count(name, shape)
+
+    def set_count(self, name: str, shape: Shape) -> None:
+        """For a counted output: records the result's length, and zeroes the rest of the buffer."""
+        if name in self.counts:
+            bound = self.outputs[name]
+            used = Tensor.dense(bound.address, shape, bound.dtype).nbytes
+            self.place.zero(bound.address + used, bound.nbytes - used)
+            self.place.set_int32(self.counts[name].address, shape[0])
+
+
+class Loaded(Protocol):
+    """What the ``load(request, device)`` of an engine's file returns."""
+
+    engine: str
+    info: ModelInfo
+
+    def open(self, binding: Binding) -> Runner: ...
+
+    def close(self) -> None: ...
+
+
+class NamedModel:
+    """A ``Model`` over any engine. Tensors that an engine cannot take in place go through a copy."""
+
+    def __init__(self, loaded: Loaded, name: str, device: int | None) -> None:
+        self.engine = loaded.engine
+        self._loaded = loaded
+        self._name = name
+        self._device = device
+
+    def bind(
+        self,
+        inputs: Mapping[str | int, Tensor],
+        outputs: Mapping[str | int, Tensor],
+        counts: Mapping[str | int, Tensor],
+        stream: int,
+    ) -> Runner:
+        info = self._loaded.info
+        reads = by_name(inputs, info.inputs, "input", self._name)
+        writes = by_name(outputs, info.outputs, "output", self._name)
+        lengths = by_name(counts, info.outputs, "output", self._name)
+        for name, tensor in (*reads.items(), *writes.items()):
+            if not tensor.contiguous:
+                raise SpecError(
+                    f"'{name}' of {self._name} is bound to a region with gaps: copy it to a buffer"
+                )
+        place = Host() if self._device is None else Stream(self._device, int(stream))
+        try:
+            before = self._stage(reads, writes.values(), place)
+            after = self._stage(writes, (), place)
+            runner = self._loaded.open(Binding(self._name, reads, writes, lengths, place))
+        except BaseException:
+            place.close()
+            raise
+        return _StagedRunner(runner, place, before, after)
+
+    def close(self) -> None:
+        self._loaded.close()
+
+    def _stage(
+        self, tensors: dict[str, Tensor], apart_from: Iterable[Tensor], place: Place
+    ) -> list[tuple[Tensor, Tensor]]:
+        """Swaps awkward tensors for private ones, and returns the (bound, private) pairs."""
+        pairs = []
+        for name, tensor in tensors.items():
+            misaligned = self._device is not None and tensor.address % ALIGNMENT
+            if misaligned or not tensor.nbytes or any(_overlap(tensor, other) for other in apart_from):
+                tensors[name] = tensor._replace(address=place.allocate(tensor.nbytes))
+                pairs.append((tensor, tensors[name]))
+        return pairs
+
+
+def _overlap(left: Tensor, right: Tensor) -> bool:
+    return left.address < right.address + right.nbytes and right.address < left.address + left.nbytes
+
+
+class _StagedRunner:
+    def __init__(
+        self,
+        runner: Runner,
+        place: Place,
+        before: Sequence[tuple[Tensor, Tensor]],
+        after: Sequence[tuple[Tensor, Tensor]],
+    ) -> None:
+        self.capturable = runner.capturable
+        self._runner = runner
+        self._place = place
+        self._before = before
+        self._after = after
+
+    def warm_up(self) -> None:
+        self._stage_inputs()
+        self._runner.warm_up()
+        self.capturable = self._runner.capturable
+
+    def enqueue(self) -> None:
+        self._stage_inputs()
+        self._runner.enqueue()
+        for bound, private in self._after:
+            self._place.copy(bound.address, private.address, bound.nbytes)
+
+    def close(self) -> None:
+        self._runner.close()
+        self._place.close()
+
+    def _stage_inputs(self) -> None:
+        for bound, private in self._before:
+            self._place.copy(private.address, bound.address, bound.nbytes)

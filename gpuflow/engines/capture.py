@@ -1,0 +1,62 @@
+"""Finds out whether work can be replayed from a CUDA graph, by recording it once and reading the graph."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from gpuflow.driver.api import call, cu
+from gpuflow.errors import RunError, log
+from gpuflow.tensor import Tensor
+
+
+def can_replay(enqueue: Callable[[], None], stream: int, bound: Iterable[Tensor]) -> bool:
+    """False when the work waits for the GPU, calls back to the host, or copies host memory not in ``bound``.
+
+    A replay would repeat such a call or copy after its library had freed or refilled the memory behind it.
+    ``enqueue`` must have run before, so that a failure here is due to the recording.
+    """
+    call(cu.cuStreamSynchronize, stream)
+    call(cu.cuStreamBeginCapture, stream, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
+    recorded = False
+    try:
+        enqueue()
+        recorded = True
+    except RunError as error:
+        log.debug("not capturable: %s", error)
+    finally:
+        status, graph = cu.cuStreamEndCapture(stream)
+    if status:
+        return False
+    try:
+        return recorded and _stays_on_device(graph, list(bound))
+    finally:
+        call(cu.cuGraphDestroy, graph)
+
+
+def _stays_on_device(graph: Any, bound: list[Tensor]) -> bool:
+    _, count = call(cu.cuGraphGetNodes, graph, 0)
+    for node in call(cu.cuGraphGetNodes, graph, count)[0] if count else ():
+        kind = call(cu.cuGraphNodeGetType, node)
+        if kind == cu.CUgraphNodeType.CU_GRAPH_NODE_TYPE_HOST:
+            log.debug("not capturable: it calls back to the host")
+            return False
+        if kind == cu.CUgraphNodeType.CU_GRAPH_NODE_TYPE_MEMCPY:
+            copy = call(cu.cuGraphMemcpyNodeGetParams, node)
+            ends = (
+                (copy.srcMemoryType, copy.srcHost, copy.srcDevice),
+                (copy.dstMemoryType, copy.dstHost, copy.dstDevice),
+            )
+            for memory, host, device in ends:
+                address = int(host if memory == cu.CUmemorytype.CU_MEMORYTYPE_HOST else device)
+                if not _on_device(address) and not any(0 <= address - t.address < t.nbytes for t in bound):
+                    log.debug("not capturable: it copies host memory")
+                    return False
+    return True
+
+
+def _on_device(address: int) -> bool:
+    status, memory = cu.cuPointerGetAttribute(
+        cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_MEMORY_TYPE, address
+    )
+    return not status and memory == cu.CUmemorytype.CU_MEMORYTYPE_DEVICE

@@ -1,0 +1,218 @@
+"""ONNX Runtime, bound to gpuflow's buffers.
+
+A session's stream is fixed when it is made, and a recording replays on the session's own working memory.
+So on a GPU each runner has a session; on the CPU they share one.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import io
+from collections.abc import Mapping
+from typing import Any
+
+from gpuflow.engines import libraries
+from gpuflow.engines.binding import Binding, check_request, unpacked_shape
+from gpuflow.engines.capture import can_replay
+from gpuflow.engines.files import model_files
+from gpuflow.engines.options import shared_libraries
+from gpuflow.engines.protocol import Request
+from gpuflow.errors import RunError, SpecError, UsageError, log, notice
+from gpuflow.tensor import Tensor
+
+_CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
+_GPU_PACKAGE = '"onnxruntime-gpu[cuda,cudnn]"'
+_LEVELS = {
+    "none": "ORT_DISABLE_ALL", "basic": "ORT_ENABLE_BASIC", "extended": "ORT_ENABLE_EXTENDED",
+    "all": "ORT_ENABLE_ALL",
+}  # fmt: skip
+#: Failures reach the user as exceptions, so the log need not repeat them.
+_FATAL_ONLY = 4
+#: The first run plans the working memory as one block, and the second allocates that block.
+_WARM_UP_RUNS = 2
+
+
+def load(request: Request, device: int | None) -> OnnxRuntimeModel:
+    return OnnxRuntimeModel(request, device)
+
+
+class OnnxRuntimeModel:
+    def __init__(self, request: Request, device: int | None) -> None:
+        purpose = f"running {request.model.name}"
+        self.ort = libraries.require("onnxruntime", purpose, None if device is None else _GPU_PACKAGE)
+        model_files(request.model)
+        from gpuflow.engines import onnx_file
+
+        self.engine = f"onnxruntime {self.ort.__version__}"
+        self.info = onnx_file.describe(request.model)
+        self.element_types = onnx_file.element_types(request.model)
+        self.repeatable = onnx_file.is_repeatable(request.model)
+        input_shapes = check_request(request, self.info)
+        self.output_shapes = onnx_file.output_shapes(request.model, self.info, input_shapes)
+        self._axes = onnx_file.axis_sizes(self.info, input_shapes)
+        self._request = request
+        self._told_of_host_work = False
+        self._shared = None
+        if device is None:
+            self._shared = self._session(_CPU, {})
+        else:
+            self._load_cuda_libraries()
+
+    def open(self, binding: Binding) -> _Runner:
+        if binding.place.device is None:
+            return _Runner(self, self._shared, binding)
+        settings = {
+            "use_tf32": self._request.options.get("tf32", True),
+            **self._request.options.get("provider", {}),
+            "device_id": binding.place.device,
+            "user_compute_stream": binding.place.stream,
+        }
+        return _Runner(self, self._session(_CUDA, settings), binding)
+
+    def close(self) -> None:
+        self._shared = None
+
+    def tell_of_host_work(self, session: Any) -> None:
+        parts = [part for part in session.get_provider_graph_assignment_info() if part.ep_name == _CPU]
+        operators = sorted({node.op_type for part in parts for node in part.get_nodes()})
+        if operators and not self._told_of_host_work:
+            self._told_of_host_work = True
+            notice(f"onnxruntime runs part of {self._request.model.name} on the CPU: {', '.join(operators)}")
+
+    def _load_cuda_libraries(self) -> None:
+        if _CUDA not in self.ort.get_available_providers():
+            raise UsageError(
+                f"{self.engine} is a build for the CPU alone: pip uninstall onnxruntime, then "
+                f"pip install {_GPU_PACKAGE}; or use --backend cpu"
+            )
+        # It prints its complaints, and stdout is for results.
+        with contextlib.redirect_stdout(io.StringIO()) as complaints:
+            self.ort.preload_dlls()
+        log.debug("onnxruntime.preload_dlls: %s", complaints.getvalue())
+
+    def _session(self, provider: str, settings: Mapping[str, Any]) -> Any:
+        path = self._request.model
+        custom_ops = shared_libraries(self._request, "custom_ops")
+        try:
+            options = self._session_options()
+            for library in custom_ops:
+                options.register_custom_ops_library(str(library))
+            providers = [(provider, {name: _setting(value) for name, value in settings.items()})]
+            session = self.ort.InferenceSession(path, options, providers, enable_fallback=False)
+        except Exception as error:  # its exceptions share no base
+            raise SpecError(f"{self.engine} cannot load {path.name}: {error}") from error
+        if session.get_providers()[0] != provider:
+            raise UsageError(
+                f"{self.engine} could not start its CUDA provider, and would run {path.name} on the CPU. "
+                f"It needs the CUDA and cuDNN that it was built for: pip install {_GPU_PACKAGE}"
+            )
+        return session
+
+    def _session_options(self) -> Any:
+        given = self._request.options
+        options = self.ort.SessionOptions()
+        options.log_severity_level = _FATAL_ONLY
+        options.intra_op_num_threads = given.get("threads", 0)
+        level = _LEVELS[given.get("graph_optimization", "all")]
+        options.graph_optimization_level = getattr(self.ort.GraphOptimizationLevel, level)
+        # With every size known, arithmetic on shapes is folded away instead of being left to the CPU.
+        for name, size in self._axes.items():
+            options.add_free_dimension_override_by_name(name, size)
+        entries = {
+            "session.force_spinning_stop": True,  # other nodes need the cores between runs
+            **given.get("session", {}),
+            "session.record_ep_graph_assignment_info": True,
+        }
+        for name, value in entries.items():
+            options.add_session_config_entry(name, _setting(value))
+        return options
+
+
+def _setting(value: object) -> str:
+    return str(int(value) if isinstance(value, bool) else value)
+
+
+class _Runner:
+    def __init__(self, model: OnnxRuntimeModel, session: Any, binding: Binding) -> None:
+        self.capturable = False
+        self._model = model
+        self._session = session
+        self._binding = binding
+        self._on_gpu = binding.place.device is not None
+        self._io = session.io_binding()
+        self._wait_after_each_run(True)
+        self._device = ("cuda", binding.place.device) if self._on_gpu else ("cpu", 0)
+        self._infos = {tensor.name: tensor for tensor in (*model.info.inputs, *model.info.outputs)}
+        # These go to the session's memory first, where a result of any shape fits and can be measured.
+        self._indirect = {
+            name
+            for name, tensor in binding.outputs.items()
+            if name in binding.counts or name in binding.inputs or model.output_shapes[name] != tensor.shape
+        }
+        # Binding an input that the session wants on the host copies it there and then.
+        wanted = session.get_input_memory_infos() if self._on_gpu else ()
+        self._reads_on_host = any(memory.name != "Cuda" for memory in wanted)
+        self._bind()
+
+    def warm_up(self) -> None:
+        if not self._on_gpu:
+            return
+        if self._model.repeatable and not self._binding.counts and not self._reads_on_host:
+            self.capturable = self._prepare_recording()
+        if not self.capturable:
+            self._model.tell_of_host_work(self._session)
+
+    def enqueue(self) -> None:
+        if self._reads_on_host:
+            self._binding.place.wait()
+        if self._reads_on_host or self._indirect:
+            self._bind()
+        try:
+            self._session.run_with_iobinding(self._io, self._run_options)
+        except Exception as error:
+            raise RunError(f"{self._model.engine} failed on {self._binding.model}: {error}") from error
+        if self._indirect:
+            for name, result in zip(self._binding.outputs, self._io.get_outputs(), strict=True):
+                if name in self._indirect:
+                    shape = tuple(result.shape())
+                    shape = (*shape[:-1], shape[-1] // 2) if self._infos[name].packed else shape
+                    self._binding.deliver(name, 0 if 0 in shape else result.data_ptr(), shape)
+
+    def close(self) -> None:
+        self._io = self._session = None
+
+    def _prepare_recording(self) -> bool:
+        binding = self._binding
+        # One measured run proves the shapes that inference left open; from then on they are written in place.
+        self.enqueue()
+        indirect, self._indirect = self._indirect, self._indirect & set(binding.inputs)
+        self._bind()
+        for _ in range(_WARM_UP_RUNS):
+            self.enqueue()
+        self._wait_after_each_run(False)
+        if can_replay(
+            self.enqueue, binding.place.stream, [*binding.inputs.values(), *binding.outputs.values()]
+        ):
+            return True
+        self._wait_after_each_run(True)
+        self._indirect = indirect
+        return False
+
+    def _wait_after_each_run(self, wait: bool) -> None:
+        """Without the wait, a run that stages data on the host could refill it under the last run's copies."""
+        self._run_options = self._model.ort.RunOptions()
+        self._run_options.log_severity_level = _FATAL_ONLY
+        self._run_options.add_run_config_entry("disable_synchronize_execution_providers", _setting(not wait))
+
+    def _bind(self) -> None:
+        self._io.clear_binding_outputs()
+        for name, tensor in self._binding.inputs.items():
+            self._io.bind_input(name, *self._device, *self._layout(name, tensor))
+        for name, tensor in self._binding.outputs.items():
+            self._io.bind_output(
+                name, *self._device, *(() if name in self._indirect else self._layout(name, tensor))
+            )
+
+    def _layout(self, name: str, tensor: Tensor) -> tuple[int, list[int], int]:
+        shape = unpacked_shape(self._infos[name], tensor.shape)
+        return self._model.element_types[name], list(shape), tensor.address

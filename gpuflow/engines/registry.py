@@ -1,0 +1,114 @@
+"""Finds, describes and loads models. An engine's library is imported only when a model is loaded on it."""
+
+from __future__ import annotations
+
+import dataclasses
+import importlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from gpuflow.engines import libraries
+from gpuflow.engines import options as engine_options
+from gpuflow.engines.binding import NamedModel
+from gpuflow.engines.files import Format, format_of, locate, model_files
+from gpuflow.engines.protocol import Model, ModelInfo, Request
+from gpuflow.errors import GpuflowError, SpecError, UsageError, notice, suggest
+from gpuflow.tensor import Shape
+
+__all__ = ["check_options", "describe", "load_model", "locate", "model_files", "output_shapes", "versions"]
+
+
+class _Engine(NamedTuple):
+    formats: tuple[Format, ...]
+    #: Any one of these will do.
+    modules: tuple[str, ...]
+    runs_on_cpu: bool
+
+
+#: Fastest first. The engine NAME is in ``NAME_engine.py``.
+_ENGINES = {
+    "tensorrt": _Engine(("onnx", "serialized"), ("tensorrt", "tensorrt_rtx"), runs_on_cpu=False),
+    "onnxruntime": _Engine(("onnx",), ("onnxruntime",), runs_on_cpu=True),
+    "torch": _Engine(("pt2",), ("torch",), runs_on_cpu=True),
+}
+
+
+def describe(path: Path, engine: str) -> ModelInfo | None:
+    """The model's tensors, read with no GPU and without running anything in it. None where that cannot be."""
+    _candidates(path, engine)
+    if format_of(path) == "serialized":
+        return None
+    model_files(path)
+    info: ModelInfo = _reader(path).describe(path)
+    return info
+
+
+def output_shapes(
+    path: Path, info: ModelInfo, input_shapes: Mapping[str, Shape]
+) -> dict[str, tuple[int | None, ...] | None]:
+    """Each output's shape for these inputs. None is an axis, or a rank, that only a run can tell."""
+    return dict(_reader(path).output_shapes(path, info, input_shapes))
+
+
+def check_options(path: Path, engine: str, options: Mapping[str, Any]) -> None:
+    engine_options.check(options, _candidates(path, engine), serialized=format_of(path) == "serialized")
+
+
+def load_model(request: Request, device: int | None) -> Model:
+    """Loads the model on a GPU whose primary context is current, or with None on the CPU."""
+    check_options(request.model, request.engine, request.options)
+    *preferred, last = _choices(request, device)
+    for engine in preferred:
+        try:
+            return _load(engine, request, device)
+        except GpuflowError as error:
+            notice(f"{engine} cannot run {request.model.name}, so {last} does: {error.message}")
+    return _load(last, request, device)
+
+
+def versions() -> dict[str, str]:
+    """The engines that are installed. Imports none of them."""
+    modules = (module for engine in _ENGINES.values() for module in engine.modules)
+    return {module: libraries.version(module) for module in modules if libraries.installed(module)}
+
+
+def _candidates(path: Path, engine: str) -> list[str]:
+    able = [name for name, entry in _ENGINES.items() if format_of(path) in entry.formats]
+    if engine == "auto":
+        return able
+    if engine not in _ENGINES:
+        raise SpecError(f"unknown engine '{engine}'{suggest(engine, ['auto', *_ENGINES])}")
+    if engine not in able:
+        raise SpecError(f"{engine} cannot run '{path.name}': use engine {' or '.join(able)}")
+    return [engine]
+
+
+def _choices(request: Request, device: int | None) -> list[str]:
+    """The engines to try, in order. When none is installed, the one to ask the user for."""
+    name = request.model.name
+    if device is None:
+        able = [engine for engine in _candidates(request.model, "auto") if _ENGINES[engine].runs_on_cpu]
+        if not able:
+            raise UsageError(f"{name} is a TensorRT engine, which runs only on a GPU: use its ONNX model")
+        if request.engine not in ("auto", able[0]):
+            notice(f"{request.engine} needs a GPU: on the CPU, {able[0]} runs {name}")
+        return able[:1]
+    able = _candidates(request.model, request.engine)
+    return [engine for engine in able if any(map(libraries.installed, _ENGINES[engine].modules))] or able[-1:]
+
+
+def _load(engine: str, request: Request, device: int | None) -> Model:
+    own = {name: value for name, value in request.options.items() if name in engine_options.OPTIONS[engine]}
+    if unused := [name for name in request.options if name not in own]:
+        notice(f"{engine} runs {request.model.name}, and has no use for the option {', '.join(unused)}")
+    module = importlib.import_module(f"gpuflow.engines.{engine}_engine")
+    return NamedModel(
+        module.load(dataclasses.replace(request, options=own), device), request.model.name, device
+    )
+
+
+def _reader(path: Path) -> Any:
+    if format_of(path) == "onnx":
+        libraries.require("onnx", f"reading {path.name}")
+    return importlib.import_module(f"gpuflow.engines.{format_of(path)}_file")
