@@ -23,7 +23,7 @@ def check_image(height: int, width: int, port: Port, what: str) -> None:
     if not is_image_shape(port.shape):
         raise InputError(
             f"{what} is an image, and the buffer is {describe_port(port)}; an image needs "
-            "[height, width] for grey or [height, width, 3] for RGB (with `batch: true`, after the batch axis)"
+            "[height, width] for grey or [height, width, 3] for RGB (under `batch`, after the batch axis)"
         )
     if not shape_fits((height, width, *port.shape[2:]), port):
         raise InputError(

@@ -42,7 +42,7 @@ def bytes_of(array: Array) -> memoryview:
 
 
 class SharedFile:
-    """A file that opens when first read and closes with its last reference, so slices outlive their source."""
+    """Opens when first read and closes with its last reference, so that slices outlive their source."""
 
     def __init__(self, path: Path) -> None:
         self.path = path

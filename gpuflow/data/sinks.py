@@ -1,0 +1,178 @@
+"""``-o NAME=DEST``: results written behind the run, in files that appear whole or not at all."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Self
+
+from gpuflow.data import destinations
+from gpuflow.data.atomic import PendingFile, writing
+from gpuflow.data.background import WriteBehind
+from gpuflow.data.destinations import Destination
+from gpuflow.data.ports import Port
+from gpuflow.data.sources import Inputs
+from gpuflow.data.writers import Column, FileWriter, FolderWriter, open_stdout
+from gpuflow.errors import RunError, UsageError, notice, suggest
+from gpuflow.tensor import Array
+
+#: How long a failed run waits for a reader of stdout, which may never read again.
+_STDOUT_PATIENCE_SECONDS = 2.0
+
+
+def open_outputs(
+    bindings: Mapping[str, str],
+    ports: Mapping[str, Port],
+    final: Collection[str],
+    inputs: Inputs,
+    resume: bool = False,
+    protected: Iterable[Path] = (),
+) -> Outputs:
+    """Check every destination, then open them. ``ports`` holds the ``final`` buffers too."""
+    for name in bindings:
+        if name not in ports:
+            raise UsageError(f"the pipeline has no output '{name}'{suggest(name, ports)}")
+    places = [destinations.parse(text, ports[name], name in final) for name, text in bindings.items()]
+    if resume and inputs.count is None:
+        raise UsageError("--resume cannot skip items on stdin; give the input as a file or a folder")
+    if resume and all(place.final for place in places):
+        raise UsageError("--resume needs a folder that holds the finished items, as in -o NAME=out/")
+    destinations.check(places, inputs, protected, resume)
+    return Outputs(places, inputs, resume)
+
+
+class Outputs:
+    """Use it in a ``with``: single files are committed by a clean exit, and discarded by any other.
+
+    Items that were handed to `write` reach their folders either way.
+    """
+
+    def __init__(self, places: Sequence[Destination], inputs: Inputs, resume: bool) -> None:
+        per_item = [place for place in places if not place.final]
+        folders = [place for place in per_item if place.kind == "folder"]
+        self.uses_stdout = any(place.kind == "stdout" for place in places)
+        #: There are outputs for each item, and all go to folders, so that any process can write them.
+        self.folders_only = bool(folders) and len(folders) == len(per_item)
+        self._count, self._resume = inputs.count, resume
+        self._names = [place.port.name for place in per_item]
+        self._folder_writer = FolderWriter(folders, inputs.file_stems if folders else ())
+        self._files: list[FileWriter] = []
+        self._columns: dict[str, Column] = {}
+        self._behind: WriteBehind | None = None
+        with contextlib.ExitStack() as cleanup:
+            self._open(places, inputs.many, cleanup)
+            self._cleanup = cleanup.pop_all()
+        self._streams = [(name, self._columns[name]) for name in self._names if name in self._columns]
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *exception: object) -> None:
+        with self._cleanup:
+            if self._behind:
+                self._behind.close(_STDOUT_PATIENCE_SECONDS if kind and self.uses_stdout else None)
+            if kind is None:
+                self._commit()
+
+    def pending(self) -> list[int] | None:
+        """The items still to do under ``resume``, else None."""
+        if not self._resume or self._count is None:
+            return None
+        rest = list(itertools.filterfalse(self._folder_writer.is_finished, range(self._count)))
+        notice(f"resuming: {self._count - len(rest)} of {self._count} items are finished")
+        return rest
+
+    def write(self, index: int, results: Mapping[str, Array]) -> None:
+        """Queue one item. Its arrays are not copied, so the caller must leave them unchanged.
+
+        Unless all outputs are folders, items come in order from 0.
+        """
+        if not self._names:
+            return
+        if self._behind is None:
+            self._behind = WriteBehind(self._write_now, self._flush)
+        bound, nbytes = {}, 0
+        for name in self._names:
+            array = bound[name] = results[name]
+            nbytes += array.nbytes
+        self._behind.put(index, bound, nbytes)
+
+    def write_final(self, name: str, array: Array) -> None:
+        """Write a ``final`` buffer, if it has a destination."""
+        if name in self._columns:
+            self._columns[name].append(array)
+
+    def folder_writer(self) -> FolderWriter:
+        return self._folder_writer
+
+    def _open(self, places: Sequence[Destination], many: bool, cleanup: contextlib.ExitStack) -> None:
+        by_file: dict[Path, list[Destination]] = {}
+        for place in places:
+            with _opening(place):
+                if place.folder:
+                    _make_folder(place.folder, cleanup)
+                if place.kind == "stdout":
+                    self._columns[place.port.name] = Column(place, open_stdout(cleanup), many)
+                elif place.kind == "file":
+                    by_file.setdefault(place.path, []).append(place)
+        for sharing in by_file.values():
+            with _opening(sharing[0]):
+                self._files.append(FileWriter(sharing, many, cleanup))
+        for file in self._files:
+            self._columns |= {column.destination.port.name: column for column in file.columns}
+
+    def _write_now(self, index: int, results: Mapping[str, Array]) -> None:
+        self._folder_writer.write(index, results)
+        for name, column in self._streams:
+            if index != column.count:
+                raise RunError(f"item {index} of '{name}' came out of order; expected item {column.count}")
+            column.append(results[name])
+
+    def _flush(self) -> None:
+        for column in self._columns.values():
+            if column.destination.kind == "stdout":
+                with writing("stdout"):
+                    column.stream.flush()
+
+    def _commit(self) -> None:
+        if self._behind:
+            self._behind.check()
+        self._flush()
+        for name, column in self._columns.items():
+            expected = 1 if column.destination.final else self._count
+            if expected not in (None, column.count):
+                place = column.destination.text
+                raise RunError(f"'{name}' got {column.count} of {expected} results, so {place} is incomplete")
+        # No file takes its name until all are safely on disk.
+        for file in self._files:
+            file.finish()
+        for file in self._files:
+            file.publish()
+
+
+@contextlib.contextmanager
+def _opening(place: Destination) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        missing = isinstance(error, FileNotFoundError) and not place.folder and not place.path.parent.exists()
+        place.refuse(
+            f"there is no folder {place.path.parent}; make it first" if missing else str(error.strerror)
+        )
+
+
+def _make_folder(folder: Path, cleanup: contextlib.ExitStack) -> None:
+    """Make sure that files can be made in ``folder``. What this creates goes again if it stays empty."""
+    for path in reversed([folder, *folder.parents]):
+        if not os.path.lexists(path):
+            path.mkdir(exist_ok=True)
+            cleanup.callback(_remove_if_empty, path)
+    PendingFile(folder / "probe").close()
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with contextlib.suppress(OSError):
+        folder.rmdir()
