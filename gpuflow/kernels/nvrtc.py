@@ -1,0 +1,114 @@
+"""Compiles with NVRTC and assembles with nvJitLink. Both load on first use, and neither needs a driver."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from gpuflow.errors import UsageError
+from gpuflow.kernels import shims, toolkit
+from gpuflow.kernels.limits import generation
+from gpuflow.kernels.unit import CompilerFailure, Output, Unit
+
+
+@functools.cache
+def _library() -> Any:
+    from cuda.bindings import nvrtc
+
+    try:
+        nvrtc.nvrtcVersion()
+    except RuntimeError as error:
+        raise UsageError("cannot load NVRTC; install it with: pip install 'cuda-toolkit[nvrtc]'") from error
+    return nvrtc
+
+
+def _call(name: str, *arguments: object) -> Any:
+    status, *results = getattr(_library(), name)(*arguments)
+    if status:
+        raise UsageError(f"{name} failed with {status.name}")
+    return results[0] if len(results) == 1 else results
+
+
+def _fetch(program: object, what: str) -> bytes:
+    buffer = bytearray(_call(f"nvrtcGet{what}Size", program))
+    _call(f"nvrtcGet{what}", program, buffer)
+    return bytes(buffer)
+
+
+def _fetch_text(program: object, what: str) -> str:
+    return _fetch(program, what).rstrip(b"\0").decode(errors="replace")
+
+
+def version() -> str:
+    return "{}.{}".format(*_call("nvrtcVersion"))
+
+
+def _flags(unit: Unit, assemble: bool) -> list[str]:
+    major, minor = _call("nvrtcVersion")
+    supported = _call("nvrtcGetSupportedArchs")
+    if generation(unit.arch) not in supported:
+        known = ", ".join(f"sm_{number}" for number in supported)
+        raise UsageError(f"NVRTC {version()} cannot compile for {unit.arch}, only for {known}")
+    flags = [f"--include-path={folder}" for folder in (*unit.include, *toolkit.include_folders(major))]
+    if (major, minor) >= (12, 9):
+        flags.append("--no-cache")  # NVRTC's own cache starts the driver, and drops the assembler's log
+    if assemble:
+        flags += [f"--gpu-architecture={unit.arch}", "--generate-line-info", "--ptxas-options=-v"]
+    else:
+        flags.append(f"--gpu-architecture={unit.arch.replace('sm', 'compute')}")
+    return [*flags, "--device-int128", *unit.flags]
+
+
+def compile_unit(unit: Unit, assemble: bool = True) -> Output:
+    flags = [flag.encode(errors="surrogateescape") for flag in _flags(unit, assemble)]
+    headers = shims.headers()
+    program = _call(
+        "nvrtcCreateProgram",
+        unit.text.encode(errors="replace"),
+        str((unit.home or Path()) / Path(unit.file).name).encode(errors="surrogateescape"),
+        len(headers),
+        [text.encode() for text in headers.values()],
+        [name.encode() for name in headers],
+    )
+    try:
+        names = [f"&{function}".encode() for function in unit.functions]
+        for name in names:
+            _call("nvrtcAddNameExpression", program, name)
+        (status,) = _library().nvrtcCompileProgram(program, len(flags), flags)
+        log = _fetch_text(program, "ProgramLog")
+        if status:
+            raise CompilerFailure(log or f"error: {status.name}")
+        symbols = tuple(_call("nvrtcGetLoweredName", program, name).decode() for name in names)
+        return Output(
+            _fetch_text(program, "PTX"), _fetch(program, "CUBIN") if assemble else b"", symbols, log
+        )
+    finally:
+        _call("nvrtcDestroyProgram", program)
+
+
+def assemble(ptx: str, arch: str, flags: Sequence[str]) -> bytes:
+    """``flags`` are those of ptxas."""
+    from cuda.bindings import nvjitlink
+
+    options = [f"-arch={arch}", "-lineinfo", "-no-cache", *(f"-Xptxas={flag}" for flag in flags)]
+    try:
+        linker = nvjitlink.create(len(options), options)
+    except RuntimeError as error:
+        raise UsageError(
+            "cannot load nvJitLink; install it: pip install 'cuda-toolkit[nvjitlink]'"
+        ) from error
+    try:
+        data = ptx.encode() + b"\0"
+        nvjitlink.add_data(linker, nvjitlink.InputType.PTX, data, len(data), "module.ptx")
+        nvjitlink.complete(linker)
+        cubin = bytearray(nvjitlink.get_linked_cubin_size(linker))
+        nvjitlink.get_linked_cubin(linker, cubin)
+        return bytes(cubin)
+    except nvjitlink.nvJitLinkError as error:
+        log = bytearray(nvjitlink.get_error_log_size(linker))
+        nvjitlink.get_error_log(linker, log)
+        raise CompilerFailure(log.rstrip(b"\0").decode(errors="replace") or str(error)) from error
+    finally:
+        nvjitlink.destroy(linker)
