@@ -100,6 +100,7 @@ class WriteBehind:
 
     def _take(self) -> deque[tuple[int, Mapping[str, Array]]]:
         with self._lock:
+            self._taken_bytes = 0
             self._changed.wait_for(lambda: self._queue or self._closing)
             self._changed.wait_for(
                 lambda: self._queued_bytes >= _WAKE_BYTES or self._closing, _LINGER_SECONDS

@@ -84,6 +84,8 @@ def _plain(array: Array) -> Array:
 
 def _representable(array: Array, whole: DType) -> Array:
     low, high = (0, 1) if whole.kind == "b" else (np.iinfo(whole).min, np.iinfo(whole).max)
+    if array.dtype.kind == "b":
+        return np.ones(array.shape, bool)
     if is_whole(array.dtype):
         return np.asarray((array >= low) & (array <= high))
     # Both bounds are powers of two or zero, which a float64 holds exactly; ``high`` itself may not be.

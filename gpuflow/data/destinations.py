@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import os
 import re
+import stat
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -103,18 +104,23 @@ def _check_fit(destination: Destination, inputs: Inputs, resume: bool) -> None:
 
 
 def _check_place(destination: Destination) -> None:
-    path = destination.path
     if destination.kind == "stdout":
         if sys.stdout is None or sys.stdout.isatty():
             destination.refuse("it is a terminal, and the data is binary; pipe it on, or name a file")
-    elif destination.kind == "folder":
-        if os.path.lexists(path) and not path.is_dir():
+        return
+    try:
+        mode = destination.path.stat().st_mode
+    except FileNotFoundError:
+        return
+    except OSError as error:
+        destination.refuse(str(error.strerror))
+    if destination.kind == "folder":
+        if not stat.S_ISDIR(mode):
             destination.refuse("it is a file; expected a folder")
-    elif os.path.lexists(path):
-        if not path.is_file():
-            destination.refuse("it is not a regular file; use '-' to write to a pipe or a device")
-        if not os.access(path, os.W_OK):
-            destination.refuse("the file is read-only")
+    elif not stat.S_ISREG(mode):
+        destination.refuse("it is not a regular file; use '-' to write to a pipe or a device")
+    elif not os.access(destination.path, os.W_OK):
+        destination.refuse("the file is read-only")
 
 
 def _collide(one: Destination, other: Destination, inputs: Inputs) -> bool:
@@ -155,11 +161,11 @@ def _existing_targets(destination: Destination, inputs: Inputs) -> Iterator[Path
     elif destination.kind == "file":
         yield destination.path
     elif destination.path.is_dir():
-        for stem in _item_stems(stems_in(destination), inputs):
+        for stem in _item_stems(_stems_in(destination), inputs):
             yield destination.path / (stem + destination.suffix)
 
 
-def stems_in(folder: Destination) -> set[str]:
+def _stems_in(folder: Destination) -> set[str]:
     try:
         names = os.listdir(folder.path)
     except OSError as error:

@@ -8,6 +8,7 @@ import io
 import itertools
 import math
 import os
+import select
 import sys
 from collections.abc import Generator, Iterable, Iterator
 from pathlib import Path
@@ -156,6 +157,9 @@ class StandardInput:
                 while filled < memory.nbytes:
                     given = filled // self._item_bytes
                     count = stream.readinto1(memory[filled:])
+                    if count is None:  # a parent left the pipe non-blocking
+                        select.select([stream], [], [])
+                        continue
                     if not count:
                         self._check_end(total + given, filled % self._item_bytes)
                         return

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from typing import cast
+
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image
 
 from gpuflow.data.convert import describe_port, shape_fits
 from gpuflow.data.notices import notice_for_port
@@ -13,10 +15,30 @@ from gpuflow.tensor import Array, Shape
 
 _MODES: dict[Shape, str] = {(): "L", (1,): "L", (3,): "RGB", (4,): "RGBA"}
 _SIXTEEN_BIT_LAYOUTS = (";16B", ";16L", ";16N")
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 
 def is_image_shape(shape: Shape) -> bool:
     return len(shape) >= 2 and shape[2:] in _MODES
+
+
+def channels_of(port: Port) -> Shape:
+    """The axes after height and width. A port that is no image gets RGB."""
+    return port.shape[2:] if is_image_shape(port.shape) else (3,)
+
+
+def upright_size(image: Image.Image) -> tuple[int, int]:
+    """Height and width as the image is meant to be seen, without decoding it."""
+    turned = image.format != "TIFF" and _orientation(image) in (5, 6, 7, 8)  # a TIFF's size is turned already
+    return (image.width, image.height) if turned else (image.height, image.width)
 
 
 def check_image(height: int, width: int, port: Port, what: str) -> None:
@@ -40,8 +62,8 @@ def pixels(image: Image.Image, port: Port, what: str) -> Array:
 
 
 def decode(image: Image.Image, port: Port, what: str) -> Array:
-    """As `pixels`, of any size. A port that is no image gets RGB."""
-    channels = port.shape[2:] if is_image_shape(port.shape) else (3,)
+    """As `pixels`, of any size."""
+    channels = channels_of(port)
     if _is_deep_colour(image):
         if port.dtype != np.uint8:
             raise InputError(
@@ -50,9 +72,12 @@ def decode(image: Image.Image, port: Port, what: str) -> Array:
             )
         _report_depth(port, what)
     try:
-        image = ImageOps.exif_transpose(image) or image
+        image.load()
     except (OSError, SyntaxError, ValueError) as error:
         raise InputError(f"{what} is a damaged or truncated image: {error}") from None
+    # ImageOps.exif_transpose also rewrites the other tags, and fails on odd ones.
+    if (orientation := _orientation(image)) in _TURNS:
+        image = image.transpose(_TURNS[orientation])
     if image.mode.startswith(("I", "F")):
         return _deep_grey(np.asarray(image), channels, port, what)
     mode = _MODES[channels]
@@ -67,6 +92,11 @@ def decode(image: Image.Image, port: Port, what: str) -> Array:
     if image.mode != mode:
         image = image.convert(mode)
     return np.asarray(image).reshape(image.height, image.width, *channels)
+
+
+def _orientation(image: Image.Image) -> int:
+    # A PNG's own getexif would decode every pixel.
+    return cast(int, Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1))
 
 
 def _is_deep_colour(image: Image.Image) -> bool:

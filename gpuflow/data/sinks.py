@@ -62,7 +62,9 @@ class Outputs:
         self._files: list[FileWriter] = []
         self._columns: dict[str, Column] = {}
         self._behind: WriteBehind | None = None
+        self._new_folders: list[Path] = []
         with contextlib.ExitStack() as cleanup:
+            cleanup.callback(_remove_empty, self._new_folders)
             self._open(places, inputs.many, cleanup)
             self._cleanup = cleanup.pop_all()
         self._streams = [(name, self._columns[name]) for name in self._names if name in self._columns]
@@ -76,6 +78,7 @@ class Outputs:
                 self._behind.close(_STDOUT_PATIENCE_SECONDS if kind and self.uses_stdout else None)
             if kind is None:
                 self._commit()
+                self._new_folders.clear()
 
     def pending(self) -> list[int] | None:
         """The items still to do under ``resume``, else None."""
@@ -113,7 +116,7 @@ class Outputs:
         for place in places:
             with _opening(place):
                 if place.folder:
-                    _make_folder(place.folder, cleanup)
+                    _make_folder(place.folder, self._new_folders)
                 if place.kind == "stdout":
                     self._columns[place.port.name] = Column(place, open_stdout(cleanup), many)
                 elif place.kind == "file":
@@ -164,15 +167,16 @@ def _opening(place: Destination) -> Iterator[None]:
         )
 
 
-def _make_folder(folder: Path, cleanup: contextlib.ExitStack) -> None:
-    """Make sure that files can be made in ``folder``. What this creates goes again if it stays empty."""
+def _make_folder(folder: Path, created: list[Path]) -> None:
+    """Make sure that files can be made in ``folder``."""
     for path in reversed([folder, *folder.parents]):
         if not os.path.lexists(path):
             path.mkdir(exist_ok=True)
-            cleanup.callback(_remove_if_empty, path)
+            created.append(path)
     PendingFile(folder / "probe").close()
 
 
-def _remove_if_empty(folder: Path) -> None:
-    with contextlib.suppress(OSError):
-        folder.rmdir()
+def _remove_empty(folders: list[Path]) -> None:
+    for folder in reversed(folders):
+        with contextlib.suppress(OSError):
+            folder.rmdir()

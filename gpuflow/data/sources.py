@@ -121,8 +121,9 @@ class Inputs:
                         return
                     item[name] = value
                 yield item
-            for name, column in pipes.items():
-                if self._length != self._limit and next(column, None):
+            # Files have ended too, but may still hold an error that ``indexes`` raised as they read ahead.
+            for name, column in columns.items():
+                if (name not in pipes or self._length != self._limit) and next(column, None):
                     self._refuse_uneven_pipe(name, "more")
 
     def _refuse_uneven_pipe(self, name: str, count: str) -> None:

@@ -27,7 +27,7 @@ _TINY_BYTES = 16 << 10
 
 
 class FolderWriter:
-    """Writes each result of an item to a file of its own, at once. It can be pickled, and threads may share it."""
+    """Writes each result to a file of its own, at once. It can be pickled, and threads may share it."""
 
     def __init__(self, folders: Sequence[Destination], stems: Sequence[str]) -> None:
         self._folders, self._stems = folders, stems
@@ -74,7 +74,8 @@ class Column:
             if self.count or array.dtype != self._dtype or not shape_fits(array.shape, self.destination.port):
                 raise RunError(
                     f"result {self.count} of '{self.destination.port.name}' is "
-                    f"{describe(array.shape, array.dtype)}; expected {describe(self._item_shape, self._dtype)}"
+                    f"{describe(array.shape, array.dtype)}; "
+                    f"expected {describe(self._item_shape, self._dtype)}"
                 )
             self._item_shape = array.shape
         try:
@@ -136,7 +137,7 @@ class FileWriter:
 
 
 def open_stdout(cleanup: contextlib.ExitStack) -> IO[bytes]:
-    """Stdout as it is now: the caller may then point descriptor 1 elsewhere, to keep prints out of the data."""
+    """Stdout as it is now, so that descriptor 1 may then be moved to keep prints out of the data."""
     sys.stdout.flush()
     try:
         raw = io.FileIO(os.dup(sys.stdout.fileno()), "w")

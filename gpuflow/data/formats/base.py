@@ -31,6 +31,8 @@ def reading(label: object) -> Iterator[None]:
             yield
         except OSError as error:
             raise InputError(f"cannot read it: {error.strerror or error}") from None
+        except MemoryError as error:
+            raise InputError(f"it does not fit in memory: {error}") from None
         except (EOFError, zipfile.BadZipFile, zlib.error) as error:
             raise InputError(f"the file is damaged or truncated ({error}); copy or save it again") from None
 

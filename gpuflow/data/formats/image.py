@@ -8,7 +8,7 @@ import struct
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, TYPE_CHECKING
+from typing import IO, TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -24,10 +24,11 @@ if TYPE_CHECKING:
 #: Pillow's names. A file is opened as any of these, whatever its suffix, and as nothing else.
 _CODECS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP")
 _GREY_DTYPES = {"PNG": ("uint16",), "TIFF": ("uint16", "int32", "float32")}
-_SAVE_OPTIONS = {"JPEG": {"quality": 95}, "WEBP": {"lossless": True, "exact": True}}
+_SAVE_OPTIONS: dict[str, dict[str, Any]] = {
+    "JPEG": {"quality": 95},
+    "WEBP": {"lossless": True, "exact": True},
+}
 _WITH_ALPHA = ("PNG", "TIFF", "WEBP")
-_ORIENTATION_TAG = 0x0112
-_QUARTER_TURNS = (5, 6, 7, 8)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,13 +54,13 @@ class StoredImage(Stored):
 
 @contextlib.contextmanager
 def _opened(path: Path) -> Iterator[Image.Image]:
-    from PIL import Image
+    from PIL import Image, UnidentifiedImageError
 
     with path.open("rb") as file:
         try:
             with Image.open(file, formats=_CODECS) as image:
                 yield image
-        except Image.UnidentifiedImageError:
+        except UnidentifiedImageError:
             raise InputError("it is not an image, despite its name, or its header is damaged") from None
         except Image.DecompressionBombError as error:
             raise InputError(f"the image is too large to decode: {error}") from None
@@ -68,17 +69,13 @@ def _opened(path: Path) -> Iterator[Image.Image]:
 
 
 def _inspect(path: Path, key: str | None, port: Port) -> Stored:
-    from PIL import Image
-
-    from gpuflow.data.pixels import is_image_shape
+    from gpuflow.data.pixels import channels_of, upright_size
 
     with _opened(path) as image:
-        width, height = image.size
-        # The PNG plugin's own getexif would decode every pixel; the TIFF plugin reports the turned size.
-        if image.format != "TIFF" and Image.Image.getexif(image).get(_ORIENTATION_TAG) in _QUARTER_TURNS:
-            width, height = height, width
-    channels = port.shape[2:] if is_image_shape(port.shape) else (3,)
-    return StoredImage(path, (height, width, *channels), np.dtype(np.uint8), port=port)
+        if image.format == "PNG" and not port.fit and image.size == port.shape[:2] != image.size[::-1]:
+            image.load()  # it fits only if it is turned, and a PNG may say so after its pixels
+        shape = (*upright_size(image), *channels_of(port))
+    return StoredImage(path, shape, np.dtype(np.uint8), port=port)
 
 
 def _write(codec: str, file: IO[bytes], arrays: Mapping[str, Contents]) -> None:

@@ -32,6 +32,7 @@ class _Member(Stored):
     @contextlib.contextmanager
     def open(self) -> Iterator[IO[bytes]]:
         with zipfile.ZipFile(self.path) as archive, archive.open(self.name) as stream:
+            stream.read(self.start)  # seeking past the header would turn the checksum off
             yield stream
 
 

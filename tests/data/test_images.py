@@ -1,0 +1,178 @@
+import struct
+import zlib
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image, ImageOps
+
+from gpuflow.data.convert import conform
+from gpuflow.data.sources import open_inputs
+from gpuflow.errors import InputError, UsageError
+from tests.data.support import assert_same, copy, port, ramp, read
+
+COLOURS = ramp(4, 6, 3, dtype="uint8") * 3
+GREY = COLOURS[..., 0]
+
+
+def rgb(**options):
+    return port([4, 6, 3], "uint8", **options)
+
+
+def png_chunk(kind, data):
+    return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
+
+
+def exif_with(orientation):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    return exif
+
+
+@pytest.mark.parametrize("name", ["a.png", "A.PNG", "a.bmp", "a.Tiff", "a.ppm"])
+def test_lossless_formats(name, caplog):
+    Image.fromarray(COLOURS).save(name)
+    assert_same(read(name, rgb())[0], COLOURS)
+    assert_same(read(name, port([4, 6, 3]))[0], COLOURS.astype(np.float32))
+    assert not caplog.messages
+
+
+def test_grey_and_palette(caplog):
+    Image.fromarray(GREY).save("grey.png")
+    assert_same(read("grey.png", port([4, 6], "uint8"))[0], GREY)
+    assert_same(read("grey.png", port([4, 6, 1], "uint8"))[0], GREY[..., None])
+    assert_same(read("grey.png", rgb())[0], np.dstack([GREY] * 3))
+    indexed = Image.fromarray(ramp(4, 6, dtype="uint8"))
+    indexed.putpalette(COLOURS.tobytes())
+    indexed.save("palette.png")
+    assert_same(read("palette.png", rgb())[0], COLOURS)
+    assert not caplog.messages
+
+
+def test_what_is_dropped_is_reported_once(caplog):
+    with_alpha = np.dstack([COLOURS, GREY])
+    for name in ("a.png", "b.png"):
+        Image.fromarray(with_alpha).save(name)
+    assert_same(read(".", port([4, 6, 4], "uint8"))[1], with_alpha)
+    assert_same(read(".", rgb())[1], COLOURS)
+    assert ["alpha channel is dropped" in message for message in caplog.messages] == [True]
+    luma = read(".", port([4, 6], "uint8"))[0]
+    np.testing.assert_allclose(luma, COLOURS @ [0.299, 0.587, 0.114], atol=0.51)
+    assert caplog.text.count("turned to grey") == 1
+
+
+@pytest.mark.parametrize("name", ["a.png", "a.tif", "a.pgm"])
+def test_sixteen_bit_grey_is_never_clipped(name, caplog):
+    deep = GREY.astype(np.uint16) * 256 + 7
+    Image.fromarray(deep).save(name)
+    assert_same(read(name, port([4, 6], "uint16"))[0], deep)
+    assert_same(read(name, port([4, 6]))[0], deep.astype(np.float32))
+    assert not caplog.messages
+    assert_same(read(name, rgb())[0], np.dstack([GREY] * 3))
+    assert "upper 8 bits" in caplog.text
+
+
+def test_sixteen_bit_colour(caplog):
+    rows = b"".join(b"\0" + (row.astype(np.uint16) * 256 + 7).astype(">u2").tobytes() for row in COLOURS)
+    chunks = {
+        b"IHDR": struct.pack(">IIBBBBB", 6, 4, 16, 2, 0, 0, 0),
+        b"IDAT": zlib.compress(rows),
+        b"IEND": b"",
+    }
+    Path("a.png").write_bytes(b"\x89PNG\r\n\x1a\n" + b"".join(map(png_chunk, chunks, chunks.values())))
+    assert_same(read("a.png", rgb())[0], COLOURS)
+    assert "upper 8 bits" in caplog.text
+    with pytest.raises(InputError, match="only 8 bits can be decoded"):
+        read("a.png", port([4, 6, 3], "uint16"))
+
+
+@pytest.mark.parametrize("name", ["a.jpg", "a.png", "a.tif", "a.webp"])
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_exif_orientation(name, orientation):
+    Image.fromarray(COLOURS).save(name, exif=exif_with(orientation))
+    with Image.open(name) as image:
+        upright = np.asarray(ImageOps.exif_transpose(image))
+    assert upright.shape[:2] == ((6, 4) if orientation > 4 else (4, 6))
+    assert_same(read(name, port(upright.shape, "uint8"))[0], upright)
+    with open_inputs({"x": name}, {"x": port([8, 8, 3], "uint8", fit="crop")}, None) as inputs:
+        assert next(inputs.items())["x"].original_size == upright.shape[:2]
+
+
+def test_orientation_after_the_pixels_of_a_png():
+    Image.fromarray(COLOURS).save("a.png")
+    data = Path("a.png").read_bytes()
+    Path("a.png").write_bytes(data[:-12] + png_chunk(b"eXIf", exif_with(6).tobytes()[6:]) + data[-12:])
+    assert_same(read("a.png", port([6, 4, 3], "uint8"))[0], np.rot90(COLOURS, -1))
+
+
+def test_errors_name_the_file():
+    Image.fromarray(COLOURS).save("good.png")
+    Image.fromarray(COLOURS[:3]).save("short.png")
+    Path("cut.png").write_bytes(Path("good.png").read_bytes()[:50])
+    Path("page.jpg").write_text("<html>")
+    for name, into, message in [
+        ("sh*.png", rgb(), r"short.png: .*3 high and 6 wide; expected uint8\[4, 6, 3\].*fit"),
+        ("cut.png", rgb(), "cut.png: .*truncated"),
+        ("page.jpg", rgb(), "page.jpg: it is not an image"),
+        ("good.png", port([3, 4, 6]), r"good.png: .*\[height, width, 3\]"),
+        ("good.png", port([6, 3], "uint8"), "good.png: .*4 high and 6 wide"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            read(name, into)
+
+
+def documented_inverse(mode, size, target):
+    """Scale and shift by axis, as docs/files.md has them: original = fitted * scale + shift."""
+    size, target = np.array(size), np.array(target)
+    if mode == "stretch":
+        return size / target, np.zeros(2), target
+    if mode == "crop":
+        scale = min(size / target)
+        return np.array([scale, scale]), (size - target * scale) / 2, target
+    inner = np.maximum(1, np.floor(size * min(target / size) + 0.5))
+    return size / inner, -((target - inner) // 2) * size / inner, inner
+
+
+@pytest.mark.parametrize("mode", ["stretch", "crop", "letterbox"])
+@pytest.mark.parametrize("size", [(301, 500), (500, 123), (21, 30), (96, 128)])
+def test_fitted_pixels_map_back_as_documented(mode, size):
+    centres = np.moveaxis(np.indices(size, np.float32) + 0.5, 0, 2)
+    centres.flags.writeable = False
+    fitted, original_size = conform(centres, port([48, 64, 2], fit=mode), "x")
+    scale, shift, inner = documented_inverse(mode, size, (48, 64))
+    expected = np.moveaxis(np.indices((48, 64)) + 0.5, 0, 2) * scale + shift
+    margin = np.maximum(scale, 1)
+    inside = ((expected > margin) & (expected < size - margin)).all(axis=2)
+    assert original_size == size
+    assert inside.sum() > 300
+    np.testing.assert_allclose(fitted[inside], expected[inside], atol=0.1)
+    assert not fitted[((expected < 0) | (expected > size)).any(axis=2)].any()
+    assert np.count_nonzero(fitted[..., 0]) == inner.prod()
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "uint16", "float16", "bfloat16", "int32", "complex64"])
+@pytest.mark.parametrize("channels", [(), (1,), (3,), (4,)])
+def test_fit_keeps_flat_colour_in_any_layout(dtype, channels):
+    into = port([5, 7, *channels], dtype, fit="stretch")
+    assert_same(conform(np.full((9, 2, *channels), 3), into, "x").array, np.full(into.shape, 3, into.dtype))
+
+
+def test_fit_applies_to_each_frame_of_an_array_file():
+    frames = ramp(5, 8, 9, 3, dtype="uint8")
+    np.save("frames.npy", frames)
+    expected = [Image.fromarray(frame).resize((6, 4), Image.Resampling.BILINEAR) for frame in frames]
+    assert_same(read("frames.npy", rgb(fit="stretch")), np.stack(expected))
+
+
+def test_images_as_destinations():
+    np.save("one.npy", COLOURS)
+    np.save("two.npy", np.stack([COLOURS, COLOURS + 1]))
+    copy("one.npy", "one.png", rgb())
+    copy("two.npy", "out/*.webp", rgb())
+    assert_same(np.asarray(Image.open("one.png")), COLOURS)
+    assert_same(np.asarray(Image.open("out/000001.webp")), COLOURS + 1)
+    assert copy("two.npy", "out/*.webp", rgb(), resume=True) == []
+    with pytest.raises(UsageError, match=r"holds one item; use 'out/\*.png'"):
+        copy("two.npy", "two.png", rgb())
+    with pytest.raises(UsageError, match=r"float32\[4, 6, 3\], and .png takes uint8"):
+        copy("one.npy", "float.png", port([4, 6, 3]))
