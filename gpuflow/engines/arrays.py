@@ -138,7 +138,8 @@ class CupyArrays:
 
 def _swap_plans(cache: Any, plans: dict[Any, Any]) -> dict[Any, Any]:
     previous = {key: entry.plan for key, entry in reversed(list(cache))}
-    cache.clear()
+    for key in previous:  # its clear() would run the garbage collector
+        del cache[key]
     for key, plan in plans.items():
         cache[key] = plan
     return previous

@@ -29,6 +29,11 @@ def unpacked_shape(info: TensorInfo, shape: Shape) -> Shape:
     return (*shape[:-1], shape[-1] * 2) if info.packed else shape
 
 
+def bound_shape(info: TensorInfo, shape: Shape) -> Shape:
+    """The buffer's shape for one of the model's own."""
+    return (*shape[:-1], shape[-1] // 2) if info.packed else shape
+
+
 def by_name(
     bound: Mapping[str | int, Value], offered: Sequence[TensorInfo], kind: str, model: str
 ) -> dict[str, Value]:
@@ -84,6 +89,10 @@ class Binding:
     outputs: Mapping[str, Tensor]
     counts: Mapping[str, Tensor]
     place: Place
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [*self.inputs.values(), *self.outputs.values()]
 
     def check_output(self, name: str, shape: Shape) -> None:
         """Raises unless a result of this shape fits the output's buffer."""

@@ -96,7 +96,8 @@ class _CallRunner:
             raise RunError(f"{self._name} did not run: write a plain function, with no 'async' or 'yield'")
         values = result.values() if isinstance(result, dict) else result
         for value in values if isinstance(result, tuple | list | dict) else (result,):
-            if hasattr(value, "__dlpack__") and not any(value is argument for argument in arguments):
+            is_array = hasattr(value, "shape") and hasattr(value, "dtype")
+            if is_array and not any(value is argument for argument in arguments):
                 raise RunError(
                     f"{self._name} returned an array, which would be lost: write the result in place "
                     "(out[...] = result) and return nothing"

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from gpuflow.driver.api import call, cu
@@ -10,31 +10,41 @@ from gpuflow.errors import RunError, log
 from gpuflow.tensor import Tensor
 
 
-def can_replay(enqueue: Callable[[], None], stream: int, bound: Iterable[Tensor]) -> bool:
-    """False when the work waits for the GPU, calls back to the host, or copies host memory not in ``bound``.
+def can_replay(enqueue: Callable[[], None], stream: int, bound: Sequence[Tensor] | None = None) -> bool:
+    """Runs the work, then records it. False when either fails, as recording does for work that waits.
 
-    A replay would repeat such a call or copy after its library had freed or refilled the memory behind it.
-    ``enqueue`` must have run before, so that a failure here is due to the recording.
+    Given the ``bound`` tensors, it is also False when the work calls back to the host or copies other host
+    memory: a replay would do that again after the library had freed or refilled the memory behind it.
     """
+    if not succeeds(enqueue):
+        return False
     call(cu.cuStreamSynchronize, stream)
     call(cu.cuStreamBeginCapture, stream, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
-    recorded = False
     try:
-        enqueue()
-        recorded = True
-    except RunError as error:
-        log.debug("not capturable: %s", error)
+        recorded = succeeds(enqueue)
     finally:
         status, graph = cu.cuStreamEndCapture(stream)
     if status:
+        # The CUDA runtime keeps the error of a broken recording, and would report it at the first item.
+        succeeds(enqueue)
         return False
     try:
-        return recorded and _stays_on_device(graph, list(bound))
+        return recorded and (bound is None or _stays_on_device(graph, bound))
     finally:
         call(cu.cuGraphDestroy, graph)
 
 
-def _stays_on_device(graph: Any, bound: list[Tensor]) -> bool:
+def succeeds(enqueue: Callable[[], None]) -> bool:
+    """A trial's data is all zeros, which a model may refuse. A true fault comes back with the first item."""
+    try:
+        enqueue()
+    except RunError as error:
+        log.debug("not capturable: %s", error)
+        return False
+    return True
+
+
+def _stays_on_device(graph: Any, bound: Sequence[Tensor]) -> bool:
     _, count = call(cu.cuGraphGetNodes, graph, 0)
     for node in call(cu.cuGraphGetNodes, graph, count)[0] if count else ():
         kind = call(cu.cuGraphNodeGetType, node)

@@ -18,6 +18,9 @@ from typing import Any
 from gpuflow import cache
 from gpuflow.errors import SpecError, suggest
 
+#: Set on a module that was found beside a user's file, to that folder.
+_FOUND_IN = "__gpuflow_folder__"
+
 
 def function_file(reference: str, folder: Path) -> Path | None:
     """The file that a reference names; None for a module."""
@@ -99,9 +102,9 @@ def _read(path: Path) -> bytes:
 def _find_module(name: str, folder: Path) -> Path | None:
     """A module's source, found without importing its packages. None where only importing would tell."""
     first, *rest = name.split(".")
-    if first in sys.modules:
-        return None
     with _importing_from(folder):
+        if first in sys.modules:
+            return None
         spec = importlib.util.find_spec(first)
     if spec is None:
         raise SpecError(f"there is no module '{first}': install it, or for a file write \"{first}.py:...\"")
@@ -125,41 +128,51 @@ def _may_define_any_name(tree: ast.AST) -> bool:
 @contextlib.contextmanager
 def _importing_from(folder: Path) -> Iterator[None]:
     """Lets a file import its neighbours. They come last, so that none hides an installed package."""
-    entry = str(folder.absolute())
+    entry = str(folder.resolve())
+    if entry in sys.path:  # the program itself imports from there
+        yield
+        return
+    _forget_namesakes(entry)
+    known = set(sys.modules)
     sys.path.append(entry)
     importlib.invalidate_caches()
     try:
         yield
     finally:
-        del sys.path[len(sys.path) - 1 - sys.path[::-1].index(entry)]
+        sys.path.remove(entry)
+        for name in set(sys.modules) - known:
+            variables = _variables(name)
+            if variables.get("__file__") in (f"{entry}/{name}.py", f"{entry}/{name}/__init__.py"):
+                variables[_FOUND_IN] = entry
+
+
+def _forget_namesakes(folder: str) -> None:
+    """Frees the names under which another pipeline's neighbours would hide this folder's."""
+    for name in list(sys.modules):
+        is_foreign = _variables(name).get(_FOUND_IN, folder) != folder
+        if is_foreign and importlib.machinery.PathFinder.find_spec(name, [folder]):
+            for part in [part for part in sys.modules if part.partition(".")[0] == name]:
+                del sys.modules[part]
+
+
+def _variables(name: str) -> dict[str, Any]:
+    """A module's variables, read without waking one that loads lazily."""
+    module = sys.modules.get(name)
+    return object.__getattribute__(module, "__dict__") if issubclass(type(module), ModuleType) else {}
 
 
 def _run_file(path: Path, text: bytes) -> ModuleType:
     name = f"gpuflow_user_{cache.digest(str(path), text)[:16]}"
     if name in sys.modules:
         return sys.modules[name]
-    loader = importlib.machinery.SourceFileLoader(name, str(path))
     module = ModuleType(name)
-    module.__spec__ = importlib.util.spec_from_loader(name, loader)
+    module.__spec__ = importlib.util.spec_from_file_location(name, path)
     module.__file__ = str(path)
     # Dataclasses, pickle and Triton look a module up by name, also while it is being run.
     sys.modules[name] = module
-    known = set(sys.modules)
     try:
         exec(compile(text, str(path), "exec", dont_inherit=True), module.__dict__)
     except BaseException:
         del sys.modules[name]
         raise
-    finally:
-        _set_neighbours_aside(set(sys.modules) - known, path.parent)
     return module
-
-
-def _set_neighbours_aside(imported: set[str], folder: Path) -> None:
-    """Frees the names of the files beside a user's file, which another pipeline may use for its own."""
-    if sys.path.count(str(folder)) > 1:  # the program itself imports from this folder
-        return
-    for name in imported:
-        file = getattr(sys.modules[name], "__dict__", {}).get("__file__")
-        if file and Path(file) == folder / f"{name}.py":
-            del sys.modules[name]

@@ -12,8 +12,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from gpuflow.engines import libraries
-from gpuflow.engines.binding import Binding, check_request, unpacked_shape
-from gpuflow.engines.capture import can_replay
+from gpuflow.engines.binding import Binding, bound_shape, check_request, unpacked_shape
+from gpuflow.engines.capture import can_replay, succeeds
 from gpuflow.engines.files import model_files
 from gpuflow.engines.options import shared_libraries
 from gpuflow.engines.protocol import Request
@@ -28,8 +28,6 @@ _LEVELS = {
 }  # fmt: skip
 #: Failures reach the user as exceptions, so the log need not repeat them.
 _FATAL_ONLY = 4
-#: The first run plans the working memory as one block, and the second allocates that block.
-_WARM_UP_RUNS = 2
 
 
 def load(request: Request, device: int | None) -> OnnxRuntimeModel:
@@ -174,32 +172,29 @@ class _Runner:
         if self._indirect:
             for name, result in zip(self._binding.outputs, self._io.get_outputs(), strict=True):
                 if name in self._indirect:
-                    shape = tuple(result.shape())
-                    shape = (*shape[:-1], shape[-1] // 2) if self._infos[name].packed else shape
+                    shape = bound_shape(self._infos[name], tuple(result.shape()))
                     self._binding.deliver(name, 0 if 0 in shape else result.data_ptr(), shape)
 
     def close(self) -> None:
         self._io = self._session = None
 
     def _prepare_recording(self) -> bool:
-        binding = self._binding
-        # One measured run proves the shapes that inference left open; from then on they are written in place.
-        self.enqueue()
-        indirect, self._indirect = self._indirect, self._indirect & set(binding.inputs)
+        # A measured run proves the shapes that inference left open; from then on they are written in place.
+        if not succeeds(self.enqueue):
+            return False
+        indirect, self._indirect = self._indirect, self._indirect & set(self._binding.inputs)
         self._bind()
-        for _ in range(_WARM_UP_RUNS):
-            self.enqueue()
         self._wait_after_each_run(False)
-        if can_replay(
-            self.enqueue, binding.place.stream, [*binding.inputs.values(), *binding.outputs.values()]
-        ):
+        # One run plans the working memory as a single block; the next, before the recording, allocates it.
+        stream = self._binding.place.stream
+        if succeeds(self.enqueue) and can_replay(self.enqueue, stream, self._binding.tensors):
             return True
         self._wait_after_each_run(True)
         self._indirect = indirect
         return False
 
     def _wait_after_each_run(self, wait: bool) -> None:
-        """Without the wait, a run that stages data on the host could refill it under the last run's copies."""
+        """Without the wait, a run could refill its host staging under the last run's copies."""
         self._run_options = self._model.ort.RunOptions()
         self._run_options.log_severity_level = _FATAL_ONLY
         self._run_options.add_run_config_entry("disable_synchronize_execution_providers", _setting(not wait))

@@ -72,6 +72,6 @@ class Model(Protocol):
         counts: Mapping[str | int, Tensor],
         stream: int,
     ) -> Runner:
-        """``counts`` has the int32 scalar that takes each counted output's length. ``stream`` is 0 on the CPU."""
+        """``counts`` has the int32 scalar for each counted output's length. ``stream`` is 0 on the CPU."""
 
     def close(self) -> None: ...

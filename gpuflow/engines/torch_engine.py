@@ -1,8 +1,7 @@
-"""PyTorch programs from ``torch.export.save``. Runners share the weights, and each has its own temporaries."""
+"""PyTorch programs from ``torch.export.save``. Runners share the weights, but no temporaries."""
 
 from __future__ import annotations
 
-import contextlib
 import importlib
 import warnings
 from typing import Any
@@ -64,7 +63,7 @@ class TorchModel:
         given = {
             name: array.clone() if name in self._changed_inputs else array for name, array in inputs.items()
         }
-        flat = [given[item.name] if item.name in given else item.value for item in self._arguments]
+        flat = [item.value if hasattr(item, "value") else given[item.name] for item in self._arguments]
         positional, keywords = self._pytree.tree_unflatten(flat, self._layout)
         results = self._pytree.tree_leaves(self._module(*positional, **keywords))
         return {name: results[position] for name, position in self._positions.items()}
@@ -111,16 +110,8 @@ class _Runner:
         self._outputs = {name: self._arrays.wrap(tensor, True) for name, tensor in binding.outputs.items()}
 
     def warm_up(self) -> None:
-        if not self._may_record:
-            return
-        self.enqueue()
-        binding = self._binding
-        bound = [*binding.inputs.values(), *binding.outputs.values()]
-        self.capturable = can_replay(self.enqueue, binding.place.stream, bound)
-        if not self.capturable:
-            # The runtime keeps a failed recording's error for its next launch to report.
-            with contextlib.suppress(RunError):
-                self.enqueue()
+        if self._may_record:
+            self.capturable = can_replay(self.enqueue, self._binding.place.stream, self._binding.tensors)
 
     def enqueue(self) -> None:
         try:

@@ -1,0 +1,239 @@
+"""TensorRT: one engine holds the weights, and each runner has an execution context."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from gpuflow.engines.binding import Binding, bound_shape, check_request, packed_info, unpacked_shape
+from gpuflow.engines.capture import can_replay
+from gpuflow.engines.files import format_of, model_files
+from gpuflow.engines.options import shared_libraries
+from gpuflow.engines.place import Place
+from gpuflow.engines.protocol import ModelInfo, Request, TensorInfo
+from gpuflow.engines.tensorrt_build import built_engine, library, shape_input_refusal
+from gpuflow.errors import OutOfMemoryError, RunError, SpecError
+from gpuflow.tensor import ALIGNMENT, DTYPES, Shape, Tensor, align
+
+_DTYPE_NAMES = {
+    "FLOAT": "float32", "HALF": "float16", "BF16": "bfloat16", "FP8": "float8_e4m3fn", "INT8": "int8",
+    "UINT8": "uint8", "INT32": "int32", "INT64": "int64", "BOOL": "bool",
+}  # fmt: skip
+_FOUR_BIT = ("INT4", "FP4")
+
+
+def load(request: Request, device: int) -> TensorRtModel:
+    return TensorRtModel(request, device)
+
+
+class TensorRtModel:
+    _runtime: Any
+    _engine: Any
+    _kernels: Any
+    _context_arguments: tuple[Any, ...]
+
+    def __init__(self, request: Request, device: int) -> None:
+        self.library = library()
+        self.engine = self.library.name
+        self._name = request.model.name
+        plugins = shared_libraries(request, "plugins")
+        for plugin in plugins:
+            self.library.load_plugin(plugin)
+        declared = None
+        if format_of(request.model) == "onnx":
+            model_files(request.model)
+            from gpuflow.engines import onnx_file
+
+            declared = onnx_file.describe(request.model)
+            bound = check_request(request, declared)
+            shapes = {tensor.name: unpacked_shape(tensor, bound[tensor.name]) for tensor in declared.inputs}
+            self._deserialize(built_engine(request, shapes, plugins, device))
+        else:
+            self._deserialize(request.model.read_bytes())
+        #: The engine's own tensors. They may come in another order than an ONNX model's.
+        self.tensors = self._describe()
+        self.info = declared or self.tensors
+        if declared:
+            self._check_types_kept(declared)
+        self._profile = self._choose_profile(
+            check_request(request, self.info), request.options.get("profile")
+        )
+
+    def open(self, binding: Binding) -> _Runner:
+        context = self._engine.create_execution_context(*self._context_arguments)
+        if context is None:
+            reason = self.library.take_errors()
+            kind = OutOfMemoryError if "memory" in reason.lower() else RunError
+            raise kind(f"{self.engine} cannot make a context for {self._name}: {reason}")
+        if self._profile and not context.set_optimization_profile_async(self._profile, binding.place.stream):
+            raise RunError(f"{self.engine} refuses profile {self._profile}: {self.library.take_errors()}")
+        return _Runner(self, context, binding)
+
+    def close(self) -> None:
+        self._context_arguments = ()
+        self._kernels = self._engine = self._runtime = None
+
+    def _deserialize(self, data: bytes) -> None:
+        trt = self.library.trt
+        self.library.take_errors()
+        self._runtime = trt.Runtime(self.library.logger)
+        self._engine = self._runtime.deserialize_cuda_engine(data)
+        if self._engine is None:
+            raise SpecError(
+                f"{self.engine} cannot load {self._name}: an engine runs only on the TensorRT version and "
+                "kind of GPU that built it, so build it again or name its ONNX model "
+                f"({self.library.take_errors()})"
+            )
+        self._context_arguments = ()
+        if self.library.is_rtx:
+            # It compiles kernels for each context: share them, and have the final ones before any recording.
+            config = self._engine.create_runtime_config()
+            self._kernels = config.create_runtime_cache()
+            config.set_runtime_cache(self._kernels)
+            eager = trt.DynamicShapesKernelSpecializationStrategy.EAGER
+            config.dynamic_shapes_kernel_specialization_strategy = eager
+            self._context_arguments = (config,)
+
+    def _describe(self) -> ModelInfo:
+        engine = self._engine
+        tensors: dict[str, list[TensorInfo]] = {"INPUT": [], "OUTPUT": []}
+        for name in map(engine.get_tensor_name, range(engine.num_io_tensors)):
+            if engine.get_tensor_location(name).name != "DEVICE":
+                raise SpecError(shape_input_refusal(name, self._name))
+            if engine.get_tensor_format(name).name != "LINEAR":
+                layout = engine.get_tensor_format_desc(name)
+                raise SpecError(
+                    f"'{name}' of {self._name} is laid out as {layout}: build it with linear formats"
+                )
+            shape = tuple(None if size < 0 else size for size in engine.get_tensor_shape(name))
+            dtype = engine.get_tensor_dtype(name).name
+            if dtype in _FOUR_BIT:
+                info = packed_info(name, shape)
+            elif dtype in _DTYPE_NAMES:
+                info = TensorInfo(name, DTYPES[_DTYPE_NAMES[dtype]], shape)
+            else:
+                raise SpecError(f"'{name}' of {self._name} is of type {dtype}, which no buffer can hold")
+            tensors[engine.get_tensor_mode(name).name].append(info)
+        return ModelInfo(tuple(tensors["INPUT"]), tuple(tensors["OUTPUT"]))
+
+    def _check_types_kept(self, declared: ModelInfo) -> None:
+        """The parser quietly narrows a type that TensorRT lacks, float64 for one."""
+        wanted = {tensor.name: tensor.dtype for tensor in (*declared.inputs, *declared.outputs)}
+        for tensor in (*self.tensors.inputs, *self.tensors.outputs):
+            if wanted.get(tensor.name, tensor.dtype) != tensor.dtype:
+                raise SpecError(
+                    f"'{tensor.name}' of {self._name} is {wanted[tensor.name].name}, which {self.engine} "
+                    f"turns into {tensor.dtype.name}: export it so, or use engine onnxruntime"
+                )
+
+    def _choose_profile(self, shapes: Mapping[str, Shape], wanted: int | None) -> int:
+        """Of the profiles that take these shapes, the one that was optimised for the nearest."""
+        count = self._engine.num_optimization_profiles
+        if wanted is not None and wanted >= count:
+            raise SpecError(f"option 'profile' is {wanted}, but {self._name} has profiles 0 to {count - 1}")
+        dynamic = [tensor for tensor in self.tensors.inputs if None in (tensor.shape or ())]
+        distances, refusals = {}, []
+        for profile in range(count) if wanted is None else (wanted,):
+            distance = 0
+            for tensor in dynamic:
+                shape = unpacked_shape(tensor, shapes[tensor.name])
+                low, best, high = map(list, self._engine.get_tensor_profile_shape(tensor.name, profile))
+                if not all(least <= size <= most for least, size, most in zip(low, shape, high, strict=True)):
+                    refusals.append(
+                        f"profile {profile} takes '{tensor.name}' from {low} to {high}, not {list(shape)}"
+                    )
+                    break
+                distance += sum(abs(size - tuned) for size, tuned in zip(shape, best, strict=True))
+            else:
+                distances[profile] = distance
+        if not distances:
+            raise SpecError(f"the inputs do not fit {self._name}: {'; '.join(refusals)}")
+        return min(distances, key=distances.__getitem__)
+
+
+def _output_allocator(trt: Any, place: Place) -> Any:
+    """Memory for an output whose size TensorRT learns only as it runs."""
+
+    class Allocator(trt.IOutputAllocator):  # type: ignore[misc]
+        address = capacity = 0
+        shape: Shape = ()
+
+        def reallocate_output(self, _name: str, _memory: int, size: int, alignment: int) -> int:
+            if size > self.capacity or not self.address:
+                # Doubling bounds the outgrown blocks, which queued work may still use, by the last one.
+                capacity, alignment = max(size, 2 * self.capacity), max(alignment, ALIGNMENT)
+                try:
+                    self.address = align(place.allocate(capacity + alignment), alignment)
+                except RunError:
+                    return 0  # an exception cannot cross TensorRT, which now fails the run itself
+                self.capacity = capacity
+            return self.address
+
+        def reallocate_output_async(
+            self, name: str, memory: int, size: int, alignment: int, _stream: Any
+        ) -> int:
+            return self.reallocate_output(name, memory, size, alignment)
+
+        def notify_shape(self, _name: str, shape: Any) -> None:
+            self.shape = tuple(shape)
+
+    return Allocator()
+
+
+class _Runner:
+    def __init__(self, model: TensorRtModel, context: Any, binding: Binding) -> None:
+        self.capturable = False
+        self._model = model
+        self._context = context
+        self._binding = binding
+        self._allocators: dict[str, Any] = {}
+        self._shapes: dict[str, Shape] = {}
+        for info in model.tensors.inputs:
+            tensor = binding.inputs[info.name]
+            self._must(
+                context.set_input_shape(info.name, unpacked_shape(info, tensor.shape)), "take the shapes of"
+            )
+            self._must(context.set_tensor_address(info.name, tensor.address), "take the inputs of")
+        self._must(not context.infer_shapes(), "work out the shapes of")
+        for info in model.tensors.outputs:
+            self._bind_output(info)
+
+    def warm_up(self) -> None:
+        if not self._allocators and not self._binding.counts:
+            self.capturable = can_replay(self.enqueue, self._binding.place.stream)
+
+    def enqueue(self) -> None:
+        binding = self._binding
+        self._must(self._context.execute_async_v3(binding.place.stream), "run")
+        for name, shape in self._shapes.items():
+            binding.set_count(name, shape)
+        for name, allocator in self._allocators.items():
+            if name in binding.outputs:
+                binding.deliver(name, allocator.address, allocator.shape)
+
+    def close(self) -> None:
+        self._context = None
+        self._allocators.clear()
+
+    def _bind_output(self, info: TensorInfo) -> None:
+        binding, name = self._binding, info.name
+        shape = tuple(self._context.get_tensor_shape(name))
+        if -1 in shape:
+            self._allocators[name] = _output_allocator(self._model.library.trt, binding.place)
+            self._must(
+                self._context.set_output_allocator(name, self._allocators[name]), "take the outputs of"
+            )
+            return
+        shape = bound_shape(info, shape)
+        if name in binding.outputs:
+            binding.check_output(name, shape)
+            self._shapes[name] = shape
+            address = binding.outputs[name].address
+        else:  # TensorRT writes every output, wanted or not
+            address = binding.place.allocate(Tensor.dense(0, shape, info.dtype).nbytes)
+        self._must(self._context.set_tensor_address(name, address), "take the outputs of")
+
+    def _must(self, succeeded: bool, action: str) -> None:
+        if not succeeded:
+            reason = self._model.library.take_errors()
+            raise RunError(f"{self._model.engine} could not {action} {self._binding.model}: {reason}")
