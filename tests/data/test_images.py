@@ -121,6 +121,14 @@ def test_errors_name_the_file():
             read(name, into)
 
 
+def test_a_tiff_whose_offsets_are_floats_is_refused():
+    Image.fromarray(COLOURS).save("a.tif")
+    as_long, as_float = struct.pack("<HH", 273, 4), struct.pack("<HH", 273, 11)
+    Path("a.tif").write_bytes(Path("a.tif").read_bytes().replace(as_long, as_float))
+    with pytest.raises(InputError, match=r"a.tif: .*damaged"):
+        read("a.tif", rgb())
+
+
 def documented_inverse(mode, size, target):
     """Scale and shift by axis, as docs/files.md has them: original = fitted * scale + shift."""
     size, target = np.array(size), np.array(target)

@@ -64,7 +64,7 @@ def _opened(path: Path) -> Iterator[Image.Image]:
             raise InputError("it is not an image, despite its name, or its header is damaged") from None
         except Image.DecompressionBombError as error:
             raise InputError(f"the image is too large to decode: {error}") from None
-        except (OSError, SyntaxError, ValueError, struct.error) as error:
+        except (LookupError, OSError, SyntaxError, TypeError, ValueError, struct.error) as error:
             raise InputError(f"the image is damaged or truncated ({error}); copy or save it again") from None
 
 
