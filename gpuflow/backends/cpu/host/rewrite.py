@@ -1,0 +1,169 @@
+"""Turns preprocessed CUDA into C++: drops what the kernels do not need, and spells out what no macro can."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection
+
+from gpuflow.backends.cpu.host.declarations import ATTRIBUTES, DEVICE_WORDS, Declaration, reachable, split
+from gpuflow.backends.cpu.host.tokens import Tokens
+
+_OURS = "::gpuflow::host::"
+_MARKS = DEVICE_WORDS | {"__host__", "__noinline__"}
+_ASSIGNMENTS = ("=", "+=", "-=", "*=", "/=", "%=", "&=", "|=", "^=", "<<=", ">>=")
+_SEES_OTHER_THREADS = re.compile(
+    r"atomic\w+|volatile|load|exchange|compare_exchange_\w+|test_and_set|__ldc[gv]"
+)
+#: Sources written for NVRTC declare these for themselves, not always as the C library does.
+_STANDARD_TYPE = re.compile(r"u?int(8|16|32|64|ptr)_t|size_t|ptrdiff_t")
+
+
+class Rewrite:
+    """One source on its way to the compiler. What ``root_file`` declares is kept, with all that it needs."""
+
+    def __init__(self, tokens: Tokens, root_file: str) -> None:
+        self._tokens = tokens
+        everything = list(split(tokens, 0, len(tokens) - 1))
+        roots = [one for one in everything if tokens[one.start].file == root_file]
+        kept = reachable(tokens, [one for one in everything if not self._is_standard_type(one)], roots)
+        self._kept = [one for one in everything if one in kept and one not in roots]
+        self._volatile = {name for one in self._kept for name in self._volatile_names(one)}
+        self._dynamic_shared: set[str] = set()
+        for declaration in everything:
+            if declaration in kept:
+                self._translate(declaration)
+            for part in (declaration, *declaration.methods):
+                if part not in kept:
+                    tokens.erase(part.start, part.end)
+
+    def text(self) -> str:
+        return self._tokens.render()
+
+    def drop_bystanders(self, places: Collection[tuple[str, int]]) -> bool:
+        """Drops the host's types and constants at these files and lines, which only a name in common has kept.
+
+        Functions and templates stay, since without one of them another might silently be chosen.
+        """
+        dropped = [
+            one
+            for one in self._kept
+            if not (one.is_template or one.head & DEVICE_WORDS or (one.is_function and one.body))
+            and any((token.file, token.line) in places for token in self._tokens[one.start : one.end])
+        ]
+        for declaration in dropped:
+            self._tokens.erase(declaration.start, declaration.end)
+            self._kept.remove(declaration)
+        return bool(dropped)
+
+    def _is_standard_type(self, declaration: Declaration) -> bool:
+        is_alias = bool(declaration.head & {"typedef", "using"}) and "::" not in {
+            token.text for token in self._tokens[declaration.start : declaration.end]
+        }
+        return is_alias and any(map(_STANDARD_TYPE.fullmatch, declaration.names))
+
+    def _translate(self, declaration: Declaration) -> None:
+        tokens = self._tokens
+        for index in range(declaration.start, declaration.end):
+            token = tokens[index]
+            if token.text in _MARKS and tokens[index - 1].text not in ("(", ","):
+                token.output = ""
+            if token.text == "__shared__":
+                self._share(index, declaration)
+            elif token.text in ("asm", "__asm", "__asm__"):
+                self._refuse_assembly(index)
+        if declaration.is_function and not declaration.head & {"inline", "__inline", "__inline__"}:
+            # The compiler then passes over an overload that nothing calls, and what it would refuse there.
+            marks = (
+                one for one in tokens[declaration.specifiers : declaration.end] if one.text in DEVICE_WORDS
+            )
+            if mark := next(marks, None):
+                mark.output = "inline"
+        for function in (declaration, *declaration.methods):
+            if function.is_function and function.body and not function.head & {"constexpr", "consteval"}:
+                self._let_others_run(function)
+                self._keep_warps_in_step(function)
+
+    def _refuse_assembly(self, start: int) -> None:
+        tokens = self._tokens
+        opening = tokens.find(start, "(")
+        code = tokens[opening + 1 : tokens.find(opening + 1, ":", "::")]
+        tokens.erase(start, tokens[opening].last + 1)
+        is_empty = not any(part.text.strip('" ') for part in code)
+        tokens[start].output = "__threadfence_block()" if is_empty else f"{_OURS}inline_ptx()"
+
+    def _share(self, mark: int, declaration: Declaration) -> None:
+        """``__shared__ T a[4];`` becomes ``static thread_local T (&a)[4] = StaticShared{};``."""
+        tokens = self._tokens
+        start, end = mark, tokens.find(mark, ";")
+        while start > declaration.start and tokens[start - 1].text not in (";", "{", "}", ":"):
+            start -= 1
+        storage = [token for token in tokens[start:end] if token.text in ("extern", "static")]
+        is_dynamic = any(token.text == "extern" for token in storage)
+        for token in storage:
+            token.output = ""
+        if start == declaration.start and is_dynamic:
+            # At namespace scope the declaration may be repeated, and the definition that it becomes may not.
+            scope = next((at for at in range(start, -1, -1) if tokens[at].last > end), -1)
+            if (key := f"{scope} {sorted(declaration.names)}") in self._dynamic_shared:
+                tokens.erase(start, end)
+                return
+            self._dynamic_shared.add(key)
+        tokens[mark].output = "static thread_local"
+        index, name = mark, mark
+        while index <= end:
+            token = tokens[index]
+            if token.text in (",", ";"):
+                tokens[name].output = f"(&{tokens[name].text})"
+                token.output = f" = {_OURS}{'Dynamic' if is_dynamic else 'Static'}Shared{{}}{token.text}"
+            elif token.text in ATTRIBUTES:
+                # Shared memory is aligned for anything, and a reference takes no such attribute.
+                tokens.erase(index, tokens[index + 1].last + 1)
+            elif token.text == "(" and tokens[index + 1].text == "*":
+                name = max(inner for inner in tokens.level(index + 1, token.last) if tokens[inner].is_word)
+            elif token.is_word:
+                name = index
+            index = tokens.skip(index)
+        for index in range(start, mark):
+            if tokens[index].text in ATTRIBUTES:
+                tokens.erase(index, tokens[index + 1].last + 1)
+
+    def _volatile_names(self, declaration: Declaration) -> set[str]:
+        tokens = self._tokens
+        names = set()
+        for index in range(declaration.start, declaration.end):
+            if tokens[index].text == "volatile":
+                last = tokens[tokens.find(index, "[", "=", ",", ";", "(") - 1]
+                if last.is_word and last.text != "volatile":
+                    names.add(last.text)
+        return names
+
+    def _let_others_run(self, function: Declaration) -> None:
+        """A loop that may be waiting for another thread of the block must let that thread run."""
+        tokens = self._tokens
+        words = tokens.words(function.start, function.end)
+        if not words & self._volatile and not any(map(_SEES_OTHER_THREADS.fullmatch, words)):
+            return
+        for index in range(function.start, function.end - 1):
+            opening = tokens[index + 1]
+            if tokens[index].text == "while":
+                declares = tokens[tokens.find(index + 2, "=")].text == "=" and tokens[index + 3].text != "="
+                if not declares:
+                    opening.output += f"{_OURS}spin(), "
+            elif tokens[index].text == "for" and tokens[opening.last - 1].text == ";":
+                tokens[opening.last].output = f"{_OURS}spin())"
+
+    def _keep_warps_in_step(self, function: Declaration) -> None:
+        """In ``v[i] += v[i + 16];`` with ``v`` volatile, a warp's lanes all read, then all write."""
+        tokens = self._tokens
+        names = self._volatile_names(function)
+        for index in range(function.body or 0, function.end - 1):
+            if tokens[index].text not in names or tokens[index + 1].text != "[":
+                continue
+            operator = index + 1
+            while tokens[operator].text == "[":
+                operator = tokens[operator].last + 1
+            end = tokens.find(operator, ";", ",")
+            is_statement = tokens[index - 1].text in (";", "{", "}", ")", "else") and tokens[end].text == ";"
+            if is_statement and tokens[operator].text in _ASSIGNMENTS and tokens[operator + 1].text != "{":
+                tokens[operator].output += f" {_OURS}in_step({index},"
+                tokens[end].output = f"), {_OURS}keep_step({end});"
