@@ -50,10 +50,10 @@ def compile_module(source: Source, functions: Sequence[str], arch: str) -> Modul
     if module := store.load(job.key, source, arch, tuple(headers.texts)):
         return module
     module = job.build()
-    if headers.complete:
-        store.save(module)
-    else:
+    if not headers.complete:
         notice(f"{job.file} builds the name of a header from macros, so it is compiled on every run")
+    elif headers == sources.find_headers(source, macros):  # else one was edited while it compiled
+        store.save(module)
     return module
 
 
@@ -139,10 +139,9 @@ class _Job:
             f"#line 1 {json.dumps(self.file, ensure_ascii=False)}\n{self.source.text}\n\n"
             f'#line 1 "{GENERATED_FILE}"\n' + "".join(f"{probe}\n" for probe in probes)
         )
+        flags = (*self.flags, "--generate-line-info") if assemble else self.flags
         include = tuple(folder.absolute() for folder in self.source.include)
-        unit = Unit(
-            text, self.file, sources.home_folder(self.source), include, self.flags, self.arch, functions
-        )
+        unit = Unit(text, self.file, sources.home_folder(self.source), include, flags, self.arch, functions)
         return (nvcc if compiler == "nvcc" else nvrtc).compile_unit(unit, assemble)
 
     def _explain(self, errors: Sequence[Diagnostic], compiler: Compiler) -> SpecError:
@@ -153,11 +152,7 @@ class _Job:
             except CompilerFailure as failure:
                 errors = diagnostics.parse(failure.log)
             else:
-                on_probe = (one for one in errors if 0 < one.line <= 2 * len(self.functions))
-                error = next(on_probe, errors[0])
-                return self._unknown(
-                    self.functions[(error.line - 1) % len(self.functions)], error.text, compiled
-                )
+                return self._unknown(*diagnostics.blamed_function(errors, self.functions), compiled)
         return diagnostics.compile_error(errors, self.source, self.headers.texts)
 
     def _unknown(self, function: str, reason: str, symbols: Sequence[str]) -> UnknownKernel:

@@ -61,9 +61,19 @@ def parse(log: str) -> list[Diagnostic]:
             errors.append(
                 Diagnostic(found["text"], found["file"], int(found["line"]), int(found["column"] or 0))
             )
+        elif line.startswith("At end of source: error"):
+            errors.append(_at_end(line, lines[index + 1 : index + 2]))
         elif not line.startswith(" ") and (found := _UNPLACED.search(line)) and "aborted" not in line:
             errors.append(Diagnostic(found["text"]))
     return errors or [Diagnostic(log.strip() or "the compiler failed without a message")]
+
+
+def _at_end(line: str, following: Sequence[str]) -> Diagnostic:
+    """Placed at the bracket that is still open, where the compiler names it."""
+    text = f"{line.split(': ', 2)[-1]} before the end of the source"
+    if opening := re.match(r"(\S.*?)\((\d+)\): note[^:]*: to match", "".join(following)):
+        return Diagnostic(f"{text}, to match one on this line", opening[1], int(opening[2]))
+    return Diagnostic(text, GENERATED_FILE)
 
 
 def _quote(lines: Sequence[str], start: int) -> tuple[str, int]:
@@ -73,6 +83,30 @@ def _quote(lines: Sequence[str], start: int) -> tuple[str, int]:
         if not lines[index].strip() or _FRONT_END.match(lines[index]):
             break
     return "", -1
+
+
+def blamed_probes(log: str) -> set[int]:
+    """The lines of generated code, from 0, that have an error or that instantiate a template with one."""
+    file = re.escape(GENERATED_FILE)
+    blamed: set[int] = set()
+    for report in re.split(r"\n(?=\S.*\): (?:error|warning))", log):
+        if _FRONT_END.match(report):
+            lines = re.findall(
+                rf"{file}\((\d+)\): error|at line (\d+)(?: of \S*{file})?$", report, re.MULTILINE
+            )
+            blamed.update(int(direct or indirect) - 1 for direct, indirect in lines)
+    return blamed
+
+
+def blamed_function(errors: Sequence[Diagnostic], functions: Sequence[str]) -> tuple[str, str]:
+    """The function whose generated code failed, and why. Each has a line, and with nvcc a second one later."""
+    for error in errors:
+        if Path(error.file).name == GENERATED_FILE and 0 < error.line <= 2 * len(functions):
+            return functions[(error.line - 1) % len(functions)], error.text
+        for function in functions:
+            if error.quoted.replace(" ", "").endswith("&" + function.replace(" ", "")):
+                return function, error.text
+    return functions[0], errors[0].text
 
 
 def shows_host_code(errors: Sequence[Diagnostic]) -> bool:

@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable, Sequence
 
 from gpuflow.kernels import signatures
+from gpuflow.kernels.diagnostics import blamed_probes
 from gpuflow.kernels.model import Kernel, Variable
 from gpuflow.kernels.ptx import Program, source_name
 from gpuflow.kernels.signatures import Description
@@ -19,6 +20,7 @@ Probe = Callable[[Sequence[str]], str]
 _COMPILER_MADE = re.compile(
     r"\$|^_ZT[VIST]|^_ZGV|^__(cudart|nv|unnamed|func|PRETTY|T\d)|gpuflow_(table|probe)"
 )
+_LIBRARIES = ("cuda::", "thrust::", "cub::", "cooperative_groups::")
 _MEMORY_SPACE = r"\b__(?:device|constant|managed)__\b"
 _REGISTERS_IN_QUARTER = 16384
 _REGISTER_UNIT = 256
@@ -79,12 +81,11 @@ def _variable_names(program: Program, code: str) -> dict[str, str]:
         name = source_name(symbol)
         if _COMPILER_MADE.search(symbol) or _COMPILER_MADE.search(name):
             continue
-        written_by_user = name.rpartition("::")[2] in words
-        if symbol in mentioned:
-            library_object = name.startswith(("cuda::", "thrust::", "cub::", "cooperative_groups::"))
-            keep = not library_object or (declaration.size > 1 and not declaration.initialiser)
+        if name.startswith(_LIBRARIES):
+            keep = symbol in mentioned and declaration.size > 1 and not declaration.initialiser
         else:
-            keep = written_by_user and _declares(code, name, r"[\[={;,]")
+            spelled = name.rpartition("::")[2] in words
+            keep = symbol in mentioned or (spelled and _declares(code, name, r"[\[={;,]"))
         if keep:
             names[symbol] = symbol if name in names.values() else name
     return names
@@ -112,26 +113,53 @@ def _complete_types(
         signatures.variable_probe(number, names[one]) for number, one in enumerate(symbols, len(structs))
     ]
     types = {}
-    for ptx in _run_probes(probes, probe):
-        for number, (description,) in signatures.read_tables(ptx).items():
-            if number < len(structs):
-                signatures.add_offsets(description, ptx, number)
-                index, position = structs[number]
-                tables[index][position] = description
-            else:
-                types[symbols[number - len(structs)]] = description
+    ptx = _run_with_counts(probes, probe)
+    for number, (description,) in signatures.read_tables(ptx).items():
+        if number < len(structs):
+            signatures.add_offsets(description, ptx, number)
+            index, position = structs[number]
+            tables[index][position] = description
+        else:
+            types[symbols[number - len(structs)]] = description
     return types
 
 
-def _run_probes(probes: Sequence[str], probe: Probe) -> list[str]:
-    """Some types cannot be asked about, such as structs with anonymous unions; the others still are."""
-    if not probes:
-        return []
+def _run_with_counts(probes: list[str], probe: Probe) -> str:
+    """Runs the probes again for as long as counting a class's members brings more classes into view."""
+    tried: set[str] = set()
+    while True:
+        ptx = _run_probes(probes, probe)
+        tables = signatures.read_tables(ptx).values()
+        fresh = {name for (table,) in tables for name in signatures.uncounted_classes(table)} - tried
+        tried |= fresh
+        counts = {name: count for name in sorted(fresh) if (count := _count_members(name, probe))}
+        if not counts:
+            return ptx
+        probes = [*(signatures.count_declaration(name, count) for name, count in counts.items()), *probes]
+
+
+def _count_members(name: str, probe: Probe) -> int:
+    """Zero for a class with private members, or with members in more than one base."""
+    probes = signatures.count_probes(name)
+    fitting = set(range(len(probes)))
     try:
-        return [probe(probes)]
-    except CompilerFailure:
-        half = len(probes) // 2
-        return _run_probes(probes[:half], probe) + _run_probes(probes[half:], probe) if half else []
+        probe(probes)
+    except CompilerFailure as failure:
+        fitting -= blamed_probes(failure.log)
+    return fitting.pop() + 1 if len(fitting) == 1 else 0
+
+
+def _run_probes(probes: list[str], probe: Probe) -> str:
+    """Some types cannot be asked about, such as structs with anonymous unions; the others still are."""
+    while any(probes):
+        try:
+            return probe(probes)
+        except CompilerFailure as failure:
+            blamed = blamed_probes(failure.log)
+            if not any(text for index, text in enumerate(probes) if index in blamed):
+                break
+            probes = ["" if index in blamed else text for index, text in enumerate(probes)]
+    return ""
 
 
 def _resources(log: str, symbol: str) -> tuple[int, int]:

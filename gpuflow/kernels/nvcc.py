@@ -6,13 +6,13 @@ import os
 import re
 import subprocess
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from gpuflow.errors import UsageError
 from gpuflow.kernels import toolkit
 from gpuflow.kernels.options import assembler_flags
-from gpuflow.kernels.unit import CompilerFailure, Output, Unit
+from gpuflow.kernels.unit import CompilerFailure, Output, Unit, escaped
 
 INSTALL = "install nvcc with: pip install 'gpuflow[nvcc]'"
 _ADDRESS = re.compile(r"^.*\bgpuflow_address_(\d+) = (?:generic\()?([\w$]+).*$", re.MULTILINE)
@@ -63,7 +63,7 @@ def compile_unit(unit: Unit, assemble: bool = True) -> Output:
     ptx = _ADDRESS.sub("", ptx)
     if not assemble:
         return Output(ptx, symbols=symbols)
-    cubin, log = _to_cubin(ptx, unit.arch, assembler_flags(unit.flags))
+    cubin, log = _to_cubin(ptx, unit.arch, unit.flags)
     return Output(ptx, cubin, symbols, log)
 
 
@@ -71,7 +71,7 @@ def _to_ptx(unit: Unit, text: str) -> str:
     with tempfile.TemporaryDirectory(prefix="gpuflow-") as name:
         folder = Path(name)
         (folder / "unit.cu").write_text(text, encoding="utf-8", errors="replace")
-        arguments = ["--ptx", f"--gpu-architecture={unit.arch}", "--generate-line-info", *unit.flags]
+        arguments = ["--ptx", f"--gpu-architecture={unit.arch}", *unit.flags]
         arguments += ["--expt-relaxed-constexpr", "--extended-lambda", "unit.cu"]
         # nvcc hands its arguments to a shell, so folders go by links whose names are harmless.
         links = {f"gpuflow_include_{index}": path for index, path in enumerate(unit.include)}
@@ -82,15 +82,15 @@ def _to_ptx(unit: Unit, text: str) -> str:
         for link, path in links.items():
             (folder / link).symlink_to(path)
 
-        def restore(output: str) -> str:
+        def restore(output: str, spell: Callable[[str], str] = str) -> str:
             pattern = rf"(?:{re.escape(str(folder.resolve()))}/)?\b(gpuflow_include_\d+|gpuflow_home)(?=/)"
-            return re.sub(pattern, lambda match: str(links.get(match[1], match[0])), output)
+            return re.sub(pattern, lambda match: spell(str(links.get(match[1], match[0]))), output)
 
         try:
             _run(arguments, folder)
         except CompilerFailure as failure:
             raise CompilerFailure(restore(failure.log)) from None
-        return restore((folder / "unit.ptx").read_text(encoding="utf-8", errors="replace"))
+        return restore((folder / "unit.ptx").read_text(encoding="utf-8", errors="replace"), escaped)
 
 
 def _to_cubin(ptx: str, arch: str, flags: Sequence[str]) -> tuple[bytes, str]:
@@ -98,10 +98,12 @@ def _to_cubin(ptx: str, arch: str, flags: Sequence[str]) -> tuple[bytes, str]:
         folder = Path(name)
         (folder / "unit.ptx").write_text(ptx, encoding="utf-8")
         arguments = ["--cubin", f"--gpu-architecture={arch}", "--generate-line-info", "unit.ptx"]
-        log = _run([*arguments, *(f"--ptxas-options={flag}" for flag in ("-v", *flags))], folder)
+        log = _run(
+            [*arguments, *(f"--ptxas-options={flag}" for flag in ("-v", *assembler_flags(flags)))], folder
+        )
         return (folder / "unit.cubin").read_bytes(), log
 
 
 def assemble(ptx: str, arch: str, flags: Sequence[str]) -> bytes:
-    """``flags`` are those of ptxas."""
+    """Assembles a module of PTX in the way that ``compile_unit`` does."""
     return _to_cubin(ptx, arch, flags)[0]

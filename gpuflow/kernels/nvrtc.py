@@ -1,8 +1,10 @@
-"""Compiles with NVRTC and assembles with nvJitLink. Both load on first use, and neither needs a driver."""
+"""Compiles with NVRTC, which loads on first use and needs no driver."""
 
 from __future__ import annotations
 
 import functools
+import json
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -10,7 +12,7 @@ from typing import Any
 from gpuflow.errors import UsageError
 from gpuflow.kernels import shims, toolkit
 from gpuflow.kernels.limits import generation
-from gpuflow.kernels.unit import CompilerFailure, Output, Unit
+from gpuflow.kernels.unit import GENERATED_FILE, CompilerFailure, Output, Unit
 
 
 @functools.cache
@@ -55,7 +57,7 @@ def _flags(unit: Unit, assemble: bool) -> list[str]:
     if (major, minor) >= (12, 9):
         flags.append("--no-cache")  # NVRTC's own cache starts the driver, and drops the assembler's log
     if assemble:
-        flags += [f"--gpu-architecture={unit.arch}", "--generate-line-info", "--ptxas-options=-v"]
+        flags += [f"--gpu-architecture={unit.arch}", "--ptxas-options=-v"]
     else:
         flags.append(f"--gpu-architecture={unit.arch.replace('sm', 'compute')}")
     return [*flags, "--device-int128", *unit.flags]
@@ -63,7 +65,13 @@ def _flags(unit: Unit, assemble: bool) -> list[str]:
 
 def compile_unit(unit: Unit, assemble: bool = True) -> Output:
     flags = [flag.encode(errors="surrogateescape") for flag in _flags(unit, assemble)]
-    headers = shims.headers()
+    # NVRTC would take a shim before a header of the user's with the same name.
+    folders = [*unit.include, *filter(None, [unit.home])]
+    headers = {
+        name: text
+        for name, text in shims.headers().items()
+        if not any((folder / name).is_file() for folder in folders)
+    }
     program = _call(
         "nvrtcCreateProgram",
         unit.text.encode(errors="replace"),
@@ -89,26 +97,15 @@ def compile_unit(unit: Unit, assemble: bool = True) -> Output:
 
 
 def assemble(ptx: str, arch: str, flags: Sequence[str]) -> bytes:
-    """``flags`` are those of ptxas."""
-    from cuda.bindings import nvjitlink
+    """Assembles a module of PTX that NVRTC made, with the assembler and flags that made its first cubin.
 
-    options = [f"-arch={arch}", "-lineinfo", "-no-cache", *(f"-Xptxas={flag}" for flag in flags)]
-    try:
-        linker = nvjitlink.create(len(options), options)
-    except RuntimeError as error:
-        raise UsageError(
-            "cannot load nvJitLink; install it: pip install 'cuda-toolkit[nvjitlink]'"
-        ) from error
-    try:
-        data = ptx.encode() + b"\0"
-        nvjitlink.add_data(linker, nvjitlink.InputType.PTX, data, len(data), "module.ptx")
-        nvjitlink.complete(linker)
-        cubin = bytearray(nvjitlink.get_linked_cubin_size(linker))
-        nvjitlink.get_linked_cubin(linker, cubin)
-        return bytes(cubin)
-    except nvjitlink.nvJitLinkError as error:
-        log = bytearray(nvjitlink.get_error_log_size(linker))
-        nvjitlink.get_error_log(linker, log)
-        raise CompilerFailure(log.rstrip(b"\0").decode(errors="replace") or str(error)) from error
-    finally:
-        nvjitlink.destroy(linker)
+    NVRTC takes no PTX as input, so the module goes in as the inline assembly of an empty kernel, whose body it
+    closes first. nvJitLink would build relocatable code, with slower calls and other register counts.
+    """
+    module = re.sub(r"(?m)^\.(version|target|address_size)\b.*$", "", ptx)
+    lines = f"ret;\n}}\n{module}\n.func gpuflow_epilogue()\n{{".split("\n")
+    quoted = "\n".join(json.dumps(f"{line}\n", ensure_ascii=False) for line in lines)
+    text = f'extern "C" __global__ void gpuflow_prologue() {{ asm volatile({quoted}); }}'
+    return compile_unit(
+        Unit(text, GENERATED_FILE, None, (), (*flags, "--ptxas-options=--generate-line-info"), arch)
+    ).cubin

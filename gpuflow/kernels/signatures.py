@@ -53,24 +53,48 @@ def prologue(with_members: bool) -> str:
 
 
 def _table(index: int, table: str) -> str:
-    return f"__device__ auto gpuflow_table_{index} = gpuflow_probe::contents<{table}>();"
+    return f"__device__ auto gpuflow_table_{index} = gpuflow_probe::gpuflow_contents<{table}>();"
 
 
 def signature_probe(index: int, function: str) -> str:
     """One line of C++, as are the other probes."""
-    return _table(index, f"decltype(gpuflow_probe::signature(&{function}))")
+    return _table(index, f"decltype(gpuflow_probe::gpuflow_signature(&{function}))")
 
 
 def variable_probe(index: int, name: str) -> str:
-    return _table(index, f"gpuflow_probe::Shallow<decltype(::{name})>")
+    return _table(index, f"gpuflow_probe::GpuflowShallow<gpuflow_probe::GpuflowTarget<decltype(&::{name})>>")
 
 
 def layout_probe(index: int, function: str, position: int) -> str:
-    parameter = f"decltype(gpuflow_probe::parameter<{position}>(&{function}))"
-    return _table(index, f"gpuflow_probe::Layout<{parameter}>") + (
+    parameter = f"decltype(gpuflow_probe::gpuflow_parameter<{position}>(&{function}))"
+    return _table(index, f"gpuflow_probe::GpuflowLayout<{parameter}>") + (
         f' extern "C" __global__ void gpuflow_offsets_{index}(const void* gpuflow_storage)'
-        f" {{ gpuflow_probe::mark_parameter<{parameter}>(gpuflow_storage); }}"
+        f" {{ gpuflow_probe::gpuflow_mark<{parameter}>(gpuflow_storage); }}"
     )
+
+
+def count_probes(name: str) -> list[str]:
+    """Of these lines, only the one that binds as many names as class ``name`` has members can compile."""
+    names = [f"gpuflow_{index}" for index in range(_MEMBER_LIMIT - 1)]
+    return [
+        f"__device__ void gpuflow_bind_{count}({name}& gpuflow_value) "
+        f"{{ auto& [{', '.join(names[:count])}] = gpuflow_value; }}"
+        for count in range(1, _MEMBER_LIMIT)
+    ]
+
+
+def count_declaration(name: str, count: int) -> str:
+    return (
+        f"template <> struct gpuflow_probe::GpuflowCount<{name}> {{ enum {{ gpuflow_count = {count} }}; }};"
+    )
+
+
+def uncounted_classes(description: Description) -> Iterator[str]:
+    """Names of the classes in a layout whose members the probe cannot count, as they have constructors."""
+    if description.get("uncounted") and needs_layout(description):
+        yield to_ctype(description).name.replace("<unnamed>::", "")
+    for part in filter(None, [description.get("element"), *description.get("members", ())]):
+        yield from uncounted_classes(part)
 
 
 def read_tables(ptx: str) -> dict[int, list[Description]]:

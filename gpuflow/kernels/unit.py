@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -32,6 +33,12 @@ class Output:
     symbols: tuple[str, ...] = ()
     #: Holds the assembler's account of each kernel's registers and shared memory.
     log: str = ""
+
+
+def escaped(text: str) -> str:
+    """``text`` in plain ASCII, to stand between quotes in C++ or PTX."""
+    plain = set(range(32, 127)) - set(b'"\\')
+    return "".join(chr(byte) if byte in plain else f"\\{byte:03o}" for byte in os.fsencode(text))
 
 
 class CompilerFailure(Exception):

@@ -64,8 +64,13 @@ template <class T, int Count = 0> GPUFLOW_CONSTANT int member_count() {
   else return Count;
 }
 
+// For other classes the count comes from outside, by a specialisation.
+template <class T> struct GpuflowCount { enum { gpuflow_count = 0 }; };
+
 template <class T> GPUFLOW_CONSTANT int listable_members() {
-  if constexpr (__is_class(T) && __is_aggregate(T)) {
+  if constexpr (GpuflowCount<T>::gpuflow_count > 0) {
+    return GpuflowCount<T>::gpuflow_count;
+  } else if constexpr (__is_class(T) && __is_aggregate(T)) {
     if constexpr (!derived<T>) return member_count<T>() < GPUFLOW_MEMBER_LIMIT ? member_count<T>() : 0;
   }
   return 0;
@@ -96,10 +101,6 @@ template <class T, class Member> __device__ __forceinline__ void mark_member(con
 template <class T> __device__ __forceinline__ void mark_offsets(const T& value) {
   if constexpr (Array<T>::count > 0) mark_offsets(value[0]);
   else if constexpr (listable_members<T>() > 0) Members<listable_members<T>()>::mark(value);
-}
-
-template <class T> __device__ __forceinline__ void mark_parameter(const void* storage) {
-  if constexpr (__is_class(T)) mark_offsets(*(const T*)storage);
 }
 
 template <class T> GPUFLOW_CONSTANT const char* number_kind() {
@@ -133,6 +134,7 @@ template <class Qualified, bool Deep, class Out> GPUFLOW_CONSTANT void describe(
       describe<typename Array<T>::element, Deep>(out);
     } else if constexpr (__is_class(T) || __is_union(T)) {
       if constexpr (Deep) {
+        out.field("uncounted", !__is_aggregate(T) && !__is_union(T) && !__is_polymorphic(T));
         if constexpr (listable_members<T>() > 0) describe_members(out, MemberTypes<T>{});
       }
     } else {
@@ -156,16 +158,27 @@ template <bool Deep, class... Types> struct Table {
   static GPUFLOW_CONSTANT type make() { return write<length, Deep, Types...>(); }
 };
 
+// The names from here on are used after the user's code, and have a prefix to stay clear of its macros.
 template <class... Parameters>
-__host__ __device__ Table<false, Parameters...> signature(void (*)(Parameters...));
+__host__ __device__ Table<false, Parameters...> gpuflow_signature(void (*)(Parameters...));
 
 template <int Index, class First, class... Rest> struct Nth : Nth<Index - 1, Rest...> {};
 template <class First, class... Rest> struct Nth<0, First, Rest...> { using type = First; };
 template <int Index, class... Parameters>
-__host__ __device__ typename Nth<Index, Parameters...>::type parameter(void (*)(Parameters...));
+__host__ __device__ typename Nth<Index, Parameters...>::type gpuflow_parameter(void (*)(Parameters...));
 
-template <class T> using Shallow = Table<false, T>;
-template <class T> using Layout = Table<true, T>;
+template <class T> __device__ __forceinline__ void gpuflow_mark(const void* storage) {
+  if constexpr (__is_class(T)) mark_offsets(*(const T*)storage);
+}
+
+template <class T> using GpuflowTarget = typename Pointer<T>::target;
+template <class T> using GpuflowShallow = Table<false, T>;
+template <class T> using GpuflowLayout = Table<true, T>;
 template <class Table> using Storage = typename Table::type;
-template <class Table> GPUFLOW_CONSTANT Storage<Table> contents() { return Table::make(); }
+template <class Table> GPUFLOW_CONSTANT Storage<Table> gpuflow_contents() { return Table::make(); }
 }  // namespace gpuflow_probe
+
+#ifdef __CUDACC_RTC__
+// The driver supplies this function when it loads a cubin. NVRTC's built-in headers leave it out.
+extern "C" __device__ __cudart_builtin__ void cudaGraphSetConditional(unsigned long long handle, unsigned int value);
+#endif

@@ -1,0 +1,56 @@
+"""Rewrites a module so that its kernels can be launched over programmatic graph edges.
+
+Such a kernel starts while the one before it still runs, so each begins by waiting for that one's results.
+Bytes of ``__constant__`` variables and launch parameters are not covered by the wait: whatever fills a
+variable needs an ordinary edge.
+"""
+
+from __future__ import annotations
+
+import re
+
+from gpuflow import cache
+from gpuflow.errors import UsageError
+from gpuflow.kernels import nvcc, nvrtc, options, ptx
+from gpuflow.kernels.limits import generation
+from gpuflow.kernels.model import Module
+from gpuflow.kernels.unit import CompilerFailure
+
+#: Textures, like read-only loads, go through a cache that is only known to be fresh when a kernel starts;
+#: unlike them, they have no coherent form.
+_UNSUPPORTED = re.compile(r"(?<![\w$.%])(griddepcontrol|tex|tld4|suld|ldu)\.")
+_READ_ONLY_LOAD = re.compile(r"(?<![\w$.%])(ld(?:\.[\w:]+)*?)\.nc\b")
+
+
+def supports_programmatic(module: Module) -> bool:
+    """False before sm_90, and for sources that use ``griddepcontrol`` themselves or read textures."""
+    return generation(module.arch) >= 90 and not _UNSUPPORTED.search(module.ptx)
+
+
+def programmatic_cubin(module: Module, early: bool = True) -> bytes:
+    """The module's cubin with a wait at the entry of every kernel. Symbols stay the same.
+
+    With ``early``, each kernel also lets the next one start at once, rather than when its own blocks end.
+    """
+    if not supports_programmatic(module):
+        raise UsageError(
+            "programmatic launch needs sm_90 or later, and no textures or griddepcontrol in the source"
+        )
+    return cache.cached("programmatic", cache.digest(module.key, early), lambda: _assemble(module, early))
+
+
+def _rewrite(text: str, early: bool) -> str:
+    entry = "\n\tgriddepcontrol.launch_dependents;" * early + "\n\tgriddepcontrol.wait;\n"
+    starts = ptx.body_starts(text)
+    pieces = [text[start:end] for start, end in zip([0, *starts], [*starts, len(text)], strict=True)]
+    # The assembler takes read-only memory to be fixed for the kernel's whole life, wait or no wait.
+    return _READ_ONLY_LOAD.sub(r"\1", entry.join(pieces))
+
+
+def _assemble(module: Module, early: bool) -> bytes:
+    flags, _ = options.parse_options(module.source.options)
+    assemble = nvcc.assemble if module.compiler == "nvcc" else nvrtc.assemble
+    try:
+        return assemble(_rewrite(module.ptx, early), module.arch, flags)
+    except CompilerFailure as failure:
+        raise UsageError(f"cannot assemble the kernels for programmatic launch: {failure.log}") from None

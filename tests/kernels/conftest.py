@@ -1,0 +1,21 @@
+import pytest
+
+from gpuflow.kernels import toolkit
+
+
+@pytest.fixture(autouse=True)
+def empty_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("GPUFLOW_CACHE_DIR", str(tmp_path / "cache"))
+
+
+@pytest.fixture
+def with_nvcc():
+    if not toolkit.find_nvcc():
+        pytest.skip("needs nvcc")
+
+
+@pytest.fixture(scope="session", params=["nvrtc", "nvcc"])
+def compiler(request):
+    if request.param == "nvcc" and not toolkit.find_nvcc():
+        pytest.skip("needs nvcc")
+    return request.param
