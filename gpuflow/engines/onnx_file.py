@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 from collections.abc import Iterator, Mapping
@@ -18,7 +19,7 @@ from gpuflow.tensor import DTYPES, Shape
 
 _TYPES = onnx.TensorProto
 _FOUR_BIT = ("INT4", "UINT4", "FLOAT4E2M1")
-#: Shape inference reads the values of small constants only.
+#: Shape inference reads the values of small constants, and of integers.
 _LARGEST_KEPT = 1024
 #: With one of these, what is launched depends on the data or on how often the model has run.
 _UNREPEATABLE = frozenset({
@@ -54,10 +55,9 @@ def output_shapes(
     for value in model.graph.output:
         if value.type.HasField("tensor_type"):
             value.type.tensor_type.ClearField("shape")
-    try:
+    # Engines run models that this refuses, which are left with the shapes that they declare.
+    with contextlib.suppress(onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
         model = onnx.shape_inference.infer_shapes(model, data_prop=True)
-    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError) as error:
-        raise SpecError(f"{path.name} is not a valid ONNX model: {error}") from None
     inferred = {found.name: found.shape for found in map(_tensor_info, model.graph.output) if found}
     named = axis_sizes(info, input_shapes)
     return {output.name: _merge(inferred.get(output.name), output.shape, named) for output in info.outputs}
@@ -81,6 +81,17 @@ def element_types(path: Path) -> dict[str, int]:
 def is_repeatable(path: Path) -> bool:
     """False when an operator rules out replaying one recording of the model."""
     return not any(node.op_type in _UNREPEATABLE for node in _nodes(_outline(path)))
+
+
+def constant_outputs(path: Path) -> set[str]:
+    """Outputs that follow from weights and shapes alone, which a runtime may fold into constants."""
+    graph = _outline(path).graph
+    varying = {value.name for value in _fed_inputs(graph)}
+    for node in graph.node:
+        has_body = any(attribute.HasField("g") for attribute in node.attribute)
+        if has_body or (node.op_type not in ("Shape", "Size") and varying.intersection(node.input)):
+            varying.update(node.output)
+    return {value.name for value in graph.output} - varying
 
 
 def external_files(path: Path) -> list[str]:
@@ -111,8 +122,8 @@ def _read_outline(path: Path, *_stamp: int) -> Any:
     if not model.graph.output or not model.opset_import:
         raise SpecError(f"{path} is not an ONNX model, or is cut short: export or download it again")
     for tensor in _tensors(model):
-        if math.prod(tensor.dims) > _LARGEST_KEPT:
-            for field in ("raw_data", "float_data", "int32_data", "int64_data", "double_data"):
+        if math.prod(tensor.dims) > _LARGEST_KEPT and tensor.data_type not in (_TYPES.INT32, _TYPES.INT64):
+            for field in ("raw_data", "float_data", "int32_data", "double_data"):
                 tensor.ClearField(field)
     # Protobuf frees a cleared field only with its whole message.
     return onnx.load_model_from_string(model.SerializeToString())

@@ -28,6 +28,8 @@ _LEVELS = {
 }  # fmt: skip
 #: Failures reach the user as exceptions, so the log need not repeat them.
 _FATAL_ONLY = 4
+#: For the process's log, which warns of nothing at each session, but alone says why a provider did not load.
+_ERRORS_ONLY = 3
 
 
 def load(request: Request, device: int | None) -> OnnxRuntimeModel:
@@ -45,6 +47,8 @@ class OnnxRuntimeModel:
         self.info = onnx_file.describe(request.model)
         self.element_types = onnx_file.element_types(request.model)
         self.repeatable = onnx_file.is_repeatable(request.model)
+        #: It copies these on the default stream, which neither a recording nor the node's stream sees.
+        self.constant_outputs = onnx_file.constant_outputs(request.model)
         input_shapes = check_request(request, self.info)
         self.output_shapes = onnx_file.output_shapes(request.model, self.info, input_shapes)
         self._axes = onnx_file.axis_sizes(self.info, input_shapes)
@@ -83,6 +87,9 @@ class OnnxRuntimeModel:
                 f"{self.engine} is a build for the CPU alone: pip uninstall onnxruntime, then "
                 f"pip install {_GPU_PACKAGE}; or use --backend cpu"
             )
+        if not hasattr(self.ort.InferenceSession, "get_provider_graph_assignment_info"):
+            raise UsageError(f"{self.engine} is older than 1.24: pip install --upgrade {_GPU_PACKAGE}")
+        self.ort.set_default_logger_severity(_ERRORS_ONLY)
         # It prints its complaints, and stdout is for results.
         with contextlib.redirect_stdout(io.StringIO()) as complaints:
             self.ort.preload_dlls()
@@ -145,7 +152,8 @@ class _Runner:
         self._indirect = {
             name
             for name, tensor in binding.outputs.items()
-            if name in binding.counts or name in binding.inputs or model.output_shapes[name] != tensor.shape
+            if name in (*binding.counts, *binding.inputs, *model.constant_outputs)
+            or model.output_shapes[name] != tensor.shape
         }
         # Binding an input that the session wants on the host copies it there and then.
         wanted = session.get_input_memory_infos() if self._on_gpu else ()
@@ -155,7 +163,8 @@ class _Runner:
     def warm_up(self) -> None:
         if not self._on_gpu:
             return
-        if self._model.repeatable and not self._binding.counts and not self._reads_on_host:
+        constants = self._model.constant_outputs.intersection(self._binding.outputs)
+        if self._model.repeatable and not (self._binding.counts or self._reads_on_host or constants):
             self.capturable = self._prepare_recording()
         if not self.capturable:
             self._model.tell_of_host_work(self._session)

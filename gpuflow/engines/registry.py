@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import importlib
 from collections.abc import Mapping
@@ -24,12 +25,16 @@ class _Engine(NamedTuple):
     #: Any one of these will do.
     modules: tuple[str, ...]
     runs_on_cpu: bool
+    #: The option that adds operators to it: a model that needs those runs on no other engine.
+    extension: str | None = None
 
 
 #: Fastest first. The engine NAME is in ``NAME_engine.py``.
 _ENGINES = {
-    "tensorrt": _Engine(("onnx", "serialized"), ("tensorrt", "tensorrt_rtx"), runs_on_cpu=False),
-    "onnxruntime": _Engine(("onnx",), ("onnxruntime",), runs_on_cpu=True),
+    "tensorrt": _Engine(
+        ("onnx", "serialized"), ("tensorrt", "tensorrt_rtx"), runs_on_cpu=False, extension="plugins"
+    ),
+    "onnxruntime": _Engine(("onnx",), ("onnxruntime",), runs_on_cpu=True, extension="custom_ops"),
     "torch": _Engine(("pt2",), ("torch",), runs_on_cpu=True),
 }
 
@@ -58,13 +63,16 @@ def check_options(path: Path, engine: str, options: Mapping[str, Any]) -> None:
 def load_model(request: Request, device: int | None) -> Model:
     """Loads the model on a GPU whose primary context is current, or with None on the CPU."""
     check_options(request.model, request.engine, request.options)
-    *preferred, last = _choices(request, device)
-    for engine in preferred:
-        try:
-            return _load(engine, request, device)
-        except GpuflowError as error:
-            notice(f"{engine} cannot run {request.model.name}, so {last} does: {error.message}")
-    return _load(last, request, device)
+    first, *others = _choices(request, device)
+    try:
+        return _load(first, request, device)
+    except GpuflowError as refusal:
+        for engine in others:
+            with contextlib.suppress(GpuflowError):
+                model = _load(engine, request, device)
+                notice(f"{engine} runs {request.model.name}, because {refusal.message}")
+                return model
+        raise
 
 
 def versions() -> dict[str, str]:
@@ -95,17 +103,17 @@ def _choices(request: Request, device: int | None) -> list[str]:
             notice(f"{request.engine} needs a GPU: on the CPU, {able[0]} runs {name}")
         return able[:1]
     able = _candidates(request.model, request.engine)
+    able = [engine for engine in able if _ENGINES[engine].extension in request.options] or able
     return [engine for engine in able if any(map(libraries.installed, _ENGINES[engine].modules))] or able[-1:]
 
 
 def _load(engine: str, request: Request, device: int | None) -> Model:
     own = {name: value for name, value in request.options.items() if name in engine_options.OPTIONS[engine]}
+    module = importlib.import_module(f"gpuflow.engines.{engine}_engine")
+    loaded = module.load(dataclasses.replace(request, options=own), device)
     if unused := [name for name in request.options if name not in own]:
         notice(f"{engine} runs {request.model.name}, and has no use for the option {', '.join(unused)}")
-    module = importlib.import_module(f"gpuflow.engines.{engine}_engine")
-    return NamedModel(
-        module.load(dataclasses.replace(request, options=own), device), request.model.name, device
-    )
+    return NamedModel(loaded, request.model.name, device)
 
 
 def _reader(path: Path) -> Any:

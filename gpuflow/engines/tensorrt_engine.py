@@ -186,8 +186,7 @@ class _Runner:
         self._model = model
         self._context = context
         self._binding = binding
-        self._allocators: dict[str, Any] = {}
-        self._shapes: dict[str, Shape] = {}
+        self._allocators: dict[TensorInfo, Any] = {}
         for info in model.tensors.inputs:
             tensor = binding.inputs[info.name]
             self._must(
@@ -199,17 +198,15 @@ class _Runner:
             self._bind_output(info)
 
     def warm_up(self) -> None:
-        if not self._allocators and not self._binding.counts:
+        if not self._allocators:
             self.capturable = can_replay(self.enqueue, self._binding.place.stream)
 
     def enqueue(self) -> None:
         binding = self._binding
         self._must(self._context.execute_async_v3(binding.place.stream), "run")
-        for name, shape in self._shapes.items():
-            binding.set_count(name, shape)
-        for name, allocator in self._allocators.items():
-            if name in binding.outputs:
-                binding.deliver(name, allocator.address, allocator.shape)
+        for info, allocator in self._allocators.items():
+            if info.name in binding.outputs:
+                binding.deliver(info.name, allocator.address, bound_shape(info, allocator.shape))
 
     def close(self) -> None:
         self._context = None
@@ -218,16 +215,15 @@ class _Runner:
     def _bind_output(self, info: TensorInfo) -> None:
         binding, name = self._binding, info.name
         shape = tuple(self._context.get_tensor_shape(name))
-        if -1 in shape:
-            self._allocators[name] = _output_allocator(self._model.library.trt, binding.place)
+        if -1 in shape or name in binding.counts:
+            self._allocators[info] = _output_allocator(self._model.library.trt, binding.place)
             self._must(
-                self._context.set_output_allocator(name, self._allocators[name]), "take the outputs of"
+                self._context.set_output_allocator(name, self._allocators[info]), "take the outputs of"
             )
             return
         shape = bound_shape(info, shape)
         if name in binding.outputs:
             binding.check_output(name, shape)
-            self._shapes[name] = shape
             address = binding.outputs[name].address
         else:  # TensorRT writes every output, wanted or not
             address = binding.place.allocate(Tensor.dense(0, shape, info.dtype).nbytes)

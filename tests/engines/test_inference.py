@@ -5,8 +5,10 @@ import re
 import numpy as np
 import pytest
 
+from gpuflow.driver.api import call, cu
+from gpuflow.engines import registry
 from gpuflow.errors import RunError, SpecError
-from gpuflow.tensor import DTYPES
+from gpuflow.tensor import DTYPES, Tensor
 from tests import models
 
 CLOSE = {"rtol": 2e-2, "atol": 2e-2}  # GPUs multiply float32 as TF32
@@ -53,6 +55,37 @@ def test_positions_bind_regions_at_any_offset_and_without_a_graph(bench, engine,
         run()
         np.testing.assert_allclose(bench.read(y), models.mlp_reference(normal((3, 16), seed)), **CLOSE)
         assert bench.read(target)[[0, -1]].tolist() == [7, 7]
+
+
+@pytest.mark.parametrize("engine", ["onnxruntime", "tensorrt"], indirect=True)
+def test_files_that_are_links_as_in_the_hubs_cache(bench, engine, model_path):
+    blobs = model_path.with_name("blobs")
+    blobs.mkdir()
+    for index, file in enumerate(registry.model_files(models.mlp(model_path, external=True))):
+        file.symlink_to(file.rename(blobs / str(index)))
+    x, y = bench.tensor((3, 16)), bench.tensor((3, 4))
+    launch = bench.infer(model_path, engine, {"x": x}, {"y": y})
+    bench.write(x, normal((3, 16)))
+    launch()
+    np.testing.assert_allclose(bench.read(y), models.mlp_reference(normal((3, 16))), **CLOSE)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", ["cuda"])
+def test_mapped_host_memory(bench, engine, model_path):
+    address = int(call(cu.cuMemHostAlloc, 512, cu.CU_MEMHOSTALLOC_DEVICEMAP))
+    bench.callback(cu.cuMemFreeHost, address)
+    x, y = (
+        Tensor.dense(address, (3, 16), DTYPES["float32"]),
+        Tensor.dense(address + 256, (3, 4), DTYPES["float32"]),
+    )
+    x.numpy()[...] = 0
+    launch = bench.infer(models.mlp(model_path), engine, {"x": x}, {"y": y})
+    assert launch.runner.capturable
+    x.numpy()[...] = normal((3, 16))
+    launch()
+    bench.wait()
+    np.testing.assert_allclose(y.numpy(), models.mlp_reference(normal((3, 16))), **CLOSE)
 
 
 def test_an_output_may_overwrite_its_input_and_others_may_be_left_out(bench, engine, model_path):

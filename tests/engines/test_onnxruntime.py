@@ -118,6 +118,15 @@ def test_an_input_or_a_weight_may_be_an_output(bench, engine, model_path):
         ]
 
 
+def test_an_output_that_folds_into_a_constant_is_written_for_each_item(bench, engine, model_path):
+    models.onnx_model(model_path, "(float[n, 3] x) => (int64[2] size) { size = Shape(x) }")
+    size = bench.tensor(2, "int64")
+    launch = bench.infer(model_path, engine, {"x": bench.tensor((5, 3))}, {"size": size})
+    bench.write(size, 0)
+    launch()
+    assert bench.read(size).tolist() == [5, 3]
+
+
 def test_an_unknown_operator_is_named(bench, engine, model_path):
     models.onnx_model(model_path, "(float[2] x) => (float[2] y) { y = Frobnicate(x) }")
     with pytest.raises(SpecError, match="Frobnicate"):

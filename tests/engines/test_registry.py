@@ -56,6 +56,14 @@ def test_output_shapes(tmp_path, graph, shape, expected):
     assert registry.output_shapes(path, registry.describe(path, "auto"), {"x": shape}) == {"y": expected}
 
 
+@pytest.mark.parametrize("external", [False, True])
+def test_a_long_table_of_integers_does_not_stop_inference(tmp_path, external):
+    graph = """(float[n] x) => (int64[n] y) <int64[1] start = {0}>
+        { end = Shape(x) y = Slice(positions, start, end) }"""
+    path = models.onnx_model(tmp_path / "m.onnx", graph, {"positions": np.arange(4096)}, external=external)
+    assert registry.output_shapes(path, registry.describe(path, "auto"), {"x": (7,)}) == {"y": (7,)}
+
+
 def test_weights_are_no_inputs_and_text_is_no_tensor(tmp_path):
     graph = "(float[2] x, float[2] w) => (string[2] s, float[2] y) { y = Add(x, w) s = Cast<to = 8>(y) }"
     info = registry.describe(models.onnx_model(tmp_path / "a.onnx", graph, {"w": np.ones(2, FLOAT)}), "auto")

@@ -98,6 +98,17 @@ def test_a_type_that_tensorrt_would_narrow_is_refused(bench, engine, model_path)
         bench.load(model_path, engine, {0: bench.tensor(4, "float64")}, {0: bench.tensor(4, "float64")})
 
 
+def test_auto_turns_to_onnxruntime_or_else_gives_tensorrts_reason(bench, engine, model_path, caplog):
+    models.onnx_model(model_path, "(double[4] x) => (double[4] y) { y = Add(x, x) }")
+    tensors = {0: bench.tensor(4, "float64")}, {0: bench.tensor(4, "float64")}
+    if "CUDAExecutionProvider" in pytest.importorskip("onnxruntime").get_available_providers():
+        assert bench.load(model_path, "auto", *tensors).engine.startswith("onnxruntime")
+        assert "turns into float32" in caplog.text
+    else:
+        with pytest.raises(SpecError, match="turns into float32"):
+            bench.load(model_path, "auto", *tensors)
+
+
 def test_a_damaged_engine_is_refused(bench, engine, tmp_path):
     (tmp_path / "m.engine").write_bytes(b"no engine" * 100)
     with pytest.raises(SpecError, match="build it again"):
