@@ -161,6 +161,7 @@ class Waits {
             for (unsigned part = first; part < end; ++part)
                 complete &= with_key(part, at_warps, size) == warps[part].alive();
             if (!complete) continue;
+            for (unsigned rank = first * warp_lanes; rank < (first + span) * warp_lanes; ++rank) values[rank] = 0;
             for (unsigned part = first; part < end; ++part) wake(part, at_warps, warps[part].lanes[at_warps]);
         }
     }

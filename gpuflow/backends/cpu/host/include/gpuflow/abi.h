@@ -16,7 +16,7 @@ struct Index {
 
 // What the threads of a warp operation brought to it. Valid until the reader next waits.
 struct Meeting {
-    const uint64_t* values;  // by lane; for a tile of several warps, by rank in the tile
+    const uint64_t* values;  // by lane; for a tile of several warps, by rank, and 0 for the absent
     unsigned lanes;
 };
 

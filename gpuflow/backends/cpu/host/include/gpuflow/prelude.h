@@ -41,6 +41,7 @@
 #include "integers.h"
 #include "rounding.h"
 #include "floats.h"
+#include "packed.h"
 #include "entry.h"
 
 // Types of the runtime API that turn up in structs which kernels share with host code.
