@@ -18,7 +18,7 @@ from gpuflow.kernels.limits import check_arch
 from gpuflow.kernels.model import Module, Source
 from gpuflow.kernels.ptx import Program, source_name
 from gpuflow.kernels.sources import read_source
-from gpuflow.kernels.unit import GENERATED_FILE, INLINE_FILE, CompilerFailure, Output, Unit
+from gpuflow.kernels.unit import GENERATED_FILE, CompilerFailure, Output, Unit
 
 __all__ = ["UnknownKernel", "compile_module", "read_source", "versions"]
 
@@ -68,7 +68,7 @@ class _Job:
 
     @property
     def file(self) -> str:
-        return str(self.source.path.absolute()) if self.source.path else INLINE_FILE
+        return sources.compiled_name(self.source)
 
     @functools.cached_property
     def key(self) -> str:
@@ -142,7 +142,8 @@ class _Job:
         flags = (*self.flags, "--generate-line-info") if assemble else self.flags
         include = tuple(folder.absolute() for folder in self.source.include)
         unit = Unit(text, self.file, sources.home_folder(self.source), include, flags, self.arch, functions)
-        return (nvcc if compiler == "nvcc" else nvrtc).compile_unit(unit, assemble)
+        compile_unit = nvcc.compile_unit if compiler == "nvcc" else nvrtc.compile_unit
+        return compile_unit(unit, assemble)
 
     def _explain(self, errors: Sequence[Diagnostic], compiler: Compiler) -> SpecError:
         """Generated code fails for a wrong kernel name, unless the source also fails without it."""

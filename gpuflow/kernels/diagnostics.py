@@ -9,6 +9,8 @@ from pathlib import Path
 
 from gpuflow.errors import Location, SpecError, suggest
 from gpuflow.kernels.model import Source
+from gpuflow.kernels.ptx import source_name
+from gpuflow.kernels.sources import compiled_name
 from gpuflow.kernels.unit import GENERATED_FILE, INLINE_FILE
 
 _FRONT_END = re.compile(
@@ -64,7 +66,7 @@ def parse(log: str) -> list[Diagnostic]:
         elif line.startswith("At end of source: error"):
             errors.append(_at_end(line, lines[index + 1 : index + 2]))
         elif not line.startswith(" ") and (found := _UNPLACED.search(line)) and "aborted" not in line:
-            errors.append(Diagnostic(found["text"]))
+            errors.append(Diagnostic(re.sub(r"\b_Z\w+", lambda name: source_name(name[0]), found["text"])))
     return errors or [Diagnostic(log.strip() or "the compiler failed without a message")]
 
 
@@ -99,7 +101,7 @@ def blamed_probes(log: str) -> set[int]:
 
 
 def blamed_function(errors: Sequence[Diagnostic], functions: Sequence[str]) -> tuple[str, str]:
-    """The function whose generated code failed, and why. Each has a line, and with nvcc a second one later."""
+    """The function whose generated code failed, and why. Each has a line, and a second with nvcc."""
     for error in errors:
         if Path(error.file).name == GENERATED_FILE and 0 < error.line <= 2 * len(functions):
             return functions[(error.line - 1) % len(functions)], error.text
@@ -135,7 +137,7 @@ def _place(error: Diagnostic, source: Source, headers: Mapping[Path, str]) -> tu
     if not error.file:
         return (Location(str(source.path)) if source.path else source.origin), ""
     path = Path(error.file)
-    in_source = path.name == INLINE_FILE or (source.path is not None and path == source.path.absolute())
+    in_source = path.name == INLINE_FILE or error.file == compiled_name(source)
     lines = (source.text if in_source else headers.get(path.resolve(), "")).split("\n")
     line = lines[error.line - 1] if 0 < error.line <= len(lines) else ""
     column = error.column or _column(error, line)

@@ -40,7 +40,8 @@ def _run(arguments: Sequence[str], folder: Path | None = None) -> str:
         return log
     if trouble := _HOST_COMPILER_TROUBLE.search(log):
         raise UsageError(
-            f"nvcc needs a host C++ compiler that it supports; install g++, or name one in NVCC_CCBIN\n{trouble[0]}"
+            "nvcc needs a host C++ compiler that it supports; install g++, or name one in NVCC_CCBIN\n"
+            + trouble[0]
         )
     if unsupported := re.search(r"Unsupported gpu architecture.*", log):
         raise UsageError(f"{nvcc}: {unsupported[0]}")
@@ -76,14 +77,15 @@ def _to_ptx(unit: Unit, text: str) -> str:
         # nvcc hands its arguments to a shell, so folders go by links whose names are harmless.
         links = {f"gpuflow_include_{index}": path for index, path in enumerate(unit.include)}
         arguments += [f"--include-path={link}" for link in links]
-        if unit.home:
-            links["gpuflow_home"] = unit.home
-            arguments.append("--compiler-options=-iquote,gpuflow_home")
+        links |= {"gpuflow_home": unit.home, "gpuflow_host": toolkit.OWN_HEADERS / "host"}
+        arguments.append("--compiler-options=-iquote,gpuflow_home,-idirafter,gpuflow_host")
         for link, path in links.items():
             (folder / link).symlink_to(path)
 
         def restore(output: str, spell: Callable[[str], str] = str) -> str:
-            pattern = rf"(?:{re.escape(str(folder.resolve()))}/)?\b(gpuflow_include_\d+|gpuflow_home)(?=/)"
+            pattern = (
+                rf"(?:{re.escape(str(folder.resolve()))}/)?\b(gpuflow_include_\d+|gpuflow_ho(?:me|st))(?=/)"
+            )
             return re.sub(pattern, lambda match: spell(str(links.get(match[1], match[0]))), output)
 
         try:

@@ -66,7 +66,7 @@ def _flags(unit: Unit, assemble: bool) -> list[str]:
 def compile_unit(unit: Unit, assemble: bool = True) -> Output:
     flags = [flag.encode(errors="surrogateescape") for flag in _flags(unit, assemble)]
     # NVRTC would take a shim before a header of the user's with the same name.
-    folders = [*unit.include, *filter(None, [unit.home])]
+    folders = [*unit.include, unit.home]
     headers = {
         name: text
         for name, text in shims.headers().items()
@@ -75,7 +75,7 @@ def compile_unit(unit: Unit, assemble: bool = True) -> Output:
     program = _call(
         "nvrtcCreateProgram",
         unit.text.encode(errors="replace"),
-        str((unit.home or Path()) / Path(unit.file).name).encode(errors="surrogateescape"),
+        str(unit.home / Path(unit.file).name).encode(errors="surrogateescape"),
         len(headers),
         [text.encode() for text in headers.values()],
         [name.encode() for name in headers],
@@ -99,13 +99,13 @@ def compile_unit(unit: Unit, assemble: bool = True) -> Output:
 def assemble(ptx: str, arch: str, flags: Sequence[str]) -> bytes:
     """Assembles a module of PTX that NVRTC made, with the assembler and flags that made its first cubin.
 
-    NVRTC takes no PTX as input, so the module goes in as the inline assembly of an empty kernel, whose body it
-    closes first. nvJitLink would build relocatable code, with slower calls and other register counts.
+    NVRTC takes no PTX as input, so the module goes in as the inline assembly of an empty kernel, whose body
+    it closes first. nvJitLink would build relocatable code, with other calls and register counts.
     """
     module = re.sub(r"(?m)^\.(version|target|address_size)\b.*$", "", ptx)
     lines = f"ret;\n}}\n{module}\n.func gpuflow_epilogue()\n{{".split("\n")
     quoted = "\n".join(json.dumps(f"{line}\n", ensure_ascii=False) for line in lines)
     text = f'extern "C" __global__ void gpuflow_prologue() {{ asm volatile({quoted}); }}'
     return compile_unit(
-        Unit(text, GENERATED_FILE, None, (), (*flags, "--ptxas-options=--generate-line-info"), arch)
+        Unit(text, GENERATED_FILE, Path(), (), (*flags, "--ptxas-options=--generate-line-info"), arch)
     ).cubin

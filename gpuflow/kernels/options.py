@@ -48,7 +48,7 @@ _JOINED = {"D": "define-macro", "U": "undefine-macro", "O": "optimize"}
 _WITHOUT_EFFECT = ("expt-relaxed-constexpr", "extended-lambda", "generate-line-info", "optimize")
 _REMEDIES = {
     r"-I|--?include-path|-isystem": "list header folders under 'include'",
-    r"--?(arch|gpu-architecture|gencode|generate-code|code)\b": "gpuflow compiles for the GPU in use, or --arch",
+    r"--?(arch|gpu-architecture|gencode|generate-code|code)\b": "the target is the GPU in use, or --arch",
 }
 
 

@@ -1,4 +1,4 @@
-"""Asks the compiler about types: writes the C++ that makes it tabulate them, and reads the tables in the PTX."""
+"""Asks the compiler about types: writes C++ that tabulates them, and reads the tables in the PTX."""
 
 from __future__ import annotations
 
@@ -45,7 +45,8 @@ def prologue(with_members: bool) -> str:
             "namespace gpuflow_probe {",
             f"template <class T> constexpr bool takes<T, {count}, Void<decltype(T{{{braces}}})>> = true;",
             f"template <> struct Members<{count}> {{",
-            f"template <class T> static GPUFLOW_CONSTANT auto types(T& value) {{ {bind} return List<{types}>{{}}; }}",
+            "template <class T> static GPUFLOW_CONSTANT auto types(T& value)",
+            f"{{ {bind} return List<{types}>{{}}; }}",
             f"template <class T> static __device__ __forceinline__ void mark(T& value) {{ {bind} {marks} }}",
             "}; }",
         ]

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from gpuflow.errors import SpecError, suggest
 from gpuflow.kernels.model import Source
+from gpuflow.kernels.unit import INLINE_FILE
 
 _COMMENT_OR_TEXT = re.compile(r'"(?:\\.|[^"\\\n])*"|\'(?:\\.|[^\'\\\n])\'|//[^\n]*|/\*.*?\*/', re.DOTALL)
 _HEADER = r'"[^"\n]+"|<[^>\n]+>'
@@ -51,13 +52,18 @@ def without_comments(text: str) -> str:
     )
 
 
-def home_folder(source: Source) -> Path | None:
+def home_folder(source: Source) -> Path:
     """Where ``#include "..."`` looks first: beside the source, or beside the pipeline for inline code."""
     if source.path is not None:
         return source.path.absolute().parent
     if source.origin is not None and os.path.isfile(source.origin.file):
         return Path(source.origin.file).absolute().parent
-    return None
+    return Path.cwd()
+
+
+def compiled_name(source: Source) -> str:
+    """The source's name in compiler messages and line information, which cannot hold every character."""
+    return re.sub(r'["\\\x00-\x1f]', "_", str(source.path.absolute())) if source.path else INLINE_FILE
 
 
 @dataclass(frozen=True)
@@ -72,10 +78,10 @@ class Headers:
 def find_headers(source: Source, macros: str) -> Headers:
     texts: dict[Path, str] = {}
     pending = [(macros + source.text, home_folder(source))]
-    computed: set[tuple[str, Path | None]] = set()
+    computed: set[tuple[str, Path]] = set()
     definitions: dict[str, set[str]] = {}
 
-    def follow(header: str, folder: Path | None) -> None:
+    def follow(header: str, folder: Path) -> None:
         for path in _candidates(header, folder, source):
             if (real := path.resolve()) not in texts:
                 texts[real] = _read_header(real)
@@ -98,11 +104,12 @@ def find_headers(source: Source, macros: str) -> Headers:
     return Headers(dict(sorted(texts.items())), all(value[0] in '"<' for some in values for value in some))
 
 
-def _candidates(header: str, folder: Path | None, source: Source) -> Iterator[Path]:
+def _candidates(header: str, folder: Path, source: Source) -> Iterator[Path]:
     """All matches, not only the first: the compilers differ in search order."""
     near = [folder, home_folder(source)] if header.startswith('"') else []
-    for base in (*near, *source.include, Path("/") if header[1:2] == "/" else None):
-        if base is not None and header[0] in '"<' and os.path.isfile(base / header[1:-1]):
+    root = [Path("/")] if header[1:2] == "/" else []
+    for base in (*near, *source.include, *root):
+        if header[0] in '"<' and os.path.isfile(base / header[1:-1]):
             yield base / header[1:-1]
 
 

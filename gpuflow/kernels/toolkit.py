@@ -32,7 +32,7 @@ def _toolkit_roots() -> list[Path]:
 
 
 def include_folders(major: int) -> list[Path]:
-    """CUDA's headers for NVRTC ``major``. CUDA 12 has a folder for each wheel; 13 has one, with CCCL inside."""
+    """CUDA's headers for NVRTC ``major``. 12 has a folder for each wheel; 13 has one, with CCCL inside."""
     parts = _CUDA_12_WHEELS if major == 12 else (f"cu{major}",)
     folders = [root / part / "include" for root in wheel_roots() for part in parts]
     if not any((folder / "cuda_fp16.h").exists() for folder in folders):
@@ -53,7 +53,7 @@ def find_nvcc() -> Path | None:
 @functools.cache
 def _installed() -> str:
     """Digest of NVIDIA's compiler wheels, by version, and of this package's code and headers."""
-    prefixes = ("nvidia_cuda_", "nvidia_nvvm", "nvidia_nvjitlink", "cuda_bindings")
+    prefixes = ("nvidia_cuda_", "nvidia_nvvm", "cuda_bindings")
     wheels = sorted(
         name for root in wheel_roots() for name in os.listdir(root.parent) if name.startswith(prefixes)
     )

@@ -18,7 +18,8 @@ class Unit:
     text: str
     #: The name that the user's code has in messages and line information.
     file: str
-    home: Path | None
+    #: Where quoted includes look first.
+    home: Path
     include: tuple[Path, ...]
     flags: tuple[str, ...]
     arch: str

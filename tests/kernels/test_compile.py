@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from gpuflow import cache
-from gpuflow.errors import SpecError
+from gpuflow.errors import Location, SpecError
 from gpuflow.kernels import toolkit
 from gpuflow.kernels.compile import read_source, versions
 from tests.kernels.helpers import build
@@ -76,6 +76,21 @@ def test_a_header_named_by_macros_is_never_stale(tmp_path, caplog):
     assert "compiled on every run" in caplog.text
 
 
+def test_inline_code_finds_headers_beside_the_pipeline(tmp_path):
+    (tmp_path / "p.yaml").touch()
+    (tmp_path / "real.h").write_text("typedef short real;")
+    module = build(f'#include "real.h"\n{TYPED}', origin=Location(str(tmp_path / "p.yaml"), 3, 5))
+    assert (dtype_of(module), module.headers) == ("int16", (tmp_path / "real.h",))
+
+
+def test_any_file_name_will_do(tmp_path):
+    path = tmp_path / 'ä "k" (1).cu'
+    assert "k" in build("__global__ void k() {}", path=path).kernels
+    with pytest.raises(SpecError) as caught:
+        build("oops k;", path=path)
+    assert caught.value.location == Location(str(path), 1, 1)
+
+
 def test_threads_compile_together():
     names = ["char", "short", "int", "double"] * 2
     with ThreadPoolExecutor(4) as pool:
@@ -102,6 +117,7 @@ def test_host_code_goes_to_nvcc_and_never_runs(tmp_path, with_nvcc):
     (folder / "near.h").write_text("#include <far.h>")
     (folder / "more/far.h").write_text("typedef double real; __device__ real twice(real x) { return 2 * x; }")
     code = f"""#include <stdio.h>
+    #include <cuda_profiler_api.h>
     #include "near.h"
     static FILE* proof = fopen("{tmp_path}/ran", "w");
     __global__ void k(real x, real* y) {{ *y = twice(x); }}

@@ -75,7 +75,7 @@ def test_error_inside_a_template():
 
 def test_assembler_error():
     code = "__global__ void k(int* x) { __shared__ int s[20000]; s[*x] = 1; __syncthreads(); *x = s[1]; }"
-    assert "too much shared data" in error_of(code, compiler="auto").message
+    assert "function 'k' uses too much shared data" in error_of(code, compiler="auto").message
 
 
 @pytest.mark.parametrize(
@@ -119,8 +119,9 @@ def test_defines_cannot_hold_statements(define):
 
 @pytest.mark.parametrize(
     "option",
-    ["-ccbin=cc", "--run", "-o out", "-Xcompiler=-fplugin=p.so", "--options-file=f", "@f", "other.cu", "--keep",
-     "-Xptxas=-o=out", "-Xptxas -O2,--options-file=f", "--fmad=maybe", "--use_fast_math=1", "-I.", "-G", "--std"],
+    ["-ccbin=cc", "--run", "-o out", "-Xcompiler=-fplugin=p.so", "--options-file=f", "@f", "other.cu",
+     "--keep", "-Xptxas=-o=out", "-Xptxas -O2,--options-file=f", "--fmad=maybe",
+     "--use_fast_math=1", "-I.", "-G", "--std"],
 )  # fmt: skip
 def test_options_outside_the_allowed_list(option):
     error = error_of(KERNELS, options=(option,), compiler="nvcc")

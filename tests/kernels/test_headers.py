@@ -4,16 +4,17 @@ from gpuflow.kernels import shims, toolkit
 from tests.kernels.helpers import build
 
 USES = """
-static_assert(sizeof(std::uint64_t) == 8 && INT64_MIN < 0 && UINT32_MAX == UINT_MAX && INT_MIN == INT32_MIN);
+static_assert(sizeof(std::uint64_t) == 8 && UINT32_MAX == UINT_MAX && INT_MIN == INT32_MIN);
 static_assert(FLT_MAX == std::numeric_limits<float>::max() && DBL_MIN == std::numeric_limits<double>::min());
 static_assert(FLT_EPSILON == std::numeric_limits<float>::epsilon() && std::is_same_v<size_t, std::size_t>);
 struct Pair { char a; int b; };
 static_assert(offsetof(Pair, b) == 4);
-__global__ void k(float* x, __half* h, __nv_bfloat16* b, __nv_fp8_e4m3* f, uint64_t n) {
+__global__ void k(float* x, __half* h, __nv_bfloat16* b, __nv_fp8_e4m3* f, uint64_t n, uint, ushort) {
   assert(x != NULL);
   printf("%" PRIu64, n);
   std::array<float, 2> pair{INFINITY, NAN};
-  *x = std::max(std::sqrt(*x), std::fabs(pair[n])) * M_PI + float(*h) + float(*b) + float(*f) + std::isnan(*x);
+  *x = std::max(std::sqrt(*x), std::fabs(pair[n])) * M_PI + float(*h) + float(*b) + float(*f);
+  x[1] = std::isnan(*x);
   cuda::atomic_ref<float, cuda::thread_scope_device>(*x).fetch_add(1);
   cooperative_groups::this_grid().sync();
   cooperative_groups::this_cluster().sync();

@@ -15,9 +15,8 @@ CODE = r"""
 __device__ float bias;
 __constant__ float taps[4];
 __device__ __noinline__ float wave(const float* __restrict__ x) { return sinf(__ldg(x)) / x[1]; }
-extern "C" __global__ void saxpy(const float* __restrict__ x, float* __restrict__ y, int n) {
-  float first = x[0];
-  if (threadIdx.x < n) y[threadIdx.x] = first * x[threadIdx.x] + bias + taps[2];
+extern "C" __global__ void saxpy(const float* __restrict__ x, float* __restrict__ y) {
+  y[threadIdx.x] = x[0] * taps[1] + bias + taps[threadIdx.x];
 }
 extern "C" __global__ void __launch_bounds__(64) calls(const float4* __restrict__ x, double* y) {
   float loaded;
@@ -30,10 +29,13 @@ KERNELS = ("saxpy", "calls")
 MEMORY = re.compile(r"\b(U?LD(?!C)|ST|ATOM|RED|TEX|TLD|CALL)")
 
 
-@pytest.fixture(scope="module", params=[(), ("--fmad=false", "-maxrregcount=32")], ids=["plain", "flags"])
-def module(compiler, request, tmp_path_factory):
+@pytest.fixture(scope="module", params=["nvrtc", "nvrtc --fmad=false -maxrregcount=32", "nvcc --fmad=false"])
+def module(request, tmp_path_factory):
+    compiler, *flags = request.param.split()
+    if compiler == "nvcc" and not toolkit.find_nvcc():
+        pytest.skip("needs nvcc")
     path = tmp_path_factory.mktemp("näme 100%") / "k.cu"
-    return build(CODE, *KERNELS, compiler=compiler, options=request.param, path=path)
+    return build(CODE, *KERNELS, compiler=compiler, options=tuple(flags), path=path)
 
 
 @pytest.fixture

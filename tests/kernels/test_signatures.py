@@ -29,8 +29,9 @@ struct Point { float x; double y; __device__ Point() {} };
 struct Ray { int id; Point from[2]; __device__ Ray(int) {} };
 class Hidden { int secret; public: int shown; };
 
-extern "C" __global__ void scalars(bool, char, uint8_t, short, unsigned, int64_t, size_t, float, double, Mode,
-                                   __half, __nv_bfloat16, __nv_fp8_e4m3, __nv_fp8_e5m2, cudaTextureObject_t) {}
+extern "C" __global__ void scalars(
+    bool, char, uint8_t, short, unsigned, int64_t, size_t, float, double, Mode,
+    __half, __nv_bfloat16, __nv_fp8_e4m3, __nv_fp8_e5m2, cudaTextureObject_t) {}
 static __global__ void pointers(const float* __restrict__, float* const, const void*, volatile int*,
                                 const float4*, __half2*, Opaque*, const float**) {}
 namespace { __global__ void structs(Outer, Packed, dim3, Ray) {} }

@@ -5,7 +5,6 @@ from tests.kernels.helpers import build
 CODE = """
 #include <assert.h>
 #include <stdio.h>
-#include <cuda/std/limits>
 constexpr int unrelated = 3;
 __constant__ float taps[2][4];
 __constant__ int zero = 0;
@@ -23,14 +22,16 @@ __device__ __noinline__ int sum(const int* values) { return values[threadIdx.x];
 __device__ void poke() { hidden = 1; }
 __device__ void (*table[2])() = {poke, bump};
 
-__global__ void reads(float* out) { *out = filter::history[threadIdx.x] + taps[1][threadIdx.x] + weights[1].x; }
+__global__ void reads(float* out) {
+  *out = filter::history[threadIdx.x] + taps[1][threadIdx.x] + weights[1].x;
+}
 __global__ void through_call() { bump(); }
 __global__ void passes(int* out) { clear(filter::history); *out = sum(primes); }
 __global__ void indirect(int which) { table[which](); }
 __global__ void aliased() { *alias = 1; }
 __global__ void leaks(int** out) { *out = &counter; }
 __global__ void local(int* out) { static int calls; *out = calls++; }
-__global__ void library(float* x) { printf("%f", sinf(*x)); assert(*x < cuda::std::numeric_limits<float>::max()); }
+__global__ void library(float* x) { printf("%f", sinf(*x)); assert(*x < 1); }
 """
 ACCESS = {
     "reads": ({"filter::history", "taps", "weights"}, set()),

@@ -1,5 +1,5 @@
 // Describes types as JSON at compile time. signatures.py reads the text back from the PTX.
-// Comes before the user's code and macros, and includes nothing.
+// Comes before the user's code and macros, includes nothing, and ends with what NVRTC lacks.
 namespace gpuflow_probe {
 #define GPUFLOW_CONSTANT __host__ __device__ constexpr
 using size_type = decltype(sizeof(0));
@@ -179,6 +179,10 @@ template <class Table> GPUFLOW_CONSTANT Storage<Table> gpuflow_contents() { retu
 }  // namespace gpuflow_probe
 
 #ifdef __CUDACC_RTC__
+// Under nvcc these are always there, through the host's headers.
+typedef unsigned int uint;
+typedef unsigned short ushort;
+
 // The driver supplies this function when it loads a cubin. NVRTC's built-in headers leave it out.
 extern "C" __device__ __cudart_builtin__ void cudaGraphSetConditional(unsigned long long handle, unsigned int value);
 #endif

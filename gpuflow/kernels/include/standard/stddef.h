@@ -4,9 +4,9 @@
 #ifndef NULL
 #define NULL 0
 #endif
-#ifndef offsetof
+// libcu++ may have defined one that is no constant expression.
+#undef offsetof
 #define offsetof(type, member) ((size_t)__INTADDR__(&((type*)0)->member))
-#endif
 typedef decltype(nullptr) nullptr_t;
 namespace std {
 using ::nullptr_t;
