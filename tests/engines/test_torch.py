@@ -10,6 +10,9 @@ from tests import models
 
 torch = pytest.importorskip("torch")
 EXAMPLE = np.ones((4, 3), np.float32)
+Extremes = collections.namedtuple("Extremes", "low high")
+# torch.export.save refuses a named tuple that has not been registered.
+torch.utils._pytree._register_namedtuple(Extremes, serialized_type_name="tests.Extremes")
 
 
 def test_shapes_come_from_the_json_alone(tmp_path):
@@ -22,6 +25,11 @@ def test_shapes_come_from_the_json_alone(tmp_path):
         target.writestr("a/models/model.json", source.read("whole/models/model.json"))
     shapes = registry.output_shapes(path, registry.describe(path, "auto"), {"x": (7, 3)})
     assert shapes == {"twice": (14, 3), "more.0": (None, 2), "more.1": (4, 3)}
+
+
+def test_a_named_tuple_names_the_outputs(tmp_path):
+    path = models.pt2_model(tmp_path / "m.pt2", lambda self, x: Extremes(x.amin(), x.amax()), [EXAMPLE])
+    assert [output.name for output in registry.describe(path, "auto").outputs] == ["low", "high"]
 
 
 def test_a_size_expression_is_never_executed(tmp_path):
