@@ -114,7 +114,7 @@ class _Job:
 
     def _build_with(self, compiler: Compiler) -> Module:
         probes = [signatures.signature_probe(index, name) for index, name in enumerate(self.functions)]
-        output = self._compile(compiler, probes, self.functions, assemble=True)
+        output = self._compile(compiler, probes, self.functions, with_cubin=True)
         compiled = Program(output.ptx).kernels()
         for function, symbol in zip(self.functions, output.symbols, strict=True):
             if symbol not in compiled:
@@ -128,22 +128,23 @@ class _Job:
         )
 
     def _ptx(self, compiler: Compiler, probes: Sequence[str]) -> str:
-        return self._compile(compiler, probes, (), assemble=False).ptx
+        return self._compile(compiler, probes, (), with_cubin=False).ptx
 
     def _compile(
-        self, compiler: Compiler, probes: Sequence[str], functions: tuple[str, ...], assemble: bool
+        self, compiler: Compiler, probes: Sequence[str], functions: tuple[str, ...], with_cubin: bool
     ) -> Output:
         """Probe ``i`` stands on line ``i + 1`` of the generated file."""
+        prologue = signatures.prologue(with_members=not with_cubin)
         text = (
-            f'#line 100000 "{GENERATED_FILE}"\n{signatures.prologue(with_members=not assemble)}{self.macros}'
+            f'#line 100000 "{GENERATED_FILE}"\n{prologue}{self.macros}'
             f"#line 1 {json.dumps(self.file, ensure_ascii=False)}\n{self.source.text}\n\n"
             f'#line 1 "{GENERATED_FILE}"\n' + "".join(f"{probe}\n" for probe in probes)
         )
-        flags = (*self.flags, "--generate-line-info") if assemble else self.flags
+        flags = (*self.flags, "--generate-line-info") if with_cubin else self.flags
         include = tuple(folder.absolute() for folder in self.source.include)
         unit = Unit(text, self.file, sources.home_folder(self.source), include, flags, self.arch, functions)
         compile_unit = nvcc.compile_unit if compiler == "nvcc" else nvrtc.compile_unit
-        return compile_unit(unit, assemble)
+        return compile_unit(unit, with_cubin)
 
     def _explain(self, errors: Sequence[Diagnostic], compiler: Compiler) -> SpecError:
         """Generated code fails for a wrong kernel name, unless the source also fails without it."""

@@ -8,11 +8,11 @@ from collections.abc import Callable, Sequence
 
 from gpuflow.kernels import signatures
 from gpuflow.kernels.diagnostics import blamed_probes
+from gpuflow.kernels.limits import threads_for
 from gpuflow.kernels.model import Kernel, Variable
 from gpuflow.kernels.ptx import Program, source_name
 from gpuflow.kernels.signatures import Description
 from gpuflow.kernels.unit import CompilerFailure, Output
-from gpuflow.tensor import align
 
 #: Compiles the source again with the given probes after it, and returns the PTX.
 Probe = Callable[[Sequence[str]], str]
@@ -22,9 +22,6 @@ _COMPILER_MADE = re.compile(
 )
 _LIBRARIES = ("cuda::", "thrust::", "cub::", "cooperative_groups::")
 _MEMORY_SPACE = r"\b__(?:device|constant|managed)__\b"
-_REGISTERS_IN_QUARTER = 16384
-_REGISTER_UNIT = 256
-_WARP = 32
 
 
 def inspect(
@@ -50,7 +47,7 @@ def inspect(
     kernels = {}
     for index, (function, symbol) in enumerate(zip(functions, output.symbols, strict=True)):
         entry = program.functions[symbol]
-        registers, shared = _resources(output.log, symbol)
+        registers, shared = output.resources(symbol)
         bounds = entry.directive("maxntid") or entry.directive("reqntid") or (1024,)
         uses, writes = program.access(symbol)
         kernels[function] = Kernel(
@@ -58,7 +55,7 @@ def inspect(
             symbol,
             tuple(map(signatures.to_ctype, tables[index])),
             static_shared=shared,
-            max_threads=min(math.prod(bounds), _threads_for(registers)),
+            max_threads=min(math.prod(bounds), threads_for(registers)),
             cluster=entry.directive("reqnctapercluster"),
             uses=frozenset(names[used] for used in uses & names.keys()),
             writes=frozenset(names[written] for written in (writes - read_only) & names.keys()),
@@ -160,18 +157,3 @@ def _run_probes(probes: list[str], probe: Probe) -> str:
                 break
             probes = ["" if index in blamed else text for index, text in enumerate(probes)]
     return ""
-
-
-def _resources(log: str, symbol: str) -> tuple[int, int]:
-    """Registers for each thread and bytes of static shared memory, from the assembler's log."""
-    usage = re.search(rf"entry function '{re.escape(symbol)}'.*?Used (\d+) registers([^\n]*)", log, re.DOTALL)
-    if not usage:
-        raise CompilerFailure(f"error: the assembler did not report on kernel {symbol}")
-    shared = re.search(r"(\d+) bytes smem", usage[2])
-    return int(usage[1]), int(shared[1]) if shared else 0
-
-
-def _threads_for(registers: int) -> int:
-    """A multiprocessor's registers come in four quarters, and each holds whole warps."""
-    warps = _REGISTERS_IN_QUARTER // align(max(registers, 1) * _WARP, _REGISTER_UNIT) * 4
-    return min(1024, warps * _WARP)

@@ -5,14 +5,18 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from gpuflow.errors import UsageError
+from gpuflow.tensor import align
 
 _SHARED_KIB = {
     "sm_70": 96, "sm_72": 96, "sm_75": 64, "sm_80": 163, "sm_86": 99, "sm_87": 163, "sm_88": 99,
-    "sm_89": 99, "sm_90": 227, "sm_100": 227, "sm_101": 227, "sm_103": 227, "sm_110": 227, "sm_120": 99,
-    "sm_121": 99,
+    "sm_89": 99, "sm_90": 227, "sm_100": 227, "sm_101": 227, "sm_103": 227, "sm_107": 227, "sm_110": 227,
+    "sm_120": 99, "sm_121": 99,
 }  # fmt: skip
 #: The first generation with architecture-specific (``a``) and family-specific (``f``) targets.
 _FIRST_WITH_SUFFIX = {"": 0, "a": 90, "f": 100}
+#: A multiprocessor's registers come in four quarters. Each holds whole warps, at 8 registers a step.
+_QUARTER_REGISTERS = 16384
+_WARP = 32
 
 
 class Limits(NamedTuple):
@@ -34,6 +38,11 @@ def generation(arch: str) -> int:
     """90 for ``sm_90`` and ``sm_90a``."""
     check_arch(arch)
     return int(arch.rstrip("af")[3:])
+
+
+def threads_for(registers: int) -> int:
+    """The largest block of a kernel that has so many registers for each thread."""
+    return min(1024, _QUARTER_REGISTERS // (align(max(registers, 1), 8) * _WARP) * 4 * _WARP)
 
 
 def limits(arch: str) -> Limits:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 import re
 import subprocess
@@ -53,7 +54,7 @@ def version() -> str:
     return found[1] if found else "unknown"
 
 
-def compile_unit(unit: Unit, assemble: bool = True) -> Output:
+def compile_unit(unit: Unit, with_cubin: bool = True) -> Output:
     addresses = "".join(
         f"__device__ auto gpuflow_address_{index} = &{function};\n"
         for index, function in enumerate(unit.functions)
@@ -62,10 +63,8 @@ def compile_unit(unit: Unit, assemble: bool = True) -> Output:
     found = {int(index): symbol for index, symbol in _ADDRESS.findall(ptx)}
     symbols = tuple(found.get(index, "") for index in range(len(unit.functions)))
     ptx = _ADDRESS.sub("", ptx)
-    if not assemble:
-        return Output(ptx, symbols=symbols)
-    cubin, log = _to_cubin(ptx, unit.arch, unit.flags)
-    return Output(ptx, cubin, symbols, log)
+    output = assemble(ptx, unit.arch, unit.flags) if with_cubin else Output(ptx)
+    return dataclasses.replace(output, symbols=symbols)
 
 
 def _to_ptx(unit: Unit, text: str) -> str:
@@ -95,7 +94,7 @@ def _to_ptx(unit: Unit, text: str) -> str:
         return restore((folder / "unit.ptx").read_text(encoding="utf-8", errors="replace"), escaped)
 
 
-def _to_cubin(ptx: str, arch: str, flags: Sequence[str]) -> tuple[bytes, str]:
+def assemble(ptx: str, arch: str, flags: Sequence[str]) -> Output:
     with tempfile.TemporaryDirectory(prefix="gpuflow-") as name:
         folder = Path(name)
         (folder / "unit.ptx").write_text(ptx, encoding="utf-8")
@@ -103,9 +102,4 @@ def _to_cubin(ptx: str, arch: str, flags: Sequence[str]) -> tuple[bytes, str]:
         log = _run(
             [*arguments, *(f"--ptxas-options={flag}" for flag in ("-v", *assembler_flags(flags)))], folder
         )
-        return (folder / "unit.cubin").read_bytes(), log
-
-
-def assemble(ptx: str, arch: str, flags: Sequence[str]) -> bytes:
-    """Assembles a module of PTX in the way that ``compile_unit`` does."""
-    return _to_cubin(ptx, arch, flags)[0]
+        return Output(ptx, (folder / "unit.cubin").read_bytes(), log=log)

@@ -47,7 +47,7 @@ def version() -> str:
     return "{}.{}".format(*_call("nvrtcVersion"))
 
 
-def _flags(unit: Unit, assemble: bool) -> list[str]:
+def _flags(unit: Unit, with_cubin: bool) -> list[str]:
     major, minor = _call("nvrtcVersion")
     supported = _call("nvrtcGetSupportedArchs")
     if generation(unit.arch) not in supported:
@@ -56,15 +56,15 @@ def _flags(unit: Unit, assemble: bool) -> list[str]:
     flags = [f"--include-path={folder}" for folder in (*unit.include, *toolkit.include_folders(major))]
     if (major, minor) >= (12, 9):
         flags.append("--no-cache")  # NVRTC's own cache starts the driver, and drops the assembler's log
-    if assemble:
+    if with_cubin:
         flags += [f"--gpu-architecture={unit.arch}", "--ptxas-options=-v"]
     else:
         flags.append(f"--gpu-architecture={unit.arch.replace('sm', 'compute')}")
     return [*flags, "--device-int128", *unit.flags]
 
 
-def compile_unit(unit: Unit, assemble: bool = True) -> Output:
-    flags = [flag.encode(errors="surrogateescape") for flag in _flags(unit, assemble)]
+def compile_unit(unit: Unit, with_cubin: bool = True) -> Output:
+    flags = [flag.encode(errors="surrogateescape") for flag in _flags(unit, with_cubin)]
     # NVRTC would take a shim before a header of the user's with the same name.
     folders = [*unit.include, unit.home]
     headers = {
@@ -90,13 +90,13 @@ def compile_unit(unit: Unit, assemble: bool = True) -> Output:
             raise CompilerFailure(log or f"error: {status.name}")
         symbols = tuple(_call("nvrtcGetLoweredName", program, name).decode() for name in names)
         return Output(
-            _fetch_text(program, "PTX"), _fetch(program, "CUBIN") if assemble else b"", symbols, log
+            _fetch_text(program, "PTX"), _fetch(program, "CUBIN") if with_cubin else b"", symbols, log
         )
     finally:
         _call("nvrtcDestroyProgram", program)
 
 
-def assemble(ptx: str, arch: str, flags: Sequence[str]) -> bytes:
+def assemble(ptx: str, arch: str, flags: Sequence[str]) -> Output:
     """Assembles a module of PTX that NVRTC made, with the assembler and flags that made its first cubin.
 
     NVRTC takes no PTX as input, so the module goes in as the inline assembly of an empty kernel, whose body
@@ -108,4 +108,4 @@ def assemble(ptx: str, arch: str, flags: Sequence[str]) -> bytes:
     text = f'extern "C" __global__ void gpuflow_prologue() {{ asm volatile({quoted}); }}'
     return compile_unit(
         Unit(text, GENERATED_FILE, Path(), (), (*flags, "--ptxas-options=--generate-line-info"), arch)
-    ).cubin
+    )

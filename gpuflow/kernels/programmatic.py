@@ -8,11 +8,12 @@ variable needs an ordinary edge.
 from __future__ import annotations
 
 import re
+from collections.abc import Mapping
 
 from gpuflow import cache
 from gpuflow.errors import UsageError
 from gpuflow.kernels import nvcc, nvrtc, options, ptx
-from gpuflow.kernels.limits import generation
+from gpuflow.kernels.limits import generation, threads_for
 from gpuflow.kernels.model import Module
 from gpuflow.kernels.unit import CompilerFailure
 
@@ -39,18 +40,30 @@ def programmatic_cubin(module: Module, early: bool = True) -> bytes:
     return cache.cached("programmatic", cache.digest(module.key, early), lambda: _assemble(module, early))
 
 
-def _rewrite(text: str, early: bool) -> str:
-    entry = "\n\tgriddepcontrol.launch_dependents;" * early + "\n\tgriddepcontrol.wait;\n"
-    starts = ptx.body_starts(text)
-    pieces = [text[start:end] for start, end in zip([0, *starts], [*starts, len(text)], strict=True)]
-    # The assembler takes read-only memory to be fixed for the kernel's whole life, wait or no wait.
-    return _READ_ONLY_LOAD.sub(r"\1", entry.join(pieces))
+def _rewrite(text: str, early: bool, bounds: Mapping[str, int]) -> str:
+    """``bounds`` gives some kernels, by symbol, a block size that their registers must allow."""
+    entry = "{" + "\n\tgriddepcontrol.launch_dependents;" * early + "\n\tgriddepcontrol.wait;\n"
+    pieces, done = [], 0
+    for symbol, brace in ptx.body_starts(text).items():
+        pieces += [text[done:brace], f".maxntid {bounds[symbol]}\n" if symbol in bounds else "", entry]
+        done = brace + 1
+    # The assembler takes read-only memory to be fixed for a kernel's whole life, and loads it early.
+    return _READ_ONLY_LOAD.sub(r"\1", "".join([*pieces, text[done:]]))
 
 
 def _assemble(module: Module, early: bool) -> bytes:
     flags, _ = options.parse_options(module.source.options)
     assemble = nvcc.assemble if module.compiler == "nvcc" else nvrtc.assemble
     try:
-        return assemble(_rewrite(module.ptx, early), module.arch, flags)
+        output = assemble(_rewrite(module.ptx, early, {}), module.arch, flags)
+        # The rewrite can cost registers, and every launch that fits the plain cubin must still fit.
+        bounds = {
+            kernel.symbol: kernel.max_threads
+            for kernel in module.kernels.values()
+            if threads_for(output.resources(kernel.symbol)[0]) < kernel.max_threads
+        }
+        if bounds:
+            output = assemble(_rewrite(module.ptx, early, bounds), module.arch, flags)
     except CompilerFailure as failure:
         raise UsageError(f"cannot assemble the kernels for programmatic launch: {failure.log}") from None
+    return output.cubin

@@ -54,10 +54,10 @@ def without_comments(ptx: str) -> str:
     return re.sub(r"(?m)^\s*\.(loc|file)\b.*$", "", _COMMENT_OR_TEXT.sub("", ptx))
 
 
-def body_starts(ptx: str) -> list[int]:
-    """The position just after the opening brace of each kernel."""
+def body_starts(ptx: str) -> dict[str, int]:
+    """The position of the opening brace of each kernel, by symbol."""
     blanked = _COMMENT_OR_TEXT.sub(lambda match: " " * len(match[0]), ptx)
-    return [match.end() for match in _FUNCTION.finditer(blanked) if match[1] == "entry"]
+    return {match[2]: match.end() - 1 for match in _FUNCTION.finditer(blanked) if match[1] == "entry"}
 
 
 class Program:

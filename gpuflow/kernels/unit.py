@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -34,6 +35,16 @@ class Output:
     symbols: tuple[str, ...] = ()
     #: Holds the assembler's account of each kernel's registers and shared memory.
     log: str = ""
+
+    def resources(self, symbol: str) -> tuple[int, int]:
+        """A kernel's registers for each thread, and its bytes of static shared memory."""
+        usage = re.search(
+            rf"(?s)entry function '{re.escape(symbol)}'.*?Used (\d+) registers([^\n]*)", self.log
+        )
+        if not usage:
+            raise CompilerFailure(f"error: the assembler did not report on kernel {symbol}")
+        shared = re.search(r"(\d+) bytes smem", usage[2])
+        return int(usage[1]), int(shared[1]) if shared else 0
 
 
 def escaped(text: str) -> str:

@@ -1,3 +1,4 @@
+import dataclasses
 import re
 import shutil
 import subprocess
@@ -8,7 +9,7 @@ import pytest
 from gpuflow.errors import UsageError
 from gpuflow.kernels import nvcc, nvrtc, options, toolkit
 from gpuflow.kernels.programmatic import programmatic_cubin, supports_programmatic
-from tests.kernels.helpers import build
+from tests.kernels.helpers import HUNGRY, build
 
 CODE = r"""
 #include <stdio.h>
@@ -49,7 +50,9 @@ def disassemble(tmp_path):
         (tmp_path / "module.cubin").write_bytes(cubin)
         listing = subprocess.check_output([program, "-c", tmp_path / "module.cubin"], text=True)
         sections = dict(re.findall(r"(?s)\.section\s+\.text\.(\w+)(.*?)(?=\.section\s|\Z)", listing))
-        unlabelled = {name: re.sub(r"`\(.*\)", "", sections[name]) for name in KERNELS}
+        unlabelled = {
+            name: re.sub(r"`\(.*\)", "", text) for name, text in sections.items() if "gpuflow" not in name
+        }
         return {name: re.findall(r"/\*\w{4}\*/\s+(.*?)\s*;", text) for name, text in unlabelled.items()}
 
     return instructions
@@ -79,9 +82,23 @@ def test_floating_point_instructions_stay_the_same(module, disassemble):
 
 def test_assembling_unchanged_ptx_gives_the_same_code(module, disassemble):
     assemble = (nvcc if module.compiler == "nvcc" else nvrtc).assemble
-    cubin = assemble(module.ptx, module.arch, options.parse_options(module.source.options)[0])
+    cubin = assemble(module.ptx, module.arch, options.parse_options(module.source.options)[0]).cubin
     assert disassemble(cubin) == disassemble(module.cubin)
     assert b".debug_line" in cubin
+
+
+def test_blocks_that_fit_the_plain_cubin_still_fit(disassemble):
+    def registers(cubin):
+        return max(map(int, re.findall(r"\bR(\d+)", " ".join(disassemble(cubin)["hungry"]))))
+
+    module = build(HUNGRY, "hungry")
+    # As if the rewrite had taken this kernel from 64 registers to all those that it has.
+    roomy = {"hungry": dataclasses.replace(module.kernels["hungry"], max_threads=1024)}
+    assert (
+        registers(programmatic_cubin(dataclasses.replace(module, kernels=roomy)))
+        < 64
+        < registers(module.cubin)
+    )
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.kernels.helpers import build
+from tests.kernels.helpers import HUNGRY, build
 
 CODE = """
 #include <cuda_fp8.h>
@@ -45,13 +45,6 @@ template <class Value, int Size> __global__ void __launch_bounds__(Size) reduce(
 }
 }
 __global__ void __cluster_dims__(2, 3) clustered() {}
-__global__ void hungry(float* x) {
-  float kept[100];
-#pragma unroll
-  for (int i = 0; i < 100; ++i) kept[i] = ((volatile float*)x)[i];
-#pragma unroll
-  for (int i = 0; i < 100; ++i) ((volatile float*)x)[i] = kept[99 - i];
-}
 """
 FUNCTIONS = ["scalars", "pointers", "structs", "unlistable", "clustered", "hungry"]
 FUNCTIONS += ["a::b::reduce<float, 256>", "a::b::reduce<double, (1 << 6)>"]
@@ -59,7 +52,7 @@ FUNCTIONS += ["a::b::reduce<float, 256>", "a::b::reduce<double, (1 << 6)>"]
 
 @pytest.fixture(scope="module")
 def kernels(compiler):
-    return build(CODE, *FUNCTIONS, compiler=compiler).kernels
+    return build(CODE + HUNGRY, *FUNCTIONS, compiler=compiler).kernels
 
 
 def offsets(ctype):
