@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 
 from gpuflow import cache
-from gpuflow.backends.cpu.host import diagnostics
+from gpuflow.backends.cpu.host import diagnostics, variables
 from gpuflow.backends.cpu.host.rewrite import Rewrite
 from gpuflow.backends.cpu.host.tokens import Tokens
 from gpuflow.backends.cpu.host.toolchain import INCLUDE, CompilerFailure, Toolchain
@@ -28,6 +28,8 @@ _STANDARD_HEADER = re.compile(r"cuda/std/(\w+)")
 _MISSING_HEADER = re.compile(r"fatal error: (?:'(.+)' file not found|(.+): No such file or directory)")
 #: nvcc includes these of its own accord, and sources count on it.
 _IMPLIED_BY_STD = ("cmath", "cstdlib", "limits", "type_traits", "utility")
+#: NVRTC has no C library, so a source may have a constant of its own where that has a macro, such as M_PI.
+_CONSTANT = re.compile(r"\b(?:constexpr|const|__constant__)\s[\w\s]*?\b([A-Z][A-Z_\d]+)\s*=")
 
 # Signed overflow wraps and pointers alias, because CUDA code gets away with both.
 _CODE_FLAGS = (
@@ -48,18 +50,8 @@ _LINKER_SCRIPT = (
 )
 
 
-def addressable_variables(module: Module) -> list[str]:
-    """The variables that C++ can name from outside: not static locals, nor instances of templates."""
-    return [
-        name
-        for name, variable in sorted(module.variables.items())
-        if not re.match(rf"_ZZ|_Z.*\d{re.escape(name.rpartition('::')[2])}I", variable.symbol)
-        and not name.startswith(("_Z", "cuda::", "thrust::", "cub::", "cooperative_groups::"))
-    ]
-
-
 def library_for(module: Module, toolchain: Toolchain) -> bytes:
-    """Its kernels are in the order of their names, and its variables as ``addressable_variables`` has them."""
+    """Its kernels are in the order of their names, and its variables as ``variables.nameable`` has them."""
 
     def make() -> bytes:
         with tempfile.TemporaryDirectory(prefix="gpuflow-") as folder:
@@ -91,17 +83,25 @@ class _Build:
             *("unit.ii", "-o", "unit.so"),
             *_LINK_FLAGS,
         ]
-        errors: list[diagnostics.Error] = []
+        causes: list[tuple[set[str], diagnostics.Error]] = []
         while True:
             (self.folder / "unit.ii").write_bytes(rewrite.text().encode(errors="surrogateescape"))
             try:
                 self.toolchain.run(arguments, self.folder)
                 return (self.folder / "unit.so").read_bytes()
             except CompilerFailure as failure:
-                latest = diagnostics.parse(failure.log)
-            errors += latest
-            if not rewrite.drop_bystanders({error.places[0] for error in latest if error.places}):
-                raise diagnostics.explain(errors, self.module, self.absent)
+                errors = diagnostics.parse(failure.log)
+            if rewrite.rename({name for error in errors for name in error.clashing_names()}):
+                continue
+            if any(GENERATED_FILE in dict(error.places) for error in errors) and rewrite.rename_kernels():
+                continue
+            dropped = [(rewrite.drop_bystander(*error.places[0]), error) for error in errors if error.places]
+            if not any(names for names, _ in dropped):
+                # A declaration that is now missed was no bystander, and its own error says more.
+                missed = set(re.findall(r"\w+", " ".join(error.text for error in errors)))
+                earlier = [error for names, error in causes if names & missed]
+                raise diagnostics.explain([*earlier, *errors], self.module, self.absent)
+            causes += dropped
 
     def _preprocess(self) -> str:
         source = self.module.source
@@ -153,13 +153,16 @@ class _Build:
         source = self.module.source
         file = str(source.path.absolute()) if source.path else INLINE_FILE
         texts = [source.text, *(path.read_text(errors="replace") for path in self.module.headers)]
-        uses_std = any(re.search(r"(?<!cuda::)\bstd\b", sources.without_comments(text)) for text in texts)
+        code = sources.without_comments("\n".join(texts))
+        uses_std = re.search(r"(?<!cuda::)\bstd\b", code)
         defines = "".join(options.define_line(name, value) for name, value in source.defines) + self.macros
+        own_constants = _CONSTANT.findall(code) if self.module.compiler == "nvrtc" else []
         # Those that headers act on go first; a short name such as N or T would break the headers.
         early = "".join(re.findall(r"^#\w+ NDEBUG\b.*\n", defines, re.MULTILINE))
         return (
             f"{early}#include <gpuflow/prelude.h>\n"
             + "".join(f"#include <{header}>\n" for header in _IMPLIED_BY_STD if uses_std)
+            + "".join(f"#undef {name}\n" for name in own_constants)
             + "".join(f"#define {name} {value}\n" for name, value in self._predefined().items())
             + f"{defines}#line 1 {json.dumps(file, ensure_ascii=False)}\n{source.text}\n\n"
             + f'#line 1 "{GENERATED_FILE}"\n{self._exports()}'
@@ -181,13 +184,14 @@ class _Build:
         }
 
     def _exports(self) -> str:
+        """After the variables comes the address of the library itself."""
         kernels = "".join(f"GPUFLOW_KERNEL({function}),\n" for function in sorted(self.module.kernels))
-        variables = "".join(
-            f"__builtin_addressof(::{name}),\n" for name in addressable_variables(self.module)
-        )
+        names = variables.nameable(self.module)
+        addresses = "".join(f"__builtin_addressof(::{name}),\n" for name in names)
         return (
             f"static const gpuflow_kernel_entry gpuflow_kernels[] = {{\n{kernels}{{}}}};\n"
-            f"static const volatile void* const gpuflow_variables[] = {{\n{variables}nullptr}};\n"
-            'extern "C" __attribute__((__visibility__("default"))) const gpuflow_export_table gpuflow_exports =\n'
+            f"static const volatile void* const gpuflow_variables[] = {{\n{addresses}__ehdr_start}};\n"
+            'extern "C" __attribute__((__visibility__("default")))\n'
+            "const gpuflow_export_table gpuflow_exports =\n"
             "{gpuflow_kernels, gpuflow_variables, __ehdr_start, __etext};\n"
         )

@@ -19,6 +19,10 @@ _ERROR = re.compile(r"(?P<file>\S.*?):(?P<line>\d+):(?:\d+:)? (?:fatal )?error: 
 _CONTEXT = re.compile(r"(?:\s+inlined from .* at )?(?P<file>\S.*?):(?P<line>\d+):\d+(?:[:,]$|:\s+required )")
 _NOTE = re.compile(r"(?P<file>\S.*?):(?P<line>\d+):\d+: note: .*(requested here|called by|inlined by)")
 _UNDEFINED = re.compile(r"undefined (?:reference to|symbol:) .*")
+_CLASH = re.compile(
+    r"redeclared|redefinition|conflicting|conflicts with|ambiguating|reference to .* is ambiguous"
+    r"|follows non-static declaration|declared 'extern' and later 'static'"
+)
 _REFUSED = re.compile(r"gpuflow refuses \[(.*?)\]")
 #: What the CPU lacks, by the names that give it away.
 _FEATURES = {
@@ -28,11 +32,11 @@ _FEATURES = {
     "thread block clusters": r"this_cluster|cluster_group|__cluster\w+|clusterDim|clusterIdx",
     "launches from a kernel": r"<<<|cudaLaunchDevice|cudaGraphLaunch",
     "the CUDA runtime in a kernel": r"cuda[A-Z]\w+(?=['(])",
-    "asynchronous barriers and pipelines": r"cuda::(barrier|pipeline\w*|make_pipeline|memcpy_async)|__mbarrier\w+",
+    "asynchronous barriers and pipelines": r"cuda::(barrier|\w*pipeline\w*|memcpy_async)|__mbarrier\w+",
     "libcu++'s PTX instructions": r"cuda::ptx",
     "address space conversions": r"__cvta_\w+|__is(Global|Shared|Constant|Local)",
-    "CUB": r"cub",
-    "Thrust": r"thrust",
+    "CUB": r"cub(?=::|' has not)",
+    "Thrust": r"thrust(?=::|' has not)",
     "cuRAND": r"curand\w*",
 }
 _REMEDY = "run this pipeline with --backend cuda"
@@ -43,6 +47,13 @@ class Error:
     text: str
     #: Files and lines: its own, then those of the calls and instantiations that led there.
     places: list[tuple[str, int]]
+
+    def clashing_names(self) -> list[str]:
+        """The name that the source and a library both declare, if that is the trouble."""
+        quoted = re.search(r"'(.*?)'", self.text)
+        if not quoted or not _CLASH.search(self.text):
+            return []
+        return re.findall(r"\w+", re.split(r"[(\[]", quoted[1])[0])[-1:]
 
 
 def parse(log: str) -> list[Error]:
@@ -84,12 +95,9 @@ def refusal(feature: str, module: Module) -> SpecError:
 def _feature(text: str, line: str) -> str | None:
     if refused := _REFUSED.search(text):
         return refused[1]
-    for evidence in (text, line):
-        for feature, pattern in _FEATURES.items():
-            if found := re.search(
-                rf"<<<|\b(?:{pattern})\b" if "<<<" in pattern else rf"\b(?:{pattern})\b", evidence
-            ):
-                return f"{feature} ('{found[0]}')"
+    for feature, pattern in _FEATURES.items():
+        if found := re.search(rf"(?<!\w)(?:{pattern})(?!\w)", f"{text}\n{line.replace('<<<', ' <<< ')}"):
+            return f"{feature} ('{found[0]}')"
     return None
 
 

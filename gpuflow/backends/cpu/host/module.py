@@ -9,7 +9,7 @@ import threading
 import weakref
 from collections.abc import Callable, Sequence
 
-from gpuflow.backends.cpu.host import build, diagnostics, native
+from gpuflow.backends.cpu.host import build, diagnostics, native, variables
 from gpuflow.backends.cpu.host.native import Outcome
 from gpuflow.backends.cpu.host.toolchain import find_toolchain
 from gpuflow.errors import RunError, SpecError, UsageError, suggest
@@ -30,7 +30,8 @@ class HostModule:
     def __init__(self, module: Module) -> None:
         self._module = module
         self._kernels = sorted(module.kernels)
-        self._variables = build.addressable_variables(module)
+        self._variables = variables.nameable(module)
+        self._unused: dict[str, ctypes.Array[ctypes.c_char]] = {}
         self._closed = False
         for kernel in module.kernels.values():
             if kernel.cluster and math.prod(kernel.cluster) > 1:
@@ -38,7 +39,8 @@ class HostModule:
         toolchain = find_toolchain()
         try:
             self._runtime = native.runtime(toolchain)
-            with native.loadable(build.library_for(module, toolchain)) as path:
+            self._code = build.library_for(module, toolchain)
+            with native.loadable(self._code) as path:
                 self._library = self._runtime.gpuflow_open(os.fsencode(path))
         except OSError as error:
             raise UsageError(f"cannot compile kernels for the CPU: {error}; check TMPDIR") from None
@@ -75,11 +77,14 @@ class HostModule:
     def variable(self, name: str) -> int:
         """The address of one of ``Module.variables``, valid until ``close``."""
         self._check_open()
+        variable = self._module.variables.get(name)
+        if variable is None:
+            raise SpecError(f"the source has no variable '{name}'{suggest(name, self._module.variables)}")
         if name in self._variables:
             return int(self._runtime.gpuflow_variable(self._library, self._variables.index(name)))
-        if name in self._module.variables:
-            raise SpecError(f"the CPU back end cannot reach '{name}'; make it a plain variable at file scope")
-        raise SpecError(f"the source has no variable '{name}'{suggest(name, self._variables)}")
+        if (offset := variables.offset_in(self._code, variable)) is not None:
+            return int(self._runtime.gpuflow_variable(self._library, len(self._variables))) + offset
+        return ctypes.addressof(self._unused.setdefault(name, ctypes.create_string_buffer(variable.size)))
 
     def close(self) -> None:
         """Unloads the module. Launches that are still running stop, and raise ``RunError``."""
@@ -100,10 +105,8 @@ class HostModule:
                 self._library, self._kernels.index(function), position
             )
             if size != parameter.size:
-                raise diagnostics.refusal(
-                    f"kernel '{function}', whose {parameter.name} has {size} bytes here and {parameter.size} on a GPU",
-                    self._module,
-                )
+                sizes = f"{size} bytes here and {parameter.size} on a GPU"
+                raise diagnostics.refusal(f"'{function}', whose {parameter.name} has {sizes}", self._module)
 
     def _message(self) -> str:
         return str(self._runtime.gpuflow_message().decode(errors="replace"))
@@ -122,7 +125,7 @@ def _check_shape(function: str, grid: Sizes, block: Sizes, shared: int) -> None:
         raise SpecError(f"kernel '{function}' has a grid of {grid}; expected at most {_LARGEST_GRID}")
     if not 0 <= shared <= _MOST_SHARED_BYTES:
         raise SpecError(
-            f"kernel '{function}' asks for {shared} bytes of shared memory; expected at most {_MOST_SHARED_BYTES}"
+            f"kernel '{function}' has {shared} bytes of shared memory; expected 0 to {_MOST_SHARED_BYTES}"
         )
 
 

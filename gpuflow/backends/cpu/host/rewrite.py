@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection
 
 from gpuflow.backends.cpu.host.declarations import ATTRIBUTES, DEVICE_WORDS, Declaration, reachable, split
 from gpuflow.backends.cpu.host.tokens import Tokens
 
 _OURS = "::gpuflow::host::"
-_MARKS = DEVICE_WORDS | {"__host__", "__noinline__"}
+#: Left out. __restrict__ would let the compiler keep a value across a barrier, while others write it.
+_MARKS = DEVICE_WORDS | {"__host__", "__noinline__", "__forceinline__", "__restrict__", "__restrict"}
 _ASSIGNMENTS = ("=", "+=", "-=", "*=", "/=", "%=", "&=", "|=", "^=", "<<=", ">>=")
 _SEES_OTHER_THREADS = re.compile(
     r"atomic\w+|volatile|load|exchange|compare_exchange_\w+|test_and_set|__ldc[gv]"
 )
-#: Sources written for NVRTC declare these for themselves, not always as the C library does.
-_STANDARD_TYPE = re.compile(r"u?int(8|16|32|64|ptr)_t|size_t|ptrdiff_t")
 
 
 class Rewrite:
@@ -25,7 +23,8 @@ class Rewrite:
         self._tokens = tokens
         everything = list(split(tokens, 0, len(tokens) - 1))
         roots = [one for one in everything if tokens[one.start].file == root_file]
-        kept = reachable(tokens, [one for one in everything if not self._is_standard_type(one)], roots)
+        self._roots = roots
+        kept = reachable(tokens, everything, roots)
         self._kept = [one for one in everything if one in kept and one not in roots]
         self._volatile = {name for one in self._kept for name in self._volatile_names(one)}
         self._dynamic_shared: set[str] = set()
@@ -39,27 +38,44 @@ class Rewrite:
     def text(self) -> str:
         return self._tokens.render()
 
-    def drop_bystanders(self, places: Collection[tuple[str, int]]) -> bool:
-        """Drops the host's types and constants at these files and lines, which only a name in common has kept.
+    def rename(self, names: set[str]) -> bool:
+        """Moves the source's own ``gamma`` or ``uint64_t`` out of the C library's way. True if any was."""
+        own = names & {name for one in self._kept for name in one.names} - {"operator"}
+        renamed = False
+        for index, token in enumerate(self._tokens):
+            if token.text in own and token.output and self._tokens[index - 2].text != "std":
+                before = token.output
+                token.output = re.sub(rf"\b{token.text}\b", f"{token.text}_gpuflow", before)
+                renamed |= token.output != before
+        return renamed
+
+    def rename_kernels(self) -> bool:
+        """Sets a kernel called ``time`` or ``exp`` apart from the function of that name. True if any was."""
+        kernels = [one for one in self._kept if "__global__" in one.head]
+        names = {name for one in kernels for name in one.names}
+        places = [
+            token
+            for one in (*kernels, *self._roots)
+            for token in self._tokens[one.specifiers : one.parameters or one.end]
+            if token.text in names and token.output == token.text
+        ]
+        for token in places:
+            token.output += "_kernel_gpuflow"
+        return bool(places)
+
+    def drop_bystander(self, file: str, line: int) -> set[str]:
+        """Drops a host type or constant, which only a name in common may have kept, and gives its names.
 
         Functions and templates stay, since without one of them another might silently be chosen.
         """
-        dropped = [
-            one
-            for one in self._kept
-            if not (one.is_template or one.head & DEVICE_WORDS or (one.is_function and one.body))
-            and any((token.file, token.line) in places for token in self._tokens[one.start : one.end])
-        ]
-        for declaration in dropped:
-            self._tokens.erase(declaration.start, declaration.end)
-            self._kept.remove(declaration)
-        return bool(dropped)
-
-    def _is_standard_type(self, declaration: Declaration) -> bool:
-        is_alias = bool(declaration.head & {"typedef", "using"}) and "::" not in {
-            token.text for token in self._tokens[declaration.start : declaration.end]
-        }
-        return is_alias and any(map(_STANDARD_TYPE.fullmatch, declaration.names))
+        for one in self._kept:
+            if one.is_template or one.head & DEVICE_WORDS or (one.is_function and one.body):
+                continue
+            if any((token.file, token.line) == (file, line) for token in self._tokens[one.start : one.end]):
+                self._tokens.erase(one.start, one.end)
+                self._kept.remove(one)
+                return one.names
+        return set()
 
     def _translate(self, declaration: Declaration) -> None:
         tokens = self._tokens
@@ -71,17 +87,25 @@ class Rewrite:
                 self._share(index, declaration)
             elif token.text in ("asm", "__asm", "__asm__"):
                 self._refuse_assembly(index)
-        if declaration.is_function and not declaration.head & {"inline", "__inline", "__inline__"}:
-            # The compiler then passes over an overload that nothing calls, and what it would refuse there.
-            marks = (
-                one for one in tokens[declaration.specifiers : declaration.end] if one.text in DEVICE_WORDS
-            )
-            if mark := next(marks, None):
-                mark.output = "inline"
+        if declaration.head & DEVICE_WORDS - {"__shared__"} and "typedef" not in declaration.head:
+            self._mark(declaration)
         for function in (declaration, *declaration.methods):
             if function.is_function and function.body and not function.head & {"constexpr", "consteval"}:
                 self._let_others_run(function)
                 self._keep_warps_in_step(function)
+
+    def _mark(self, declaration: Declaration) -> None:
+        """An inline function that nothing calls is passed over, with whatever would be refused in it.
+
+        A variable that is marked as used is not taken for a constant, though only the host writes it.
+        """
+        tokens, index = self._tokens, declaration.specifiers
+        while tokens[index].text in ("extern", "[") or tokens[index].text.startswith('"'):
+            index = tokens[index].last + 1
+        if declaration.is_function and not declaration.head & {"inline", "__inline", "__inline__"}:
+            tokens[index].output = f"inline {tokens[index].output}"
+        elif declaration.is_template and not declaration.is_function:
+            tokens[index].output = f"__attribute__((__used__)) {tokens[index].output}"
 
     def _refuse_assembly(self, start: int) -> None:
         tokens = self._tokens
@@ -108,7 +132,6 @@ class Rewrite:
                 tokens.erase(start, end)
                 return
             self._dynamic_shared.add(key)
-        tokens[mark].output = "static thread_local"
         index, name = mark, mark
         while index <= end:
             token = tokens[index]
@@ -126,6 +149,8 @@ class Rewrite:
         for index in range(start, mark):
             if tokens[index].text in ATTRIBUTES:
                 tokens.erase(index, tokens[index + 1].last + 1)
+        first = tokens[mark if tokens[start].text == "[" else start]
+        first.output = f"static thread_local {first.output}"
 
     def _volatile_names(self, declaration: Declaration) -> set[str]:
         tokens = self._tokens

@@ -19,7 +19,7 @@ _TOKEN = re.compile(
     re.VERBOSE,
 )
 _DEVICE_PRAGMA = re.compile(r"#\s*pragma\s+(unroll|nounroll|nv_|hd_|omp).*")
-_EXECUTION_SPACE = re.compile(r"\b__(host|device)__\b")
+_EXECUTION_SPACE = re.compile(r"\b__(host|device|forceinline)__\b")
 _OPENERS = ("(", "[", "{")
 _CLOSERS = (")", "]", "}")
 

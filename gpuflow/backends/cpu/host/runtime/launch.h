@@ -48,6 +48,7 @@ struct Run {
     // Guarded by the pool's lock.
     bool wants_help = false;
     int helpers = 0;
+    int64_t deadline = 0;
     Run* next = nullptr;
 
     int outcome = finished;

@@ -20,7 +20,9 @@ inline int64_t nanoseconds() {
 class Pool {
   public:
     // Shorter runs end before another core has woken up.
-    static constexpr int64_t worth_help = 50000;
+    static constexpr int64_t worth_help = 50'000;
+    // After Ctrl-C a run has this long to finish, since Python's handler may mean to carry on.
+    static constexpr int64_t grace = 500'000'000;
 
     void set_up() {
         pthread_key_create(&Worker::key, [](void* worker) { instance.retire(static_cast<Worker*>(worker)); });
@@ -99,11 +101,8 @@ class Pool {
         runs = nullptr;
         helpers = 0;
         has_warden = false;
-        workers = nullptr;
-        if (Worker* survivor = Worker::current()) {
-            pthread_setspecific(Worker::key, nullptr);
-            delete survivor;
-        }
+        workers = Worker::current();
+        if (workers) workers->next = nullptr;
     }
 
     // The new thread leaves every signal that is not about its own work to Python's threads.
@@ -151,16 +150,14 @@ class Pool {
     bool enter(Run& run) {
         // Anyone may have replaced the handlers since the last run: faulthandler.enable() and signal.signal() do.
         const bool guarded = signals::installed(SIGSEGV, signals::on_fault);
-        if (run.interruptible) {
-            store(signals::interrupt_pending, false);
-            signals::install(SIGINT, signals::on_interrupt, 0);
-        }
+        if (run.interruptible) signals::watch_interrupts();
         Lock lock(mutex);
         if (run.launch.library->closed) return false;
         if (!guarded)
             for (int number : signals::faults) signals::install(number, signals::on_fault);
         if (!has_warden) has_warden = spawn([](void*) -> void* { return instance.watch(); });
-        const uint64_t even = run.blocks / (32 * cores), most = 4 * most_threads / run.launch.block.x;
+        const Index size = run.launch.block;
+        const uint64_t even = run.blocks / (32 * cores), most = 8 * most_threads / (size.x * size.y * size.z);
         run.chunk = even < 1 ? 1 : even < most ? even : most;
         run.next = runs;
         runs = &run;
@@ -200,13 +197,15 @@ class Pool {
         }
     }
 
-    // True while some stopped run is still going.
+    // True while some stopped or interrupted run is still going.
     bool evict() {
         Lock lock(mutex);
         const bool interrupt = __atomic_exchange_n(&signals::interrupt_pending, false, __ATOMIC_ACQ_REL);
         bool any = false;
         for (Run* run = runs; run; run = run->next) {
-            if (interrupt && run->interruptible) run->stop(interrupted);
+            if (interrupt && run->interruptible && !run->deadline) run->deadline = nanoseconds() + grace;
+            if (run->deadline && nanoseconds() > run->deadline) run->stop(interrupted);
+            any |= run->deadline != 0;
             if (!run->stopping()) continue;
             any = true;
             signals::install(signals::eviction, signals::on_eviction);

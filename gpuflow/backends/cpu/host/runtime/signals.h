@@ -14,29 +14,39 @@ constexpr int eviction = SIGURG;
 constexpr int faults[] = {SIGBUS, SIGFPE, SIGILL, SIGTRAP, SIGSEGV};
 
 inline struct sigaction previous[NSIG];
-inline bool forwarding[NSIG];
+inline pthread_t forwarder[NSIG];
 inline bool interrupt_pending;
 
-inline void forward(int number, siginfo_t* details, void* context) {
+inline bool is_function(const struct sigaction& action) { return action.sa_handler != SIG_IGN && action.sa_handler != SIG_DFL; }
+
+// False if there is no one to hand on to. The earlier handler may hand back to this one, as faulthandler does.
+inline bool forward(int number, siginfo_t* details, void* context) {
     const struct sigaction& action = previous[number];
-    if (action.sa_handler == SIG_IGN || action.sa_handler == SIG_DFL) return;
+    if (!is_function(action) || pthread_equal(load(forwarder[number]), pthread_self())) return false;
+    store(forwarder[number], pthread_self());
     if (action.sa_flags & SA_SIGINFO) action.sa_sigaction(number, details, context);
     else action.sa_handler(number);
+    store(forwarder[number], pthread_t());
+    return true;
+}
+
+// A handler that has since been switched off returns without a cure, and the same fault comes back for ever.
+inline bool is_endless(const siginfo_t& details) {
+    static void* address;
+    static int repeats;
+    repeats = details.si_addr == address ? repeats + 1 : 0;
+    address = details.si_addr;
+    return repeats > 100'000;
 }
 
 inline void on_fault(int number, siginfo_t* details, void* context) {
     Worker* worker = Worker::current();
     const bool sent = details->si_code <= 0;
     if (!worker || !worker->run || sent) {
-        // The earlier handler may itself hand on to this one, as faulthandler does: the second visit is fatal.
-        const auto earlier = previous[number].sa_handler;
-        if (earlier == SIG_DFL || (earlier == SIG_IGN && !sent) || forwarding[number]) {
-            signal(number, SIG_DFL);
-            raise(number);
-        }
-        forwarding[number] = true;
-        forward(number, details, context);
-        forwarding[number] = false;
+        if (sent && previous[number].sa_handler == SIG_IGN) return;
+        if (!is_endless(*details) && forward(number, details, context)) return;
+        signal(number, SIG_DFL);
+        raise(number);
         return;
     }
     if (number == SIGFPE) worker->fail("integer division by zero, or overflow in a division");
@@ -62,7 +72,7 @@ inline const char* program_counter(void* context) {
 // Leaves only from the module's own code: elsewhere the thread may hold a lock, and the signal will come again.
 inline void on_eviction(int number, siginfo_t* details, void* context) {
     Worker* worker = Worker::current();
-    if (!worker || !worker->run || !worker->run->stopping()) return forward(number, details, context);
+    if (!worker || !worker->run || !worker->run->stopping()) return void(forward(number, details, context));
     const Exports& module = *worker->run->launch.library->exports;
     const char* place = program_counter(context);
     if (place >= module.code_begin && place < module.code_end) worker->abandon();
@@ -87,6 +97,14 @@ inline void install(int number, Handler handler, int flags = SA_NODEFER | SA_RES
     action.sa_sigaction = handler;
     action.sa_flags = SA_SIGINFO | SA_ONSTACK | flags;
     sigaction(number, &action, &previous[number]);
+}
+
+// Where Ctrl-C is ignored, or kills the process, it goes on doing so.
+inline void watch_interrupts() {
+    struct sigaction action;
+    sigaction(SIGINT, nullptr, &action);
+    if (action.sa_sigaction != on_interrupt && is_function(action)) install(SIGINT, on_interrupt, action.sa_flags & SA_RESTART);
+    store(interrupt_pending, false);
 }
 
 }  // namespace gpuflow::host::signals

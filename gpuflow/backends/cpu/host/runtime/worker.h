@@ -30,7 +30,7 @@ class Worker final : public Block {
     Run* run = nullptr;
 
     bool set_up() {
-        if (!signal_stack.map(128 << 10) || !shared.map(256 << 10)) return false;
+        if (!signal_stack.map(128 << 10) || !shared.map((256 << 10) + 8 * canary_words)) return false;
         stack_t stack;
         sigaltstack(nullptr, &stack);
         if (stack.ss_flags & SS_DISABLE) {
@@ -114,9 +114,9 @@ class Worker final : public Block {
 
     [[noreturn]] void fail(const char* format, ...) override {
         if (run->stop(failed)) {
-            const Index at = indexes[rank];
-            const int length = snprintf(run->message, message_bytes, "block (%u, %u, %u), thread (%u, %u, %u): ",
-                                        index.x, index.y, index.z, at.x, at.y, at.z);
+            const Index at = rank == unknown_rank ? Index{} : indexes[rank];
+            const char* place = rank == unknown_rank ? "block (%u, %u, %u): " : "block (%u, %u, %u), thread (%u, %u, %u): ";
+            const int length = snprintf(run->message, message_bytes, place, index.x, index.y, index.z, at.x, at.y, at.z);
             va_list values;
             va_start(values, format);
             vsnprintf(run->message + length, message_bytes - length, format, values);
@@ -127,6 +127,12 @@ class Worker final : public Block {
     }
 
   private:
+    static constexpr unsigned unknown_rank = ~0u;
+    // Lies just past the dynamic shared memory that the launch asked for.
+    static constexpr int canary_words = 8;
+    static constexpr uint64_t canary_value = 0xfff7a5c3ffc5a3e1;
+    uint64_t* canary;
+
     sigjmp_buf escape;
     Fenced signal_stack, shared;
     void (*run_threads)(Block*);
@@ -152,7 +158,8 @@ class Worker final : public Block {
         thread_indexes = indexes;
         arguments = launch.arguments;
         dynamic_shared = shared.begin;
-        dynamic_shared_bytes = launch.shared_bytes;
+        canary = reinterpret_cast<uint64_t*>(shared.begin + (launch.shared_bytes + 127) / 128 * 128);
+        for (int word = 0; word < canary_words; ++word) canary[word] = canary_value;
         run_threads = launch.library->exports->kernels[launch.kernel].run_threads;
         block_number = chunk_end = 0;
         fibers_used = idle_count = 0;
@@ -187,10 +194,19 @@ class Worker final : public Block {
             if (!waits.empty()) {
                 idle[idle_count++] = self;
                 leave(self);
-            } else if (!next_block()) {
-                self->context.switch_to(home);
+                continue;
             }
+            check_canary();
+            if (!next_block()) self->context.switch_to(home);
         }
+    }
+
+    void check_canary() {
+        uint64_t changed = 0;
+        for (int word = 0; word < canary_words; ++word) changed |= canary[word] ^ canary_value;
+        if (!changed) return;
+        rank = unknown_rank;
+        fail("it wrote past its %u bytes of dynamic shared memory; ask for more with 'shared'", run->launch.shared_bytes);
     }
 
     Context& fresh_fiber() {

@@ -36,7 +36,6 @@ struct Block {
     const Index* thread_indexes;
     void* const* arguments;
     void* dynamic_shared;
-    unsigned dynamic_shared_bytes;
 
     virtual Votes barrier(bool vote) = 0;
     virtual Meeting meet_lanes(unsigned mask, uint64_t value) = 0;

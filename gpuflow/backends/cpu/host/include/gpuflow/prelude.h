@@ -20,8 +20,8 @@
 #define __shared__ __shared__
 #define __constant__ __constant__
 #define __managed__ __managed__
+#define __forceinline__ __forceinline__
 
-#define __forceinline__ inline
 #define __inline_hint__
 #define __grid_constant__
 #define __launch_bounds__(...)
