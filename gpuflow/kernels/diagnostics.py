@@ -24,6 +24,7 @@ _HOST_CODE = re.compile(
     r"host (function|variable)|not allowed in JIT mode|(cannot|could not) open source file|"
     r"kernel launch from|namespace scope variable without memory space"
 )
+_MISSING_HEADER = re.compile(r"(cannot|could not) open source file|: No such file")
 _SHOWN_ERRORS = 3
 
 
@@ -124,7 +125,11 @@ def compile_error(errors: Sequence[Diagnostic], source: Source, headers: Mapping
         text = f"the source ends too early or redefines a keyword; check its braces ({errors[0].text})"
         own = [Diagnostic(text, INLINE_FILE, len(source.text.rstrip().split("\n")), 1)]
     location, line = _place(own[0], source, headers)
-    message = own[0].text + (f"\n    {line.strip()}" if line.strip() else "")
+    message = own[0].text
+    if _MISSING_HEADER.search(message):
+        message += "; list its folder under 'include'"
+    if line.strip():
+        message += f"\n    {line.strip()}"
     later = list(dict.fromkeys(f"{_place(one, source, headers)[0]}: {one.text}" for one in own[1:]))
     message += "".join(f"\n{text}" for text in later[: _SHOWN_ERRORS - 1])
     if len(later) >= _SHOWN_ERRORS:

@@ -47,7 +47,7 @@ def test_error_beside_host_code_is_the_real_one(with_nvcc):
 
 def test_missing_header():
     error = error_of('\n#include "absent.h"\n__global__ void k() {}', compiler="auto")
-    assert error.location.line == 2 and "absent.h" in error.message
+    assert error.location.line == 2 and "absent.h" in error.message and "under 'include'" in error.message
 
 
 @pytest.mark.parametrize(
