@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import platform
 import re
 import tempfile
 from pathlib import Path
@@ -38,6 +39,8 @@ _CODE_FLAGS = (
     "-fno-delete-null-pointer-checks",
 )  # fmt: skip
 _GCC_FLAGS = ("-fpermissive", "-fno-gnu-unique", "-fno-diagnostics-show-caret")
+#: Otherwise each use of threadIdx is a call into the dynamic loader.
+_X86_GCC_FLAGS = ("-mtls-dialect=gnu2",)
 _CLANG_FLAGS = ("-Wno-everything", "-fdelayed-template-parsing", "-fno-caret-diagnostics", "-ferror-limit=0")
 _LINK_FLAGS = (
     "-shared",
@@ -79,6 +82,7 @@ class _Build:
             self.standard,
             *_CODE_FLAGS,
             *(_CLANG_FLAGS if self.toolchain.is_clang else _GCC_FLAGS),
+            *(_X86_GCC_FLAGS if platform.machine() == "x86_64" and not self.toolchain.is_clang else ()),
             f"-ffp-contract={'off' if '--fmad=false' in self.flags else 'fast'}",
             *("unit.ii", "-o", "unit.so"),
             *_LINK_FLAGS,

@@ -5,6 +5,11 @@ extern "C" __attribute__((visibility("hidden"))) const char __ehdr_start[], __et
 
 namespace gpuflow::host {
 
+// A thread's first use of the module's thread-local storage allocates it, and glibc before 2.40 loses the vector
+// registers when it does. Across a call through a pointer, the compiler counts on none of them.
+static void set_block(Block* own) { block = own; }
+static void (*volatile enter)(Block*) = set_block;
+
 template <auto Kernel, class... Parameters> struct Entry {
     static constexpr size_t sizes[] = {sizeof(Parameters)..., 0};
 
@@ -16,7 +21,7 @@ template <auto Kernel, class... Parameters> struct Entry {
     }
 
     static void run_threads(Block* own) {
-        block = own;
+        enter(own);
         blockIdx = {own->index.x, own->index.y, own->index.z};
         blockDim = {own->size.x, own->size.y, own->size.z};
         gridDim = {own->grid.x, own->grid.y, own->grid.z};
@@ -31,7 +36,7 @@ template <auto Kernel, class... Parameters> struct Entry {
             asm volatile("" : "+m"(own->rank));
             call<Parameters..., void>(arguments);
             asm volatile("" ::: "memory");
-            if (++rank < own->started) rank = own->started;
+            if (__builtin_expect(++rank < own->started, false)) rank = own->started;
         }
     }
 };
