@@ -75,8 +75,16 @@ class Access(enum.Flag):
     WRITE = 2
     BOTH = 3
 
+    @property
+    def reads(self) -> bool:
+        return self is not Access.WRITE
 
-@dataclass(frozen=True, eq=False)
+    @property
+    def writes(self) -> bool:
+        return self is not Access.READ
+
+
+@dataclass(eq=False)
 class Buffer:
     """Storage that a pipeline names. ``storage_shape`` is ``shape`` rounded up by ``pad_to``."""
 
@@ -142,8 +150,14 @@ class Region:
     def at(self, buffer_address: int) -> Tensor:
         return Tensor(buffer_address + self.offset, self.shape, self.strides, self.dtype)
 
+    def covers(self, other: Region) -> bool:
+        """True only if every byte of ``other`` is in this region."""
+        if self.buffer is not other.buffer or other.offset < self.offset or other.end > self.end:
+            return False
+        return self.contiguous or self == other
+
     def overlaps(self, other: Region) -> bool:
-        """Whether the two share a byte. Exact, but for layouts too tangled to solve, which count as shared."""
+        """Whether the two share a byte. Exact, but a layout too tangled to solve counts as shared."""
         if self.buffer is not other.buffer or max(self.offset, other.offset) >= min(self.end, other.end):
             return False
         if self == other or (self.contiguous and other.contiguous):

@@ -1,0 +1,281 @@
+"""Expressions: Python's syntax, evaluated by a walker that knows only numbers, text and buffer sizes."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import keyword
+import math
+import operator
+import re
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from gpuflow.errors import SpecError, suggest
+from gpuflow.spec import limits
+from gpuflow.spec.document import scalar
+
+Names = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Sized:
+    """What an expression may ask of a buffer."""
+
+    name: str
+    size: int
+    nbytes: int
+    shape: tuple[int, ...]
+    stride: tuple[int, ...]
+
+
+def _power(base: Any, exponent: Any) -> Any:
+    if (
+        isinstance(base, int)
+        and isinstance(exponent, int)
+        and abs(base) > 1
+        and exponent > limits.INTEGER_BITS
+    ):
+        raise OverflowError
+    if isinstance(result := base**exponent, complex):
+        raise ValueError("a negative number has no real root")
+    return result
+
+
+def _ceil_div(dividend: Any, divisor: Any) -> int:
+    return int(-(-dividend // divisor))
+
+
+_ARITHMETIC: dict[type, Callable[..., Any]] = {
+    ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.truediv,
+    ast.FloorDiv: operator.floordiv, ast.Mod: operator.mod, ast.Pow: _power,
+    ast.USub: operator.neg, ast.UAdd: operator.pos,
+}  # fmt: skip
+_COMPARISONS: dict[type, Callable[[Any, Any], bool]] = {
+    ast.Eq: operator.eq, ast.NotEq: operator.ne, ast.Lt: operator.lt, ast.LtE: operator.le,
+    ast.Gt: operator.gt, ast.GtE: operator.ge,
+}  # fmt: skip
+#: Each function, with the fewest and the most arguments that it takes.
+_FUNCTIONS: dict[str, tuple[Callable[..., Any], int, float]] = {
+    "min": (min, 2, math.inf), "max": (max, 2, math.inf), "abs": (abs, 1, 1), "int": (int, 1, 1),
+    "float": (float, 1, 1), "ceil_div": (_ceil_div, 2, 2), "range": (range, 1, 3),
+}  # fmt: skip
+_ATTRIBUTES = ("size", "nbytes", "shape", "stride")
+_CONSTANTS = {"true": True, "false": False}
+
+# Python's other keywords are ordinary names here: `in` is a fine name for a buffer.
+_FREE_KEYWORDS = set(keyword.kwlist) - {"and", "or", "not", "if", "else", "True", "False"}
+_KEYWORD = re.compile(rf"""("[^"]*"|'[^']*')|\b({"|".join(sorted(_FREE_KEYWORDS))})\b""")
+_KEYWORD_PREFIX = "_keyword_"
+_TEMPLATE = re.compile(r"\{([^{}]*)\}")
+
+
+def evaluate(expression: Any, names: Names) -> Any:
+    """A number, boolean, text, range or tuple. What is not text stands for itself."""
+    if not isinstance(expression, str):
+        return _bounded(expression)
+    return _evaluate(_parse(expression, "{}"), names, expression)
+
+
+def number(expression: Any, names: Names) -> Any:
+    return as_number(evaluate(expression, names))
+
+
+def integer(expression: Any, names: Names, least: int | None = None) -> int:
+    return as_integer(evaluate(expression, names), least)
+
+
+def truth(expression: Any, names: Names) -> bool:
+    value = evaluate(expression, names)
+    if isinstance(value, str) and not isinstance(value := scalar(value), int | float):
+        raise SpecError(f"'{expression}' is text, not true or false; compare it: {expression} == '...'")
+    return bool(as_number(value))
+
+
+def as_number(value: Any) -> Any:
+    """``value`` as a number. Text that spells one, such as a quoted param, counts."""
+    found = scalar(value.strip()) if isinstance(value, str) else value
+    if isinstance(found, int | float):
+        return _bounded(found)
+    if isinstance(value, Sized):
+        raise SpecError(
+            f"'{value.name}' is a buffer, but a number is needed; did you mean {value.name}.size?"
+        )
+    raise SpecError(f"a number is needed, not {value!r}")
+
+
+def as_integer(value: Any, least: int | None = None) -> int:
+    value = as_number(value)
+    if isinstance(value, float) and not value.is_integer():
+        raise SpecError(f"a whole number is needed, not {value}; divide with // or ceil_div")
+    if least is not None and value < least:
+        raise SpecError(f"{least} or more is needed, not {int(value)}")
+    return int(value)
+
+
+def spell(value: Any) -> str:
+    if isinstance(value, bool):
+        return "true" if value else "false"
+    if isinstance(value, int | float | str):
+        return str(value)
+    raise SpecError(f"a number, a boolean or text is needed, not {getattr(value, 'name', value)!r}")
+
+
+def words(text: str) -> list[str]:
+    return re.findall(r"\w+", text)
+
+
+def fill_in(template: str, names: Names) -> str:
+    """Replaces each ``{EXPR}`` by its value."""
+    if "{" not in template:
+        return template
+    return _TEMPLATE.sub(lambda match: spell(evaluate(match[1], names)), template)
+
+
+def subscripts(text: str, names: Names) -> list[list[Any]]:
+    """The indexes in ``[2, 0:n][1]``: for each bracket, its integers, slices and ``...``."""
+    tree = _parse(text, "_{}")
+    brackets = []
+    while isinstance(tree, ast.Subscript):
+        parts = tree.slice.elts if isinstance(tree.slice, ast.Tuple) else [tree.slice]
+        brackets.append([_index(part, names, text) for part in parts])
+        tree = tree.value
+    if not isinstance(tree, ast.Name):
+        raise SpecError(f"'{text}' is not an index such as [2] or [8:72, :, 0]")
+    return brackets[::-1]
+
+
+def _index(part: ast.expr, names: Names, text: str) -> Any:
+    if isinstance(part, ast.Slice):
+        bounds = (part.lower, part.upper, part.step)
+        return slice(*(bound and as_integer(_evaluate(bound, names, text)) for bound in bounds))
+    if isinstance(part, ast.Constant) and part.value is ...:
+        return ...
+    return as_integer(_evaluate(part, names, text))
+
+
+@functools.lru_cache(maxsize=4096)
+def _parse(text: str, frame: str) -> ast.expr:
+    if len(text) > limits.EXPRESSION_CHARACTERS:
+        raise SpecError(f"an expression is limited to {limits.EXPRESSION_CHARACTERS:,} characters")
+    source = _KEYWORD.sub(
+        lambda match: match[1] or _KEYWORD_PREFIX + match[2], text.replace("\n", " ").strip()
+    )
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return ast.parse(frame.format(source), mode="eval").body
+    except SyntaxError as error:
+        raise SpecError(f"cannot read the expression '{text}': {error.msg.partition('. ')[0]}") from None
+    except (ValueError, RecursionError, MemoryError):
+        raise SpecError(f"cannot read the expression '{text}'") from None
+
+
+def _evaluate(tree: ast.expr, names: Names, text: str) -> Any:
+    try:
+        return _Walker(names, text).walk(tree, 0)
+    except ZeroDivisionError:
+        raise SpecError(f"'{text}' divides by zero") from None
+    except OverflowError:
+        raise SpecError(
+            f"'{text}' is too large; integers are limited to {limits.INTEGER_BITS} bits"
+        ) from None
+    except ValueError as error:
+        raise SpecError(f"cannot evaluate '{text}': {error}") from None
+
+
+def _bounded(value: Any) -> Any:
+    if isinstance(value, int) and value.bit_length() > limits.INTEGER_BITS:
+        raise SpecError(f"the number is too large; integers are limited to {limits.INTEGER_BITS} bits")
+    return value
+
+
+@dataclass(slots=True)
+class _Walker:
+    names: Names
+    text: str
+
+    def walk(self, tree: ast.expr, depth: int) -> Any:
+        if depth > limits.EXPRESSION_DEPTH:
+            raise SpecError(f"an expression is limited to {limits.EXPRESSION_DEPTH} levels")
+        depth += 1
+        match tree:
+            case ast.Name(name):
+                return self.look_up(name.removeprefix(_KEYWORD_PREFIX))
+            case ast.Constant(value) if isinstance(value, int | float | str):
+                return _bounded(value)
+            case ast.BinOp(left, op, right) if type(op) in _ARITHMETIC:
+                operands = as_number(self.walk(left, depth)), as_number(self.walk(right, depth))
+                return _bounded(_ARITHMETIC[type(op)](*operands))
+            case ast.UnaryOp(ast.Not(), operand):
+                return not as_number(self.walk(operand, depth))
+            case ast.UnaryOp(op, operand) if type(op) in _ARITHMETIC:
+                return _ARITHMETIC[type(op)](as_number(self.walk(operand, depth)))
+            case ast.BoolOp(op, operands):
+                for operand in operands[:-1]:
+                    if bool(result := as_number(self.walk(operand, depth))) == isinstance(op, ast.Or):
+                        return result
+                return self.walk(operands[-1], depth)
+            case ast.IfExp(test, body, otherwise):
+                return self.walk(body if as_number(self.walk(test, depth)) else otherwise, depth)
+            case ast.Compare(_, ops) if all(type(op) in _COMPARISONS for op in ops):
+                return self.compare(tree, depth)
+            case ast.Call(ast.Name(name), arguments, []):
+                return self.call(name, [as_number(self.walk(argument, depth)) for argument in arguments])
+            case ast.Attribute(owner, attribute):
+                return self.attribute(self.walk(owner, depth), attribute)
+            case ast.Subscript(owner, index) if not isinstance(index, ast.Slice | ast.Tuple):
+                return self.element(self.walk(owner, depth), as_integer(self.walk(index, depth)))
+            case ast.Tuple(elements) | ast.List(elements):
+                return tuple(self.walk(element, depth) for element in elements)
+        raise SpecError(
+            f"'{self.text}' is not supported: expressions have + - * / // % **, comparisons, and, or, not, "
+            f"'a if c else b', {', '.join(_FUNCTIONS)}, and a buffer's .{', .'.join(_ATTRIBUTES)}"
+        )
+
+    def look_up(self, name: str) -> Any:
+        if name in self.names:
+            return self.names[name]
+        if name in _CONSTANTS:
+            return _CONSTANTS[name]
+        raise SpecError(f"unknown name '{name}'{suggest(name, self.names)}")
+
+    def compare(self, tree: ast.Compare, depth: int) -> bool:
+        left = self.walk(tree.left, depth)
+        for op, operand in zip(tree.ops, tree.comparators, strict=True):
+            right = self.walk(operand, depth)
+            equality = isinstance(op, ast.Eq | ast.NotEq)
+            as_they_are = equality and type(left) is type(right) and isinstance(left, str | tuple)
+            pair = (left, right) if as_they_are else (as_number(left), as_number(right))
+            if not _COMPARISONS[type(op)](*pair):
+                return False
+            left = right
+        return True
+
+    def call(self, name: str, arguments: list[Any]) -> Any:
+        if name not in _FUNCTIONS:
+            raise SpecError(f"unknown function '{name}'{suggest(name, _FUNCTIONS)}")
+        function, fewest, most = _FUNCTIONS[name]
+        if not fewest <= len(arguments) <= most:
+            wanted = (
+                f"{fewest}" if fewest == most else f"{fewest} or more" if most > 3 else f"{fewest} to {most}"
+            )
+            raise SpecError(f"{name} takes {wanted} arguments, not {len(arguments)}")
+        return _bounded(function(*(map(as_integer, arguments) if name == "range" else arguments)))
+
+    def attribute(self, owner: Any, attribute: str) -> Any:
+        if not isinstance(owner, Sized):
+            raise SpecError(f"in '{self.text}', only a buffer has .{', .'.join(_ATTRIBUTES)}")
+        if attribute not in _ATTRIBUTES:
+            raise SpecError(f"a buffer has no .{attribute}{suggest(attribute, _ATTRIBUTES)}")
+        return getattr(owner, attribute)
+
+    def element(self, owner: Any, index: int) -> Any:
+        if isinstance(owner, Sized):
+            raise SpecError(f"the content of '{owner.name}' is not known before the run; pass it by pointer")
+        if not isinstance(owner, tuple):
+            raise SpecError(f"in '{self.text}', only .shape and .stride can be indexed")
+        if not -len(owner) <= index < len(owner):
+            raise SpecError(f"in '{self.text}', index {index} is outside {list(owner)}")
+        return owner[index]

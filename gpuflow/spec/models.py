@@ -1,0 +1,314 @@
+"""The pipeline format. These models check its form; expressions are evaluated later, top to bottom."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Annotated, Any, Literal, TypeAlias, TypeVar
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Discriminator, Field, PlainValidator, Tag
+from pydantic.json_schema import WithJsonSchema
+
+from gpuflow.errors import suggest
+
+T = TypeVar("T")
+KINDS = ("allocate", "copy", "kernel", "infer", "call", "for", "repeat")
+
+
+def _expression(value: Any) -> Any:
+    if not isinstance(value, int | float | str):
+        raise ValueError("a number or an expression is needed")
+    return value
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, dict) and len(value) == 1 and None in value.values():
+        raise ValueError(f'text that starts with {{ needs quotes: "{{{next(iter(value))}}}"')
+    if not isinstance(value, str) or not value.strip():
+        raise ValueError("text is needed" + ("; put it in quotes" if isinstance(value, int | float) else ""))
+    return value
+
+
+def _listed(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+def _version(value: Any) -> int:
+    if value not in (1, "1") or value is True:
+        raise ValueError("this gpuflow reads version 1; a later version needs a later gpuflow")
+    return 1
+
+
+def _by_form(**tags: str) -> Callable[[Any], str]:
+    """Picks a union's member by the first key that a mapping has, so that errors are of that member alone."""
+
+    def pick(value: Any) -> str:
+        if not isinstance(value, dict):
+            return "<plain>"
+        return next((tag for key, tag in tags.items() if key in value), next(iter(tags.values())))
+
+    return pick
+
+
+_SCALAR_SCHEMA = {"type": ["number", "boolean", "string"]}
+Expression: TypeAlias = Annotated[Any, PlainValidator(_expression), WithJsonSchema(_SCALAR_SCHEMA)]
+Text: TypeAlias = Annotated[str, PlainValidator(_text), WithJsonSchema({"type": "string"})]
+Texts: TypeAlias = Annotated[list[Text], BeforeValidator(_listed, json_schema_input_type=list[Text] | Text)]
+Expressions: TypeAlias = Annotated[
+    list[Expression], BeforeValidator(_listed, json_schema_input_type=list[Expression] | Expression)
+]
+Nested: TypeAlias = Annotated[Any, WithJsonSchema({"type": ["number", "boolean", "string", "array", "null"]})]
+Plain: TypeAlias = Annotated[T, Tag("<plain>")]
+Mapped: TypeAlias = Annotated[T, Tag("<mapping>")]
+_EITHER = Discriminator(_by_form(any="<mapping>"))
+
+
+class Model(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
+
+
+class Node(Model):
+    after: Texts = []
+    """Earlier nodes that must finish first, beyond what reads and writes imply."""
+    stream: Annotated[Text | None, BeforeValidator(lambda v: str(v) if type(v) is int else v, Text | int)] = (
+        None
+    )
+    """Nodes with one label share a stream."""
+    when: Expression = True
+    """The node is left out when this is false."""
+    description: str = ""
+
+
+class FileData(Model):
+    file: Text
+
+
+class RandomData(Model):
+    random: Literal["uniform", "normal"]
+    seed: Expression = 0
+    low: Expression = None
+    """The least value of uniform data."""
+    high: Expression = None
+    """Uniform data stays below this."""
+
+
+Init: TypeAlias = Annotated[
+    Plain[Nested] | Annotated[FileData, Tag("<file>")] | Annotated[RandomData, Tag("<random>")],
+    Discriminator(_by_form(random="<random>", file="<file>")),
+]
+FitMode: TypeAlias = Literal["stretch", "crop", "letterbox"]
+
+
+class Fit(Model):
+    mode: FitMode
+    size: Text | None = None
+    """An int32 buffer that receives the original height and width."""
+
+
+class Allocate(Node):
+    """Names a buffer, or a view of one."""
+
+    allocate: Text
+    shape: Expressions | None = None
+    dtype: Text | None = None
+    like: Text | None = None
+    """A buffer whose shape and dtype this one takes, unless they are given."""
+    memory: Text | None = Field(None, examples=["device", "pinned", "mapped", "managed", "host"])
+    """device (the default), pinned, mapped (zero-copy), managed or host (pageable)."""
+    init: Init = None
+    """Makes the buffer state, or gives an input its default data."""
+    view: Text | None = None
+    """A contiguous region that this buffer is another name for."""
+    pad_to: Expressions | None = None
+    """Rounds the storage up, axis by axis."""
+    count: Text | None = None
+    """An int32 scalar with the used length of the leading axis."""
+    fit: Annotated[Plain[FitMode | None] | Mapped[Fit], _EITHER] = None
+    """How images of other sizes are made to fit this input."""
+
+
+class CopyOptions(Model):
+    src_access_order: Literal["stream", "during_api_call", "any"] = "stream"
+    src_location_hint: Literal["host", "device"] | None = None
+    dst_location_hint: Literal["host", "device"] | None = None
+    overlap_mode: Literal["default", "prefer_overlap_with_compute"] = "default"
+
+
+class CopyItem(Model):
+    source: Text = Field(alias="from")
+    to: Text
+    options: CopyOptions = CopyOptions()
+
+
+class Copy(Node):
+    """Copies a region, fills one, or copies a batch of regions."""
+
+    name: Text = Field(alias="copy")
+    source: Text | None = Field(None, alias="from")
+    to: Text | None = None
+    fill: Expression = None
+    items: list[CopyItem] | None = None
+    options: CopyOptions = CopyOptions()
+
+
+class Texture(Model):
+    texture: Text
+    filter: Literal["point", "linear"] = "point"
+    address: Literal["clamp", "wrap", "mirror", "border"] = "clamp"
+    normalized: bool = False
+    """Coordinates run from 0 to 1."""
+    channels: Literal[1, 2, 4] = 1
+    """With 2 or 4, the buffer's last axis holds the channels of a texel."""
+    read: Literal["element", "normalized_float"] = "element"
+    """normalized_float reads 8-bit and 16-bit integers as floats between 0 (or -1) and 1."""
+
+
+class Tune(Model):
+    block: list[Expressions] = []
+    defines: dict[Text, list[Expression]] = {}
+
+
+class Kernel(Node):
+    """Launches a CUDA C++ kernel."""
+
+    kernel: Text
+    source: Text | None = None
+    code: Text | None = None
+    function: Text | None = None
+    """The node's name by default."""
+    threads: Expressions | None = None
+    """Threads in all, x first; rounded up to whole blocks."""
+    grid: Expressions | None = None
+    """Blocks, x first."""
+    block: Expressions | None = None
+    shared: Expression = 0
+    """Dynamic shared memory in bytes."""
+    cooperative: Expression = False
+    """All blocks are resident at once, so that the grid can synchronise."""
+    cluster: Expressions | None = None
+    """Blocks in a cluster, x first."""
+    args: list[Annotated[Plain[Nested] | Mapped[Texture], _EITHER]] = []
+    symbols: dict[Text, Text] = {}
+    """__constant__ or __device__ variables, and the regions that fill them before the launch."""
+    compiler: Literal["auto", "nvrtc", "nvcc"] = "auto"
+    defines: dict[Text, Expression | None] = {}
+    include: Texts = []
+    options: Texts = []
+    reads: Texts = []
+    writes: Texts = []
+    tune: Tune = Tune()
+    """Candidates for `gpuflow tune`."""
+
+
+Bindings: TypeAlias = Annotated[Plain[Texts] | Mapped[dict[Text, Text]], _EITHER]
+
+
+class Infer(Node):
+    """Runs a model."""
+
+    infer: Text
+    model: Text
+    """An .onnx, .engine, .plan or .pt2 file, or hf://OWNER/REPO/FILE."""
+    engine: Text = Field("auto", examples=["auto", "tensorrt", "onnxruntime", "torch"])
+    inputs: Bindings
+    """Model tensor: region. A list binds by position."""
+    outputs: Bindings
+    """As inputs. A name that is not a buffer yet creates one."""
+    options: dict[str, Any] = {}
+
+
+class Call(Node):
+    """Calls a Python function that writes its results in place."""
+
+    call: Text
+    function: Text
+    """file.py:name or package.module:name."""
+    arrays: Literal["numpy", "cupy", "torch"] = "numpy"
+    args: list[Nested] = []
+    writes: Texts = []
+    capture: Expression = False
+    """The function only queues GPU work, the same each time."""
+
+
+class For(Node):
+    """Repeats its nodes once for each value; unrolled."""
+
+    variables: dict[Text, Nested] = Field(alias="for", min_length=1)
+    nodes: list[AnyNode]
+
+
+class Repeat(Node):
+    """Runs its nodes up to this many times for each item; not unrolled."""
+
+    repeat: Expression
+    until: Text | None = None
+    """An int32 scalar. The loop stops after the first pass that leaves it non-zero."""
+    nodes: list[AnyNode]
+
+
+def _one_kind(value: Any) -> Any:
+    if not isinstance(value, dict):
+        raise ValueError("a node is a mapping such as {allocate: x, shape: [4], dtype: float32}")
+    found = [kind for kind in KINDS if kind in value]
+    if len(found) > 1:
+        raise ValueError(
+            f"a node has one kind, but this has {' and '.join(found)}; start each node with '- '"
+        )
+    if not found:
+        near = next((hint for key in value if "mean" in (hint := suggest(key, KINDS))), "")
+        raise ValueError(f"a node needs one of the keys {', '.join(KINDS)}{near}")
+    return value
+
+
+AnyNode: TypeAlias = Annotated[
+    Annotated[Allocate, Tag("<allocate>")]
+    | Annotated[Copy, Tag("<copy>")]
+    | Annotated[Kernel, Tag("<kernel>")]
+    | Annotated[Infer, Tag("<infer>")]
+    | Annotated[Call, Tag("<call>")]
+    | Annotated[For, Tag("<for>")]
+    | Annotated[Repeat, Tag("<repeat>")],
+    Discriminator(_by_form(**{kind: f"<{kind}>" for kind in KINDS})),
+    BeforeValidator(_one_kind),
+]
+
+
+class Derived(Model):
+    expr: Expression
+
+
+class Batch(Model):
+    count: Text
+    """An int32 scalar that receives the number of real samples."""
+
+
+class Expectation(Model):
+    reference: Annotated[Plain[Text | None] | Mapped[FileData], _EITHER] = None
+    """file.py:name of a function that returns the expected array."""
+    file: Text | None = None
+    rtol: Expression = None
+    atol: Expression = None
+    compare: Text | None = None
+    """file.py:name of a function of (got, expected), in place of the tolerances."""
+
+
+class Spec(Model):
+    """A gpuflow pipeline. The result is that of running the nodes top to bottom, once for each item."""
+
+    model_config = ConfigDict(title="gpuflow pipeline", json_schema_extra={"patternProperties": {"^x-": {}}})
+
+    version: Annotated[int, PlainValidator(_version), WithJsonSchema({"const": 1})]
+    name: Annotated[str, BeforeValidator(lambda v: str(v) if type(v) is int else v)] = ""
+    description: str = ""
+    params: dict[Text, Annotated[Plain[Expression] | Mapped[Derived], _EITHER]] = {}
+    require: Expressions = []
+    """The pipeline is refused when one of these is false."""
+    inputs: Texts = []
+    """Buffers that are refilled for each item."""
+    outputs: Texts = []
+    """Buffers that are read after each item."""
+    final: Texts = []
+    """State that is read once, after the last item."""
+    batch: Annotated[Plain[bool] | Mapped[Batch], _EITHER] = False
+    """The leading axis of every input and output is a batch of samples."""
+    nodes: list[AnyNode]
+    expect: dict[Text, Expectation] = {}
