@@ -1,0 +1,134 @@
+"""A kernel's ``args``: resolved against the scope, then packed to fit the compiled signature."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from gpuflow import ops
+from gpuflow.errors import SpecError
+from gpuflow.kernels.arguments import accepts, pack_scalar
+from gpuflow.kernels.model import CType, Module
+from gpuflow.nodes.scope import Scope, require_addressable
+from gpuflow.spec import expressions
+from gpuflow.spec.cursor import Cursor
+from gpuflow.spec.models import Texture
+from gpuflow.tensor import Access, Region, describe
+
+_TEXEL_DTYPES = ("uint8", "int8", "uint16", "int16", "uint32", "int32", "float16", "float32")
+_FETCHES = re.compile(r"\btex\.1d\.v4\.\w+\.s32")
+
+
+class Argument(NamedTuple):
+    #: A region, a number, None, a list of arguments, or a texture's region and settings.
+    value: Any
+    where: Cursor
+
+
+def resolve(value: Any, where: Cursor, scope: Scope) -> Argument:
+    if isinstance(value, Texture):
+        return Argument((scope.region(value.texture, where["texture"]), value), where)
+    if isinstance(value, list):
+        return Argument([resolve(item, where[position], scope) for position, item in enumerate(value)], where)
+    if value is None:
+        return Argument(None, where)
+    with where:
+        if isinstance(value, str):
+            value = scope.text(value, where).strip()
+            if scope.is_region(value) or value in scope.left_out:
+                return Argument(scope.region(value, where, padded=True), where)
+        elif not isinstance(value, int | float):
+            raise SpecError("an argument is a region, an expression, null, or a list of a struct's members")
+        return Argument(expressions.number(value, scope.names), where)
+
+
+@dataclass
+class Packer:
+    """Packs one launch's arguments, and gathers the access that the signature implies."""
+
+    function: str
+    module: Module
+    uses: list[ops.Use] = field(default_factory=list)
+
+    def pack(self, argument: Argument, ctype: CType, position: int) -> ops.Packed | ops.Sampled:
+        what = f"argument {position + 1} of '{self.function}'"
+        if isinstance(argument.value, tuple):
+            with argument.where:
+                region, settings = argument.value
+                return self._texture(region, settings, ctype, what)
+        data = bytearray(ctype.size)
+        pointers: list[tuple[int, Region]] = []
+        self._place(argument, ctype, 0, data, pointers, what)
+        return ops.Packed(bytes(data), tuple(pointers))
+
+    def _place(
+        self,
+        argument: Argument,
+        ctype: CType,
+        at: int,
+        data: bytearray,
+        pointers: list[tuple[int, Region]],
+        what: str,
+    ) -> None:
+        value = argument.value
+        with argument.where:
+            if ctype.kind == "pointer" and ctype.pointee:
+                if value is not None:
+                    pointers.append((at, self._pointer(value, ctype.pointee, f"{what} ({ctype.name})")))
+            elif ctype.kind == "struct":
+                if not ctype.members and value != []:
+                    raise SpecError(
+                        f"{what} is {ctype.name}, whose members cannot be listed; pass it by pointer"
+                    )
+                if not isinstance(value, list) or len(value) != len(ctype.members):
+                    members = ", ".join(member.name for _, member in ctype.members)
+                    raise SpecError(
+                        f"{what} is {ctype.name}; list its {len(ctype.members)} members: [{members}]"
+                    )
+                for item, (offset, member) in zip(value, ctype.members, strict=True):
+                    self._place(item, member, at + offset, data, pointers, f"a member of {what}")
+            elif isinstance(value, int | float):
+                try:
+                    data[at : at + ctype.size] = pack_scalar(ctype, value)
+                except SpecError as error:
+                    raise SpecError(f"{what}: {error.message}") from None
+            else:
+                raise SpecError(f"{what} is {ctype.name}, so it takes a number, not {_spelled(value)}")
+
+    def _pointer(self, value: Any, pointee: CType, what: str) -> Region:
+        if not isinstance(value, Region):
+            raise SpecError(f"{what} is a pointer, so it takes a buffer or null, not {_spelled(value)}")
+        if not accepts(pointee, value.dtype):
+            wanted = pointee.name if pointee.dtype is None else pointee.dtype.name
+            raise SpecError(f"{what} needs {wanted}, but '{value.label}' is {value.dtype.name}")
+        require_addressable(value, max(pointee.alignment, 1), what)
+        self.uses.append(ops.Use(value, Access.READ if pointee.const else Access.BOTH))
+        return value
+
+    def _texture(self, region: Region, settings: Texture, ctype: CType, what: str) -> ops.Sampled:
+        if ctype.kind != "scalar" or ctype.size != 8 or ctype.dtype != "uint64":
+            raise SpecError(f"{what} is {ctype.name}, not cudaTextureObject_t")
+        require_addressable(region, 1, "a texture")
+        found = f"'{region.label}' is {describe(region.shape, region.dtype)}"
+        axes = len(region.shape) - (settings.channels > 1)
+        if region.dtype.name not in _TEXEL_DTYPES or not 1 <= axes <= 3 or not region.size:
+            raise SpecError(f"{found}, but a texture has 1 to 3 axes of {', '.join(_TEXEL_DTYPES)}")
+        if settings.channels > 1 and region.shape[-1] != settings.channels:
+            raise SpecError(f"{found}, but its last axis must hold the {settings.channels} channels")
+        whole = region.dtype.kind in "iu"
+        if settings.read == "normalized_float" and not (whole and region.dtype.itemsize <= 2):
+            raise SpecError(f"{found}, but 'read: normalized_float' is for 8-bit and 16-bit integers")
+        if settings.filter == "linear" and whole and settings.read == "element":
+            raise SpecError(f"{found}, but 'filter: linear' needs floats, or 'read: normalized_float'")
+        if settings.address in ("wrap", "mirror") and not settings.normalized:
+            raise SpecError(f"'address: {settings.address}' needs 'normalized: true'")
+        self.uses.append(ops.Use(region, Access.READ))
+        plain = axes == 1 and settings.filter == "point" and not settings.normalized
+        return ops.Sampled(region, settings, plain and bool(_FETCHES.search(self.module.ptx)))
+
+
+def _spelled(value: Any) -> str:
+    if isinstance(value, Region):
+        return f"the buffer '{value.label}'"
+    return "null" if value is None else "a list" if isinstance(value, list) else f"the number {value}"

@@ -1,0 +1,67 @@
+"""Follows writes from top to bottom: finds reads of nothing, and the state that outlives an item."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from gpuflow import ops
+from gpuflow.errors import Location, SpecError
+from gpuflow.overlap import RegionIndex
+from gpuflow.tensor import Access, Buffer, Region
+
+
+class Dataflow:
+    def __init__(self, program: Sequence[ops.Op]) -> None:
+        self._written: RegionIndex[None] = RegionIndex()
+        self._state: dict[Buffer, None] = {}
+        #: For each module variable, whether ``symbols`` fills it before anything else touches it.
+        self._filled_first: dict[Buffer, bool] = {}
+        self._follow(program)
+
+    @property
+    def written_state(self) -> tuple[Buffer, ...]:
+        return tuple(self._state)
+
+    def require_written(self, region: Region, reader: str, location: Location | None) -> None:
+        if region.buffer.role == "scratch" and region.size and not any(self._written.overlapping(region)):
+            raise SpecError(
+                f"{reader} '{region.label}', but nothing has written it; write it first, "
+                f"give '{region.buffer.name}' an 'init', or list it in 'inputs'",
+                location,
+            )
+
+    def _follow(self, program: Sequence[ops.Op]) -> None:
+        for position, op in enumerate(program):
+            if isinstance(op, ops.Repeat):
+                self._follow(op.body)
+                if op.until:
+                    self.require_written(op.until, "'until' reads", op.location)
+            elif op.node is not None:
+                self._visit(op, _own_uses(program, position))
+
+    def _visit(self, op: ops.Op, uses: Sequence[ops.Use]) -> None:
+        for pair in op.symbols if isinstance(op, ops.Launch) else ():
+            self._filled_first.setdefault(pair.destination.buffer, True)
+        for region, access in uses:
+            buffer = region.buffer
+            refilled = buffer.memory == "module" and self._filled_first.setdefault(buffer, False)
+            if access.writes and buffer.role == "scratch":
+                self._written.put(region, None)
+            elif access.writes and buffer.role == "state" and not refilled:
+                self._state[buffer] = None
+        for region, access in uses:
+            if access is Access.READ:
+                self.require_written(region, f"'{op.node}' reads", op.location)
+
+
+def _own_uses(program: Sequence[ops.Op], position: int) -> Sequence[ops.Use]:
+    """A node's uses, with those of the copies that stage a call's arguments on the host."""
+    op = program[position]
+    if not isinstance(op, ops.Call):
+        return op.uses
+    around = program[max(position - 1, 0) : position + 2]
+    return [use for other in around if other is op or _stages(other, op) for use in other.uses]
+
+
+def _stages(other: ops.Op, call: ops.Call) -> bool:
+    return other.node is None and isinstance(other, ops.Copy) and other.name.startswith(f"{call.name} (")

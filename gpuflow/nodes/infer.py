@@ -1,0 +1,162 @@
+"""``infer``: binds regions to a model's tensors, and creates the outputs that have no buffer yet."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from gpuflow import ops
+from gpuflow.engines import registry
+from gpuflow.engines.protocol import ModelInfo, Request, TensorInfo
+from gpuflow.errors import SpecError, suggest
+from gpuflow.nodes.scope import Common, Scope, require_addressable
+from gpuflow.spec.cursor import Cursor
+from gpuflow.spec.models import Infer
+from gpuflow.tensor import ALIGNMENT, Access, Buffer, Region, describe
+
+_ENGINES = ("auto", "tensorrt", "onnxruntime", "torch")
+Key = str | int
+
+
+def lower(node: Infer, where: Cursor, scope: Scope, common: Common) -> list[ops.Op]:
+    engine = scope.text(node.engine, where["engine"])
+    if engine not in _ENGINES:
+        raise SpecError(f"unknown engine '{engine}'{suggest(engine, _ENGINES)}", where["engine"].location)
+    with where["model"]:
+        path, info = _model(scope.text(node.model, where["model"]), engine, scope)
+    with where["options"]:
+        registry.check_options(path, engine, node.options)
+    if info is None:
+        scope.unchecked.append(
+            f"{where.location}: {path.name}'s tensor names, dtypes and shapes are unchecked until it runs"
+        )
+
+    inputs: dict[Key, Region] = {}
+    axes: dict[str, tuple[int, str]] = {}
+    for key, text, place, tensor in _bindings(
+        node.inputs, info.inputs if info else None, where["inputs"], "input"
+    ):
+        with place:
+            inputs[key] = _checked(scope.region(text, place), tensor, axes)
+    if missing := [tensor.name for tensor in (info.inputs if info else ()) if tensor.name not in inputs]:
+        message = (
+            f"the model's input '{missing[0]}' is not bound; it takes {_offer(info.inputs if info else ())}"
+        )
+        raise SpecError(message, where["inputs"].location)
+
+    with where["inputs"]:
+        given = {str(key): region.shape for key, region in inputs.items()}
+        shapes = registry.output_shapes(path, info, given) if info else {}
+    outputs: dict[Key, Region] = {}
+    counts: dict[Key, Region] = {}
+    for key, text, place, tensor in _bindings(
+        node.outputs, info.outputs if info else None, where["outputs"], "output"
+    ):
+        with place:
+            name = scope.text(text, place).strip()
+            tensor = tensor and TensorInfo(tensor.name, tensor.dtype, shapes.get(tensor.name))
+            if not scope.is_region(name) and "[" not in name:
+                _create(name, tensor, place, scope)
+            named = scope.buffers.get(name)
+            if named and named.count and _length_is_open(tensor):
+                counts[key] = scope.int32_scalar(named.count, named.where["count"])
+            region = _checked(scope.region(name, place), tensor, {})
+            if other := next((r for r in (*inputs.values(), *outputs.values()) if r.overlaps(region)), None):
+                raise SpecError(
+                    f"'{region.label}' overlaps '{other.label}'; a model's output needs its own memory"
+                )
+            outputs[key] = region
+    if not outputs:
+        raise SpecError("bind at least one of the model's outputs", where["outputs"].location)
+
+    request = Request(
+        path,
+        engine,
+        {key: (region.shape, region.dtype) for key, region in inputs.items()},
+        {key: (region.shape, region.dtype) for key, region in outputs.items()},
+        frozenset(counts),
+        node.options,
+        scope.folder,
+    )
+    uses = [ops.Use(region, Access.READ) for region in inputs.values()]
+    uses += (ops.Use(region, Access.WRITE) for region in (*outputs.values(), *counts.values()))
+    used = tuple(use for use in uses if use.region.size)
+    return [ops.Infer(**common, uses=used, request=request, inputs=inputs, outputs=outputs, counts=counts)]
+
+
+def _model(model: str, engine: str, scope: Scope) -> tuple[Path, ModelInfo | None]:
+    key = "model", model, engine
+    if key not in scope.memo:
+        path = registry.locate(model, scope.folder)
+        scope.memo[key] = path, registry.describe(path, engine)
+        scope.files.update(dict.fromkeys(registry.model_files(path)))
+    found: tuple[Path, ModelInfo | None] = scope.memo[key]
+    return found
+
+
+def _length_is_open(tensor: TensorInfo | None) -> bool:
+    return tensor is None or tensor.shape is None or tensor.shape[:1] == (None,)
+
+
+def _spelled(tensor: TensorInfo) -> str:
+    shape = ["..."] if tensor.shape is None else ["?" if axis is None else axis for axis in tensor.shape]
+    return describe(shape, tensor.dtype)
+
+
+def _offer(tensors: Sequence[TensorInfo]) -> str:
+    return ", ".join(f"{tensor.name}: {_spelled(tensor)}" for tensor in tensors)
+
+
+def _bindings(
+    given: list[str] | dict[str, str], tensors: Sequence[TensorInfo] | None, where: Cursor, side: str
+) -> list[tuple[Key, str, Cursor, TensorInfo | None]]:
+    pairs: list[tuple[Key, str]] = list(given.items() if isinstance(given, dict) else enumerate(given))
+    if tensors is None:
+        return [(key, text, where[key], None) for key, text in pairs]
+    known: dict[Key, TensorInfo] = {
+        key: t for position, t in enumerate(tensors) for key in (position, t.name)
+    }
+    for key, _ in pairs:
+        if key not in known:
+            hint = suggest(key, [tensor.name for tensor in tensors])
+            problem = (
+                f"the model has no {side} '{key}'" if isinstance(key, str) else f"too many {side}s are listed"
+            )
+            message = f"{problem}; it has {_offer(tensors)}{hint if 'mean' in hint else ''}"
+            raise SpecError(message, where[key].key_location)
+    return [(known[key].name, text, where[key], known[key]) for key, text in pairs]
+
+
+def _checked(region: Region, tensor: TensorInfo | None, axes: dict[str, tuple[int, str]]) -> Region:
+    """``axes`` gathers the size that each named dynamic axis has been given, and by what."""
+    require_addressable(region, ALIGNMENT, "a model")
+    if tensor is None:
+        return region
+    wanted = tensor.shape if tensor.shape is not None else (None,) * len(region.shape)
+    fits = len(wanted) == len(region.shape) and all(
+        axis == size for axis, size in zip(wanted, region.shape, strict=True) if isinstance(axis, int)
+    )
+    if region.dtype != tensor.dtype or not fits:
+        found = describe(region.shape, region.dtype)
+        raise SpecError(f"'{region.label}' is {found}, but the model's '{tensor.name}' is {_spelled(tensor)}")
+    for axis, size in zip(wanted, region.shape, strict=True):
+        if isinstance(axis, str) and axes.setdefault(axis, (size, region.label))[0] != size:
+            first, label = axes[axis]
+            raise SpecError(
+                f"the model's axis '{axis}' is {size} in '{region.label}' but {first} in '{label}'"
+            )
+    return region
+
+
+def _create(name: str, tensor: TensorInfo | None, where: Cursor, scope: Scope) -> None:
+    if tensor is None:
+        raise SpecError(f"allocate '{name}' first: a serialized engine's shapes cannot be read without a GPU")
+    shape = tuple(axis for axis in tensor.shape or () if isinstance(axis, int))
+    if shape != tensor.shape:
+        raise SpecError(
+            f"the model's '{tensor.name}' is {_spelled(tensor)}, which its inputs do not fix; allocate "
+            f"'{name}' first, with the largest size and a 'count' if its length depends on the data"
+        )
+    if name in scope.stands_for and name not in scope.left_out:
+        raise SpecError(f"the name '{name}' is taken; nodes, buffers and params share one namespace")
+    scope.define_buffer(Buffer(name, shape, tensor.dtype, shape, location=where.location), where)

@@ -1,0 +1,118 @@
+"""``init``: checked now, and made only when a pipeline runs."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from gpuflow.data.arrays import check_array, load_array
+from gpuflow.data.convert import exact_scalar
+from gpuflow.data.ports import Port
+from gpuflow.errors import InputError, SpecError
+from gpuflow.nodes.scope import Named, Scope
+from gpuflow.spec import expressions
+from gpuflow.spec.cursor import Cursor
+from gpuflow.spec.models import FileData, RandomData
+from gpuflow.tensor import Array, DType, Shape, is_float
+
+
+def initial_data(init: Any, named: Named, where: Cursor, scope: Scope) -> Callable[[], Array]:
+    """Makes an array of the buffer's plain shape. That of a counted input may be shorter."""
+    shape, dtype = named.region.shape, named.region.dtype
+    if isinstance(init, FileData):
+        return _from_file(init, named, where["file"], scope)
+    if isinstance(init, RandomData):
+        return _random(init, shape, dtype, where, scope)
+    if not isinstance(init, list):
+        value = element(init, dtype, where, scope)
+        return lambda: np.broadcast_to(value, shape)
+    if named.count and named.region.buffer.role == "input" and shape and len(init) < shape[0]:
+        shape = (len(init), *shape[1:])
+    array = np.array(_listed(init, shape, dtype, where, scope), dtype).reshape(shape)
+    return array.copy
+
+
+def element(expression: Any, dtype: DType, where: Cursor, scope: Scope) -> Array:
+    with where:
+        return exact_scalar(expressions.number(expression, scope.names), dtype, "the value")
+
+
+def _listed(value: Any, shape: Shape, dtype: DType, where: Cursor, scope: Scope) -> Any:
+    if not shape and not isinstance(value, list):
+        return element(value, dtype, where, scope)
+    if not shape or not isinstance(value, list) or len(value) != shape[0]:
+        found = f"a list of {len(value)}" if isinstance(value, list) else "a single value"
+        wanted = f"a list of {shape[0]}" if shape else "a single value"
+        raise SpecError(f"init has {found} here, but the buffer's shape needs {wanted}", where.location)
+    return [_listed(item, shape[1:], dtype, where[position], scope) for position, item in enumerate(value)]
+
+
+def file_with_key(template: str, where: Cursor, scope: Scope) -> str:
+    """An absolute ``PATH`` or ``PATH:KEY``."""
+    text = scope.text(template, where)
+    path, colon, key = text.partition(":")
+    if not colon or os.path.isfile(scope.folder / text):
+        return str(scope.path(template, where))
+    return f"{scope.path(path, where)}:{key}"
+
+
+def _from_file(init: FileData, named: Named, where: Cursor, scope: Scope) -> Callable[[], Array]:
+    region, file = named.region, file_with_key(init.file, where, scope)
+    is_input = region.buffer.role == "input"
+    port = Port(region.label, region.shape, region.dtype, is_input and bool(named.count), named.fit)
+    try:
+        check_array(file, port)
+    except InputError as error:
+        if not (is_input and scope.batched):
+            raise SpecError(str(error), where.location) from None
+        sample = Port(region.label, region.shape[1:], region.dtype, fit=named.fit)
+        try:
+            check_array(file, sample)
+        except InputError as error:
+            raise SpecError(str(error), where.location) from None
+        return lambda: np.broadcast_to(load_array(file, sample), region.shape)
+    return lambda: load_array(file, port)
+
+
+def _random(init: RandomData, shape: Shape, dtype: DType, where: Cursor, scope: Scope) -> Callable[[], Array]:
+    seed = scope.integer(init.seed, where["seed"])
+    whole = dtype.kind in "iub"
+    if init.random == "normal" and (whole or init.low is not None or init.high is not None):
+        raise SpecError("'random: normal' is for floats, and takes no low or high; use 'random: uniform'")
+    least, beyond = _range_of(dtype)
+    convert = expressions.integer if whole else expressions.number
+    with where["low"]:
+        low = 0 if init.low is None else convert(init.low, scope.names)
+    with where["high"]:
+        high = (beyond if whole else 1) if init.high is None else convert(init.high, scope.names)
+    if not (least <= low < high <= beyond and high - low < float("inf")):
+        raise SpecError(
+            f"low {low} and high {high} must rise, and lie within {least} and {beyond} for {dtype.name}"
+        )
+
+    def make() -> Array:
+        generator = np.random.default_rng(seed)
+        if whole:
+            return np.asarray(generator.integers(int(low), int(high), shape, dtype))
+        parts = shape if is_float(dtype) else (*shape, 2)
+        values = (
+            generator.standard_normal(parts)
+            if init.random == "normal"
+            else generator.uniform(low, high, parts)
+        )
+        return np.asarray(values if is_float(dtype) else values[..., 0] + 1j * values[..., 1]).astype(dtype)
+
+    return make
+
+
+def _range_of(dtype: DType) -> tuple[float, float]:
+    if dtype.kind == "b":
+        return 0, 2
+    if dtype.kind in "iu":
+        return np.iinfo(dtype).min, np.iinfo(dtype).max + 1
+    largest = float(ml_dtypes.finfo(dtype).max)
+    return -largest, largest

@@ -1,0 +1,181 @@
+"""The top level of a pipeline: params, inputs, outputs, batching and expectations."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import ml_dtypes
+
+from gpuflow import ops
+from gpuflow.data.ports import Port
+from gpuflow.errors import SpecError, UsageError, suggest
+from gpuflow.nodes.call import function_named
+from gpuflow.nodes.initial import file_with_key
+from gpuflow.nodes.scope import Scope
+from gpuflow.spec import expressions
+from gpuflow.spec.cursor import Cursor
+from gpuflow.spec.models import Batch, Derived, Expectation, FileData, Spec
+from gpuflow.tensor import DTYPES, DType, describe
+
+
+def set_params(spec: Spec, where: Cursor, given: Mapping[str, Any], scope: Scope) -> dict[str, Any]:
+    for name, value in given.items():
+        if name not in spec.params:
+            raise UsageError(f"the pipeline has no param '{name}'{suggest(name, spec.params)}")
+        if not isinstance(value, int | float | str):
+            raise UsageError(f"the param '{name}' takes a number, a boolean or text, not {value!r}")
+    for name, default in spec.params.items():
+        with where["params"][name] as place:
+            if not name.isidentifier() or name in ("sm_count", "true", "false"):
+                message = f"'{name}' cannot name a param; use letters, digits and _, and no built-in name"
+                raise SpecError(message, place.key_location)
+            if name in given:
+                scope.names[name] = _like(default, given[name], name)
+            elif isinstance(default, Derived):
+                with place["expr"]:
+                    scope.names[name] = expressions.evaluate(default.expr, scope.names)
+            else:
+                scope.names[name] = default
+    return {name: scope.names[name] for name in spec.params}
+
+
+def _like(default: Any, value: Any, name: str) -> Any:
+    if isinstance(default, int | float) and isinstance(value, str):
+        try:
+            return expressions.as_number(value)
+        except SpecError:
+            wanted = "true or false" if isinstance(default, bool) else "a number"
+            raise UsageError(f"the param '{name}' takes {wanted}, not '{value}'") from None
+    return value
+
+
+def check_requirements(spec: Spec, where: Cursor, scope: Scope, early: bool) -> None:
+    """The ``early`` pass skips those that need buffers, so that the rest are met before any node fails."""
+    for position, requirement in enumerate(spec.require):
+        place = where["require"][position]
+        try:
+            met = scope.truth(requirement, place)
+        except SpecError:
+            if early:
+                continue
+            raise
+        if not met:
+            used = [name for name in spec.params if name in expressions.words(str(requirement))]
+            values = ", ".join(f"{name} = {scope.names[name]}" for name in used)
+            raise SpecError(
+                f"the pipeline requires {requirement}{values and f', but {values}'}", place.location
+            )
+
+
+def listed(names: Sequence[str], where: Cursor, scope: Scope) -> tuple[str, ...]:
+    found: dict[str, None] = {}
+    for position, template in enumerate(names):
+        with where[position] as place:
+            name = scope.text(template, place)
+            if "[" in name:
+                raise SpecError(
+                    f'only names can be listed; name the region: {{allocate: NAME, view: "{name}"}}'
+                )
+            named = scope.named(name)
+            if name in found:
+                raise SpecError(f"'{name}' is listed twice")
+            if where.key == "final" and named.region.buffer.role != "state":
+                raise SpecError(
+                    f"'final' lists state, but '{name}' is not; give it an 'init', or list it in 'outputs'"
+                )
+            if where.key == "inputs" and named.region.buffer.role != "input":
+                raise SpecError(f"'{name}' is written by a model, so it cannot be an input")
+            found[name] = None
+    return tuple(found)
+
+
+def batch_size(names: Sequence[str], where: Cursor, scope: Scope) -> int:
+    shapes = {name: scope.buffers[name].region.shape for name in names}
+    if not shapes:
+        raise SpecError("'batch' needs inputs or outputs", where.location)
+    for name, shape in shapes.items():
+        named = scope.buffers[name]
+        if not shape or not shape[0] or shape[0] != shapes[names[0]][0]:
+            other = f", and '{names[0]}' has {list(shapes[names[0]])}" if name != names[0] else ""
+            message = (
+                f"with 'batch', inputs and outputs share their leading axis, but '{name}' has {list(shape)}"
+            )
+            raise SpecError(message + other, named.where["shape"].location)
+        if named.count:
+            message = (
+                "with 'batch', the leading axis is the batch, so it has no 'count'; use 'batch: {count: BUF}'"
+            )
+            raise SpecError(message, named.where["count"].key_location)
+    return shapes[names[0]][0]
+
+
+def endpoints(spec: Spec, where: Cursor, scope: Scope, batched: Sequence[str]) -> dict[str, ops.Endpoint]:
+    """Also makes inputs of the buffers that gpuflow sets for each item."""
+    found = {}
+    for name, named in scope.buffers.items():
+        region = named.region
+        if named.count:
+            with named.where["count"] as place:
+                if not region.shape:
+                    raise SpecError(f"'{name}' is a scalar, so it has no leading axis to count")
+                scope.named(named.count)
+                scope.int32_scalar(named.count, place)
+                if name in scope.inputs:
+                    _set_by_gpuflow(named.count, scope)
+        if named.size:
+            with named.where["fit"]["size"]:
+                size, shape = scope.named(named.size).region, (*region.shape[: scope.batched], 2)
+                if (size.shape, size.dtype) != (shape, DTYPES["int32"]):
+                    wanted = describe(shape, DTYPES["int32"])
+                    raise SpecError(
+                        f"'{named.size}' is {describe(size.shape, size.dtype)}, but {wanted} is needed"
+                    )
+                _set_by_gpuflow(named.size, scope)
+        shape = region.shape[1:] if name in batched else region.shape
+        port = Port(name, shape, region.dtype, bool(named.count), named.fit)
+        found[name] = ops.Endpoint(port, region, named.storage, named.count, named.size)
+    if isinstance(spec.batch, Batch):
+        with where["batch"]["count"] as place:
+            scope.int32_scalar(spec.batch.count, place)
+            _set_by_gpuflow(scope.text(spec.batch.count, place), scope)
+    return found
+
+
+def _set_by_gpuflow(name: str, scope: Scope) -> None:
+    named = scope.named(name)
+    if named.view or name in scope.inputs:
+        raise SpecError(
+            f"gpuflow sets '{name}' for each item, so it cannot be a view or be listed in 'inputs'"
+        )
+    named.region.buffer.role = "input"
+
+
+def default_tolerance(dtype: DType) -> float:
+    """Exact for integers; for floats, about two thirds of their digits."""
+    return 0.0 if dtype.kind in "iub" else float(f"{float(ml_dtypes.finfo(dtype).eps) ** (2 / 3):.0e}")
+
+
+def expectation(name: str, given: Expectation, where: Cursor, scope: Scope) -> ops.Expectation:
+    if (given.reference is None) == (given.file is None):
+        raise SpecError("an expectation has 'reference: \"file.py:function\"' or 'file: PATH'")
+    if given.compare and (given.rtol is not None or given.atol is not None):
+        raise SpecError("'compare' replaces 'rtol' and 'atol'; give one or the other")
+    file = given.reference.file if isinstance(given.reference, FileData) else given.file
+    reference = given.reference if isinstance(given.reference, str) else None
+    unset = given.rtol is None and given.atol is None
+    tolerances = []
+    for key in ("rtol", "atol"):
+        with where[key]:
+            default = default_tolerance(scope.buffers[name].region.dtype) if unset else 0.0
+            value = getattr(given, key)
+            tolerances.append(default if value is None else float(expressions.number(value, scope.names)))
+            if not tolerances[-1] >= 0:
+                raise SpecError(f"'{key}' cannot be negative")
+    return ops.Expectation(
+        where.location,
+        reference and function_named(reference, where["reference"], scope),
+        file and file_with_key(file, where["file" if given.file else "reference"], scope),
+        given.compare and function_named(given.compare, where["compare"], scope),
+        *tolerances,
+    )

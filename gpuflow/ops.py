@@ -1,0 +1,240 @@
+"""Ops and the program that holds them: all that a planner or a back end sees of a pipeline."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any, ClassVar, Literal, NamedTuple, TypeAlias
+
+from gpuflow.data.ports import Port
+from gpuflow.engines.protocol import Request
+from gpuflow.errors import Location
+from gpuflow.kernels.model import Kernel, Module, Variable
+from gpuflow.spec.models import CopyOptions, Texture
+from gpuflow.tensor import Access, Buffer, Region
+
+Triple: TypeAlias = tuple[int, int, int]
+
+
+@dataclass(frozen=True)
+class Target:
+    """The GPU that a pipeline is compiled for. The default stands in where there is none."""
+
+    arch: str = "sm_90"
+    sm_count: int = 132
+
+
+class Use(NamedTuple):
+    region: Region
+    access: Access
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Op:
+    kind: ClassVar[str]
+    #: Unique in its program.
+    name: str
+    #: The node that it comes from; None for what gpuflow adds.
+    node: str | None = None
+    location: Location | None = None
+    uses: tuple[Use, ...] = ()
+    #: Names of earlier ops.
+    after: tuple[str, ...] = ()
+    stream: str | None = None
+
+
+class Pair(NamedTuple):
+    source: Region
+    destination: Region
+    options: CopyOptions = CopyOptions()
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Copy(Op):
+    """Copies that do not depend on each other."""
+
+    kind = "copy"
+    pairs: tuple[Pair, ...]
+    #: The copies that were merged into this one.
+    parts: tuple[Copy, ...] = ()
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Fill(Op):
+    kind = "fill"
+    destination: Region
+    #: One element.
+    value: bytes
+
+
+class Packed(NamedTuple):
+    """A kernel argument, but for the addresses that belong at some of its byte offsets."""
+
+    data: bytes
+    pointers: tuple[tuple[int, Region], ...] = ()
+
+
+class Sampled(NamedTuple):
+    """A texture object over a region. ``fetched`` ones are read by integer index, with ``tex1Dfetch``."""
+
+    region: Region
+    settings: Texture
+    fetched: bool
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Launch(Op):
+    kind = "kernel"
+    module: Module
+    kernel: Kernel
+    grid: Triple
+    block: Triple
+    shared: int = 0
+    arguments: tuple[Packed | Sampled, ...] = ()
+    #: Copies into the module's variables, made just before the launch.
+    symbols: tuple[Pair, ...] = ()
+    cooperative: bool = False
+    cluster: Triple | None = None
+    #: Regions that count as written only because their pointer is not ``const``.
+    assumed_written: tuple[Region, ...] = ()
+    #: What ``gpuflow tune`` may try: blocks, and values for each macro.
+    block_candidates: tuple[tuple[int, ...], ...] = ()
+    define_candidates: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Infer(Op):
+    kind = "infer"
+    request: Request
+    inputs: Mapping[str | int, Region]
+    outputs: Mapping[str | int, Region]
+    counts: Mapping[str | int, Region]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Call(Op):
+    kind = "call"
+    function: str
+    folder: Path
+    arrays: Literal["numpy", "cupy", "torch"]
+    #: A ``Use`` for each array; anything else is passed as it is.
+    arguments: tuple[Any, ...]
+    capture: bool = False
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Repeat(Op):
+    """A loop. Its ``uses`` are those of its whole body, so to other ops it is one op."""
+
+    kind = "repeat"
+    times: int
+    until: Region | None
+    body: tuple[Op, ...]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Transfer(Op):
+    """Moves an item's data between the caller's side and a contiguous region."""
+
+    port: str
+    region: Region
+    #: Whether the caller's side is on the GPU too.
+    on_device: bool = False
+
+
+class Upload(Transfer):
+    kind = "upload"
+
+
+class Download(Transfer):
+    kind = "download"
+
+
+def flatten(ops: Iterable[Op]) -> Iterator[Op]:
+    """Every op that does work itself, inside loops too, in the order written."""
+    for op in ops:
+        if isinstance(op, Repeat):
+            yield from flatten(op.body)
+        else:
+            yield op
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    """A buffer or view that data enters or leaves by."""
+
+    #: As callers see it: under ``batch``, one sample.
+    port: Port
+    #: With the batch axis, without padding.
+    region: Region
+    #: With padding: always contiguous.
+    storage: Region
+    #: The names of the endpoints that hold its used length, and an image's original size.
+    count: str | None = None
+    size: str | None = None
+
+
+@dataclass(frozen=True)
+class Expectation:
+    location: Location
+    reference: str | None
+    file: str | None
+    compare: str | None
+    rtol: float
+    atol: float
+
+
+@dataclass(frozen=True)
+class NodeInfo:
+    kind: str
+    location: Location
+    after: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    """A pipeline with its params applied, for one target."""
+
+    name: str
+    folder: Path
+    target: Target
+    params: Mapping[str, Any]
+    nodes: Mapping[str, NodeInfo]
+    ops: tuple[Op, ...]
+    #: Every buffer and view that the pipeline names.
+    endpoints: Mapping[str, Endpoint]
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    final: tuple[str, ...]
+    batch: int | None
+    batch_count: str | None
+    variables: Mapping[Buffer, tuple[Module, Variable]]
+    #: The state that an item changes and the next one may see.
+    written_state: tuple[Buffer, ...]
+    expect: Mapping[str, Expectation]
+    #: Sources, headers, models and data that the pipeline is made of.
+    files: tuple[Path, ...]
+    #: What could not be checked without running.
+    unchecked: tuple[str, ...]
+
+    @cached_property
+    def fed(self) -> tuple[str, ...]:
+        """The inputs, and the counts and sizes that gpuflow sets beside them."""
+        beside = [name for input in self.inputs for name in self._companions(input)]
+        return tuple(dict.fromkeys([*self.inputs, *beside, *filter(None, [self.batch_count])]))
+
+    @cached_property
+    def fetched(self) -> tuple[str, ...]:
+        """The outputs, and the counts that trim them."""
+        return tuple(dict.fromkeys([*self.outputs, *self.output_counts]))
+
+    @cached_property
+    def output_counts(self) -> tuple[str, ...]:
+        """These come to the host even when the outputs stay on the GPU."""
+        return tuple(count for name in self.outputs if (count := self.endpoints[name].count))
+
+    def _companions(self, name: str) -> list[str]:
+        endpoint = self.endpoints[name]
+        return [other for other in (endpoint.count, endpoint.size) if other]
