@@ -1,0 +1,42 @@
+"""The pipeline's nodes as a networkx graph."""
+
+from __future__ import annotations
+
+import networkx as nx
+
+from gpuflow import ops
+from gpuflow.plan import hazards
+
+
+def graph_of(program: ops.Program) -> nx.DiGraph[str]:
+    """Nodes have ``kind`` and ``location``; edges have ``reasons``. A loop's nodes appear as one pass."""
+    graph: nx.DiGraph[str] = nx.DiGraph(name=program.name)
+    for name, node in program.nodes.items():
+        graph.add_node(name, kind=node.kind, location=str(node.location))
+
+    def join(earlier: str, later: str, reason: str) -> None:
+        if earlier == later or earlier not in graph:
+            return
+        if not graph.has_edge(earlier, later):
+            graph.add_edge(earlier, later, reasons=[])
+        if reason not in (reasons := graph.edges[earlier, later]["reasons"]):
+            reasons.append(reason)
+
+    flat = list(ops.flatten(program.ops))
+    # The copies that stage a call's arguments count as the call.
+    owners = [op.node or op.name.rpartition(" (")[0] for op in flat]
+    for op, owner, needs in zip(flat, owners, hazards.within_item(flat), strict=True):
+        for use in op.uses:
+            buffer = use.region.buffer
+            if buffer.name in program.endpoints and buffer.memory != "module":
+                for name in (buffer.name, use.region.label.partition("[")[0]):
+                    join(name, owner, "allocates")
+        for earlier, reasons in needs.items():
+            for reason in reasons:
+                join(owners[earlier], owner, str(reason))
+    for name, node in program.nodes.items():
+        for earlier_name in node.after:
+            join(earlier_name, name, "'after'")
+        if node.kind == "allocate":
+            join(program.endpoints[name].region.buffer.name, name, "view")
+    return graph

@@ -1,0 +1,112 @@
+"""Chooses how each op is carried out on a GPU, and guesses how long it takes."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from gpuflow import ops
+from gpuflow.plan.model import Method, Schedule
+from gpuflow.plan.options import Options
+from gpuflow.plan.strides import MIN_ROW_BYTES, collapse
+
+#: Up to here, a kernel moves the bytes sooner than the copy engine starts.
+SMALL_COPY_BYTES = 64 * 1024
+#: Up to this mean size, one kernel beats a batch of separate copies.
+GATHER_BYTES = 256 * 1024
+
+Route = Literal["linear", "rectangle", "kernel", "host", "bounce"]
+
+
+def is_pageable(pair: ops.Pair) -> bool:
+    return "host" in (pair.source.buffer.memory, pair.destination.buffer.memory)
+
+
+def is_blocking(pair: ops.Pair) -> bool:
+    return is_pageable(pair) or pair.options.src_access_order == "during_api_call"
+
+
+def route(pair: ops.Pair) -> Route:
+    """The way for one copy. ``host`` is by NumPy; ``bounce`` packs pageable data through pinned memory."""
+    sides_on_host = pair.source.buffer.on_host + pair.destination.buffer.on_host
+    if sides_on_host == 2:
+        # The driver would make this copy on the calling thread.
+        return "host" if is_pageable(pair) else "kernel"
+    walk = collapse(pair.source, pair.destination)
+    if not walk.axes:
+        return "linear"
+    # Within a device, the driver may refuse pitches that it did not choose.
+    if sides_on_host and walk.rectangular and walk.width >= MIN_ROW_BYTES:
+        return "rectangle"
+    return "bounce" if is_pageable(pair) else "kernel"
+
+
+def choose(op: ops.Op, options: Options, body: Schedule | None, in_loop: bool) -> Method:
+    match op:
+        case ops.Copy():
+            return _copy(op, options, in_loop)
+        case ops.Transfer():
+            return _transfer(op, options)
+        case ops.Fill() if op.destination.buffer.memory == "host":
+            return Method("host", capturable=False, blocking=True)
+        case ops.Launch() if any(map(is_pageable, op.symbols)):
+            return Method("kernel", capturable=False, blocking=True)
+        case ops.Infer():
+            return Method("engine", capturable=not op.counts and op.name not in options.direct)
+        case ops.Call():
+            return Method(op.arrays, op.capture and op.name not in options.direct, op.arrays == "numpy")
+        case ops.Repeat():
+            if body and options.graph and options.allows("graph-loop") and _fits_conditional_node(body):
+                return Method("graph loop", rewrite="graph-loop")
+            return Method("host loop", capturable=False)
+    return Method("kernel")
+
+
+def _copy(op: ops.Copy, options: Options, in_loop: bool) -> Method:
+    if any(map(is_blocking, op.pairs)):
+        return Method("batch" if len(op.pairs) > 1 else route(op.pairs[0]), capturable=False, blocking=True)
+    total = sum(pair.source.nbytes for pair in op.pairs)
+    if len(op.pairs) > 1:
+        dense = all(pair.source.contiguous and pair.destination.contiguous for pair in op.pairs)
+        if dense and options.allows("gather-kernel") and total <= GATHER_BYTES * len(op.pairs):
+            return Method("gather", rewrite="gather-kernel")
+    if in_loop and options.graph and options.allows("graph-loop"):
+        return Method("kernel")  # a conditional node restricts the copies in its body
+    if len(op.pairs) > 1:
+        return Method("batch")
+    way = route(op.pairs[0])
+    if way != "kernel" and options.allows("small-copies") and total <= SMALL_COPY_BYTES:
+        return Method("kernel", rewrite="small-copies")
+    return Method(way)
+
+
+def _transfer(op: ops.Transfer, options: Options) -> Method:
+    buffer = op.region.buffer
+    if buffer.memory == "host":
+        return Method("linear" if op.on_device else "host", capturable=False, blocking=True)
+    if op.on_device:
+        return Method("linear", capturable=False)
+    if buffer.on_host:
+        return Method("kernel")
+    if options.graph and options.allows("small-copies") and op.region.nbytes <= SMALL_COPY_BYTES:
+        return Method("kernel", rewrite="small-copies")
+    # The caller's address changes from item to item, so it stays outside the graph.
+    return Method("linear", capturable=False)
+
+
+def _fits_conditional_node(body: Schedule) -> bool:
+    def fits(op: ops.Op) -> bool:
+        if not isinstance(op, ops.Launch):
+            return True
+        managed = any(pair.source.buffer.memory == "managed" for pair in op.symbols)
+        return not (managed or any(isinstance(argument, ops.Sampled) for argument in op.arguments))
+
+    return all(step.method.capturable and fits(step.op) for step in body.steps)
+
+
+def microseconds(op: ops.Op) -> float:
+    """A rough guess, good only for telling which path is the longest."""
+    if isinstance(op, ops.Repeat):
+        return op.times * sum(map(microseconds, op.body))
+    start = {"infer": 300.0, "call": 20.0}.get(op.kind, 2.0)
+    crosses_link = isinstance(op, ops.Transfer) or any(use.region.buffer.on_host for use in op.uses)
+    return start + sum(use.region.nbytes for use in op.uses) / (50e3 if crosses_link else 2e6)

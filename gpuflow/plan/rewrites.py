@@ -1,0 +1,86 @@
+"""Passes that make a plan faster and leave its results as they are. ``Options.disable`` switches each off."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from gpuflow import ops
+from gpuflow.kernels.programmatic import supports_programmatic
+from gpuflow.plan import hazards, methods
+from gpuflow.plan.model import Schedule, Step
+
+#: Fewer copies than this gain too little to give up their separate edges.
+MERGED_COPIES = 8
+
+
+def _mergeable(op: ops.Op) -> bool:
+    return isinstance(op, ops.Copy) and all(
+        pair.source.nbytes <= methods.SMALL_COPY_BYTES
+        and pair.source.contiguous
+        and pair.destination.contiguous
+        and not methods.is_blocking(pair)
+        for pair in op.pairs
+    )
+
+
+def merge_copies(program: Sequence[ops.Op]) -> Sequence[ops.Op]:
+    """Joins neighbouring small copies that follow the same ops, and so cannot depend on each other."""
+    mergeable = [op.stream is None and _mergeable(op) for op in program]
+    if sum(mergeable) < MERGED_COPIES:
+        return program
+    needs = hazards.within_item(program)
+    merged: list[ops.Op] = []
+    for key, indexes in itertools.groupby(
+        range(len(program)), lambda i: needs[i].keys() if mergeable[i] else None
+    ):
+        run = [program[index] for index in indexes]
+        parts = tuple(op for op in run if isinstance(op, ops.Copy))
+        if key is None or len(run) < MERGED_COPIES:
+            merged += run
+            continue
+        merged.append(
+            replace(
+                parts[0],
+                name=f"{parts[0].name} .. {parts[-1].name}",
+                uses=tuple(use for part in parts for use in part.uses),
+                after=tuple(dict.fromkeys(name for part in parts for name in part.after)),
+                pairs=tuple(pair for part in parts for pair in part.pairs),
+                parts=parts,
+            )
+        )
+    return merged
+
+
+def _waits_on_entry(step: Step, target: ops.Target) -> bool:
+    """Whether the step is one small kernel that can be made to wait before it touches memory."""
+    op = step.op
+    if not isinstance(op, ops.Launch):
+        return step.body is None and step.method.rewrite == "small-copies"
+    # Waiting blocks hold their SMs. Module variables and textures have caches that the wait does not refresh.
+    return (
+        math.prod(op.grid) <= target.sm_count
+        and not (op.kernel.uses or op.symbols or op.cooperative or op.cluster or op.kernel.cluster)
+        and all(isinstance(argument, ops.Packed) for argument in op.arguments)
+        and supports_programmatic(op.module)
+    )
+
+
+def launch_programmatically(schedule: Schedule, target: ops.Target) -> Schedule:
+    """Marks each kernel in a graph whose only edge comes from the small kernel before it on its stream."""
+    if int("".join(filter(str.isdigit, target.arch))) < 90:
+        return schedule
+    steps = list(schedule.steps)
+    recorded = {earlier for step in steps for earlier in step.carried}
+    for segment in schedule.segments:
+        ready: dict[int, bool] = {}
+        for index in segment.steps if segment.graph else ():
+            step = steps[index]
+            small = _waits_on_entry(step, target)
+            joined = step.carried or any(earlier in segment.steps for earlier in step.waits)
+            if small and ready.get(step.stream) and not joined:
+                steps[index] = replace(step, programmatic=True)
+            ready[step.stream] = small and index not in recorded
+    return replace(schedule, steps=tuple(steps))
