@@ -1,0 +1,104 @@
+"""What both back ends do once memory exists: turn regions into addresses, and ops into arguments."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from gpuflow import ops
+from gpuflow.engines import calls, registry
+from gpuflow.engines.protocol import Model, Runner
+from gpuflow.errors import GpuflowError, located
+from gpuflow.plan.model import Arena, Layout, Plan
+from gpuflow.tensor import Array, Buffer, Region, Tensor
+
+
+@dataclass(frozen=True)
+class Addresses:
+    """Where every buffer is, for one item in flight."""
+
+    layout: Layout
+    arenas: Mapping[Arena, int]
+    variables: Mapping[Buffer, int]
+
+    def of(self, region: Region) -> Tensor:
+        buffer = region.buffer
+        if buffer.memory == "module":
+            return region.at(self.variables[buffer])
+        if not region.size and buffer not in self.layout.places:
+            return region.at(0)
+        arena, offset = self.layout.places[buffer]
+        return region.at(self.arenas[arena] + offset)
+
+    def fill_in(self, argument: ops.Packed) -> bytes:
+        data = bytearray(argument.data)
+        for offset, region in argument.pointers:
+            data[offset : offset + 8] = self.of(region).address.to_bytes(8, "little")
+        return bytes(data)
+
+
+@contextlib.contextmanager
+def blaming(op: ops.Op) -> Iterator[None]:
+    try:
+        yield
+    except GpuflowError as error:
+        blame(error, op)
+        raise
+
+
+def blame(error: GpuflowError, op: ops.Op) -> None:
+    """Makes an error name the op that it came from, unless it names a place already."""
+    if error.location is None:
+        error.location = op.location
+        if f"'{op.name}'" not in error.message:
+            error.message = f"{op.kind} '{op.name}': {error.message}"
+
+
+def load_models(plan: Plan, device: int | None, cleanup: contextlib.ExitStack) -> dict[str, Model]:
+    """Nodes that ask for the same model with the same shapes share its weights."""
+    loaded: dict[str, Model] = {}
+    models = {}
+    for op in ops.flatten(plan.program.ops):
+        if isinstance(op, ops.Infer):
+            if (key := repr(op.request)) not in loaded:
+                with blaming(op):
+                    loaded[key] = registry.load_model(op.request, device)
+                cleanup.callback(loaded[key].close)
+            models[op.name] = loaded[key]
+    return models
+
+
+def bind_runner(
+    op: ops.Infer | ops.Call,
+    addresses: Addresses,
+    models: Mapping[str, Model],
+    device: int | None,
+    stream: int,
+) -> Runner:
+    if isinstance(op, ops.Infer):
+        inputs, outputs, counts = (
+            {key: addresses.of(region) for key, region in regions.items()}
+            for regions in (op.inputs, op.outputs, op.counts)
+        )
+        return models[op.name].bind(inputs, outputs, counts, stream)
+    arguments: list[Any] = [addresses.of(it.region) if isinstance(it, ops.Use) else it for it in op.arguments]
+    writable = [isinstance(it, ops.Use) and it.access.writes for it in op.arguments]
+    function = calls.load_function(op.function, op.folder)
+    return calls.bind_call(function, op.arrays, arguments, writable, device, stream, op.capture, op.name)
+
+
+def initial_state(layout: Layout) -> Iterator[tuple[Buffer, Array]]:
+    """Each state buffer, with its initial value in its padded shape."""
+    for buffer in layout.places:
+        if buffer.role == "state" and buffer.init and buffer.nbytes:
+            with located(buffer.location):
+                data = buffer.init()
+            if buffer.shape != buffer.storage_shape:
+                padded = np.zeros(buffer.storage_shape, buffer.dtype)
+                padded[tuple(map(slice, buffer.shape))] = data
+                data = padded
+            yield buffer, data

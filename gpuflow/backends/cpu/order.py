@@ -1,0 +1,62 @@
+"""Runs steps in a seeded, hostile order that the plan's streams and events allow."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from gpuflow import ops
+from gpuflow.plan.model import Schedule
+
+
+@dataclass(eq=False)
+class Task:
+    action: Callable[[], None]
+    after: list[Task] = field(default_factory=list)
+    done: bool = False
+
+
+class Shuffler:
+    """Holds work back until someone waits for it, so that items in flight interleave."""
+
+    def __init__(self, seed: int) -> None:
+        self._random = random.Random(seed)
+        self._pending: list[Task] = []
+        self._last_call: list[Task] = []
+
+    def nested(self) -> Shuffler:
+        return Shuffler(self._random.getrandbits(32))
+
+    def queue(
+        self, schedule: Schedule, actions: Sequence[Callable[[], None]], previous: Sequence[Task]
+    ) -> list[Task]:
+        """``previous`` are the tasks of the item before."""
+        tasks = [Task(action) for action in actions]
+        on_stream: dict[int, int] = {}
+        for number, segment in enumerate(schedule.segments):
+            earlier = [*segment.waits, *([on_stream[segment.stream]] if segment.stream in on_stream else [])]
+            entry = [tasks[index] for other in earlier for index in schedule.segments[other].steps]
+            on_stream[segment.stream] = number
+            tails: dict[int, list[Task]] = {}
+            for index in segment.steps:
+                step, task = schedule.steps[index], tasks[index]
+                task.after += tails.get(step.stream, entry)
+                task.after += (tasks[wait] for wait in step.waits if wait in segment.steps)
+                task.after += (previous[wait] for wait in step.carried if previous)
+                tails[step.stream] = [task]
+                if any(isinstance(op, ops.Call) for op in ops.flatten([step.op])):
+                    task.after += self._last_call  # one thread calls the functions, in the order queued
+                    self._last_call = [task]
+        self._pending += tasks
+        return tasks
+
+    def finish(self, tasks: Sequence[Task]) -> None:
+        while not all(task.done for task in tasks):
+            ready = [task for task in self._pending if all(other.done for other in task.after)]
+            # What was queued last is the likeliest to overtake something that it should wait for.
+            task = ready[-1] if self._random.random() < 0.5 else self._random.choice(ready)
+            self._pending.remove(task)
+            task.done = True
+            task.after.clear()
+            task.action()

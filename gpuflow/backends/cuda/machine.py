@@ -1,0 +1,176 @@
+"""Carries a plan out on one GPU."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from gpuflow import ops, tracing
+from gpuflow.backends import binding
+from gpuflow.backends.copier import Copier
+from gpuflow.backends.cuda.copies import Copies
+from gpuflow.backends.cuda.queue import Carried
+from gpuflow.backends.cuda.resources import Resources
+from gpuflow.backends.cuda.slot import CudaSlot, Shared
+from gpuflow.backends.protocol import Instrument, NotCapturable, Slot
+from gpuflow.driver import compat, device
+from gpuflow.driver.api import CudaError, call, cu, failure
+from gpuflow.errors import GpuflowError, RunError
+from gpuflow.plan.model import Arena, Plan
+from gpuflow.tensor import ALIGNMENT, Array, Region, align
+
+
+class CudaMachine:
+    backend = "cuda"
+
+    def __init__(self, plan: Plan, ordinal: int, instrument: Instrument | None = None) -> None:
+        self.plan = plan
+        context = device.context(ordinal)
+        self.context: contextlib.AbstractContextManager[Any] = context
+        self.description = f"cuda ({context.device.name})"
+        steps = [step for step in plan.schedule.walk() if step.programmatic]
+        modules = {step.op.module if isinstance(step.op, ops.Launch) else None for step in steps}
+        self._resources = Resources(context, modules)
+        try:
+            with context:
+                self._build(instrument)
+        except BaseException:
+            self.close()
+            raise
+
+    def _build(self, instrument: Instrument | None) -> None:
+        plan, resources = self.plan, self._resources
+        self._stream = resources.stream("state")
+        self._pageable: list[Array] = []
+        resources.cleanup.callback(self._pageable.clear)
+        with tracing.span("load"):
+            models = binding.load_models(plan, resources.device.ordinal, resources.cleanup)
+            self.engines = {name: model.engine for name, model in models.items()}
+            variables = {
+                buffer: int(call(cu.cuModuleGetGlobal, resources.module(module), variable.symbol.encode())[0])
+                for buffer, (module, variable) in plan.program.variables.items()
+            }
+        with tracing.span("allocate"):
+            copier = resources.cleanup.enter_context(contextlib.closing(Copier()))
+            shared = Shared(plan, resources, models, copier, instrument)
+            state = self._allocate(state=True)
+            recorded = {
+                earlier for step in plan.schedule.steps for earlier in step.carried if plan.in_flight > 1
+            }
+            events = [{index: resources.event() for index in recorded} for _ in range(plan.in_flight)]
+            self._slots = [
+                CudaSlot(
+                    shared,
+                    number,
+                    binding.Addresses(plan.layout, state | self._allocate(state=False), variables),
+                    Carried(events[number], events[number - 1]),
+                )
+                for number in range(plan.in_flight)
+            ]
+            self.slots: Sequence[Slot] = self._slots
+            self._locate = self._slots[0].addresses.of
+            self._initial_variables = {buffer: self.read(buffer.region()) for buffer in variables}
+        with tracing.span("warm up"):
+            self.reset()
+            for slot in self._slots:
+                if refused := slot.warm_up():
+                    raise NotCapturable(refused)
+        with tracing.span("capture"):
+            for slot in self._slots:
+                slot.prepare()
+                self._attach_managed(slot)
+            if any(isinstance(step.op, ops.Infer | ops.Call) for step in plan.schedule.walk()):
+                self.reset()  # warming up ran them
+        if status := resources.drain():
+            raise failure(status, "preparing the pipeline failed")
+
+    def _allocate(self, state: bool) -> dict[Arena, int]:
+        """Zeroed, so that warming up sees harmless data."""
+        addresses = {}
+        for arena, size in self.plan.layout.sizes.items():
+            if arena.state != state:
+                continue
+            if arena.space == "host":
+                self._pageable.append(np.zeros(size + ALIGNMENT, np.uint8))
+                addresses[arena] = align(self._pageable[-1].ctypes.data)
+                continue
+            address = addresses[arena] = self._resources.allocate(arena.space, size)
+            ordinal = self._resources.device.ordinal
+            if size and arena.space == "managed" and device.attribute(ordinal, "CONCURRENT_MANAGED_ACCESS"):
+                compat.prefetch(address, size, ordinal, self._stream)
+            call(cu.cuMemsetD8Async, address, 0, size, self._stream)
+        call(cu.cuStreamSynchronize, self._stream)
+        return addresses
+
+    def _attach_managed(self, slot: CudaSlot) -> None:
+        """State stays global, since every slot uses it; so does what a forked graph or a loop uses."""
+        streams: dict[Arena, set[int | None]] = {}
+        for segment in self.plan.schedule.segments:
+            for step in self.plan.schedule.steps[segment.steps.start : segment.steps.stop]:
+                forks = step.body or (segment.graph and self.plan.schedule.stream_count > 1)
+                for use in step.op.uses:
+                    if use.region.buffer.memory == "managed" and use.region.buffer.role != "state":
+                        arena = self.plan.layout.places[use.region.buffer][0]
+                        streams.setdefault(arena, set()).add(None if forks else segment.stream)
+        for arena, (stream, *others) in streams.items():
+            if stream is not None and not others:
+                single = cu.CUmemAttach_flags.CU_MEM_ATTACH_SINGLE
+                call(
+                    cu.cuStreamAttachMemAsync,
+                    slot.queue.stream(stream),
+                    slot.addresses.arenas[arena],
+                    0,
+                    single,
+                )
+
+    def read(self, region: Region) -> Array:
+        source = self._locate(region)
+        if region.buffer.on_host:
+            return source.numpy().copy()
+        result = np.empty(region.shape, region.dtype)
+        if result.size:
+            call(cu.cuMemcpyAsync, result.ctypes.data, source.address, result.nbytes, self._stream)
+            call(cu.cuStreamSynchronize, self._stream)
+        return result
+
+    def _write(self, region: Region, data: Array) -> None:
+        destination = self._locate(region)
+        if region.buffer.on_host:
+            destination.numpy()[...] = data
+            return
+        if data.nbytes > 2**20 and not any(
+            data.strides
+        ):  # one value, which need not be spelt out on the host
+            Copies(self._resources, self._stream).fill(destination, data.flat[:1].tobytes())()
+        else:
+            data = np.ascontiguousarray(data)
+            call(cu.cuMemcpyAsync, destination.address, data.ctypes.data, data.nbytes, self._stream)
+        call(cu.cuStreamSynchronize, self._stream)
+
+    def reset(self) -> None:
+        for buffer, data in binding.initial_state(self.plan.layout):
+            self._write(buffer.storage(), data)
+        for buffer, data in self._initial_variables.items():
+            self._write(buffer.region(), data)
+
+    def recover(self, error: BaseException) -> GpuflowError | None:
+        status = self._resources.drain()
+        for slot in self._slots:
+            slot.end_loans()
+        if not status:
+            return None
+        if isinstance(error, CudaError) and error.location:
+            return error
+        suspects = [op for op in ops.flatten(self.plan.program.ops) if op.kind in ("kernel", "infer", "call")]
+        if len(suspects) != 1:
+            found = failure(status, "a kernel failed on the GPU").message
+            return RunError(f"{found}; run with --serial to learn which node it is in")
+        fault = failure(status, "it failed on the GPU")
+        binding.blame(fault, suspects[0])
+        return fault
+
+    def close(self) -> None:
+        self._resources.close()

@@ -1,0 +1,95 @@
+"""Memory that is freed once: by ``free``, or with its last reference."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import weakref
+from collections import deque
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal
+
+import numpy as np
+
+from gpuflow.driver import device
+from gpuflow.driver.api import check, cu
+from gpuflow.errors import UsageError, format_bytes
+from gpuflow.tensor import DTYPES, Array, Tensor
+
+Space = Literal["device", "pinned", "managed"]
+
+
+class _Releases:
+    """Freeing waits for the whole device, which would break a capture on any thread; it waits its turn."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._captures = 0
+        self._waiting: deque[tuple[device.Context, Space, int]] = deque()
+
+    def add(self, context: device.Context, space: Space, address: int) -> None:
+        self._waiting.append((context, space, address))
+        self._flush()
+
+    def _flush(self) -> None:
+        with self._lock:
+            while self._waiting and not self._captures:
+                context, space, address = self._waiting.popleft()
+                with context:
+                    # This fails only in a context that a kernel fault has already lost.
+                    (cu.cuMemFreeHost if space == "pinned" else cu.cuMemFree)(address)
+
+    @contextlib.contextmanager
+    def held(self) -> Iterator[None]:
+        with self._lock:
+            self._captures += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._captures -= 1
+            self._flush()
+
+
+releases = _Releases()
+
+
+class Allocation:
+    """Pinned memory is mapped for every GPU, at the address that the host uses."""
+
+    def __init__(self, context: device.Context, space: Space, nbytes: int) -> None:
+        self.space = space
+        self.nbytes = nbytes
+        size = max(nbytes, 1)
+        with context:
+            if space == "pinned":
+                result = cu.cuMemHostAlloc(size, cu.CU_MEMHOSTALLOC_PORTABLE | cu.CU_MEMHOSTALLOC_DEVICEMAP)
+            elif space == "managed":
+                result = cu.cuMemAllocManaged(size, cu.CUmemAttach_flags.CU_MEM_ATTACH_GLOBAL)
+            else:
+                result = cu.cuMemAlloc(size)
+        self.address = int(check(result, f"cannot allocate {format_bytes(nbytes)} of {space} memory"))
+        self.free = weakref.finalize(self, releases.add, context, space, self.address)
+        self.free.atexit = False
+
+
+def pinned_empty(shape: int | Sequence[int], dtype: Any = "float32") -> Array:
+    """An array in pinned memory, which is uploaded from where it is. Without a GPU, an ordinary array."""
+    try:
+        layout = np.broadcast_to(np.empty((), DTYPES.get(str(dtype), dtype)), shape)
+    except (TypeError, ValueError) as error:
+        raise UsageError(f"cannot make an array of shape {shape!r} and dtype {dtype!r}: {error}") from None
+    if layout.dtype not in DTYPES.values():
+        raise UsageError(f"{layout.dtype} is not one of gpuflow's dtypes: {', '.join(DTYPES)}")
+    if device.why_no_gpu():
+        return np.empty(layout.shape, layout.dtype)
+    memory = Allocation(device.context(device.current_ordinal()), "pinned", layout.nbytes)
+    return Tensor.dense(memory.address, layout.shape, layout.dtype).numpy(memory)
+
+
+def is_pinned(array: Array) -> bool:
+    """Whether the array is, or is a view of, one that ``pinned_empty`` made."""
+    base: Any = array
+    while isinstance(base, np.ndarray):
+        base = base.base
+    return isinstance(getattr(base, "owner", None), Allocation)
