@@ -1,1 +1,37 @@
-"""GPU pipelines from YAML."""
+"""GPU pipelines from YAML.
+
+Names are imported on first use, so that ``gpuflow --help`` loads no CUDA or array library.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from gpuflow.errors import GpuflowError, InputError, OutOfMemoryError, RunError, SpecError, UsageError
+
+if TYPE_CHECKING:
+    from gpuflow.driver.dlpack import DeviceArray
+    from gpuflow.driver.memory import pinned_empty
+    from gpuflow.runtime.executor import Executor
+    from gpuflow.runtime.pipeline import Pipeline, load
+
+__version__ = "0.1.0"
+__all__ = [
+    "DeviceArray", "Executor", "GpuflowError", "InputError", "OutOfMemoryError", "Pipeline", "RunError",
+    "SpecError", "UsageError", "load", "pinned_empty",
+]  # fmt: skip
+
+_HOMES = {
+    "DeviceArray": "driver.dlpack",
+    "Executor": "runtime.executor",
+    "Pipeline": "runtime.pipeline",
+    "load": "runtime.pipeline",
+    "pinned_empty": "driver.memory",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'gpuflow' has no attribute '{name}'")
+    return getattr(importlib.import_module(f"gpuflow.{_HOMES[name]}"), name)

@@ -1,0 +1,35 @@
+"""``gpuflow check``."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from gpuflow.cli import flags
+from gpuflow.cli.terminal import print_json, report
+from gpuflow.errors import GpuflowError, notice
+
+
+def check_all(paths: Sequence[Path], params: Sequence[str] | None, arch: str | None, json: bool) -> int:
+    """Goes on after a bad pipeline. Returns the exit status."""
+    status = 0
+    results: list[dict[str, Any]] = []
+    for path in paths:
+        try:
+            program = flags.load(path, params, arch).plan().program
+        except GpuflowError as error:
+            report(error)
+            status = max(status, error.exit_status)
+            results.append({"pipeline": str(path), "ok": False, "error": str(error)})
+            continue
+        for line in program.unchecked:
+            notice(line)
+        results.append(
+            {"pipeline": str(path), "ok": True, "nodes": len(program.nodes), "unchecked": program.unchecked}
+        )
+        if not json:
+            print(f"{path}: ok ({len(program.nodes)} nodes, for {program.target.arch})")
+    if json:
+        print_json(results)
+    return status

@@ -1,0 +1,93 @@
+"""The flags that commands share."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+from gpuflow.errors import UsageError
+
+if TYPE_CHECKING:
+    from gpuflow.runtime.pipeline import Pipeline
+
+_DATA, _SCHEDULE = "Data", "Schedule"
+
+PipelineFile = Annotated[
+    Path, Argument(metavar="PIPELINE", help="A pipeline's YAML file.", show_default=False)
+]
+Params = Annotated[list[str] | None, Option("--param", "-p", metavar="NAME=VALUE", help="Set a param.")]
+Inputs = Annotated[
+    list[str] | None,
+    Option(
+        "--input", "-i", metavar="NAME=SRC", help="A file, folder, glob or - (stdin).", rich_help_panel=_DATA
+    ),
+]
+Outputs = Annotated[
+    list[str] | None,
+    Option(
+        "--output", "-o", metavar="NAME=DEST", help="A file, folder/ or - (stdout).", rich_help_panel=_DATA
+    ),
+]
+Items = Annotated[
+    int | None,
+    Option(
+        metavar="N", help="Stop after N items; single or default data is repeated.", rich_help_panel=_DATA
+    ),
+]
+Resume = Annotated[
+    bool, Option("--resume", help="Skip the items that the output folders hold.", rich_help_panel=_DATA)
+]
+Backend = Annotated[str, Option(metavar="auto|cuda|cpu", help="auto takes the CPU when there is no GPU.")]
+Device = Annotated[str | None, Option(metavar="0[,1...]", help="The GPU, or GPUs to spread items over.")]
+Ray = Annotated[str | None, Option(metavar="ADDRESS", help="A Ray cluster to spread items over, or local.")]
+Streams = Annotated[
+    int | None, Option(metavar="N", help="At most N streams an item.", rich_help_panel=_SCHEDULE)
+]
+InFlight = Annotated[
+    int | None, Option(metavar="N", help="Items in flight at once.", rich_help_panel=_SCHEDULE)
+]
+NoGraph = Annotated[bool, Option("--no-graph", help="Queue each step by itself.", rich_help_panel=_SCHEDULE)]
+Serial = Annotated[
+    bool,
+    Option(
+        "--serial",
+        help="One stream, one item, no shared memory, and a wait after each node.",
+        rich_help_panel=_SCHEDULE,
+    ),
+]
+Disable = Annotated[
+    list[str] | None,
+    Option(metavar="REWRITE", help="Switch off a rewrite that `plan` shows.", rich_help_panel=_SCHEDULE),
+]
+Arch = Annotated[str | None, Option(metavar="sm_80", help="Compile for another GPU than this machine's.")]
+Json = Annotated[bool, Option("--json", help="Print JSON.")]
+
+
+def assignments(given: Sequence[str] | None, flag: str) -> dict[str, str]:
+    found: dict[str, str] = {}
+    for text in given or ():
+        name, equals, value = text.partition("=")
+        if not (name and equals):
+            raise UsageError(f"{flag} takes NAME=VALUE, not '{text}'")
+        if name in found:
+            raise UsageError(f"{flag} gives '{name}' twice")
+        found[name] = value
+    return found
+
+
+def load(path: Path, params: Sequence[str] | None, arch: str | None = None) -> Pipeline:
+    from dataclasses import replace
+
+    from gpuflow.kernels.limits import check_arch
+    from gpuflow.runtime.machines import target_of
+    from gpuflow.runtime.pipeline import Pipeline
+    from gpuflow.spec.document import scalar
+
+    values = {name: scalar(text) if text else "" for name, text in assignments(params, "--param").items()}
+    if arch is None:
+        return Pipeline(path, values)
+    check_arch(arch)
+    return Pipeline(path, values, replace(target_of(None), arch=arch))

@@ -1,0 +1,112 @@
+"""``gpuflow run``: files in, files out."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import sys
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from gpuflow import tracing
+from gpuflow.cli.summary import Summary
+from gpuflow.cli.terminal import Progress, print_json, stdout_to_stderr
+from gpuflow.data.sinks import Outputs, open_outputs
+from gpuflow.data.sources import Inputs, open_inputs
+from gpuflow.errors import UsageError, notice
+from gpuflow.runtime.executor import Executor
+from gpuflow.runtime.expect import Expectations, item_values
+from gpuflow.runtime.feeding import Defaults
+from gpuflow.runtime.pipeline import Pipeline
+from gpuflow.tensor import Array
+
+
+@dataclass(frozen=True)
+class Job:
+    pipeline: Pipeline
+    sources: Mapping[str, str]
+    destinations: Mapping[str, str]
+    items: int | None
+    resume: bool
+    #: Keywords for ``Pipeline.compile``.
+    settings: Mapping[str, Any]
+
+
+def run_job(job: Job, json: bool) -> None:
+    program = job.pipeline.program
+    if job.resume and program.written_state:
+        raise UsageError(
+            f"--resume would skip items that change the state '{program.written_state[0].name}'; run it whole"
+        )
+    ports = {name: program.endpoints[name].port for name in program.inputs}
+    results = {name: program.endpoints[name].port for name in (*program.outputs, *program.final)}
+    protected = [*program.files, *filter(None, [job.pipeline.path])]
+    summary = Summary(program.name)
+    with contextlib.ExitStack() as stack:
+        inputs = stack.enter_context(open_inputs(job.sources, ports, job.items))
+        Defaults(program).require(name for name in program.inputs if name not in job.sources)
+        outputs = stack.enter_context(
+            open_outputs(job.destinations, results, program.final, inputs, job.resume, protected)
+        )
+        if json or outputs.uses_stdout:
+            stack.enter_context(stdout_to_stderr())
+        executor = stack.enter_context(job.pipeline.compile(**job.settings, items=inputs.count))
+        summary.backend, summary.description, summary.engines = (
+            executor.backend,
+            executor.description,
+            executor.engines,
+        )
+        _stream(executor, inputs, outputs, summary)
+        for name in program.final:
+            summary.final[name] = executor.read(name)
+            outputs.write_final(name, summary.final[name])
+        if not job.sources and not job.resume:
+            _check_default_data(executor, summary)
+    with contextlib.redirect_stdout(sys.stderr if outputs.uses_stdout else sys.stdout):
+        print_json(summary.as_json()) if json else print(summary.as_text())
+
+
+def _stream(executor: Executor, inputs: Inputs, outputs: Outputs, summary: Summary) -> None:
+    pending = outputs.pending()
+    items = inputs.items(pending)
+    # Making default data and opening the first file are not part of the rate.
+    first = list(itertools.islice(items, 1))
+    for name in executor.plan.program.inputs:
+        if first and name not in first[0]:
+            executor.defaults.sample(name)
+    progress = Progress(inputs.count if pending is None else len(pending))
+    start = time.perf_counter()
+    with contextlib.closing(progress), tracing.span("run"):
+        results = executor.stream(itertools.chain(first, items))
+        for result, index in zip(results, itertools.count() if pending is None else pending, strict=False):
+            outputs.write(index, result)
+            summary.add(result)
+            progress.update(summary.items)
+    summary.seconds = time.perf_counter() - start
+
+
+def _check_default_data(executor: Executor, summary: Summary) -> None:
+    """References describe one item on the initial state, so the first item is the one that is checked."""
+    program = executor.plan.program
+
+    @functools.cache
+    def inputs() -> dict[str, Array]:
+        return item_values(program, {name: executor.defaults.sample(name) for name in program.inputs})
+
+    def lookup(name: str) -> Array:
+        return inputs()[name].copy() if name in program.fed else executor.read(name)
+
+    if program.expect and program.written_state:
+        executor.reset()
+    expectations = Expectations(program)
+    for name in program.expect:
+        if name in program.final and summary.items > 1 and program.written_state:
+            notice(f"'{name}' depends on all the items, so it is not checked; gpuflow verify does that")
+            continue
+        expectations.check(
+            name, summary.final[name] if name in program.final else summary.kept[0][name], lookup
+        )
+        summary.checked.append(name)

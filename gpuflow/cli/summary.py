@@ -1,0 +1,87 @@
+"""What ``gpuflow run`` says about a run."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from gpuflow.tensor import Array, describe
+
+#: Ranges are taken from the first results only: scanning every one would slow a fast run down.
+_KEPT_BYTES = 32 * 2**20
+_KEPT_ITEMS = 10_000
+
+
+@dataclass
+class Summary:
+    name: str
+    backend: str = ""
+    description: str = ""
+    engines: Mapping[str, str] = field(default_factory=dict)
+    items: int = 0
+    seconds: float = 0.0
+    kept: list[Mapping[str, Array]] = field(default_factory=list)
+    final: dict[str, Array] = field(default_factory=dict)
+    checked: list[str] = field(default_factory=list)
+    _room: int = _KEPT_BYTES
+
+    def add(self, result: Mapping[str, Array]) -> None:
+        self.items += 1
+        if self._room > 0 and self.items <= _KEPT_ITEMS:
+            self._room -= sum(array.nbytes for array in result.values())
+            self.kept.append(result)
+
+    def as_json(self) -> dict[str, Any]:
+        names = self.kept[0] if self.kept else ()
+        return {
+            "name": self.name,
+            "backend": self.backend,
+            "description": self.description,
+            "engines": dict(self.engines),
+            "items": self.items,
+            "seconds": self.seconds,
+            "items_per_second": self.items / self.seconds if self.seconds else 0.0,
+            "outputs": {name: _described([result[name] for result in self.kept]) for name in names},
+            "items_in_ranges": len(self.kept),
+            "final": {name: _described([array]) for name, array in self.final.items()},
+            "expect_passed": self.checked,
+        }
+
+    def as_text(self) -> str:
+        found = self.as_json()
+        partial = f" (range of the first {len(self.kept):,})" if len(self.kept) < self.items else ""
+        lines = []
+        for group, note in (("outputs", partial), ("final", " (final)")):
+            for name, data in found[group].items():
+                span = "" if data["min"] is None else f"  {data['min']:.6g} to {data['max']:.6g}"
+                odd = f", {data['not_finite']:,} not finite" if data["not_finite"] else ""
+                verdict = "  as expected" if name in self.checked else ""
+                lines.append(f"{name}: {data['type']}{span}{odd}{note}{verdict}")
+        engines = "".join(f", {node} on {engine}" for node, engine in self.engines.items())
+        lines.append(
+            f"{self.items:,} item{'s' * (self.items != 1)} in {self.seconds:.3g} s, "
+            f"{found['items_per_second']:,.1f} items/s, on {self.description}{engines}"
+        )
+        return "\n".join(lines)
+
+
+def _described(arrays: list[Array]) -> dict[str, Any]:
+    """Of complex numbers, the range is that of their magnitudes."""
+    first = arrays[0]
+    values = np.concatenate([array.reshape(-1) for array in arrays])
+    if first.dtype.kind not in "iuf":
+        values = np.abs(values) if first.dtype.kind == "c" else values.astype(np.float32)
+    finite = values[np.isfinite(values)]
+    low, high = (finite.min().item(), finite.max().item()) if finite.size else (None, None)
+    return {
+        "shape": list(first.shape),
+        "dtype": first.dtype.name,
+        "type": describe(first.shape, first.dtype),
+        "min": low,
+        "max": high,
+        "not_finite": math.prod(values.shape) - finite.size,
+    }

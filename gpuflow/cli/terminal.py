@@ -1,0 +1,85 @@
+"""Results go to stdout; errors, notices and progress to stderr."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import json
+import logging
+import os
+import sys
+import time
+import traceback
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from gpuflow.errors import GpuflowError, RunError, log
+
+_PACKAGE = str(Path(__file__).parents[1]) + os.sep
+_PROGRESS_AFTER_SECONDS = 1.0
+
+
+def show_notices() -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("gpuflow: %(message)s"))
+    log.addHandler(handler)
+    log.propagate = False
+
+
+def report(error: GpuflowError) -> None:
+    """An exception from the user's own Python is shown with their part of its traceback."""
+    if error.__cause__ and (isinstance(error, RunError) or not isinstance(error.__cause__, OSError)):
+        cause = traceback.TracebackException.from_exception(error.__cause__)
+        own = [frame for frame in cause.stack if not frame.filename.startswith((_PACKAGE, "<frozen"))]
+        if own and "site-packages" not in own[0].filename:
+            cause.stack = traceback.StackSummary.from_list(own)
+            sys.stderr.writelines(cause.format())
+    print(error if error.location else f"gpuflow: {error}", file=sys.stderr)
+
+
+def print_json(value: Any) -> None:
+    print(json.dumps(value, indent=1))
+
+
+@contextlib.contextmanager
+def stdout_to_stderr() -> Iterator[None]:
+    """Keeps what kernels and Python functions print out of data or JSON on stdout."""
+    sys.stdout.flush()
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        sys.stdout.flush()
+        ctypes.CDLL(None).fflush(None)
+        os.dup2(saved, 1)
+        os.close(saved)
+
+
+class Progress:
+    """A bar that appears on a terminal once a run has taken a while."""
+
+    def __init__(self, total: int | None) -> None:
+        self._total = total
+        self._due = time.monotonic() + _PROGRESS_AFTER_SECONDS if sys.stderr.isatty() else None
+        self._bar: Any = None
+
+    def update(self, done: int) -> None:
+        if self._due is None or (now := time.monotonic()) < self._due:
+            return
+        self._due = now + 0.1
+        if self._bar is None:
+            from rich import console, progress
+
+            columns = progress.BarColumn(), progress.MofNCompleteColumn(), progress.TimeRemainingColumn()
+            self._bar = progress.Progress(
+                *columns, console=console.Console(stderr=True), transient=True, redirect_stdout=False
+            )
+            self._task = self._bar.add_task("", total=self._total)
+            self._bar.start()
+        self._bar.update(self._task, completed=done)
+
+    def close(self) -> None:
+        if self._bar:
+            self._bar.stop()

@@ -1,0 +1,89 @@
+"""Chooses a back end, and builds a machine that fits the memory there is."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import replace
+from pathlib import Path
+
+from gpuflow import ops, tracing
+from gpuflow.backends.protocol import Instrument, Machine, NotCapturable
+from gpuflow.driver import device
+from gpuflow.errors import OutOfMemoryError, UsageError, notice, suggest
+from gpuflow.plan import planner
+from gpuflow.plan.options import Options
+
+BACKENDS = ("auto", "cuda", "cpu")
+
+
+def choose_backend(backend: str) -> str:
+    if backend not in BACKENDS:
+        raise UsageError(f"unknown back end '{backend}'{suggest(backend, BACKENDS)}")
+    if backend != "auto":
+        return backend
+    if reason := device.why_no_gpu():
+        notice(f"running on the CPU, because {reason}")
+    return "cpu" if reason else "cuda"
+
+
+def target_of(ordinal: int | None) -> ops.Target:
+    """With None, that of the first GPU, or the stand-in where there is none."""
+    if ordinal is None and device.why_no_gpu():
+        return ops.Target()
+    found = device.device(ordinal or 0)
+    return ops.Target(found.arch, found.sm_count)
+
+
+def free_host_bytes() -> int:
+    try:
+        lines = Path("/proc/meminfo").read_text().splitlines()
+        return 1024 * sum(
+            int(line.split()[1]) for line in lines if line.startswith(("MemAvailable:", "SwapFree:"))
+        )
+    except OSError:
+        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+
+
+def cpu_machine(
+    program: ops.Program, options: Options, shuffle: int | None = None, instrument: Instrument | None = None
+) -> Machine:
+    from gpuflow.backends.cpu.machine import CpuMachine
+
+    with tracing.span("plan"):
+        plan = planner.make_plan(program, options)
+    if options.in_flight is None and shuffle is None:
+        plan = replace(plan, in_flight=1)  # each kernel already has every core
+    spaces = ("device", "managed", "pinned", "host")
+    return CpuMachine(
+        planner.fit(plan, spaces, free_host_bytes(), fixed=options.in_flight is not None), shuffle, instrument
+    )
+
+
+def cuda_machine(
+    program: ops.Program,
+    options: Options,
+    ordinal: int,
+    most_in_flight: int | None = None,
+    instrument: Instrument | None = None,
+) -> Machine:
+    from gpuflow.backends.cuda.machine import CudaMachine
+
+    fixed = options.in_flight is not None
+    while True:
+        with tracing.span("plan"):
+            plan = planner.make_plan(program, options)
+        if most_in_flight and not fixed:
+            plan = replace(plan, in_flight=min(plan.in_flight, most_in_flight))
+        plan = planner.fit(plan, ("device", "managed"), device.context(ordinal).free_bytes(), fixed)
+        plan = planner.fit(plan, ("pinned", "host"), free_host_bytes(), fixed)
+        try:
+            return CudaMachine(plan, ordinal, instrument)
+        except NotCapturable as refusal:
+            notice(f"{', '.join(sorted(refusal.names))} cannot be captured, and runs outside the CUDA graph")
+            options = replace(options, direct=options.direct | refusal.names)
+        except OutOfMemoryError as error:
+            # Engines and staging take memory that the plan does not show.
+            if fixed or plan.in_flight == 1:
+                raise
+            most_in_flight = plan.in_flight - 1
+            notice(f"{error.message}; trying {most_in_flight} of {plan.in_flight} items in flight")
