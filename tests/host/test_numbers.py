@@ -56,11 +56,13 @@ EXPRESSIONS = {
     "__bfloat162float(__shfl_sync(1, __hmax(nv_bfloat16(257), nv_bfloat16(half(3))), 0))": 256,
     "float4(__nv_fp8x4_e4m3(make_float4(1, 2, 3, 1000))).w": 448,
     "cuda::std::numeric_limits<short>::max() + cuda::std::is_same_v<int, decltype(1)>": 32768,
+    "cuda::std::span<float>(&one, 1).size() + cuda::maximum<>{}(1, cuda::ceil_div(5, 2))": 4,
     "cuda::std::array<int, 3>{4, 5, 6}[1]": 5,
     "alignof(cuda::std::complex<float>) + abs(one * conj(cuda::std::complex<float>(0, 3)) + 4.0f)": 13,
 }
 HEADERS = "cuComplex.h math_constants.h cuda_fp16.h cuda_bf16.h cuda_fp8.h"
-HEADERS += " cuda/std/array cuda/std/complex cuda/std/limits cuda/std/type_traits"
+HEADERS += " cuda/std/array cuda/std/complex cuda/std/limits cuda/std/type_traits cuda/std/span"
+HEADERS += " cuda/cmath cuda/functional"
 NARROW = {
     "__half": np.float16,
     "__nv_bfloat16": ml_dtypes.bfloat16,

@@ -18,7 +18,7 @@ __global__ void places(uint3* threads, uint3* blocks, bool wait) {
     blocks[i] = blockIdx;
 }
 
-template <class T> __device__ T* scratch() { extern __shared__ __align__(16) char all[]; return (T*)all; }
+template <class T> __device__ T* scratch() { extern __shared__ __align__(16) char raw[]; return (T*)raw; }
 template <class T> __global__ void reverse(T* data) {
     T* row = data + blockIdx.x * blockDim.x;
     extern __shared__ char bytes[];

@@ -16,7 +16,7 @@ from gpuflow.backends.cpu.host.toolchain import INCLUDE, CompilerFailure, Toolch
 from gpuflow.kernels import options, sources
 from gpuflow.kernels.compile import versions
 from gpuflow.kernels.model import Module
-from gpuflow.kernels.unit import GENERATED_FILE, INLINE_FILE
+from gpuflow.kernels.unit import GENERATED_FILE
 
 #: The toolkit's headers whose device side the prelude has. They must hide any real ones on the system.
 _COVERED_BY_PRELUDE = (
@@ -25,7 +25,9 @@ _COVERED_BY_PRELUDE = (
     "driver_types.h", "host_defines.h", "math_functions.h", "vector_functions.h", "vector_types.h",
 )  # fmt: skip
 #: libcu++ headers that stand for the host's own.
-_STANDARD_HEADER = re.compile(r"cuda/std/(\w+)")
+_STANDARD_HEADER = re.compile(r"cuda/(?:std/|(?=(?:cmath|functional|type_traits|utility)$))(\w+)")
+#: libcu++ has these in C++17 too; the host's library only from C++20.
+_BACKPORTED = re.compile(r"<cuda/std/(bit|concepts|numbers|span)>")
 _MISSING_HEADER = re.compile(r"fatal error: (?:'(.+)' file not found|(.+): No such file or directory)")
 #: nvcc includes these of its own accord, and sources count on it.
 _IMPLIED_BY_STD = ("cmath", "cstdlib", "limits", "type_traits", "utility")
@@ -69,9 +71,10 @@ class _Build:
         self.toolchain = toolchain
         self.folder = folder
         self.flags, self.macros = options.parse_options(module.source.options)
-        self.standard = next(flag for flag in self.flags if flag.startswith("--std")).replace(
-            "--std=c", "-std=gnu"
-        )
+        texts = [module.source.text, *(path.read_text(errors="replace") for path in module.headers)]
+        self.code = sources.without_comments("\n".join(texts))
+        is_modern = "--std=c++20" in self.flags or _BACKPORTED.search(self.code)
+        self.standard = "-std=gnu++20" if is_modern else "-std=gnu++17"
         #: Headers that only the device compiler has, and that were left empty.
         self.absent: list[str] = []
 
@@ -95,7 +98,10 @@ class _Build:
                 return (self.folder / "unit.so").read_bytes()
             except CompilerFailure as failure:
                 errors = diagnostics.parse(failure.log)
-            if rewrite.rename({name for error in errors for name in error.clashing_names()}):
+            clashes = [
+                error.subject or rewrite.names_at(*error.places[0]) for error in errors if error.is_clash
+            ]
+            if rewrite.rename(set().union(*clashes)):
                 continue
             if any(GENERATED_FILE in dict(error.places) for error in errors) and rewrite.rename_kernels():
                 continue
@@ -155,12 +161,10 @@ class _Build:
 
     def _unit(self) -> str:
         source = self.module.source
-        file = str(source.path.absolute()) if source.path else INLINE_FILE
-        texts = [source.text, *(path.read_text(errors="replace") for path in self.module.headers)]
-        code = sources.without_comments("\n".join(texts))
-        uses_std = re.search(r"(?<!cuda::)\bstd\b", code)
+        file = diagnostics.source_file(source)
+        uses_std = re.search(r"(?<!cuda::)\bstd\b", self.code)
         defines = "".join(options.define_line(name, value) for name, value in source.defines) + self.macros
-        own_constants = _CONSTANT.findall(code) if self.module.compiler == "nvrtc" else []
+        own_constants = _CONSTANT.findall(self.code) if self.module.compiler == "nvrtc" else []
         # Those that headers act on go first; a short name such as N or T would break the headers.
         early = "".join(re.findall(r"^#\w+ NDEBUG\b.*\n", defines, re.MULTILINE))
         return (

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from gpuflow.errors import GpuflowError, Location, SpecError, UsageError
 from gpuflow.kernels.diagnostics import Diagnostic, compile_error
-from gpuflow.kernels.model import Module
+from gpuflow.kernels.model import Module, Source
 from gpuflow.kernels.unit import INLINE_FILE
 
 _ERROR = re.compile(r"(?P<file>\S.*?):(?P<line>\d+):(?:\d+:)? (?:fatal )?error: (?P<text>.*)")
@@ -21,7 +21,7 @@ _NOTE = re.compile(r"(?P<file>\S.*?):(?P<line>\d+):\d+: note: .*(requested here|
 _UNDEFINED = re.compile(r"undefined (?:reference to|symbol:) .*")
 _CLASH = re.compile(
     r"redeclared|redefinition|conflicting|conflicts with|ambiguating|reference to .* is ambiguous"
-    r"|follows non-static declaration|declared 'extern' and later 'static'"
+    r"|differ only in their return type|follows non-static declaration|declared 'extern' and later 'static'"
 )
 _REFUSED = re.compile(r"gpuflow refuses \[(.*?)\]")
 #: What the CPU lacks, by the names that give it away.
@@ -48,12 +48,21 @@ class Error:
     #: Files and lines: its own, then those of the calls and instantiations that led there.
     places: list[tuple[str, int]]
 
-    def clashing_names(self) -> list[str]:
-        """The name that the source and a library both declare, if that is the trouble."""
-        quoted = re.search(r"'(.*?)'", self.text)
-        if not quoted or not _CLASH.search(self.text):
-            return []
-        return re.findall(r"\w+", re.split(r"[(\[]", quoted[1])[0])[-1:]
+    @property
+    def is_clash(self) -> bool:
+        """Whether the source and a library both declare some name."""
+        return bool(self.places and _CLASH.search(self.text))
+
+    @property
+    def subject(self) -> set[str]:
+        """The first name that it quotes, if any."""
+        quoted = re.search(r"'([^'(\[]*)", self.text)
+        return set(re.findall(r"\w+", quoted[1])[-1:]) if quoted else set()
+
+
+def source_file(source: Source) -> str:
+    """The name that the source goes by in the compiler's log."""
+    return str(source.path.absolute()) if source.path else INLINE_FILE
 
 
 def parse(log: str) -> list[Error]:
@@ -76,6 +85,8 @@ def explain(errors: Sequence[Error], module: Module, absent_headers: Sequence[st
     placed = [(error, *_place(error, module)) for error in errors]
     for error, diagnostic, line in placed:
         if feature := _feature(error.text, line):
+            if not line and "grid" in feature:
+                diagnostic = _first_mention("this_grid", module)  # clang does not say where it inlined from
             return _located(f"the CPU back end cannot run {feature}; {_REMEDY}", diagnostic, module)
     error, diagnostic, _ = placed[0]
     if not error.places and not _UNDEFINED.match(error.text):
@@ -105,7 +116,7 @@ def _place(error: Error, module: Module) -> tuple[Diagnostic, str]:
     """The first of the error's places that is in the user's own files, and the line there."""
     source = module.source
     for file, number in error.places:
-        if file == (str(source.path.absolute()) if source.path else INLINE_FILE):
+        if file == source_file(source):
             text = source.text
         elif Path(file).resolve() in module.headers:
             text = Path(file).read_text(errors="replace")
@@ -114,6 +125,11 @@ def _place(error: Error, module: Module) -> tuple[Diagnostic, str]:
         line = "".join(text.split("\n")[number - 1 : number])
         return Diagnostic("", file, number), line.partition("//")[0]
     return Diagnostic(""), ""
+
+
+def _first_mention(name: str, module: Module) -> Diagnostic:
+    before, found, _ = module.source.text.partition(name)
+    return Diagnostic("", source_file(module.source), before.count("\n") + 1) if found else Diagnostic("")
 
 
 def _located(message: str, place: Diagnostic, module: Module) -> SpecError:

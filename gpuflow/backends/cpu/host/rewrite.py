@@ -68,14 +68,22 @@ class Rewrite:
 
         Functions and templates stay, since without one of them another might silently be chosen.
         """
-        for one in self._kept:
-            if one.is_template or one.head & DEVICE_WORDS or (one.is_function and one.body):
-                continue
-            if any((token.file, token.line) == (file, line) for token in self._tokens[one.start : one.end]):
+        for one in self._at(file, line):
+            if not (one.is_template or one.head & DEVICE_WORDS or (one.is_function and one.body)):
                 self._tokens.erase(one.start, one.end)
                 self._kept.remove(one)
                 return one.names
         return set()
+
+    def names_at(self, file: str, line: int) -> set[str]:
+        return {name for one in self._at(file, line) for name in one.names}
+
+    def _at(self, file: str, line: int) -> list[Declaration]:
+        return [
+            one
+            for one in self._kept
+            if any(token.line == line and token.file == file for token in self._tokens[one.start : one.end])
+        ]
 
     def _translate(self, declaration: Declaration) -> None:
         tokens = self._tokens

@@ -18,6 +18,14 @@ template <class A, class B> constexpr auto ceil_div(A a, B b) { return a / b + (
 template <class A, class B> constexpr auto round_up(A a, B b) { return cuda::ceil_div(a, b) * b; }
 template <class A, class B> constexpr auto round_down(A a, B b) { return a / b * b; }
 
+template <class T = void> struct maximum {
+    template <class A, class B> constexpr std::common_type_t<A, B> operator()(A a, B b) const { return a < b ? b : a; }
+};
+
+template <class T = void> struct minimum {
+    template <class A, class B> constexpr std::common_type_t<A, B> operator()(A a, B b) const { return b < a ? b : a; }
+};
+
 template <size_t Alignment> struct aligned_size_t {
     static constexpr size_t align = Alignment;
     size_t value;
