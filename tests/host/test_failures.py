@@ -1,5 +1,6 @@
 """A kernel that crashes, hangs or is interrupted leaves the process usable."""
 
+import os
 import platform
 import signal
 import subprocess
@@ -12,7 +13,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from gpuflow.errors import RunError
+from gpuflow.errors import Location, RunError
 from tests.host.support import launch, load, prepare
 
 SOURCE = """
@@ -55,7 +56,7 @@ __global__ void endless(volatile int* started, int crash) {
 """
 KERNELS = ("fail", "deadlock", "overrun", "greet", "endless")
 CRASHES = [
-    r"assert\(how > 0\) failed at .*:14",
+    r"assert\(how > 0\) failed at pipeline.yaml:114",
     r"__trap\(\)",
     "illegal memory access at address 0x10",
     "integer division by zero",
@@ -67,7 +68,7 @@ CRASHES = [
 
 @pytest.fixture(scope="module")
 def module():
-    return load(SOURCE, *KERNELS)
+    return load(SOURCE, *KERNELS, origin=Location("pipeline.yaml", 101, 7))
 
 
 def fail(module, how, wait=False):
@@ -134,14 +135,25 @@ def test_closing_ends_a_launch_that_would_not():
             call()
 
 
-def python(script):
+def python(script, **environment):
     preamble = """
         import ctypes, faulthandler, os, signal, threading
         from tests.host.test_failures import *
         module = load(SOURCE, *KERNELS)
     """
     command = [sys.executable, "-c", textwrap.dedent(preamble) + textwrap.dedent(script)]
-    return subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, timeout=120)
+    settings = {"cwd": Path(__file__).parents[2], "env": os.environ | environment, "timeout": 120}
+    return subprocess.run(command, capture_output=True, text=True, **settings)
+
+
+def test_the_portable_fibers_wait_and_fail_like_the_fast_ones():
+    script = """
+        with pytest.raises(RunError, match="stack overflow"):
+            fail(module, 4, wait=True)
+        print(fail(module, -1, wait=True))
+    """
+    result = python(script, CXX=f"{os.environ.get('CXX', 'c++')} -DGPUFLOW_PORTABLE_FIBERS")
+    assert result.stdout == "1\n", result.stderr
 
 
 def test_ctrl_c_stops_an_endless_kernel_and_a_forked_child_can_launch():

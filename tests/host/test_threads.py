@@ -1,5 +1,7 @@
 """Indexes, barriers, shared memory, atomics and warp operations."""
 
+import os
+
 import numpy as np
 import pytest
 
@@ -101,15 +103,30 @@ __global__ void in_step(int* out) {
     __syncthreads();
     finish(sums, t);
     for (int offset = 1; offset < 32; offset *= 2) if (t >= offset) running[t] += running[t - offset];
+    if (t == 31) running[0] = -1;
+    while (running[0] != -1) {}
     out[t] = t ? running[t] : sums[0];
 }
 
+__device__ bool is_turn(int* turn, int mine) { return atomicAdd(turn, 0) == mine; }
 __global__ void relay(int* turn, int* order) {
     int mine = blockIdx.x * blockDim.x + blockDim.x - 1 - threadIdx.x;
-    while (*(volatile int*)turn != mine) {}
+    while (!is_turn(turn, mine)) {}
     order[mine] = threadIdx.x;
     __threadfence();
     atomicAdd(turn, 1);
+}
+
+__global__ void stacks(size_t* out, bool wait) {
+    volatile int local = 0;
+    if (wait) __syncthreads();
+    out[threadIdx.x] = size_t(&local);
+}
+
+__global__ void rendezvous(int* arrived, int* met) {
+    atomicAdd(arrived, 1);
+    for (long long start = clock64(); clock64() - start < 30000000000 && !met[blockIdx.x];)
+        met[blockIdx.x] = atomicAdd(arrived, 0) == gridDim.x;
 }
 """
 KERNELS = "places reverse<char> reverse<double> declarators votes shuffles masks atomics in_step relay"
@@ -117,7 +134,7 @@ KERNELS = "places reverse<char> reverse<double> declarators votes shuffles masks
 
 @pytest.fixture(scope="module")
 def module():
-    return load(SOURCE, *KERNELS.split())
+    return load(SOURCE, *KERNELS.split(), "stacks", "rendezvous")
 
 
 @pytest.mark.parametrize("wait", [False, True])
@@ -202,3 +219,16 @@ def test_a_thread_may_spin_for_a_later_thread_or_an_earlier_block(module):
     turn, order = np.zeros(1, np.int32), np.zeros((6, 40), np.int32)
     launch(module, "relay", 6, 40, turn, order)
     assert (order == np.arange(40)[::-1]).all()
+
+
+@pytest.mark.parametrize(("wait", "stacks"), [(False, 1), (True, 64)])
+def test_only_threads_that_wait_get_a_stack_of_their_own(module, wait, stacks):
+    addresses = np.zeros(64, np.uintp)
+    launch(module, "stacks", 1, 64, addresses, np.bool_(wait))
+    assert len(set(addresses)) == stacks
+
+
+def test_every_core_runs_a_block_at_once(module):
+    met = np.zeros(len(os.sched_getaffinity(0)), np.int32)
+    launch(module, "rendezvous", len(met), 1, np.zeros(1, np.int32), met)
+    assert met.all()

@@ -23,10 +23,11 @@ _CLASH = re.compile(
     r"redeclared|redefinition|conflicting|conflicts with|ambiguating|reference to .* is ambiguous"
     r"|differ only in their return type|follows non-static declaration|declared 'extern' and later 'static'"
 )
+_RENAMED = re.compile(r"(_kernel)?_gpuflow\b")
 _REFUSED = re.compile(r"gpuflow refuses \[(.*?)\]")
 #: What the CPU lacks, by the names that give it away.
 _FEATURES = {
-    "textures": r"tex(1D|2D|3D|Cubemap)\w*",
+    "textures": r"tex(1D|2D|3D|Cubemap)\w*|cudaTexture(?!Object_t)\w+",
     "surfaces": r"surf(1D|2D|3D|Cubemap)\w*",
     "tensor core operations (wmma)": r"wmma|nvcuda",
     "thread block clusters": r"this_cluster|cluster_group|__cluster\w+|clusterDim|clusterIdx",
@@ -70,7 +71,9 @@ def parse(log: str) -> list[Error]:
     context: list[tuple[str, int]] = []
     for line in log.splitlines():
         if found := _ERROR.match(line):
-            errors.append(Error(found["text"], [(found["file"], int(found["line"])), *context]))
+            errors.append(
+                Error(_RENAMED.sub("", found["text"]), [(found["file"], int(found["line"])), *context])
+            )
             context = []
         elif errors and (found := _NOTE.match(line)):
             errors[-1].places.append((found["file"], int(found["line"])))
@@ -101,6 +104,16 @@ def explain(errors: Sequence[Error], module: Module, absent_headers: Sequence[st
 def refusal(feature: str, module: Module) -> SpecError:
     """For a feature that no one line is to blame for."""
     return _located(f"the CPU back end cannot run {feature}; {_REMEDY}", Diagnostic(""), module)
+
+
+def with_real_lines(message: str, source: Source) -> str:
+    """A failed assert in inline code gives a line of that code; the user needs the pipeline file's."""
+    origin = source.origin
+    if origin is None or not origin.line:
+        return message
+    return re.sub(
+        rf"{INLINE_FILE}:(\d+)", lambda at: f"{origin.file}:{origin.line + int(at[1]) - 1}", message
+    )
 
 
 def _feature(text: str, line: str) -> str | None:

@@ -113,7 +113,8 @@ class HostModule:
 
     def _failure(self, function: str, outcome: int) -> RunError:
         if outcome == Outcome.FAILED:
-            return RunError(f"kernel '{function}' failed in {self._message()}")
+            report = diagnostics.with_real_lines(self._message(), self._module.source)
+            return RunError(f"kernel '{function}' failed in {report}")
         reason = "Ctrl-C" if outcome == Outcome.INTERRUPTED else "its module being closed"
         return RunError(f"kernel '{function}' was stopped by {reason}")
 

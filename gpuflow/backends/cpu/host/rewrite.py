@@ -6,14 +6,10 @@ import re
 
 from gpuflow.backends.cpu.host.declarations import ATTRIBUTES, DEVICE_WORDS, Declaration, reachable, split
 from gpuflow.backends.cpu.host.tokens import Tokens
+from gpuflow.backends.cpu.host.turns import OURS, give_turns
 
-_OURS = "::gpuflow::host::"
 #: Left out. __restrict__ would let the compiler keep a value across a barrier, while others write it.
 _MARKS = DEVICE_WORDS | {"__host__", "__noinline__", "__forceinline__", "__restrict__", "__restrict"}
-_ASSIGNMENTS = ("=", "+=", "-=", "*=", "/=", "%=", "&=", "|=", "^=", "<<=", ">>=")
-_SEES_OTHER_THREADS = re.compile(
-    r"atomic\w+|volatile|load|exchange|compare_exchange_\w+|test_and_set|__ldc[gv]"
-)
 
 
 class Rewrite:
@@ -26,7 +22,7 @@ class Rewrite:
         self._roots = roots
         kept = reachable(tokens, everything, roots)
         self._kept = [one for one in everything if one in kept and one not in roots]
-        self._volatile = {name for one in self._kept for name in self._volatile_names(one)}
+        give_turns(tokens, self._kept)
         self._dynamic_shared: set[str] = set()
         for declaration in everything:
             if declaration in kept:
@@ -97,10 +93,6 @@ class Rewrite:
                 self._refuse_assembly(index)
         if declaration.head & DEVICE_WORDS - {"__shared__"} and "typedef" not in declaration.head:
             self._mark(declaration)
-        for function in (declaration, *declaration.methods):
-            if function.is_function and function.body and not function.head & {"constexpr", "consteval"}:
-                self._let_others_run(function)
-                self._keep_warps_in_step(function)
 
     def _mark(self, declaration: Declaration) -> None:
         """An inline function that nothing calls is passed over, with whatever would be refused in it.
@@ -121,7 +113,7 @@ class Rewrite:
         code = tokens[opening + 1 : tokens.find(opening + 1, ":", "::")]
         tokens.erase(start, tokens[opening].last + 1)
         is_empty = not any(part.text.strip('" ') for part in code)
-        tokens[start].output = "__threadfence_block()" if is_empty else f"{_OURS}inline_ptx()"
+        tokens[start].output = "__threadfence_block()" if is_empty else f"{OURS}inline_ptx()"
 
     def _share(self, mark: int, declaration: Declaration) -> None:
         """``__shared__ T a[4];`` becomes ``static thread_local T (&a)[4] = StaticShared{};``."""
@@ -145,7 +137,7 @@ class Rewrite:
             token = tokens[index]
             if token.text in (",", ";"):
                 tokens[name].output = f"(&{tokens[name].text})"
-                token.output = f" = {_OURS}{'Dynamic' if is_dynamic else 'Static'}Shared{{}}{token.text}"
+                token.output = f" = {OURS}{'Dynamic' if is_dynamic else 'Static'}Shared{{}}{token.text}"
             elif token.text in ATTRIBUTES:
                 # Shared memory is aligned for anything, and a reference takes no such attribute.
                 tokens.erase(index, tokens[index + 1].last + 1)
@@ -159,44 +151,3 @@ class Rewrite:
                 tokens.erase(index, tokens[index + 1].last + 1)
         first = tokens[mark if tokens[start].text == "[" else start]
         first.output = f"static thread_local {first.output}"
-
-    def _volatile_names(self, declaration: Declaration) -> set[str]:
-        tokens = self._tokens
-        names = set()
-        for index in range(declaration.start, declaration.end):
-            if tokens[index].text == "volatile":
-                last = tokens[tokens.find(index, "[", "=", ",", ";", "(") - 1]
-                if last.is_word and last.text != "volatile":
-                    names.add(last.text)
-        return names
-
-    def _let_others_run(self, function: Declaration) -> None:
-        """A loop that may be waiting for another thread of the block must let that thread run."""
-        tokens = self._tokens
-        words = tokens.words(function.start, function.end)
-        if not words & self._volatile and not any(map(_SEES_OTHER_THREADS.fullmatch, words)):
-            return
-        for index in range(function.start, function.end - 1):
-            opening = tokens[index + 1]
-            if tokens[index].text == "while":
-                declares = tokens[tokens.find(index + 2, "=")].text == "=" and tokens[index + 3].text != "="
-                if not declares:
-                    opening.output += f"{_OURS}spin(), "
-            elif tokens[index].text == "for" and tokens[opening.last - 1].text == ";":
-                tokens[opening.last].output = f"{_OURS}spin())"
-
-    def _keep_warps_in_step(self, function: Declaration) -> None:
-        """In ``v[i] += v[i + 16];`` with ``v`` volatile, a warp's lanes all read, then all write."""
-        tokens = self._tokens
-        names = self._volatile_names(function)
-        for index in range(function.body or 0, function.end - 1):
-            if tokens[index].text not in names or tokens[index + 1].text != "[":
-                continue
-            operator = index + 1
-            while tokens[operator].text == "[":
-                operator = tokens[operator].last + 1
-            end = tokens.find(operator, ";", ",")
-            is_statement = tokens[index - 1].text in (";", "{", "}", ")", "else") and tokens[end].text == ";"
-            if is_statement and tokens[operator].text in _ASSIGNMENTS and tokens[operator + 1].text != "{":
-                tokens[operator].output += f" {_OURS}in_step({index},"
-                tokens[end].output = f"), {_OURS}keep_step({end});"

@@ -35,8 +35,10 @@ struct StaticShared {
 
 // Goes in the condition of a loop that may be waiting for another thread, which must get its turn.
 inline void spin() {
-    static __thread unsigned turns;
-    if (++turns % 256 == 0) block->yield();
+    static __thread unsigned rank, passes;
+    passes = rank == block->rank ? passes + 1 : 1;
+    rank = block->rank;
+    if (passes % 256 == 0) block->yield();
 }
 
 // These two go before and after a store to volatile memory, for code that counts on a warp moving in step.
