@@ -16,6 +16,8 @@ def has_gpu():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not has_gpu():
         pytest.skip("needs an NVIDIA GPU")
+    if item.get_closest_marker("alone") and hasattr(item.config, "workerinput"):
+        pytest.skip("needs the GPU to itself: run pytest -m alone")
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

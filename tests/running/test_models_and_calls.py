@@ -1,0 +1,170 @@
+import importlib.util
+
+import numpy as np
+import pytest
+
+import gpuflow
+from tests import models
+from tests.support import buffer, load, mix, run
+
+FUNCTIONS = """
+seen = []
+
+def scale(x, y, gain):
+    y[...] = gain * x
+
+def note(label, x):
+    seen.append((label, int(x[0])))
+
+def count(total, x):
+    total += x
+
+def refuse_three(x):
+    if x[0] == 3:
+        raise ValueError("three")
+"""
+
+
+@pytest.fixture
+def functions(tmp_path):
+    (tmp_path / "ops.py").write_text(FUNCTIONS)
+    return f"{tmp_path / 'ops.py'}"
+
+
+def need(backend, engine):
+    modules = {"tensorrt": ["tensorrt", "tensorrt_rtx"], "numpy": ["numpy"]}.get(engine, [engine])
+    if backend == "cpu" and engine == "cupy":
+        return
+    if not any(map(importlib.util.find_spec, modules)) or (engine, backend) == ("tensorrt", "cpu"):
+        pytest.skip(f"needs {engine} on {backend}")
+
+
+@pytest.mark.parametrize("graph", [True, False])
+@pytest.mark.parametrize("engine", ["onnxruntime", "tensorrt", "torch"])
+def test_two_models_in_parallel_get_new_data_on_each_replay(backend, engine, graph, tmp_path):
+    need(backend, engine)
+    path = tmp_path / ("model.pt2" if engine == "torch" else "model.onnx")
+    models.mlp(path)
+    infers = [
+        {"infer": f"m{i}", "model": path, "engine": engine, "inputs": [f"x[{i}]"], "outputs": {"y": f"y{i}"}}
+        for i in range(2)
+    ]
+    pipeline = load(buffer("x", [2, 4, 16], "float32"), *infers, inputs=["x"], outputs=["y0", "y1"])
+    xs = np.random.default_rng(0).normal(size=(20, 2, 4, 16)).astype(np.float32)
+    with pipeline.compile(backend, graph=graph, in_flight=3) as executor:
+        assert executor.engines["m0"].startswith(engine) and not executor.plan.options.direct
+        found = [[result["y0"], result["y1"]] for result in executor.stream({"x": x} for x in xs)]
+    np.testing.assert_allclose(found, models.mlp_reference(xs), atol=2e-2)
+
+
+def test_an_output_that_depends_on_the_data_is_counted(backend, tmp_path):
+    need(backend, "onnxruntime")
+    models.positive_rows(path := tmp_path / "rows.onnx")
+    pipeline = load(
+        buffer("x", [4, 2], "float32"),
+        buffer("found", [], "int32"),
+        buffer("y", [3, 2], "float32", count="found"),
+        {"infer": "pick", "model": path, "engine": "onnxruntime", "inputs": ["x"], "outputs": ["y"]},
+        inputs=["x"],
+        outputs=["y"],
+    )
+    x = np.arange(8, dtype=np.float32).reshape(4, 2)
+    with pipeline.compile(backend) as executor:
+        for shift in (1, 5, 9, 0):
+            np.testing.assert_array_equal(executor.run({"x": x - shift})["y"], (x - shift)[x[:, 0] > shift])
+        with pytest.raises(gpuflow.RunError, match="pick"):
+            executor.run({"x": x + 1})
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"inputs": {"xs": "x"}}, r"no input 'xs'; it has x: float32\[batch, 16\]; did you mean 'x'"),
+        ({"inputs": ["wide"]}, r"'wide' is float32\[4, 17\], but the model's 'x' is float32\[batch, 16\]"),
+        ({"inputs": ["whole"]}, r"'whole' is int32\[4, 16\]"),
+        ({"inputs": ["x[1:]"]}, "misaligned"),
+        ({"inputs": ["paged"]}, "'paged' is pageable"),
+        ({"inputs": {}}, "input 'x' is not bound"),
+        ({"outputs": ["x"]}, r"the model's 'y' is float32\[4, 4\]"),
+        ({"outputs": ["y", "z"]}, "too many outputs"),
+        ({"engine": "onnxrt"}, "did you mean 'onnxruntime'"),
+    ],
+)
+def test_a_wrong_binding_is_told_what_the_model_offers(tmp_path, keys, message):
+    models.mlp(path := tmp_path / "model.onnx")
+    with pytest.raises(gpuflow.SpecError, match=message):
+        load(
+            buffer("x", [4, 16], "float32", init=0),
+            buffer("wide", [4, 17], "float32", init=0),
+            buffer("whole", [4, 16], "int32", init=0),
+            buffer("paged", [4, 16], "float32", init=0, memory="host"),
+            {"infer": "m", "model": path, "inputs": ["x"], "outputs": ["y"], **keys},
+        )
+
+
+@pytest.mark.parametrize(
+    ("arrays", "capture"),
+    [("numpy", False), ("cupy", False), ("cupy", True), ("torch", False), ("torch", True)],
+)
+def test_a_call_works_in_place_on_strided_regions_and_state(backend, functions, arrays, capture):
+    need(backend, arrays)
+    common = {"arrays": arrays, "capture": capture}
+    pipeline = load(
+        buffer("x", [2, 4], "float32"),
+        buffer("y", [2, 4], "float32"),
+        buffer("total", [2, 4], "float32", init=1),
+        {"copy": "clear", "fill": -1, "to": "y"},
+        {
+            "call": "a",
+            "function": f"{functions}:scale",
+            "args": ["x[:, ::2]", "y[:, 2:]", "1 / 2"],
+            "writes": ["y"],
+            **common,
+        },
+        {
+            "call": "b",
+            "function": f"{functions}:count",
+            "args": ["total", "y"],
+            "writes": ["total"],
+            **common,
+        },
+        inputs=["x"],
+        outputs=["y"],
+    )
+    with pipeline.compile(backend, in_flight=3) as executor:
+        results = executor.stream({"x": np.full((2, 4), 2 * i, np.float32)} for i in range(10))
+        assert [result["y"][1].tolist() for result in results] == [[-1, -1, i, i] for i in range(10)]
+        assert executor.read("total")[0].tolist() == [-9, -9, 46, 46]
+
+
+def test_functions_are_called_once_an_item_from_top_to_bottom(backend, functions, tmp_path):
+    from gpuflow.engines.calls import load_function
+
+    notes = [
+        {"call": label, "function": f"{functions}:note", "args": [f"'{label}'", name]}
+        for label, name in (("late", "y"), ("early", "x"))
+    ]
+    pipeline = load(buffer("x"), buffer("y"), mix("k", "x", "x", "y"), *notes, inputs=["x"])
+    with pipeline.compile(backend, in_flight=3, shuffle=0 if backend == "cpu" else None) as executor:
+        list(executor.stream({"x": np.full(8, i)} for i in range(5)))
+    seen = load_function(f"{functions}:note", tmp_path).__globals__["seen"]
+    assert seen == [entry for i in range(5) for entry in (("late", 4 * i), ("early", i))]
+
+
+def test_an_exception_in_a_call_names_the_node_and_leaves_the_executor_usable(backend, functions):
+    node = {"call": "guard", "function": f"{functions}:refuse_three", "args": ["x"]}
+    found = []
+    with load(buffer("x"), node, inputs=["x"], outputs=["x"]).compile(backend, in_flight=4) as executor:
+        with pytest.raises(gpuflow.RunError, match="'guard' raised ValueError: three") as caught:
+            found.extend(result["x"][0] for result in executor.stream({"x": np.full(8, i)} for i in range(6)))
+        assert found == [0, 1, 2] and isinstance(caught.value.__cause__, ValueError)
+        assert executor.run({"x": np.full(8, 4)})["x"][0] == 4
+
+
+def test_a_call_in_a_loop_runs_on_the_host_between_graphs(backend, functions):
+    body = [
+        mix("k", "x", "x", "y"),
+        {"call": "add", "function": f"{functions}:count", "args": ["x", "y"], "writes": ["x"]},
+    ]
+    result = run(backend, buffer("x", init=1), buffer("y"), {"repeat": 3, "nodes": body}, outputs=["x"])
+    assert result["x"].tolist() == [125] * 8

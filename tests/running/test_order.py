@@ -1,0 +1,117 @@
+"""The one rule: whatever the schedule, the result is that of top to bottom, item after item."""
+
+import random
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import gpuflow
+from gpuflow.backends.cpu.machine import CpuMachine
+from gpuflow.plan.options import REWRITES, Options
+from gpuflow.runtime.executor import Executor
+from tests.random_pipelines import RandomPipeline
+from tests.support import buffer, fold, load, mix
+
+
+def hostile(backend, seed):
+    return {"shuffle": seed} if backend == "cpu" else {}
+
+
+def delay_on(backend):
+    return 40_000 if backend == "cuda" else 0
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_random_pipelines_match_top_to_bottom(backend, seed):
+    made, chooser = RandomPipeline(seed, delay=delay_on(backend)), random.Random(seed)
+    pipeline, items = gpuflow.load(made.spec), made.items(7)
+    expected, state = made.expected(items)
+    varied = {
+        "streams": chooser.choice([None, 1, 2, 3]),
+        "in_flight": chooser.randint(1, 4),
+        "graph": chooser.random() < 0.5,
+        "disable": chooser.sample(sorted(REWRITES), 2),
+    }
+    for settings in ({}, varied, {"serial": True}):
+        with pipeline.compile(backend, **settings, **hostile(backend, seed)) as executor:
+            np.testing.assert_equal(list(executor.stream(items)), expected, err_msg=str(settings))
+            np.testing.assert_equal({name: executor.read(name) for name in state}, state)
+
+
+def recurrence(delay, n):
+    return load(
+        buffer("x", [n]),
+        buffer("mixed", [n]),
+        buffer("total", [n], init=1),
+        buffer("seen", [n]),
+        mix("before", "x", "x", "mixed", n),
+        fold("fold", "mixed", "total", n, delay),
+        mix("look", "total", "x", "seen", n, delay=delay),
+        inputs=["x"],
+        outputs=["seen", "total"],
+    )
+
+
+@pytest.mark.parametrize("n", [8, 40_000])
+@pytest.mark.parametrize("graph", [True, False])
+@pytest.mark.parametrize("in_flight", [1, 2, 3, 4])
+def test_a_recurrence_in_state_keeps_the_order_of_items(backend, in_flight, graph, n):
+    items = [{"x": np.full(n, index, np.uint32)} for index in range(40)]
+    total, expected = np.ones(n, np.uint32), []
+    for item in items:
+        total = 31 * total + 4 * item["x"]
+        expected.append({"seen": 3 * total + item["x"], "total": total})
+    pipeline = recurrence(5 * delay_on(backend), n)
+    for settings in (
+        {"serial": True},
+        {"in_flight": in_flight, "graph": graph, **hostile(backend, in_flight)},
+    ):
+        with pipeline.compile(backend, **settings) as executor:
+            np.testing.assert_equal(list(executor.stream(items)), expected)
+
+
+def test_the_hostile_order_exposes_a_missing_event():
+    plan = recurrence(0, 8).plan(Options(in_flight=3))
+    steps = tuple(replace(step, carried=()) for step in plan.schedule.steps)
+    broken = replace(plan, schedule=replace(plan.schedule, steps=steps))
+    items = [{"x": np.full(8, index, np.uint32)} for index in range(12)]
+    totals = []
+    for each in (plan, broken):
+        with Executor(CpuMachine(each, shuffle=0)) as executor:
+            totals.append(list(executor.stream(items))[-1]["total"][0])
+    assert totals[0] != totals[1]
+
+
+STENCIL = """
+__global__ void stir(const float* __restrict__ x, float* __restrict__ y, int n, int shift) {
+    int i = blockIdx.x * blockDim.x + threadIdx.x;
+    if (i < n) y[i] = sinf(x[(i + shift) % n] * 3.1f) + 0.37f * x[(7 * i + 1) % n] / (1.5f + x[i] * x[i]);
+}
+"""
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("n", [512, 4096, 16384, 32768])
+def test_programmatic_launch_never_reads_stale_data(n):
+    """Two buffers take turns, and each block reads what other SMs wrote where it read older values before."""
+    stirs = [
+        {
+            "kernel": f"k{i}",
+            "function": "stir",
+            "code": STENCIL,
+            "threads": [n],
+            "args": [*pair, n, 300 * (i % 3)],
+        }
+        for i, pair in enumerate([("a", "b"), ("b", "a")] * 30)
+    ]
+    pipeline = load(
+        buffer("a", [n], "float32"), buffer("b", [n], "float32"), *stirs, inputs=["a"], outputs=["a"]
+    )
+    assert sum(step.programmatic for step in pipeline.plan().schedule.steps) >= 59
+    items = [{"a": row} for row in np.random.default_rng(0).random((20, n), np.float32)]
+    with pipeline.compile("cuda", serial=True) as executor:
+        expected = [result["a"].tobytes() for result in executor.stream(items)]
+    for in_flight in (1, 4):
+        with pipeline.compile("cuda", in_flight=in_flight) as executor:
+            assert [result["a"].tobytes() for result in executor.stream(items * 100)] == expected * 100

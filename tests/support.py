@@ -1,0 +1,50 @@
+"""Small pipelines, written as Python values or as YAML text."""
+
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import yaml
+
+import gpuflow
+
+ROOT = Path(__file__).parents[1]
+KERNELS = str(Path(__file__).with_name("kernels.cu"))
+
+
+def buffer(name, shape=(8,), dtype="uint32", **keys):
+    return {"allocate": name, "shape": list(shape), "dtype": dtype, **keys}
+
+
+def mix(name, a, b, out, n=8, salt=0, delay=0, **keys):
+    """``out = 3 * a + (b ^ salt)``, read after ``delay`` clock cycles."""
+    launch = {"source": KERNELS, "function": "mix", "threads": [n], "block": [64], "writes": [out]}
+    return {"kernel": name, **launch, "args": [a, b, out, salt, n, delay], **keys}
+
+
+def fold(name, a, total, n=8, delay=0, **keys):
+    """``total = 31 * total + a``, which no other order of items gives."""
+    launch = {"source": KERNELS, "function": "fold", "threads": [n], "block": [64]}
+    return {"kernel": name, **launch, "args": [a, total, n, delay], **keys}
+
+
+def load(*nodes, params=None, **top):
+    return gpuflow.load({"version": 1, "nodes": list(nodes), "params": params or {}, **top})
+
+
+def write(folder, text, name="pipeline.yaml"):
+    path = folder / name
+    path.write_text(textwrap.dedent(text).lstrip("\n") if isinstance(text, str) else yaml.safe_dump(text))
+    return path
+
+
+def run(backend, *nodes, given=None, settings=None, **top):
+    with load(*nodes, **top).compile(backend, **(settings or {})) as executor:
+        return executor.run(given or {})
+
+
+def command(*arguments, **keywords):
+    """``gpuflow`` in a process of its own."""
+    line = [sys.executable, "-m", "gpuflow", *map(str, arguments)]
+    return subprocess.run(line, capture_output=True, text=True, timeout=300, **keywords)
