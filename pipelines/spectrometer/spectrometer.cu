@@ -1,0 +1,37 @@
+#include <stdint.h>
+
+// A low-pass filter one channel wide: a sinc under a Hann window.
+__global__ void design_filter(float* weights, int taps, int points) {
+    int i = blockIdx.x * blockDim.x + threadIdx.x, length = taps * points;
+    if (i >= length) return;
+    float time = (i - 0.5f * (length - 1)) / points;
+    float sinc = time == 0 ? 1 : sinpif(time) / (3.14159265f * time);
+    weights[i] = sinc * (0.5f - 0.5f * cospif(2.0f * i / (length - 1)));
+}
+
+// Each frame becomes a weighted sum of itself and the taps - 1 before it, which may be the last item's.
+__global__ void polyphase(const int8_t* history, const int8_t* samples, const float* weights,
+                          float* filtered, int taps, int frames, int points) {
+    int point = blockIdx.x * blockDim.x + threadIdx.x;
+    int frame = blockIdx.y * blockDim.y + threadIdx.y;
+    if (point >= points || frame >= frames) return;
+    float sum = 0;
+    for (int tap = 0; tap < taps; ++tap) {
+        int source = frame + tap - (taps - 1);
+        const int8_t* row = source < 0 ? history + (frame + tap) * points : samples + source * points;
+        sum += weights[tap * points + point] * row[point];
+    }
+    filtered[frame * points + point] = sum;
+}
+
+// The sum is a double, since a float would stop growing during a long recording.
+__global__ void accumulate(const float2* spectra, double* power, int frames, int channels) {
+    int channel = blockIdx.x * blockDim.x + threadIdx.x;
+    if (channel >= channels) return;
+    float sum = 0;
+    for (int frame = 0; frame < frames; ++frame) {
+        float2 value = spectra[frame * channels + channel];
+        sum += value.x * value.x + value.y * value.y;
+    }
+    power[channel] += sum;
+}
