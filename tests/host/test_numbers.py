@@ -35,6 +35,7 @@ EXPRESSIONS = {
     "min(-1, 1u) + max(2LL, 3LL) + min(0.5f, 2.0)": 4.5,
     'max(nanf(""), one) + abs(-0.25f) + abs(-2LL)': 3.25,
     "sizeof(sqrt(one)) + sizeof(pow(one, one)) + sizeof(rsqrt(one)) + sizeof(exp(1.0))": 20,
+    "sizeof(pow(one, 2)) + 10 * sizeof(pow(one, 2.0))": 84,
     '__saturatef(3) + __saturatef(nanf("")) + isnan(one) + isinf(one / 0)': 2,
     "sinpif(1000001 * one) + cospi(0.5) + sinpi(-2.5)": -1,
     "rsqrtf(4) + __fdividef(3, 4) + norm3df(2, 3, 6)": 8.25,

@@ -8,13 +8,15 @@
 namespace gpuflow::host {
 
 // The first member calls work with every member's variable, in order of rank, while the others wait.
-template <class T, class Work> T together(const cooperative_groups::collective_group& group, T value, Work work) {
+template <class T, class Work>
+T together(const cooperative_groups::collective_group& group, T value, Work work) {
     const Meeting meeting = group.meet(reinterpret_cast<uintptr_t>(&value));
     if (group.rank == 0) {
         T* members[most_threads];
         unsigned count = 0;
         for (unsigned member = 0; member < group.count; ++member)
-            if (const unsigned seat = group.seat(member); group.attends(meeting, seat) && meeting.values[seat])
+            if (const unsigned seat = group.seat(member);
+                group.attends(meeting, seat) && meeting.values[seat])
                 members[count++] = reinterpret_cast<T*>(meeting.values[seat]);
         work(members, count);
     }
@@ -22,7 +24,9 @@ template <class T, class Work> T together(const cooperative_groups::collective_g
     return value;
 }
 
-template <class Atomic, class T> auto store_in(Atomic& target, T value) -> decltype(target.store(value)) { target.store(value); }
+template <class Atomic, class T> auto store_in(Atomic& target, T value) -> decltype(target.store(value)) {
+    target.store(value);
+}
 template <class T> void store_in(T* target, Given<T> value) { *target = value; }
 
 template <class T> constexpr size_t copied_size = sizeof(T);
@@ -48,12 +52,15 @@ template <unsigned Size, class Parent> thread_block_tile<Size, Parent> tiled_par
 }
 
 inline thread_group tiled_partition(const thread_group& parent, unsigned size) { return parent.tile(size); }
-inline coalesced_group tiled_partition(const coalesced_group& parent, unsigned size) { return coalesced_group(parent.tile(size)); }
+inline coalesced_group tiled_partition(const coalesced_group& parent, unsigned size) {
+    return coalesced_group(parent.tile(size));
+}
 
 template <class Label> coalesced_group labeled_partition(const collective_group& parent, Label label) {
     const unsigned lanes = __match_any_sync(parent.lanes, label), first = __builtin_ctz(lanes);
     const unsigned leaders = __ballot_sync(parent.lanes, gpuflow::host::lane() == first);
-    return coalesced_group(thread_group::of_lanes(lanes, __popc(leaders & ((1u << first) - 1)), __popc(leaders)));
+    return coalesced_group(
+        thread_group::of_lanes(lanes, __popc(leaders & ((1u << first) - 1)), __popc(leaders)));
 }
 
 inline coalesced_group binary_partition(const collective_group& parent, bool vote) {
@@ -69,9 +76,15 @@ template <class Group> auto group_size(const Group& group) { return group.size()
 
 // Unlike the standard library's, less and greater give the value itself.
 #define GPUFLOW_COMBINER(name, result) \
-    template <class T> struct name { T operator()(T a, T b) const { return result; } };
-GPUFLOW_COMBINER(plus, a + b) GPUFLOW_COMBINER(less, b < a ? b : a) GPUFLOW_COMBINER(greater, a < b ? b : a)
-GPUFLOW_COMBINER(bit_and, a & b) GPUFLOW_COMBINER(bit_or, a | b) GPUFLOW_COMBINER(bit_xor, a ^ b)
+    template <class T> struct name { \
+        T operator()(T a, T b) const { return result; } \
+    };
+GPUFLOW_COMBINER(plus, a + b)
+GPUFLOW_COMBINER(less, b < a ? b : a)
+GPUFLOW_COMBINER(greater, a < b ? b : a)
+GPUFLOW_COMBINER(bit_and, a& b)
+GPUFLOW_COMBINER(bit_or, a | b)
+GPUFLOW_COMBINER(bit_xor, a ^ b)
 
 // In the order of a tree of shuffles, so that floats round as they do on the device.
 template <class T, class Combine> auto reduce(const collective_group& group, T value, Combine combine) {
@@ -84,7 +97,8 @@ template <class T, class Combine> auto reduce(const collective_group& group, T v
     });
 }
 
-template <class T, class Combine = plus<T>> auto inclusive_scan(const collective_group& group, T value, Combine combine = {}) {
+template <class T, class Combine = plus<T>>
+auto inclusive_scan(const collective_group& group, T value, Combine combine = {}) {
     using Result = decltype(combine(value, value));
     return gpuflow::host::together<Result>(group, value, [&](Result** members, unsigned count) {
         for (unsigned offset = 1; offset < count; offset *= 2)
@@ -93,7 +107,8 @@ template <class T, class Combine = plus<T>> auto inclusive_scan(const collective
     });
 }
 
-template <class T, class Combine = plus<T>> auto exclusive_scan(const collective_group& group, T value, Combine combine = {}) {
+template <class T, class Combine = plus<T>>
+auto exclusive_scan(const collective_group& group, T value, Combine combine = {}) {
     const auto before = group.shfl_up(cooperative_groups::inclusive_scan(group, value, combine), 1);
     return group.rank ? before : decltype(before){};
 }
@@ -102,7 +117,8 @@ template <class Target, class T, class Combine>
 void reduce_update_async(const collective_group& group, Target&& target, T value, Combine combine) {
     const auto total = cooperative_groups::reduce(group, value, combine);
     if (group.rank) return;
-    for (auto seen = target.load(); !target.compare_exchange_weak(seen, combine(seen, total));) {}
+    for (auto seen = target.load(); !target.compare_exchange_weak(seen, combine(seen, total));) {
+    }
 }
 
 template <class Target, class T, class Combine>
@@ -128,7 +144,8 @@ template <class Group> void memcpy_async(const Group& group, void* to, const voi
     if (group.thread_rank() == group.size() - 1) memcpy(to, from, bytes);
 }
 
-template <class Group, class T> void memcpy_async(const Group& group, T* to, size_t room, const T* from, size_t count) {
+template <class Group, class T>
+void memcpy_async(const Group& group, T* to, size_t room, const T* from, size_t count) {
     cooperative_groups::memcpy_async(group, to, from, min(room, count) * gpuflow::host::copied_size<T>);
 }
 

@@ -14,7 +14,9 @@ typedef double2 cuDoubleComplex;
     inline Complex cuConj##f(Complex z) { return {z.x, -z.y}; } \
     inline Complex cuCadd##f(Complex a, Complex b) { return {a.x + b.x, a.y + b.y}; } \
     inline Complex cuCsub##f(Complex a, Complex b) { return {a.x - b.x, a.y - b.y}; } \
-    inline Complex cuCmul##f(Complex a, Complex b) { return {a.x * b.x - a.y * b.y, a.x * b.y + a.y * b.x}; } \
+    inline Complex cuCmul##f(Complex a, Complex b) { \
+        return {a.x * b.x - a.y * b.y, a.x * b.y + a.y * b.x}; \
+    } \
     inline Complex cuCfma##f(Complex a, Complex b, Complex c) { return cuCadd##f(cuCmul##f(a, b), c); } \
     inline Complex cuCdiv##f(Complex a, Complex b) { \
         const long double x = b.x, y = b.y, square = x * x + y * y; \

@@ -13,16 +13,18 @@ enum __nv_fp8_interpretation_t { __NV_E4M3, __NV_E5M2 };
 
 namespace gpuflow::host {
 
-inline unsigned to_fp8(double x, __nv_fp8_interpretation_t kind, __nv_saturation_t saturation = __NV_SATFINITE) {
-    return kind == __NV_E4M3 ? Format<4, 3, false>::encode(x, rn, saturation) : Format<5, 2>::encode(x, rn, saturation);
+inline unsigned to_fp8(double x, __nv_fp8_interpretation_t kind,
+                       __nv_saturation_t saturation = __NV_SATFINITE) {
+    return kind == __NV_E4M3 ? Format<4, 3, false>::encode(x, rn, saturation)
+                             : Format<5, 2>::encode(x, rn, saturation);
 }
 
 inline float from_fp8(uint8_t bits, __nv_fp8_interpretation_t kind) {
     return kind == __NV_E4M3 ? Format<4, 3, false>::decode(bits) : Format<5, 2>::decode(bits);
 }
 
-template <class Pair>
-unsigned to_fp8_pair(Pair pair, __nv_fp8_interpretation_t kind, __nv_saturation_t saturation = __NV_SATFINITE) {
+template <class Pair> unsigned to_fp8_pair(Pair pair, __nv_fp8_interpretation_t kind,
+                                           __nv_saturation_t saturation = __NV_SATFINITE) {
     return to_fp8(pair.x, kind, saturation) | to_fp8(pair.y, kind, saturation) << 8;
 }
 
@@ -55,18 +57,21 @@ inline __half2_raw __nv_cvt_fp8x2_to_halfraw2(uint16_t bits, __nv_fp8_interpreta
         __nv_fp8_##name() = default; \
         template <class T, gpuflow::host::If<gpuflow::host::is_number<T> || sizeof(T) == 2> = 0> \
         explicit __nv_fp8_##name(T value) : __x(gpuflow::host::to_fp8(value, kind)) {} \
-        template <class T, gpuflow::host::If<gpuflow::host::is_number<T> || gpuflow::host::one_of<T, __half, __nv_bfloat16>> = 0> \
+        template <class T, gpuflow::host::If<gpuflow::host::is_number<T> || \
+                                             gpuflow::host::one_of<T, __half, __nv_bfloat16>> = 0> \
         explicit operator T() const { \
             using namespace gpuflow::host; \
-            if constexpr (is_integer<T> && !same<T, bool>) return to_integer<T, rz>(from_fp8(__x, kind)); \
-            else return T(from_fp8(__x, kind)); \
+            if constexpr (is_integer<T> && !same<T, bool>) \
+                return to_integer<T, rz>(from_fp8(__x, kind)); \
+            else \
+                return T(from_fp8(__x, kind)); \
         } \
     }; \
     struct __nv_fp8x2_##name { \
         uint16_t __x; \
         __nv_fp8x2_##name() = default; \
-        template <class Pair, class = decltype(Pair::y)> \
-        explicit __nv_fp8x2_##name(Pair pair) : __x(gpuflow::host::to_fp8_pair(pair, kind)) {} \
+        template <class Pair, class = decltype(Pair::y)> explicit __nv_fp8x2_##name(Pair pair) \
+            : __x(gpuflow::host::to_fp8_pair(pair, kind)) {} \
         explicit operator __half2() const { return __nv_cvt_fp8x2_to_halfraw2(__x, kind); } \
         explicit operator float2() const { return __half22float2(__nv_cvt_fp8x2_to_halfraw2(__x, kind)); } \
     }; \
@@ -75,11 +80,12 @@ inline __half2_raw __nv_cvt_fp8x2_to_halfraw2(uint16_t bits, __nv_fp8_interpreta
         __nv_fp8x4_##name() = default; \
         template <class Pair> explicit __nv_fp8x4_##name(Pair low, Pair high) \
             : __x(gpuflow::host::to_fp8_pair(low, kind) | gpuflow::host::to_fp8_pair(high, kind) << 16) {} \
-        template <class Four, class = decltype(Four::w)> \
-        explicit __nv_fp8x4_##name(Four all) : __nv_fp8x4_##name(double2{all.x, all.y}, double2{all.z, all.w}) {} \
+        template <class Four, class = decltype(Four::w)> explicit __nv_fp8x4_##name(Four all) \
+            : __nv_fp8x4_##name(double2{all.x, all.y}, double2{all.z, all.w}) {} \
         explicit operator float4() const { \
             using gpuflow::host::from_fp8; \
-            return {from_fp8(__x, kind), from_fp8(__x >> 8, kind), from_fp8(__x >> 16, kind), from_fp8(__x >> 24, kind)}; \
+            return {from_fp8(__x, kind), from_fp8(__x >> 8, kind), from_fp8(__x >> 16, kind), \
+                    from_fp8(__x >> 24, kind)}; \
         } \
     };
 GPUFLOW_FP8(e4m3, __NV_E4M3)

@@ -130,7 +130,8 @@ struct Fiber {
 
     bool start(unsigned number, void (*function)()) {
         if (!stack.begin) {
-            if (!stack.map(stack_bytes, __atomic_load_n(&mapped, __ATOMIC_RELAXED) < most_fenced)) return false;
+            if (!stack.map(stack_bytes, __atomic_load_n(&mapped, __ATOMIC_RELAXED) < most_fenced))
+                return false;
             __atomic_fetch_add(&mapped, 1, __ATOMIC_RELAXED);
         }
         // Tops at the same offset in their pages would all compete for the same few cache sets.

@@ -59,7 +59,8 @@ struct Run {
     // Only the first reason to stop counts.
     bool stop(Outcome reason) {
         int expected = finished;
-        return __atomic_compare_exchange_n(&outcome, &expected, reason, false, __ATOMIC_ACQ_REL, __ATOMIC_ACQUIRE);
+        return __atomic_compare_exchange_n(&outcome, &expected, reason, false, __ATOMIC_ACQ_REL,
+                                           __ATOMIC_ACQUIRE);
     }
 };
 

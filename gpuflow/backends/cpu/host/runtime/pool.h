@@ -26,8 +26,8 @@ class Pool {
 
     void set_up() {
         pthread_key_create(&Worker::key, [](void* worker) { instance.retire(static_cast<Worker*>(worker)); });
-        pthread_atfork([] { pthread_mutex_lock(&instance.mutex); }, [] { pthread_mutex_unlock(&instance.mutex); },
-                       [] { instance.reset(); });
+        pthread_atfork([] { pthread_mutex_lock(&instance.mutex); },
+                       [] { pthread_mutex_unlock(&instance.mutex); }, [] { instance.reset(); });
         reset();
     }
 
@@ -97,7 +97,8 @@ class Pool {
         pthread_cond_init(&work_left, nullptr);
         sem_init(&stop_posted, 0, 0);
         cpu_set_t allowed;
-        cores = sched_getaffinity(0, sizeof allowed, &allowed) ? sysconf(_SC_NPROCESSORS_ONLN) : CPU_COUNT(&allowed);
+        cores = sched_getaffinity(0, sizeof allowed, &allowed) ? sysconf(_SC_NPROCESSORS_ONLN)
+                                                               : CPU_COUNT(&allowed);
         runs = nullptr;
         helpers = 0;
         has_warden = false;
@@ -148,7 +149,8 @@ class Pool {
     }
 
     bool enter(Run& run) {
-        // Anyone may have replaced the handlers since the last run: faulthandler.enable() and signal.signal() do.
+        // Anyone may have replaced the handlers since the last run: faulthandler.enable() and signal.signal()
+        // do.
         const bool guarded = signals::installed(SIGSEGV, signals::on_fault);
         if (run.interruptible) signals::watch_interrupts();
         Lock lock(mutex);
@@ -177,7 +179,8 @@ class Pool {
         Lock lock(mutex);
         for (;;) {
             Run* run = runs;
-            while (run && (!run->wants_help || run->stopping() || load(run->next_block) >= run->blocks)) run = run->next;
+            while (run && (!run->wants_help || run->stopping() || load(run->next_block) >= run->blocks))
+                run = run->next;
             if (!run) {
                 pthread_cond_wait(&work_posted, &mutex);
                 continue;
@@ -219,7 +222,8 @@ class Pool {
 inline Pool Pool::instance;
 
 void consider_help(Run& run) {
-    if (!load(run.wants_help) && nanoseconds() - run.start_time > Pool::worth_help) Pool::instance.ask_for_help(run);
+    if (!load(run.wants_help) && nanoseconds() - run.start_time > Pool::worth_help)
+        Pool::instance.ask_for_help(run);
 }
 
 void hasten_stop() { Pool::instance.wake_warden(); }

@@ -17,15 +17,20 @@ inline struct sigaction previous[NSIG];
 inline pthread_t forwarder[NSIG];
 inline bool interrupt_pending;
 
-inline bool is_function(const struct sigaction& action) { return action.sa_handler != SIG_IGN && action.sa_handler != SIG_DFL; }
+inline bool is_function(const struct sigaction& action) {
+    return action.sa_handler != SIG_IGN && action.sa_handler != SIG_DFL;
+}
 
-// False if there is no one to hand on to. The earlier handler may hand back to this one, as faulthandler does.
+// False if there is no one to hand on to. The earlier handler may hand back to this one, as faulthandler
+// does.
 inline bool forward(int number, siginfo_t* details, void* context) {
     const struct sigaction& action = previous[number];
     if (!is_function(action) || pthread_equal(load(forwarder[number]), pthread_self())) return false;
     store(forwarder[number], pthread_self());
-    if (action.sa_flags & SA_SIGINFO) action.sa_sigaction(number, details, context);
-    else action.sa_handler(number);
+    if (action.sa_flags & SA_SIGINFO)
+        action.sa_sigaction(number, details, context);
+    else
+        action.sa_handler(number);
     store(forwarder[number], pthread_t());
     return true;
 }
@@ -51,7 +56,8 @@ inline void on_fault(int number, siginfo_t* details, void* context) {
     }
     if (number == SIGFPE) worker->fail("integer division by zero, or overflow in a division");
     if (number == SIGILL || number == SIGTRAP)
-        worker->fail("illegal instruction, from a null pointer, a missing return or other undefined behaviour");
+        worker->fail(
+            "illegal instruction, from a null pointer, a missing return or other undefined behaviour");
     if (details->si_code == SI_KERNEL) worker->fail("misaligned or illegal memory access");
     const char* address = static_cast<const char*>(details->si_addr);
     if (const char* what = worker->fenced_memory_at(address)) worker->fail("%s", what);
@@ -69,7 +75,8 @@ inline const char* program_counter(void* context) {
 #endif
 }
 
-// Leaves only from the module's own code: elsewhere the thread may hold a lock, and the signal will come again.
+// Leaves only from the module's own code: elsewhere the thread may hold a lock, and the signal will come
+// again.
 inline void on_eviction(int number, siginfo_t* details, void* context) {
     Worker* worker = Worker::current();
     if (!worker || !worker->run || !worker->run->stopping()) return void(forward(number, details, context));
@@ -103,7 +110,8 @@ inline void install(int number, Handler handler, int flags = SA_NODEFER | SA_RES
 inline void watch_interrupts() {
     struct sigaction action;
     sigaction(SIGINT, nullptr, &action);
-    if (action.sa_sigaction != on_interrupt && is_function(action)) install(SIGINT, on_interrupt, action.sa_flags & SA_RESTART);
+    if (action.sa_sigaction != on_interrupt && is_function(action))
+        install(SIGINT, on_interrupt, action.sa_flags & SA_RESTART);
     store(interrupt_pending, false);
 }
 

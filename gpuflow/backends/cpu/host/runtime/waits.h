@@ -52,7 +52,8 @@ class Waits {
         if (ballot.voters == waiting) {
             votes = ballot;
             ballot = {};
-            for (unsigned warp = 0; warp < warp_count; ++warp) wake(warp, at_barrier, warps[warp].lanes[at_barrier]);
+            for (unsigned warp = 0; warp < warp_count; ++warp)
+                wake(warp, at_barrier, warps[warp].lanes[at_barrier]);
             return true;
         }
         for (unsigned warp = 0; warp < warp_count; ++warp) {
@@ -106,7 +107,8 @@ class Waits {
 
     Reason reason_of(unsigned rank) const {
         int reason = 0;
-        while (reason < reasons && !(warps[rank / warp_lanes].lanes[reason] >> rank % warp_lanes & 1)) ++reason;
+        while (reason < reasons && !(warps[rank / warp_lanes].lanes[reason] >> rank % warp_lanes & 1))
+            ++reason;
         return Reason(reason);
     }
 
@@ -161,7 +163,8 @@ class Waits {
             for (unsigned part = first; part < end; ++part)
                 complete &= with_key(part, at_warps, size) == warps[part].alive();
             if (!complete) continue;
-            for (unsigned rank = first * warp_lanes; rank < (first + span) * warp_lanes; ++rank) values[rank] = 0;
+            for (unsigned rank = first * warp_lanes; rank < (first + span) * warp_lanes; ++rank)
+                values[rank] = 0;
             for (unsigned part = first; part < end; ++part) wake(part, at_warps, warps[part].lanes[at_warps]);
         }
     }

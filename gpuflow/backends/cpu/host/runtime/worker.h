@@ -108,15 +108,19 @@ class Worker final : public Block {
         if (!memory.map(bytes)) fail("no memory for shared variables");
         SharedArena*& arenas = run->launch.library->arenas;
         auto* arena = new SharedArena{memory, load(arenas)};
-        while (!__atomic_compare_exchange_n(&arenas, &arena->next, arena, true, __ATOMIC_ACQ_REL, __ATOMIC_ACQUIRE)) {}
+        while (!__atomic_compare_exchange_n(&arenas, &arena->next, arena, true, __ATOMIC_ACQ_REL,
+                                            __ATOMIC_ACQUIRE)) {
+        }
         return memory.begin;
     }
 
     [[noreturn]] void fail(const char* format, ...) override {
         if (run->stop(failed)) {
             const Index at = rank == unknown_rank ? Index{} : indexes[rank];
-            const char* place = rank == unknown_rank ? "block (%u, %u, %u): " : "block (%u, %u, %u), thread (%u, %u, %u): ";
-            const int length = snprintf(run->message, message_bytes, place, index.x, index.y, index.z, at.x, at.y, at.z);
+            const char* place =
+                rank == unknown_rank ? "block (%u, %u, %u): " : "block (%u, %u, %u), thread (%u, %u, %u): ";
+            const int length =
+                snprintf(run->message, message_bytes, place, index.x, index.y, index.z, at.x, at.y, at.z);
             va_list values;
             va_start(values, format);
             vsnprintf(run->message + length, message_bytes - length, format, values);
@@ -171,7 +175,8 @@ class Worker final : public Block {
     bool next_block() {
         if (run->stopping()) return false;
         if (++block_number < chunk_end) {
-            if (++index.x == grid.x) index = index.y + 1 < grid.y ? Index{0, index.y + 1, index.z} : Index{0, 0, index.z + 1};
+            if (++index.x == grid.x)
+                index = index.y + 1 < grid.y ? Index{0, index.y + 1, index.z} : Index{0, 0, index.z + 1};
         } else {
             block_number = __atomic_fetch_add(&run->next_block, run->chunk, __ATOMIC_RELAXED);
             if (block_number >= run->blocks) return false;
@@ -206,7 +211,8 @@ class Worker final : public Block {
         for (int word = 0; word < canary_words; ++word) changed |= canary[word] ^ canary_value;
         if (!changed) return;
         rank = unknown_rank;
-        fail("it wrote past its %u bytes of dynamic shared memory; ask for more with 'shared'", run->launch.shared_bytes);
+        fail("it wrote past its %u bytes of dynamic shared memory; ask for more with 'shared'",
+             run->launch.shared_bytes);
     }
 
     Context& fresh_fiber() {
@@ -239,7 +245,8 @@ class Worker final : public Block {
 
     static const char* describe(char (&text)[64], Reason reason, unsigned key) {
         if (reason == at_barrier) return "__syncthreads()";
-        snprintf(text, sizeof text, reason == at_lanes ? "a warp operation with mask 0x%08x" : "a tile of %u threads", key);
+        snprintf(text, sizeof text,
+                 reason == at_lanes ? "a warp operation with mask 0x%08x" : "a tile of %u threads", key);
         return text;
     }
 
@@ -248,8 +255,9 @@ class Worker final : public Block {
         const Index absent = indexes[stuck.absent_rank];
         char here[64], there[64];
         rank = stuck.rank;
-        fail("deadlock: it waits at %s for thread (%u, %u, %u), which waits at %s", describe(here, stuck.reason, stuck.key),
-             absent.x, absent.y, absent.z, describe(there, stuck.absent_reason, stuck.absent_key));
+        fail("deadlock: it waits at %s for thread (%u, %u, %u), which waits at %s",
+             describe(here, stuck.reason, stuck.key), absent.x, absent.y, absent.z,
+             describe(there, stuck.absent_reason, stuck.absent_key));
     }
 };
 

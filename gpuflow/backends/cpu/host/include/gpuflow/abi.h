@@ -24,7 +24,8 @@ struct Votes {
     unsigned yes, voters;
 };
 
-// The block that one core is running. The runtime implements it; all but the last three calls suspend the thread.
+// The block that one core is running. The runtime implements it; all but the last three calls suspend the
+// thread.
 struct Block {
     Index index, size, grid;
     unsigned threads;

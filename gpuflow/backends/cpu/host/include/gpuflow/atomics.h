@@ -12,12 +12,16 @@ template <class T, class Change> T update(T* address, Change change) {
 }
 
 template <class T> T atomic_add(T* address, T value) {
-    if constexpr (is_integer<T>) return __atomic_fetch_add(address, value, __ATOMIC_SEQ_CST);
-    else return update(address, [value](T seen) { return T(seen + value); });
+    if constexpr (is_integer<T>)
+        return __atomic_fetch_add(address, value, __ATOMIC_SEQ_CST);
+    else
+        return update(address, [value](T seen) { return T(seen + value); });
 }
 
 // Vectors are atomic lane by lane, as on the device.
-inline float2 atomic_add(float2* sum, float2 value) { return {atomic_add(&sum->x, value.x), atomic_add(&sum->y, value.y)}; }
+inline float2 atomic_add(float2* sum, float2 value) {
+    return {atomic_add(&sum->x, value.x), atomic_add(&sum->y, value.y)};
+}
 
 inline float4 atomic_add(float4* sum, float4 value) {
     return {atomic_add(&sum->x, value.x), atomic_add(&sum->y, value.y), atomic_add(&sum->z, value.z),
@@ -33,7 +37,8 @@ template <class T> T compare_and_swap(T* address, T expected, T wanted) {
         static bool locked;
         // Any fault should come before the lock is taken.
         __atomic_fetch_or(reinterpret_cast<char*>(address), 0, __ATOMIC_RELAXED);
-        while (__atomic_test_and_set(&locked, __ATOMIC_ACQUIRE)) {}
+        while (__atomic_test_and_set(&locked, __ATOMIC_ACQUIRE)) {
+        }
         const T seen = *address;
         if (!__builtin_memcmp(&seen, &expected, sizeof(T))) *address = wanted;
         __atomic_clear(&locked, __ATOMIC_RELEASE);
@@ -67,7 +72,8 @@ template <class T> T exchange(T* address, T wanted) {
     GPUFLOW_ATOMIC_UPDATE(atomicMax##scope, value > seen ? value : seen) \
     GPUFLOW_ATOMIC_UPDATE(atomicInc##scope, seen >= value ? 0 : seen + 1) \
     GPUFLOW_ATOMIC_UPDATE(atomicDec##scope, seen == 0 || seen > value ? value : seen - 1) \
-    template <class T> T atomicCAS##scope(T* address, gpuflow::host::Given<T> expected, gpuflow::host::Given<T> value) { \
+    template <class T> \
+    T atomicCAS##scope(T* address, gpuflow::host::Given<T> expected, gpuflow::host::Given<T> value) { \
         return gpuflow::host::compare_and_swap(address, expected, value); \
     }
 

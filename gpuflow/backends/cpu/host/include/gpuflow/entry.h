@@ -5,8 +5,8 @@ extern "C" __attribute__((visibility("hidden"))) const char __ehdr_start[], __et
 
 namespace gpuflow::host {
 
-// A thread's first use of the module's thread-local storage allocates it, and glibc before 2.40 loses the vector
-// registers when it does. Across a call through a pointer, the compiler counts on none of them.
+// A thread's first use of the module's thread-local storage allocates it, and glibc before 2.40 loses the
+// vector registers when it does. Across a call through a pointer, the compiler counts on none of them.
 static void set_block(Block* own) { block = own; }
 static void (*volatile enter)(Block*) = set_block;
 
@@ -16,8 +16,10 @@ template <auto Kernel, class... Parameters> struct Entry {
     // Peels off one parameter at a time, as a way to number them.
     template <class Next, class... Rest, class... Found>
     static GPUFLOW_INLINE void call(void* const* arguments, Found&... found) {
-        if constexpr (sizeof...(Rest) == 0) Kernel(found...);
-        else call<Rest...>(arguments + 1, found..., *static_cast<Next*>(*arguments));
+        if constexpr (sizeof...(Rest) == 0)
+            Kernel(found...);
+        else
+            call<Rest...>(arguments + 1, found..., *static_cast<Next*>(*arguments));
     }
 
     static void run_threads(Block* own) {
@@ -28,7 +30,8 @@ template <auto Kernel, class... Parameters> struct Entry {
         own->thread_index = reinterpret_cast<Index*>(&threadIdx);
         const Index* const indexes = own->thread_indexes;
         void* arguments[sizeof...(Parameters) + 1];
-        for (size_t number = 0; number != sizeof...(Parameters); ++number) arguments[number] = own->arguments[number];
+        for (size_t number = 0; number != sizeof...(Parameters); ++number)
+            arguments[number] = own->arguments[number];
         for (unsigned rank = own->started, threads = own->threads; rank < threads;) {
             own->rank = rank;
             threadIdx = {indexes[rank].x, indexes[rank].y, indexes[rank].z};

@@ -3,33 +3,85 @@
 
 // The overloads are templates, which <cmath> may join without a clash, and then takes precedence over.
 #define GPUFLOW_IF_FLOAT(T) template <class T, gpuflow::host::If<gpuflow::host::same<T, float>> = 0>
-#define GPUFLOW_OVERLOAD1(name) GPUFLOW_IF_FLOAT(T) auto name(T x) { return name##f(x); }
-#define GPUFLOW_OVERLOAD2(name) GPUFLOW_IF_FLOAT(T) T name(T x, T y) { return name##f(x, y); }
-#define GPUFLOW_OVERLOAD_WITH(name, Second) GPUFLOW_IF_FLOAT(T) T name(T x, gpuflow::host::Given<Second> y) { return name##f(x, y); }
+#define GPUFLOW_OVERLOAD1(name) \
+    GPUFLOW_IF_FLOAT(T) auto name(T x) { return name##f(x); }
+#define GPUFLOW_OVERLOAD2(name) \
+    GPUFLOW_IF_FLOAT(T) T name(T x, T y) { return name##f(x, y); }
+#define GPUFLOW_OVERLOAD_WITH(name, Second) \
+    GPUFLOW_IF_FLOAT(T) T name(T x, gpuflow::host::Given<Second> y) { return name##f(x, y); }
 
-GPUFLOW_OVERLOAD1(acos) GPUFLOW_OVERLOAD1(acosh) GPUFLOW_OVERLOAD1(asin) GPUFLOW_OVERLOAD1(asinh)
-GPUFLOW_OVERLOAD1(atan) GPUFLOW_OVERLOAD1(atanh) GPUFLOW_OVERLOAD1(cbrt) GPUFLOW_OVERLOAD1(ceil)
-GPUFLOW_OVERLOAD1(cos) GPUFLOW_OVERLOAD1(cosh) GPUFLOW_OVERLOAD1(erf) GPUFLOW_OVERLOAD1(erfc)
-GPUFLOW_OVERLOAD1(exp) GPUFLOW_OVERLOAD1(exp2) GPUFLOW_OVERLOAD1(exp10) GPUFLOW_OVERLOAD1(expm1)
-GPUFLOW_OVERLOAD1(fabs) GPUFLOW_OVERLOAD1(floor) GPUFLOW_OVERLOAD1(ilogb) GPUFLOW_OVERLOAD1(lgamma)
-GPUFLOW_OVERLOAD1(llrint) GPUFLOW_OVERLOAD1(llround) GPUFLOW_OVERLOAD1(log) GPUFLOW_OVERLOAD1(log10)
-GPUFLOW_OVERLOAD1(log1p) GPUFLOW_OVERLOAD1(log2) GPUFLOW_OVERLOAD1(logb) GPUFLOW_OVERLOAD1(lrint)
-GPUFLOW_OVERLOAD1(lround) GPUFLOW_OVERLOAD1(nearbyint) GPUFLOW_OVERLOAD1(rint) GPUFLOW_OVERLOAD1(round)
-GPUFLOW_OVERLOAD1(sin) GPUFLOW_OVERLOAD1(sinh) GPUFLOW_OVERLOAD1(sqrt) GPUFLOW_OVERLOAD1(tan)
-GPUFLOW_OVERLOAD1(tanh) GPUFLOW_OVERLOAD1(tgamma) GPUFLOW_OVERLOAD1(trunc)
-GPUFLOW_OVERLOAD1(j0) GPUFLOW_OVERLOAD1(j1) GPUFLOW_OVERLOAD1(y0) GPUFLOW_OVERLOAD1(y1)
-GPUFLOW_OVERLOAD2(atan2) GPUFLOW_OVERLOAD2(copysign) GPUFLOW_OVERLOAD2(fdim) GPUFLOW_OVERLOAD2(fmax)
-GPUFLOW_OVERLOAD2(fmin) GPUFLOW_OVERLOAD2(fmod) GPUFLOW_OVERLOAD2(hypot) GPUFLOW_OVERLOAD2(nextafter)
-GPUFLOW_OVERLOAD2(pow) GPUFLOW_OVERLOAD2(remainder)
-GPUFLOW_OVERLOAD_WITH(ldexp, int) GPUFLOW_OVERLOAD_WITH(scalbn, int) GPUFLOW_OVERLOAD_WITH(frexp, int*)
+GPUFLOW_OVERLOAD1(acos)
+GPUFLOW_OVERLOAD1(acosh)
+GPUFLOW_OVERLOAD1(asin)
+GPUFLOW_OVERLOAD1(asinh)
+GPUFLOW_OVERLOAD1(atan)
+GPUFLOW_OVERLOAD1(atanh)
+GPUFLOW_OVERLOAD1(cbrt)
+GPUFLOW_OVERLOAD1(ceil)
+GPUFLOW_OVERLOAD1(cos)
+GPUFLOW_OVERLOAD1(cosh)
+GPUFLOW_OVERLOAD1(erf)
+GPUFLOW_OVERLOAD1(erfc)
+GPUFLOW_OVERLOAD1(exp)
+GPUFLOW_OVERLOAD1(exp2)
+GPUFLOW_OVERLOAD1(exp10)
+GPUFLOW_OVERLOAD1(expm1)
+GPUFLOW_OVERLOAD1(fabs)
+GPUFLOW_OVERLOAD1(floor)
+GPUFLOW_OVERLOAD1(ilogb)
+GPUFLOW_OVERLOAD1(lgamma)
+GPUFLOW_OVERLOAD1(llrint)
+GPUFLOW_OVERLOAD1(llround)
+GPUFLOW_OVERLOAD1(log)
+GPUFLOW_OVERLOAD1(log10)
+GPUFLOW_OVERLOAD1(log1p)
+GPUFLOW_OVERLOAD1(log2)
+GPUFLOW_OVERLOAD1(logb)
+GPUFLOW_OVERLOAD1(lrint)
+GPUFLOW_OVERLOAD1(lround)
+GPUFLOW_OVERLOAD1(nearbyint)
+GPUFLOW_OVERLOAD1(rint)
+GPUFLOW_OVERLOAD1(round)
+GPUFLOW_OVERLOAD1(sin)
+GPUFLOW_OVERLOAD1(sinh)
+GPUFLOW_OVERLOAD1(sqrt)
+GPUFLOW_OVERLOAD1(tan)
+GPUFLOW_OVERLOAD1(tanh)
+GPUFLOW_OVERLOAD1(tgamma)
+GPUFLOW_OVERLOAD1(trunc)
+GPUFLOW_OVERLOAD1(j0)
+GPUFLOW_OVERLOAD1(j1)
+GPUFLOW_OVERLOAD1(y0)
+GPUFLOW_OVERLOAD1(y1)
+GPUFLOW_OVERLOAD2(atan2)
+GPUFLOW_OVERLOAD2(copysign)
+GPUFLOW_OVERLOAD2(fdim)
+GPUFLOW_OVERLOAD2(fmax)
+GPUFLOW_OVERLOAD2(fmin)
+GPUFLOW_OVERLOAD2(fmod)
+GPUFLOW_OVERLOAD2(hypot)
+GPUFLOW_OVERLOAD2(nextafter)
+GPUFLOW_OVERLOAD2(pow)
+GPUFLOW_OVERLOAD2(remainder)
+GPUFLOW_OVERLOAD_WITH(ldexp, int)
+GPUFLOW_OVERLOAD_WITH(scalbn, int)
+GPUFLOW_OVERLOAD_WITH(frexp, int*)
 GPUFLOW_OVERLOAD_WITH(modf, float*)
+// The empty pack ranks it below the template in <cmath>, which it would otherwise tie with.
+template <class T, class U, class... None>
+gpuflow::host::If<gpuflow::host::same<T, float> && gpuflow::host::same<U, int>, T> pow(T x, U y, None...) {
+    return powf(x, y);
+}
 GPUFLOW_IF_FLOAT(T) T fma(T x, T y, T z) { return fmaf(x, y, z); }
 GPUFLOW_IF_FLOAT(T) T remquo(T x, T y, int* quotient) { return remquof(x, y, quotient); }
 inline void sincos(float x, float* sine, float* cosine) { sincosf(x, sine, cosine); }
 
-template <class T, gpuflow::host::If<gpuflow::host::one_of<T, float, double, long, long long>> = 0> T abs(T x) {
-    if constexpr (gpuflow::host::is_real<T>) return fabs(x);
-    else return x < 0 ? -x : x;
+template <class T, gpuflow::host::If<gpuflow::host::one_of<T, float, double, long, long long>> = 0>
+T abs(T x) {
+    if constexpr (gpuflow::host::is_real<T>)
+        return fabs(x);
+    else
+        return x < 0 ? -x : x;
 }
 
 #undef isnan
@@ -37,8 +89,13 @@ template <class T, gpuflow::host::If<gpuflow::host::one_of<T, float, double, lon
 #undef isfinite
 #undef signbit
 #define GPUFLOW_CLASSIFY(name) \
-    template <class T, gpuflow::host::If<gpuflow::host::is_real<T>> = 0> bool name(T x) { return __builtin_##name(x); }
-GPUFLOW_CLASSIFY(isnan) GPUFLOW_CLASSIFY(isinf) GPUFLOW_CLASSIFY(isfinite) GPUFLOW_CLASSIFY(signbit)
+    template <class T, gpuflow::host::If<gpuflow::host::is_real<T>> = 0> bool name(T x) { \
+        return __builtin_##name(x); \
+    }
+GPUFLOW_CLASSIFY(isnan)
+GPUFLOW_CLASSIFY(isinf)
+GPUFLOW_CLASSIFY(isfinite)
+GPUFLOW_CLASSIFY(signbit)
 
 // Like fmin and fmax they pass over NaN, but need no call into the C library.
 #define GPUFLOW_REAL_EXTREMES(Result, A, B) \
@@ -72,7 +129,8 @@ inline double inverse_erfc(double y) {
     if (y > 1) return -inverse_erfc(2 - y);
     if (!(y > 0)) return y == 0 ? INFINITY : NAN;
     double x = sqrt(-log(y));
-    for (int step = 0; step < 7; ++step) x += (log(scaled_erfc(x)) - x * x - log(y)) * scaled_erfc(x) / M_2_SQRTPI;
+    for (int step = 0; step < 7; ++step)
+        x += (log(scaled_erfc(x)) - x * x - log(y)) * scaled_erfc(x) / M_2_SQRTPI;
     return x;
 }
 
@@ -117,15 +175,23 @@ GPUFLOW_C_FUNCTION void sincospif(float x, float* sine, float* cosine) noexcept 
 
 inline void sincospi(float x, float* sine, float* cosine) { sincospif(x, sine, cosine); }
 
-GPUFLOW_REAL1(sinpi, ({ double sine, cosine; sincospi(x, &sine, &cosine); sine; }))
-GPUFLOW_REAL1(cospi, ({ double sine, cosine; sincospi(x, &sine, &cosine); cosine; }))
+GPUFLOW_REAL1(sinpi, ({
+                  double sine, cosine;
+                  sincospi(x, &sine, &cosine);
+                  sine;
+              }))
+GPUFLOW_REAL1(cospi, ({
+                  double sine, cosine;
+                  sincospi(x, &sine, &cosine);
+                  cosine;
+              }))
 GPUFLOW_REAL1(rsqrt, 1 / sqrt(x))
 GPUFLOW_REAL1(rcbrt, 1 / cbrt(x))
 GPUFLOW_REAL1(erfcx, gpuflow::host::scaled_erfc(x))
 GPUFLOW_REAL1(erfinv, gpuflow::host::inverse_erf(x))
 GPUFLOW_REAL1(erfcinv, gpuflow::host::inverse_erfc(x))
-GPUFLOW_REAL1(normcdf, erfc(-x * M_SQRT1_2) / 2)
-GPUFLOW_REAL1(normcdfinv, -M_SQRT2 * erfcinv(2 * x))
+GPUFLOW_REAL1(normcdf, erfc(-x* M_SQRT1_2) / 2)
+GPUFLOW_REAL1(normcdfinv, -M_SQRT2* erfcinv(2 * x))
 GPUFLOW_REAL1(cyl_bessel_i0, gpuflow::host::bessel_i(0, x))
 GPUFLOW_REAL1(cyl_bessel_i1, gpuflow::host::bessel_i(1, x))
 
@@ -133,7 +199,9 @@ GPUFLOW_REAL1(cyl_bessel_i1, gpuflow::host::bessel_i(1, x))
     inline T rhypot##f(T x, T y) { return 1 / hypot(double(x), double(y)); } \
     inline T norm##f(int count, const T* parts) { return gpuflow::host::length(count, parts); } \
     inline T rnorm##f(int count, const T* parts) { return 1 / gpuflow::host::length(count, parts); } \
-    inline T norm4d##f(T x, T y, T z, T w) { return hypot(hypot(double(x), double(y)), hypot(double(z), double(w))); } \
+    inline T norm4d##f(T x, T y, T z, T w) { \
+        return hypot(hypot(double(x), double(y)), hypot(double(z), double(w))); \
+    } \
     inline T norm3d##f(T x, T y, T z) { return norm4d##f(x, y, z, 0); } \
     inline T rnorm4d##f(T x, T y, T z, T w) { return 1 / norm4d(x, y, z, w); } \
     inline T rnorm3d##f(T x, T y, T z) { return 1 / norm3d(x, y, z); } \
@@ -142,9 +210,17 @@ GPUFLOW_NORMS(double, )
 GPUFLOW_NORMS(float, f)
 
 // The fast intrinsics are as exact here as the functions that they stand for.
-#define GPUFLOW_FAST(name) GPUFLOW_C_FUNCTION float __##name(float x) noexcept { return name(x); }
-GPUFLOW_FAST(expf) GPUFLOW_FAST(exp10f) GPUFLOW_FAST(logf) GPUFLOW_FAST(log2f) GPUFLOW_FAST(log10f)
-GPUFLOW_FAST(sinf) GPUFLOW_FAST(cosf) GPUFLOW_FAST(tanf) GPUFLOW_FAST(tanhf)
+#define GPUFLOW_FAST(name) \
+    GPUFLOW_C_FUNCTION float __##name(float x) noexcept { return name(x); }
+GPUFLOW_FAST(expf)
+GPUFLOW_FAST(exp10f)
+GPUFLOW_FAST(logf)
+GPUFLOW_FAST(log2f)
+GPUFLOW_FAST(log10f)
+GPUFLOW_FAST(sinf)
+GPUFLOW_FAST(cosf)
+GPUFLOW_FAST(tanf)
+GPUFLOW_FAST(tanhf)
 GPUFLOW_C_FUNCTION float __powf(float x, float y) noexcept { return x < 0 ? NAN : powf(x, y); }
 GPUFLOW_C_FUNCTION void __sincosf(float x, float* sine, float* cosine) noexcept { sincosf(x, sine, cosine); }
 inline float __fdividef(float x, float y) { return x / y; }

@@ -10,9 +10,12 @@ class thread_group {
     unsigned thread_rank() const { return rank; }
 
     GPUFLOW_INLINE void sync() const {
-        if (kind == whole_block) __syncthreads();
-        else if (kind == whole_grid) gpuflow::host::block->fail("the CPU back end cannot run grid-wide synchronisation");
-        else meet(0);
+        if (kind == whole_block)
+            __syncthreads();
+        else if (kind == whole_grid)
+            gpuflow::host::block->fail("the CPU back end cannot run grid-wide synchronisation");
+        else
+            meet(0);
     }
 
     // The rest is for these headers.
@@ -47,7 +50,8 @@ class thread_group {
         if (kind != some_lanes)
             return of_lanes(~0u >> (warpSize - size) << (gpuflow::host::lane() & -size), number, tiles);
         unsigned mask = 0;
-        for (unsigned member = number * size; member < min(number * size + size, count); ++member) mask |= 1u << seat(member);
+        for (unsigned member = number * size; member < min(number * size + size, count); ++member)
+            mask |= 1u << seat(member);
         return of_lanes(mask, number, tiles);
     }
 };
@@ -76,14 +80,20 @@ class grid_group : public thread_group {
     static GPUFLOW_INLINE void sync() { gpuflow::host::grid_sync(); }
     static bool is_valid() { return false; }
     static unsigned long long num_blocks() { return 1ULL * gridDim.x * gridDim.y * gridDim.z; }
-    static unsigned long long block_rank() { return (1ULL * blockIdx.z * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x; }
+    static unsigned long long block_rank() {
+        return (1ULL * blockIdx.z * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x;
+    }
     static unsigned long long size() { return num_blocks() * thread_block::size(); }
     static unsigned long long num_threads() { return size(); }
-    static unsigned long long thread_rank() { return block_rank() * thread_block::size() + thread_block::thread_rank(); }
+    static unsigned long long thread_rank() {
+        return block_rank() * thread_block::size() + thread_block::thread_rank();
+    }
     static dim3 block_index() { return blockIdx; }
     static dim3 group_dim() { return gridDim; }
     static dim3 dim_blocks() { return gridDim; }
-    static dim3 dim_threads() { return {gridDim.x * blockDim.x, gridDim.y * blockDim.y, gridDim.z * blockDim.z}; }
+    static dim3 dim_threads() {
+        return {gridDim.x * blockDim.x, gridDim.y * blockDim.y, gridDim.z * blockDim.z};
+    }
 
     static dim3 thread_index() {
         return {blockIdx.x * blockDim.x + threadIdx.x, blockIdx.y * blockDim.y + threadIdx.y,
@@ -115,9 +125,15 @@ class collective_group : public thread_group {
         return value;
     }
 
-    template <class T> T shfl_up(T value, unsigned delta) const { return shfl(value, rank >= delta ? rank - delta : rank); }
-    template <class T> T shfl_down(T value, unsigned delta) const { return shfl(value, delta < count - rank ? rank + delta : rank); }
-    template <class T> T shfl_xor(T value, unsigned flipped) const { return shfl(value, (rank ^ flipped) < count ? rank ^ flipped : rank); }
+    template <class T> T shfl_up(T value, unsigned delta) const {
+        return shfl(value, rank >= delta ? rank - delta : rank);
+    }
+    template <class T> T shfl_down(T value, unsigned delta) const {
+        return shfl(value, delta < count - rank ? rank + delta : rank);
+    }
+    template <class T> T shfl_xor(T value, unsigned flipped) const {
+        return shfl(value, (rank ^ flipped) < count ? rank ^ flipped : rank);
+    }
 
     int any(int vote) const {
         if (kind == some_lanes) return __any_sync(lanes, vote);
@@ -130,7 +146,9 @@ class collective_group : public thread_group {
     int all(int vote) const { return !any(!vote); }
     unsigned ballot(int vote) const { return by_rank(__ballot_sync(lanes, vote)); }
     template <class T> unsigned match_any(T value) const { return by_rank(__match_any_sync(lanes, value)); }
-    template <class T> unsigned match_all(T value, int& equal) const { return by_rank(__match_all_sync(lanes, value, &equal)); }
+    template <class T> unsigned match_all(T value, int& equal) const {
+        return by_rank(__match_all_sync(lanes, value, &equal));
+    }
 
   private:
     unsigned by_rank(unsigned mask) const {

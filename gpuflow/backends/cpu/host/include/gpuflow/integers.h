@@ -14,7 +14,9 @@ inline unsigned __brev(unsigned x) {
     return __builtin_bswap32((x & 0x0f0f0f0f) << 4 | (x >> 4 & 0x0f0f0f0f));
 }
 
-inline unsigned long long __brevll(unsigned long long x) { return uint64_t(__brev(x)) << 32 | __brev(x >> 32); }
+inline unsigned long long __brevll(unsigned long long x) {
+    return uint64_t(__brev(x)) << 32 | __brev(x >> 32);
+}
 
 inline unsigned __fns(unsigned mask, unsigned base, int offset) {
     if (offset == 0) return mask >> base & 1 ? base : ~0u;
@@ -27,21 +29,28 @@ inline unsigned __fns(unsigned mask, unsigned base, int offset) {
 inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
     const uint64_t bytes = uint64_t(high) << 32 | low;
     unsigned result = 0;
-    for (int byte = 0; byte < 4; ++byte) result |= unsigned(bytes >> 8 * (selector >> 4 * byte & 7) & 255) << 8 * byte;
+    for (int byte = 0; byte < 4; ++byte)
+        result |= unsigned(bytes >> 8 * (selector >> 4 * byte & 7) & 255) << 8 * byte;
     return result;
 }
 
-inline int __mul24(int x, int y) { return unsigned(int(unsigned(x) << 8) >> 8) * unsigned(int(unsigned(y) << 8) >> 8); }
+inline int __mul24(int x, int y) {
+    return unsigned(int(unsigned(x) << 8) >> 8) * unsigned(int(unsigned(y) << 8) >> 8);
+}
 inline unsigned __umul24(unsigned x, unsigned y) { return (x & 0xffffff) * (y & 0xffffff); }
 inline int __mulhi(int x, int y) { return int64_t(x) * y >> 32; }
 inline unsigned __umulhi(unsigned x, unsigned y) { return uint64_t(x) * y >> 32; }
 inline long long __mul64hi(long long x, long long y) { return __int128(x) * y >> 64; }
-inline unsigned long long __umul64hi(unsigned long long x, unsigned long long y) { return __uint128_t(x) * y >> 64; }
+inline unsigned long long __umul64hi(unsigned long long x, unsigned long long y) {
+    return __uint128_t(x) * y >> 64;
+}
 inline int __hadd(int x, int y) { return (int64_t(x) + y) >> 1; }
 inline int __rhadd(int x, int y) { return (int64_t(x) + y + 1) >> 1; }
 inline unsigned __uhadd(unsigned x, unsigned y) { return (uint64_t(x) + y) >> 1; }
 inline unsigned __urhadd(unsigned x, unsigned y) { return (uint64_t(x) + y + 1) >> 1; }
-inline unsigned __sad(int x, int y, unsigned sum) { return sum + (x > y ? unsigned(x) - y : unsigned(y) - x); }
+inline unsigned __sad(int x, int y, unsigned sum) {
+    return sum + (x > y ? unsigned(x) - y : unsigned(y) - x);
+}
 inline unsigned __usad(unsigned x, unsigned y, unsigned sum) { return sum + (x > y ? x - y : y - x); }
 
 inline unsigned __funnelshift_lc(unsigned low, unsigned high, unsigned shift) {
@@ -52,14 +61,20 @@ inline unsigned __funnelshift_rc(unsigned low, unsigned high, unsigned shift) {
     return (uint64_t(high) << 32 | low) >> (shift < 32 ? shift : 32);
 }
 
-inline unsigned __funnelshift_l(unsigned low, unsigned high, unsigned shift) { return __funnelshift_lc(low, high, shift % 32); }
-inline unsigned __funnelshift_r(unsigned low, unsigned high, unsigned shift) { return __funnelshift_rc(low, high, shift % 32); }
+inline unsigned __funnelshift_l(unsigned low, unsigned high, unsigned shift) {
+    return __funnelshift_lc(low, high, shift % 32);
+}
+inline unsigned __funnelshift_r(unsigned low, unsigned high, unsigned shift) {
+    return __funnelshift_rc(low, high, shift % 32);
+}
 
 #define GPUFLOW_DOT_PRODUCTS(T, Byte, Short, Bytes, Shorts) \
     inline T __dp4a(Bytes a, Bytes b, T sum) { return sum + a.x * b.x + a.y * b.y + a.z * b.z + a.w * b.w; } \
     inline T __dp2a_lo(Shorts a, Bytes b, T sum) { return sum + a.x * b.x + a.y * b.y; } \
     inline T __dp2a_hi(Shorts a, Bytes b, T sum) { return sum + a.x * b.z + a.y * b.w; } \
-    inline T __dp4a(T a, T b, T sum) { return __dp4a(gpuflow::host::bits_as<Bytes>(a), gpuflow::host::bits_as<Bytes>(b), sum); } \
+    inline T __dp4a(T a, T b, T sum) { \
+        return __dp4a(gpuflow::host::bits_as<Bytes>(a), gpuflow::host::bits_as<Bytes>(b), sum); \
+    } \
     inline T __dp2a_lo(T a, T b, T sum) { return sum + Short(a) * Byte(b) + Short(a >> 16) * Byte(b >> 8); } \
     inline T __dp2a_hi(T a, T b, T sum) { return __dp2a_lo(a, b >> 16, sum); }
 

@@ -19,11 +19,15 @@ template <class A, class B> constexpr auto round_up(A a, B b) { return cuda::cei
 template <class A, class B> constexpr auto round_down(A a, B b) { return a / b * b; }
 
 template <class T = void> struct maximum {
-    template <class A, class B> constexpr std::common_type_t<A, B> operator()(A a, B b) const { return a < b ? b : a; }
+    template <class A, class B> constexpr std::common_type_t<A, B> operator()(A a, B b) const {
+        return a < b ? b : a;
+    }
 };
 
 template <class T = void> struct minimum {
-    template <class A, class B> constexpr std::common_type_t<A, B> operator()(A a, B b) const { return b < a ? b : a; }
+    template <class A, class B> constexpr std::common_type_t<A, B> operator()(A a, B b) const {
+        return b < a ? b : a;
+    }
 };
 
 template <size_t Alignment> struct aligned_size_t {

@@ -7,7 +7,8 @@ namespace gpuflow::host {
 template <int ExponentBits, int FractionBits, bool HasInfinity = true> struct Format {
     static constexpr int bias = (1 << (ExponentBits - 1)) - 1;
     static constexpr unsigned sign = 1u << (ExponentBits + FractionBits), one = 1u << FractionBits;
-    static constexpr unsigned nan = sign - 1, overflow = HasInfinity ? sign - one : nan, largest = overflow - 1;
+    static constexpr unsigned nan = sign - 1, overflow = HasInfinity ? sign - one : nan,
+                              largest = overflow - 1;
 
     static float decode(unsigned bits) {
         if constexpr (ExponentBits == 8) return bits_as<float>(bits << 16);
@@ -43,7 +44,8 @@ using BfloatFormat = Format<8, 7>;
 template <class T> double widen(T value) {
     if constexpr (is_integer<T> && sizeof(T) == 8) {
         const uint64_t magnitude = value < 0 ? 0 - uint64_t(value) : value;
-        if (magnitude >> 53) return (value < 0 ? -4096.0 : 4096.0) * (magnitude >> 12 | (magnitude % 4096 != 0));
+        if (magnitude >> 53)
+            return (value < 0 ? -4096.0 : 4096.0) * (magnitude >> 12 | (magnitude % 4096 != 0));
     }
     return value;
 }

@@ -23,7 +23,8 @@ constexpr int rounding_modes[] = {0, 0xc00, 0x800, 0x400};
 constexpr int rounding_modes[] = {FE_TONEAREST, FE_TOWARDZERO, FE_UPWARD, FE_DOWNWARD};
 #endif
 
-template <Rounding Mode, class Operation, class... Values> auto rounded(Operation operation, Values... values) {
+template <Rounding Mode, class Operation, class... Values>
+auto rounded(Operation operation, Values... values) {
     if (Mode != rn) set_rounding(rounding_modes[Mode]);
     const auto result = opaque(operation(opaque(values)...));
     if (Mode != rn) set_rounding(rounding_modes[rn]);
@@ -54,13 +55,17 @@ template <class To, class From> To convert(From x) { return To(x); }
 // Each is a template only so that it costs nothing to compile unless it is used.
 #define GPUFLOW_EACH_ROUNDING(define, name, ...) \
     define(name##_rn, gpuflow::host::rn, __VA_ARGS__) define(name##_rz, gpuflow::host::rz, __VA_ARGS__) \
-    define(name##_ru, gpuflow::host::ru, __VA_ARGS__) define(name##_rd, gpuflow::host::rd, __VA_ARGS__)
+        define(name##_ru, gpuflow::host::ru, __VA_ARGS__) define(name##_rd, gpuflow::host::rd, __VA_ARGS__)
 #define GPUFLOW_ROUNDED1(name, mode, To, From, ...) \
     template <auto Mode = mode> To name(From x) { return gpuflow::host::rounded<Mode>(__VA_ARGS__, x); }
 #define GPUFLOW_ROUNDED2(name, mode, T, operation) \
-    template <auto Mode = mode> T name(T x, T y) { return gpuflow::host::rounded<Mode>(gpuflow::host::operation<T>, x, y); }
+    template <auto Mode = mode> T name(T x, T y) { \
+        return gpuflow::host::rounded<Mode>(gpuflow::host::operation<T>, x, y); \
+    }
 #define GPUFLOW_ROUNDED3(name, mode, T, operation) \
-    template <auto Mode = mode> T name(T x, T y, T z) { return gpuflow::host::rounded<Mode>(operation, x, y, z); }
+    template <auto Mode = mode> T name(T x, T y, T z) { \
+        return gpuflow::host::rounded<Mode>(operation, x, y, z); \
+    }
 #define GPUFLOW_TO_INTEGER(name, mode, To, From) \
     template <auto Mode = mode> To name(From x) { return gpuflow::host::to_integer<To, Mode>(x); }
 #define GPUFLOW_CONVERSION(name, To, From) \
@@ -95,4 +100,6 @@ inline long long __double_as_longlong(double x) { return gpuflow::host::bits_as<
 inline double __longlong_as_double(long long x) { return gpuflow::host::bits_as<double>(x); }
 inline int __double2hiint(double x) { return __double_as_longlong(x) >> 32; }
 inline int __double2loint(double x) { return __double_as_longlong(x); }
-inline double __hiloint2double(int high, int low) { return __longlong_as_double(uint64_t(high) << 32 | unsigned(low)); }
+inline double __hiloint2double(int high, int low) {
+    return __longlong_as_double(uint64_t(high) << 32 | unsigned(low));
+}

@@ -6,16 +6,20 @@
 #define GPUFLOW_ONE_RAW GPUFLOW_JOIN(GPUFLOW_ONE, _raw, )
 #define GPUFLOW_TWO_RAW GPUFLOW_JOIN(GPUFLOW_TWO, _raw, )
 
-struct GPUFLOW_ONE_RAW { unsigned short x; };
-struct alignas(4) GPUFLOW_TWO_RAW { unsigned short x, y; };
+struct GPUFLOW_ONE_RAW {
+    unsigned short x;
+};
+struct alignas(4) GPUFLOW_TWO_RAW {
+    unsigned short x, y;
+};
 
 struct GPUFLOW_ONE {
     unsigned short __x;
 
     GPUFLOW_ONE() = default;
     constexpr GPUFLOW_ONE(GPUFLOW_ONE_RAW raw) : __x(raw.x) {}
-    template <class T, gpuflow::host::If<gpuflow::host::is_number<T>> = 0>
-    GPUFLOW_ONE(T value) : __x(GPUFLOW_FORMAT::encode(gpuflow::host::widen(value))) {}
+    template <class T, gpuflow::host::If<gpuflow::host::is_number<T>> = 0> GPUFLOW_ONE(T value)
+        : __x(GPUFLOW_FORMAT::encode(gpuflow::host::widen(value))) {}
     // From the other 16-bit type.
     template <class T, class = decltype(T::__x), gpuflow::host::If<sizeof(T) == 2> = 0>
     explicit GPUFLOW_ONE(T value) : GPUFLOW_ONE(float(value)) {}
@@ -25,7 +29,8 @@ struct GPUFLOW_ONE {
 };
 
 struct alignas(4) GPUFLOW_TWO {
-    GPUFLOW_ONE x, y;
+    GPUFLOW_ONE
+    x, y;
 
     GPUFLOW_TWO() = default;
     constexpr GPUFLOW_TWO(GPUFLOW_ONE x, GPUFLOW_ONE y) : x(x), y(y) {}
@@ -35,8 +40,11 @@ struct alignas(4) GPUFLOW_TWO {
 
 // Conversions.
 #define GPUFLOW_NARROW(name, mode, From) \
-    inline GPUFLOW_ONE name(From x) { return GPUFLOW_ONE_RAW{uint16_t(GPUFLOW_FORMAT::encode(gpuflow::host::widen(x), mode))}; }
-#define GPUFLOW_WHOLE(name, mode, To) inline To name(GPUFLOW_ONE x) { return gpuflow::host::to_integer<To, mode>(float(x)); }
+    inline GPUFLOW_ONE name(From x) { \
+        return GPUFLOW_ONE_RAW{uint16_t(GPUFLOW_FORMAT::encode(gpuflow::host::widen(x), mode))}; \
+    }
+#define GPUFLOW_WHOLE(name, mode, To) \
+    inline To name(GPUFLOW_ONE x) { return gpuflow::host::to_integer<To, mode>(float(x)); }
 #define GPUFLOW_EACH_NAMED(define, name, T) GPUFLOW_EACH_ROUNDING(define, name, T)
 #define GPUFLOW_BOTH_WAYS(word, T) \
     GPUFLOW_EACH_NAMED(GPUFLOW_NARROW, GPUFLOW_NAME(__##word##2, ), T) \
@@ -45,9 +53,12 @@ struct alignas(4) GPUFLOW_TWO {
 GPUFLOW_EACH_NAMED(GPUFLOW_NARROW, GPUFLOW_NAME(__float2, ), float)
 GPUFLOW_NARROW(GPUFLOW_NAME(__float2, ), gpuflow::host::rn, float)
 GPUFLOW_NARROW(GPUFLOW_NAME(__double2, ), gpuflow::host::rn, double)
-GPUFLOW_BOTH_WAYS(short, short) GPUFLOW_BOTH_WAYS(ushort, unsigned short)
-GPUFLOW_BOTH_WAYS(int, int) GPUFLOW_BOTH_WAYS(uint, unsigned)
-GPUFLOW_BOTH_WAYS(ll, long long) GPUFLOW_BOTH_WAYS(ull, unsigned long long)
+GPUFLOW_BOTH_WAYS(short, short)
+GPUFLOW_BOTH_WAYS(ushort, unsigned short)
+GPUFLOW_BOTH_WAYS(int, int)
+GPUFLOW_BOTH_WAYS(uint, unsigned)
+GPUFLOW_BOTH_WAYS(ll, long long)
+GPUFLOW_BOTH_WAYS(ull, unsigned long long)
 GPUFLOW_WHOLE(GPUFLOW_NAME(__, 2char_rz), gpuflow::host::rz, signed char)
 GPUFLOW_WHOLE(GPUFLOW_NAME(__, 2uchar_rz), gpuflow::host::rz, unsigned char)
 
@@ -76,10 +87,16 @@ inline GPUFLOW_TWO __lowhigh2highlow(GPUFLOW_TWO pair) { return {pair.y, pair.x}
 
 // Each function is worked out in double, on a, b and c, and rounded once.
 #define GPUFLOW_UNARY(one, two, result) \
-    inline GPUFLOW_ONE one(GPUFLOW_ONE x) { const double a = x; return result; } \
+    inline GPUFLOW_ONE one(GPUFLOW_ONE x) { \
+        const double a = x; \
+        return result; \
+    } \
     inline GPUFLOW_TWO two(GPUFLOW_TWO x) { return {one(x.x), one(x.y)}; }
 #define GPUFLOW_BINARY(name, suffix, result) \
-    inline GPUFLOW_ONE __h##name##suffix(GPUFLOW_ONE x, GPUFLOW_ONE y) { const double a = x, b = y; return result; } \
+    inline GPUFLOW_ONE __h##name##suffix(GPUFLOW_ONE x, GPUFLOW_ONE y) { \
+        const double a = x, b = y; \
+        return result; \
+    } \
     inline GPUFLOW_TWO __h##name##2##suffix(GPUFLOW_TWO x, GPUFLOW_TWO y) { \
         return {__h##name##suffix(x.x, y.x), __h##name##suffix(x.y, y.y)}; \
     }
@@ -93,26 +110,45 @@ inline GPUFLOW_TWO __lowhigh2highlow(GPUFLOW_TWO pair) { return {pair.y, pair.x}
     }
 #define GPUFLOW_OPERATOR(T, symbol, function) \
     inline T operator symbol(const T& a, const T& b) { return function(a, b); } \
-    inline T& operator symbol##=(T& a, const T& b) { return a = function(a, b); }
+    inline T& operator symbol## = (T & a, const T& b) { return a = function(a, b); }
 #define GPUFLOW_ARITHMETIC(name, symbol) \
-    GPUFLOW_BINARY(name, , a symbol b) GPUFLOW_BINARY(name, _rn, a symbol b) \
+    GPUFLOW_BINARY(name, , a symbol b) \
+    GPUFLOW_BINARY(name, _rn, a symbol b) \
     GPUFLOW_BINARY(name, _sat, min(max(a symbol b, 0.0), 1.0)) \
-    GPUFLOW_OPERATOR(GPUFLOW_ONE, symbol, __h##name) GPUFLOW_OPERATOR(GPUFLOW_TWO, symbol, __h##name##2)
+    GPUFLOW_OPERATOR(GPUFLOW_ONE, symbol, __h##name) \
+    GPUFLOW_OPERATOR(GPUFLOW_TWO, symbol, __h##name##2)
 #define GPUFLOW_FUNCTION(name, result) GPUFLOW_UNARY(h##name, h2##name, result)
 
-GPUFLOW_ARITHMETIC(add, +) GPUFLOW_ARITHMETIC(sub, -) GPUFLOW_ARITHMETIC(mul, *) GPUFLOW_ARITHMETIC(div, /)
-GPUFLOW_BINARY(max, , max(a, b)) GPUFLOW_BINARY(max, _nan, a != a || b != b ? NAN : max(a, b))
-GPUFLOW_BINARY(min, , min(a, b)) GPUFLOW_BINARY(min, _nan, a != a || b != b ? NAN : min(a, b))
-GPUFLOW_FUSED(, a * b + c) GPUFLOW_FUSED(_sat, min(max(a * b + c, 0.0), 1.0))
-GPUFLOW_FUSED(_relu, a * b + c < 0 ? 0 : a * b + c)
-GPUFLOW_UNARY(__habs, __habs2, fabs(a)) GPUFLOW_UNARY(__hneg, __hneg2, -a)
-GPUFLOW_FUNCTION(sqrt, sqrt(a)) GPUFLOW_FUNCTION(rsqrt, 1 / sqrt(a)) GPUFLOW_FUNCTION(rcp, 1 / a)
-GPUFLOW_FUNCTION(exp, exp(a)) GPUFLOW_FUNCTION(exp2, exp2(a)) GPUFLOW_FUNCTION(exp10, exp10(a))
-GPUFLOW_FUNCTION(log, log(a)) GPUFLOW_FUNCTION(log2, log2(a)) GPUFLOW_FUNCTION(log10, log10(a))
-GPUFLOW_FUNCTION(sin, sin(a)) GPUFLOW_FUNCTION(cos, cos(a))
-GPUFLOW_FUNCTION(tanh, tanh(a)) GPUFLOW_FUNCTION(tanh_approx, tanh(a))
-GPUFLOW_FUNCTION(ceil, ceil(a)) GPUFLOW_FUNCTION(floor, floor(a))
-GPUFLOW_FUNCTION(rint, rint(a)) GPUFLOW_FUNCTION(trunc, trunc(a))
+GPUFLOW_ARITHMETIC(add, +)
+GPUFLOW_ARITHMETIC(sub, -)
+GPUFLOW_ARITHMETIC(mul, *)
+GPUFLOW_ARITHMETIC(div, /)
+GPUFLOW_BINARY(max, , max(a, b))
+GPUFLOW_BINARY(max, _nan, a != a || b != b ? NAN : max(a, b))
+GPUFLOW_BINARY(min, , min(a, b))
+GPUFLOW_BINARY(min, _nan, a != a || b != b ? NAN : min(a, b))
+GPUFLOW_FUSED(, a* b + c)
+GPUFLOW_FUSED(_sat, min(max(a* b + c, 0.0), 1.0))
+GPUFLOW_FUSED(_relu, a* b + c < 0 ? 0 : a * b + c)
+GPUFLOW_UNARY(__habs, __habs2, fabs(a))
+GPUFLOW_UNARY(__hneg, __hneg2, -a)
+GPUFLOW_FUNCTION(sqrt, sqrt(a))
+GPUFLOW_FUNCTION(rsqrt, 1 / sqrt(a))
+GPUFLOW_FUNCTION(rcp, 1 / a)
+GPUFLOW_FUNCTION(exp, exp(a))
+GPUFLOW_FUNCTION(exp2, exp2(a))
+GPUFLOW_FUNCTION(exp10, exp10(a))
+GPUFLOW_FUNCTION(log, log(a))
+GPUFLOW_FUNCTION(log2, log2(a))
+GPUFLOW_FUNCTION(log10, log10(a))
+GPUFLOW_FUNCTION(sin, sin(a))
+GPUFLOW_FUNCTION(cos, cos(a))
+GPUFLOW_FUNCTION(tanh, tanh(a))
+GPUFLOW_FUNCTION(tanh_approx, tanh(a))
+GPUFLOW_FUNCTION(ceil, ceil(a))
+GPUFLOW_FUNCTION(floor, floor(a))
+GPUFLOW_FUNCTION(rint, rint(a))
+GPUFLOW_FUNCTION(trunc, trunc(a))
 
 inline GPUFLOW_TWO __h2div(GPUFLOW_TWO a, GPUFLOW_TWO b) { return a / b; }
 
@@ -125,25 +161,47 @@ inline GPUFLOW_TWO __hcmadd(GPUFLOW_TWO a, GPUFLOW_TWO b, GPUFLOW_TWO c) {
     inline T operator-(const T& a) { return negate(a); } \
     inline T& operator++(T& a) { return a += T(__VA_ARGS__); } \
     inline T& operator--(T& a) { return a -= T(__VA_ARGS__); } \
-    inline T operator++(T& a, int) { const T before = a; return ++a, before; } \
-    inline T operator--(T& a, int) { const T before = a; return --a, before; }
+    inline T operator++(T& a, int) { \
+        const T before = a; \
+        return ++a, before; \
+    } \
+    inline T operator--(T& a, int) { \
+        const T before = a; \
+        return --a, before; \
+    }
 GPUFLOW_SIGNS_AND_STEPS(GPUFLOW_ONE, __hneg, 1)
 GPUFLOW_SIGNS_AND_STEPS(GPUFLOW_TWO, __hneg2, 1, 1)
 
 // Comparisons. Those whose names end in u also hold when either side is NaN.
 #define GPUFLOW_TEST(name, result) \
-    inline bool __h##name(GPUFLOW_ONE x, GPUFLOW_ONE y) { const float a = x, b = y; return result; } \
-    inline bool __hb##name##2(GPUFLOW_TWO a, GPUFLOW_TWO b) { return __h##name(a.x, b.x) && __h##name(a.y, b.y); } \
-    inline GPUFLOW_TWO __h##name##2(GPUFLOW_TWO a, GPUFLOW_TWO b) { return {__h##name(a.x, b.x), __h##name(a.y, b.y)}; } \
+    inline bool __h##name(GPUFLOW_ONE x, GPUFLOW_ONE y) { \
+        const float a = x, b = y; \
+        return result; \
+    } \
+    inline bool __hb##name##2(GPUFLOW_TWO a, GPUFLOW_TWO b) { \
+        return __h##name(a.x, b.x) && __h##name(a.y, b.y); \
+    } \
+    inline GPUFLOW_TWO __h##name##2(GPUFLOW_TWO a, GPUFLOW_TWO b) { \
+        return {__h##name(a.x, b.x), __h##name(a.y, b.y)}; \
+    } \
     inline unsigned __h##name##2_mask(GPUFLOW_TWO a, GPUFLOW_TWO b) { \
         return __h##name(a.x, b.x) * 0xffffu | __h##name(a.y, b.y) * 0xffff0000u; \
     }
 #define GPUFLOW_COMPARISON(name, symbol, used_by_operator) \
-    GPUFLOW_TEST(name, a == a && b == b && a symbol b) GPUFLOW_TEST(name##u, a != a || b != b || a symbol b) \
-    inline bool operator symbol(const GPUFLOW_ONE& a, const GPUFLOW_ONE& b) { return __h##used_by_operator(a, b); } \
-    inline bool operator symbol(const GPUFLOW_TWO& a, const GPUFLOW_TWO& b) { return __hb##used_by_operator##2(a, b); }
-GPUFLOW_COMPARISON(eq, ==, eq) GPUFLOW_COMPARISON(ne, !=, neu) GPUFLOW_COMPARISON(lt, <, lt)
-GPUFLOW_COMPARISON(le, <=, le) GPUFLOW_COMPARISON(gt, >, gt) GPUFLOW_COMPARISON(ge, >=, ge)
+    GPUFLOW_TEST(name, a == a && b == b && a symbol b) \
+    GPUFLOW_TEST(name##u, a != a || b != b || a symbol b) \
+    inline bool operator symbol(const GPUFLOW_ONE& a, const GPUFLOW_ONE& b) { \
+        return __h##used_by_operator(a, b); \
+    } \
+    inline bool operator symbol(const GPUFLOW_TWO& a, const GPUFLOW_TWO& b) { \
+        return __hb##used_by_operator##2(a, b); \
+    }
+GPUFLOW_COMPARISON(eq, ==, eq)
+GPUFLOW_COMPARISON(ne, !=, neu)
+GPUFLOW_COMPARISON(lt, <, lt)
+GPUFLOW_COMPARISON(le, <=, le)
+GPUFLOW_COMPARISON(gt, >, gt)
+GPUFLOW_COMPARISON(ge, >=, ge)
 
 inline bool __hisnan(GPUFLOW_ONE x) { return x != x; }
 inline GPUFLOW_TWO __hisnan2(GPUFLOW_TWO x) { return {__hisnan(x.x), __hisnan(x.y)}; }

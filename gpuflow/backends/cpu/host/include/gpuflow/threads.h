@@ -9,8 +9,9 @@ namespace gpuflow::host {
 
 static __thread Block* block;
 
-// A core runs one block at a time, so rewrite.py makes each __shared__ variable a thread_local reference, bound
-// to one of these two. The memory is fenced, and far from the heap that a stray index would otherwise damage.
+// A core runs one block at a time, so rewrite.py makes each __shared__ variable a thread_local reference,
+// bound to one of these two. The memory is fenced, and far from the heap that a stray index would otherwise
+// damage.
 struct DynamicShared {
     template <class T> operator T&() const { return *static_cast<T*>(block->dynamic_shared); }
 };
@@ -104,5 +105,4 @@ void __wrap___assert_fail(const char* condition, const char* file, unsigned line
 void __wrap_abort() { gpuflow::host::block->fail("abort() was called"); }
 
 long __wrap_clock() { return clock64(); }
-
 }

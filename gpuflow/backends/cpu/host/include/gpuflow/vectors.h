@@ -2,7 +2,9 @@
 #pragma once
 
 #define GPUFLOW_VECTOR4(name, T, alignment) \
-    struct alignas(alignment) name { T x, y, z, w; }; \
+    struct alignas(alignment) name { \
+        T x, y, z, w; \
+    }; \
     constexpr name make_##name(T x, T y, T z, T w) { return {x, y, z, w}; }
 
 #define GPUFLOW_VECTORS(name, T) \
@@ -15,7 +17,9 @@
     GPUFLOW_VECTOR4(name##4, T, sizeof(T) < 4 ? 4 * sizeof(T) : 16)
 
 #define GPUFLOW_WIDE_VECTORS(name, T) \
-    GPUFLOW_VECTORS(name, T) GPUFLOW_VECTOR4(name##4_16a, T, 16) GPUFLOW_VECTOR4(name##4_32a, T, 32)
+    GPUFLOW_VECTORS(name, T) \
+    GPUFLOW_VECTOR4(name##4_16a, T, 16) \
+    GPUFLOW_VECTOR4(name##4_32a, T, 32)
 
 GPUFLOW_VECTORS(char, signed char)
 GPUFLOW_VECTORS(uchar, unsigned char)

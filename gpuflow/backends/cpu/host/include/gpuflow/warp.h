@@ -15,13 +15,15 @@ template <class T> Meeting meet(unsigned mask, const T& value) {
 // A lane that is absent has no value to give: the reader keeps its own.
 template <class T> T shuffle(unsigned mask, T value, unsigned source) {
     const Meeting meeting = meet(mask, value);
-    if (meeting.lanes >> source & 1) __builtin_memcpy(static_cast<void*>(&value), &meeting.values[source], sizeof value);
+    if (meeting.lanes >> source & 1)
+        __builtin_memcpy(static_cast<void*>(&value), &meeting.values[source], sizeof value);
     return value;
 }
 
 inline unsigned lanes_with(const Meeting& meeting, uint64_t word) {
     unsigned found = 0;
-    for (unsigned other = 0; other < warp_lanes; ++other) found |= unsigned(meeting.values[other] == word) << other;
+    for (unsigned other = 0; other < warp_lanes; ++other)
+        found |= unsigned(meeting.values[other] == word) << other;
     return found & meeting.lanes;
 }
 
@@ -103,6 +105,6 @@ GPUFLOW_WARP_REDUCE(max, int, a > b ? a : b)
 GPUFLOW_WARP_REDUCE(add, unsigned, a + b)
 GPUFLOW_WARP_REDUCE(min, unsigned, a < b ? a : b)
 GPUFLOW_WARP_REDUCE(max, unsigned, a > b ? a : b)
-GPUFLOW_WARP_REDUCE(and, unsigned, a & b)
+GPUFLOW_WARP_REDUCE(and, unsigned, a& b)
 GPUFLOW_WARP_REDUCE(or, unsigned, a | b)
 GPUFLOW_WARP_REDUCE(xor, unsigned, a ^ b)
