@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 import os
+import select
 import signal
 import sys
+import threading
+import time
 from typing import NoReturn
 
 from gpuflow.cli.app import app
 from gpuflow.cli.terminal import report, show_notices
-from gpuflow.errors import GpuflowError
+from gpuflow.errors import GpuflowError, notice
 
 INTERRUPTED = 130
+_STOPPING_SECONDS = 3.0
 
 
 def main() -> NoReturn:
     show_notices()
-    # Unwinding lets finished items reach their folder, and discards half-written files.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    _unwind_on_signals()
     try:
         app(prog_name="gpuflow")
     except GpuflowError as error:
@@ -29,3 +32,37 @@ def main() -> NoReturn:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(1)
     sys.exit(0)
+
+
+def _unwind_on_signals() -> None:
+    """Unwinding lets finished items reach their folder, and discards half-written files."""
+    # A job in the background is meant to ignore Ctrl-C.
+    stops = [stop for stop in (signal.SIGINT, signal.SIGTERM) if signal.getsignal(stop) != signal.SIG_IGN]
+
+    def interrupt(number: int, frame: object) -> None:
+        for stop in stops:  # `timeout` signals twice, and the second would cut the unwinding short
+            signal.signal(stop, lambda number, frame: None)
+        raise KeyboardInterrupt
+
+    for stop in stops:
+        signal.signal(stop, interrupt)
+    received, sent = os.pipe()
+    os.set_blocking(sent, False)
+    signal.set_wakeup_fd(sent, warn_on_full_buffer=False)
+    threading.Thread(target=_watch, args=(received, set(stops)), name="gpuflow-signals", daemon=True).start()
+
+
+def _watch(received: int, stops: set[int]) -> None:
+    """A kernel that never ends holds the main thread where no handler runs. Files are safe either way."""
+
+    def await_stop() -> None:
+        while stops.isdisjoint(os.read(received, 4096)):
+            pass
+
+    await_stop()
+    time.sleep(_STOPPING_SECONDS)
+    while select.select([received], [], [], 0)[0]:
+        os.read(received, 4096)
+    notice("waiting for the work in flight; interrupt again to stop at once")
+    await_stop()
+    os._exit(INTERRUPTED)

@@ -7,7 +7,7 @@ import functools
 import itertools
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +17,8 @@ from gpuflow.cli.terminal import Progress, print_json, stdout_to_stderr
 from gpuflow.data.sinks import Outputs, open_outputs
 from gpuflow.data.sources import Inputs, open_inputs
 from gpuflow.errors import UsageError, notice
-from gpuflow.runtime.executor import Executor
+from gpuflow.runtime.cluster import ClusterExecutor
+from gpuflow.runtime.executor import Executor, Item
 from gpuflow.runtime.expect import Expectations, item_values
 from gpuflow.runtime.feeding import Defaults
 from gpuflow.runtime.pipeline import Pipeline
@@ -71,21 +72,31 @@ def run_job(job: Job, json: bool) -> None:
 
 def _stream(executor: Executor, inputs: Inputs, outputs: Outputs, summary: Summary) -> None:
     pending = outputs.pending()
-    items = inputs.items(pending)
-    # Making default data and opening the first file are not part of the rate.
+    written_there = isinstance(executor, ClusterExecutor) and outputs.folders_only
+    write_here = outputs.takes_items and not written_there
+    if isinstance(executor, ClusterExecutor):
+        writer = outputs.folder_writer() if written_there else None
+        results = executor.stream_files(inputs, pending, writer, lambda: write_here or summary.has_room())
+    else:
+        results = executor.stream(_primed(executor, inputs.items(pending)))
+    progress = Progress(inputs.count if pending is None else len(pending))
+    start = time.perf_counter()
+    with contextlib.closing(progress), tracing.span("run"):
+        for result, index in zip(results, itertools.count() if pending is None else pending, strict=False):
+            if write_here:
+                outputs.write(index, result)
+            summary.add(result)
+            progress.update(summary.items)
+    summary.seconds = time.perf_counter() - start
+
+
+def _primed(executor: Executor, items: Iterator[Item]) -> Iterator[Item]:
+    """Making default data and opening the first file are not part of the rate."""
     first = list(itertools.islice(items, 1))
     for name in executor.plan.program.inputs:
         if first and name not in first[0]:
             executor.defaults.sample(name)
-    progress = Progress(inputs.count if pending is None else len(pending))
-    start = time.perf_counter()
-    with contextlib.closing(progress), tracing.span("run"):
-        results = executor.stream(itertools.chain(first, items))
-        for result, index in zip(results, itertools.count() if pending is None else pending, strict=False):
-            outputs.write(index, result)
-            summary.add(result)
-            progress.update(summary.items)
-    summary.seconds = time.perf_counter() - start
+    return itertools.chain(first, items)
 
 
 def _check_default_data(executor: Executor, summary: Summary) -> None:

@@ -29,11 +29,15 @@ class Summary:
     checked: list[str] = field(default_factory=list)
     _room: int = _KEPT_BYTES
 
+    def has_room(self) -> bool:
+        """Whether the next result would be looked at."""
+        return self._room > 0 and self.items < _KEPT_ITEMS
+
     def add(self, result: Mapping[str, Array]) -> None:
-        self.items += 1
-        if self._room > 0 and self.items <= _KEPT_ITEMS:
+        if self.has_room():
             self._room -= sum(array.nbytes for array in result.values())
             self.kept.append(result)
+        self.items += 1
 
     def as_json(self) -> dict[str, Any]:
         names = self.kept[0] if self.kept else ()

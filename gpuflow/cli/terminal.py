@@ -9,14 +9,12 @@ import logging
 import os
 import sys
 import time
-import traceback
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
-from gpuflow.errors import GpuflowError, RunError, log
+from gpuflow.errors import GpuflowError, log
+from gpuflow.runtime.tracebacks import users_traceback
 
-_PACKAGE = str(Path(__file__).parents[1]) + os.sep
 _PROGRESS_AFTER_SECONDS = 1.0
 
 
@@ -29,12 +27,7 @@ def show_notices() -> None:
 
 def report(error: GpuflowError) -> None:
     """An exception from the user's own Python is shown with their part of its traceback."""
-    if error.__cause__ and (isinstance(error, RunError) or not isinstance(error.__cause__, OSError)):
-        cause = traceback.TracebackException.from_exception(error.__cause__)
-        own = [frame for frame in cause.stack if not frame.filename.startswith((_PACKAGE, "<frozen"))]
-        if own and "site-packages" not in own[0].filename:
-            cause.stack = traceback.StackSummary.from_list(own)
-            sys.stderr.writelines(cause.format())
+    sys.stderr.write(users_traceback(error))
     print(error if error.location else f"gpuflow: {error}", file=sys.stderr)
 
 

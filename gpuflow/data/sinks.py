@@ -56,6 +56,8 @@ class Outputs:
         self.uses_stdout = any(place.kind == "stdout" for place in places)
         #: There are outputs for each item, and all go to folders, so that any process can write them.
         self.folders_only = bool(folders) and len(folders) == len(per_item)
+        #: Whether `write` has any use for results.
+        self.takes_items = bool(per_item)
         self._count, self._resume = inputs.count, resume
         self._names = [place.port.name for place in per_item]
         self._folder_writer = FolderWriter(folders, inputs.file_stems if folders else ())

@@ -85,6 +85,12 @@ class Inputs:
                 files.append(feed.stored.path)
         return files
 
+    @property
+    def random_access(self) -> bool:
+        """Whether another process can read any item without a pass over those before it."""
+        rows = [feed for feed in self._feeds.values() if isinstance(feed, Rows)]
+        return not self._piped and all(feed.stored.file_offset is not None for feed in rows)
+
     def name(self, index: int) -> str:
         """The stem of the item's output files. No two items share one."""
         return self.file_stems[index] if self.file_stems else listing.index_stem(index)

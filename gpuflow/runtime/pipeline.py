@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from gpuflow import ops, tracing
+from gpuflow.backends.protocol import Machine
 from gpuflow.driver.device import why_no_gpu
 from gpuflow.errors import UsageError
 from gpuflow.nodes.lower import lower
@@ -16,7 +17,7 @@ from gpuflow.nodes.scope import Tuning
 from gpuflow.plan.model import Plan
 from gpuflow.plan.options import Options
 from gpuflow.plan.planner import make_plan
-from gpuflow.runtime import machines, tuned
+from gpuflow.runtime import machines, spread, tuned
 from gpuflow.runtime.executor import Executor
 from gpuflow.spec import document, validation
 from gpuflow.spec.cursor import Cursor
@@ -52,10 +53,24 @@ class Pipeline:
                 self.path = Path(os.path.abspath(source))
             else:
                 raise UsageError(f"a pipeline is a path or a mapping, not {type(source).__name__}")
+        self._check(self.path.parent if self.path else Path.cwd(), params or {}, target)
+
+    @classmethod
+    def of_document(
+        cls, read: Cursor, path: Path | None, folder: Path, params: Mapping[str, Any], target: ops.Target
+    ) -> Pipeline:
+        """A pipeline that another process has read, with its locations."""
+        pipeline = cls.__new__(cls)
+        pipeline.document, pipeline.path = read, path
+        pipeline._check(folder, params, target)
+        return pipeline
+
+    def _check(self, folder: Path, params: Mapping[str, Any], target: ops.Target | None) -> None:
+        with tracing.span("validate"):
             self.spec = validation.validate(self.document)
-        self.folder = self.path.parent if self.path else Path.cwd()
+        self.folder = folder
         #: The params that the caller set.
-        self.overrides: dict[str, Any] = validation.from_python(params or {})
+        self.overrides: dict[str, Any] = validation.from_python(params)
         self.program = self.lower(target or machines.target_of(None))
 
     @property
@@ -112,19 +127,36 @@ class Pipeline:
         """
         disabled = frozenset([disable] if isinstance(disable, str) else disable)
         options = Options(streams, in_flight, graph and not no_graph, serial, disabled, outputs_on)
-        (ordinal,) = parse_devices(device)
-        if backend == "auto" and device is not None and ordinal:
-            backend = "cuda"
-        if machines.choose_backend(backend) == "cpu":
-            program, options = tuned.apply(self.path, self.program, options, None, self.lower)
-            return Executor(machines.cpu_machine(program, options, shuffle))
-        if shuffle is not None:
+        ordinals = parse_devices(device)
+        if ray is not None or len(ordinals) > 1:
+            spread.refuse_written_state(self.program)
+        if ray is not None:
+            from gpuflow.runtime.cluster import ClusterExecutor
+
+            if device is not None or shuffle is not None:
+                raise UsageError("Ray chooses the devices; leave out --device (and shuffle), or --ray")
+            return ClusterExecutor(self, ray, backend, options)
+        backend = machines.choose_backend("cuda" if backend == "auto" and any(ordinals) else backend)
+        if backend == "cuda" and shuffle is not None:
             raise UsageError("shuffle is for the cpu back end")
-        target = machines.target_of(ordinal)
-        program = self.program if target == self.program.target else self.lower(target)
-        program, options = tuned.apply(self.path, program, options, ordinal, self.lower)
-        most_in_flight = items and -(-items // (program.batch or 1))
-        return Executor(machines.cuda_machine(program, options, ordinal, most_in_flight))
+        most_in_flight = items and -(-items // ((self.program.batch or 1) * len(ordinals)))
+
+        def build(ordinal: int) -> Machine:
+            if backend == "cpu":
+                return machines.cpu_machine(
+                    *tuned.apply(self.path, self.program, options, None, self.lower), shuffle
+                )
+            target = machines.target_of(ordinal)
+            program = self.program if target == self.program.target else self.lower(target)
+            return machines.cuda_machine(
+                *tuned.apply(self.path, program, options, ordinal, self.lower), ordinal, most_in_flight
+            )
+
+        if len(ordinals) == 1:
+            return Executor(build(ordinals[0]))
+        if shuffle is not None:
+            raise UsageError("shuffle is for one device")
+        return Executor(spread.SpreadMachine(build, ordinals))
 
 
 def parse_devices(device: int | str | Sequence[int] | None) -> tuple[int, ...]:

@@ -1,0 +1,155 @@
+"""What runs in each Ray actor: one executor, and the messages that it takes and gives."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import pickle
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import gpuflow
+from gpuflow import ops
+from gpuflow.data.sources import Inputs
+from gpuflow.data.writers import FolderWriter
+from gpuflow.errors import GpuflowError, Location, RunError, UsageError, log
+from gpuflow.runtime import machines
+from gpuflow.runtime.executor import Item
+from gpuflow.runtime.shipping import Shipment
+from gpuflow.runtime.spread import Interface, interface_of
+from gpuflow.runtime.tracebacks import users_traceback
+
+
+class Order(NamedTuple):
+    """What a worker is to build."""
+
+    version: str
+    shipment: Shipment
+    #: None for the worker's own GPU.
+    target: ops.Target | None
+    #: Keywords for ``Pipeline.compile``.
+    settings: Mapping[str, Any]
+
+
+class Facts(NamedTuple):
+    description: str
+    engines: dict[str, str]
+    interface: Interface
+
+
+class Files(NamedTuple):
+    """The files that workers read and write themselves."""
+
+    inputs: Inputs | None = None
+    writer: FolderWriter | None = None
+
+
+class Chunk(NamedTuple):
+    """Whole batches, but for the last of a stream."""
+
+    indexes: Sequence[int]
+    #: None when the worker reads them.
+    items: Sequence[Item] | None
+    send_back: bool
+
+
+class Failure(NamedTuple):
+    kind: type[GpuflowError]
+    message: str
+    location: Location | None
+    traceback: str
+
+    def error(self) -> GpuflowError:
+        # Subclasses have constructors of their own.
+        error = self.kind.__new__(self.kind)
+        GpuflowError.__init__(error, self.message, self.location)
+        if self.traceback:
+            error.add_note(self.traceback)
+        return error
+
+
+@dataclass
+class Reply:
+    """It travels pickled: Ray's own arrays would be read-only views of its store."""
+
+    values: list[Any] = field(default_factory=list)
+    #: What stopped the work, after ``values``.
+    failure: Failure | None = None
+    notices: list[str] = field(default_factory=list)
+    seconds: float = 0.0
+
+
+class _Notices(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__()
+        self.messages: list[str] = []
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.messages.append(record.getMessage())
+
+
+class Worker:
+    def __init__(self) -> None:
+        self._root = Path("/")
+        self._notices = _Notices()
+        log.addHandler(self._notices)
+        log.propagate = False
+        self._files: tuple[Any, Files] = (None, Files())
+
+    def start(self, order: Order) -> bytes:
+        with self._replying() as reply:
+            if order.version != gpuflow.__version__:
+                raise UsageError(
+                    f"a worker has gpuflow {gpuflow.__version__}, and this is {order.version}; "
+                    "install the same version on every node"
+                )
+            self._root = order.shipment.unpack()
+            pipeline = order.shipment.load(self._root, order.target or machines.target_of(0))
+            executor = self._executor = pipeline.compile(**order.settings)
+            interface = interface_of(executor.plan.program)
+            reply.values.append(Facts(executor.description, executor.engines, interface))
+        return pickle.dumps(reply)
+
+    def read(self, name: str) -> bytes:
+        with self._replying() as reply:
+            reply.values.append(self._executor.read(name))
+        return pickle.dumps(reply)
+
+    def process(self, chunk: Chunk, stored_files: list[Any]) -> bytes:
+        """``stored_files`` holds a reference to `Files`, which may be large, and is fetched only once."""
+        import ray
+
+        (reference,) = stored_files
+        if reference != self._files[0]:
+            self._files = reference, ray.get(reference)
+        inputs, writer = self._files[1]
+        with self._replying() as reply, inputs or contextlib.nullcontext():
+            items = inputs.items(chunk.indexes) if inputs else chunk.items or ()
+            for result, index in zip(self._executor.stream(items), chunk.indexes, strict=True):
+                if writer:
+                    writer.write(index, result)
+                reply.values.append(result if chunk.send_back else {})
+        return pickle.dumps(reply, pickle.HIGHEST_PROTOCOL)
+
+    @contextlib.contextmanager
+    def _replying(self) -> Iterator[Reply]:
+        reply, start = Reply(), time.perf_counter()
+        try:
+            yield reply
+        except GpuflowError as error:
+            reply.failure = self._failure(error)
+        except OSError as error:
+            reply.failure = self._failure(RunError(f"a worker failed: {error}"))
+        reply.seconds = time.perf_counter() - start
+        reply.notices, self._notices.messages = list(map(self._as_at_home, self._notices.messages)), []
+
+    def _failure(self, error: GpuflowError) -> Failure:
+        location = error.location and replace(error.location, file=self._as_at_home(error.location.file))
+        message, traceback = map(self._as_at_home, (error.message, users_traceback(error)))
+        return Failure(type(error), message, location, traceback)
+
+    def _as_at_home(self, text: str) -> str:
+        return text.replace(f"{self._root}/", "/")
