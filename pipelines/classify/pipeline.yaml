@@ -12,7 +12,7 @@ name: classify
 params:
   batch: 8
   engine: auto # or tensorrt, onnxruntime, torch
-  model: resnet18.onnx
+  model: resnet18.onnx # relative to this file
 batch: true
 inputs: [photos]
 outputs: [classes, scores]
