@@ -11,7 +11,7 @@ import time
 from typing import NoReturn
 
 from gpuflow.cli.app import app
-from gpuflow.cli.terminal import report, show_notices
+from gpuflow.cli.terminal import flush_stdout, report, show_notices
 from gpuflow.errors import GpuflowError, notice
 
 INTERRUPTED = 130
@@ -22,14 +22,16 @@ def main() -> NoReturn:
     show_notices()
     _unwind_on_signals()
     try:
-        app(prog_name="gpuflow")
+        try:
+            app(prog_name="gpuflow")
+        finally:
+            flush_stdout()
     except GpuflowError as error:
         report(error)
         sys.exit(error.exit_status)
     except KeyboardInterrupt:
         sys.exit(INTERRUPTED)
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(1)
     sys.exit(0)
 

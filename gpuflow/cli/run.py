@@ -13,7 +13,7 @@ from typing import Any
 
 from gpuflow import tracing
 from gpuflow.cli.summary import Summary
-from gpuflow.cli.terminal import Progress, print_json, stdout_to_stderr
+from gpuflow.cli.terminal import Progress, print_json, stdout_to_stderr, writing_stdout
 from gpuflow.data.sinks import Outputs, open_outputs
 from gpuflow.data.sources import Inputs, open_inputs
 from gpuflow.errors import UsageError, notice
@@ -66,7 +66,7 @@ def run_job(job: Job, json: bool) -> None:
             outputs.write_final(name, summary.final[name])
         if not job.sources and not job.resume:
             _check_default_data(executor, summary)
-    with contextlib.redirect_stdout(sys.stderr if outputs.uses_stdout else sys.stdout):
+    with writing_stdout(), contextlib.redirect_stdout(sys.stderr if outputs.uses_stdout else sys.stdout):
         print_json(summary.as_json()) if json else print(summary.as_text())
 
 
@@ -88,6 +88,8 @@ def _stream(executor: Executor, inputs: Inputs, outputs: Outputs, summary: Summa
             summary.add(result)
             progress.update(summary.items)
     summary.seconds = time.perf_counter() - start
+    if written_there:
+        outputs.folder_writer().report_missing(inputs.count or summary.items)
 
 
 def _primed(executor: Executor, items: Iterator[Item]) -> Iterator[Item]:

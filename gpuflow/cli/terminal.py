@@ -12,6 +12,7 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
+from gpuflow.data.atomic import write_error
 from gpuflow.errors import GpuflowError, log
 from gpuflow.runtime.tracebacks import users_traceback
 
@@ -33,6 +34,25 @@ def report(error: GpuflowError) -> None:
 
 def print_json(value: Any) -> None:
     print(json.dumps(value, indent=1))
+
+
+@contextlib.contextmanager
+def writing_stdout() -> Iterator[None]:
+    """A reader that has left is no news, so that alone stays a ``BrokenPipeError``."""
+    try:
+        yield
+    except OSError as error:
+        # Python would try again as it exits, and print a traceback.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        if isinstance(error, BrokenPipeError):
+            raise
+        raise write_error("stdout", error) from None
+
+
+def flush_stdout() -> None:
+    if sys.stdout:
+        with writing_stdout():
+            sys.stdout.flush()
 
 
 @contextlib.contextmanager

@@ -18,7 +18,7 @@ from gpuflow.data.destinations import Destination
 from gpuflow.data.formats.base import Contents, reading
 from gpuflow.data.listing import index_stem
 from gpuflow.data.ports import bytes_of
-from gpuflow.errors import InputError, RunError
+from gpuflow.errors import InputError, RunError, notice
 from gpuflow.tensor import Array, describe
 
 _COPY_BYTES = 4 << 20
@@ -31,6 +31,7 @@ class FolderWriter:
 
     def __init__(self, folders: Sequence[Destination], stems: Sequence[str]) -> None:
         self._folders, self._stems = folders, stems
+        self.paths = [folder.path for folder in folders]
 
     def write(self, index: int, results: Mapping[str, Array]) -> None:
         for folder in self._folders:
@@ -56,6 +57,17 @@ class FolderWriter:
             ):
                 return False
         return True
+
+    def report_missing(self, count: int) -> None:
+        """For when other machines wrote ``count`` items, perhaps each to a disk of its own."""
+        for folder in self._folders:
+            with writing(folder.path), os.scandir(folder.path) as entries:
+                found = sum(entry.name.endswith(folder.suffix) for entry in entries)
+            if found < count:
+                notice(
+                    f"{folder.path} holds {found} of {count} results here; unless they were moved, "
+                    "the rest are in that folder on nodes that do not share it"
+                )
 
     def _file_name(self, index: int, folder: Destination) -> str:
         return (self._stems[index] if self._stems else index_stem(index)) + folder.suffix

@@ -55,9 +55,10 @@ class ClusterExecutor(Executor):
             self.backend, count, resources = _workforce(self._ray, backend)
             settings = {name: getattr(options, name) for name in _PASSED_ON} | {"backend": self.backend}
             target = program.target if self.backend == "cpu" else None
-            self._pool = Pool(self._ray, Order(gpuflow.__version__, shipment, target, settings), resources)
+            order = Order(gpuflow.__version__, shipment, target, settings, spread.interface_of(program))
+            self._pool = Pool(self._ray, order, resources)
             cleanup.callback(self._pool.close)
-            facts = self._pool.start(count, spread.interface_of(program))
+            facts = self._pool.start(count)
             self._disband = weakref.finalize(self, cleanup.pop_all().close)
         self.description = spread.describe_all(each.description for each in facts) + " on Ray"
         self.engines = facts[0].engines

@@ -52,9 +52,8 @@ def connected(address: str) -> Iterator[Any]:
             ray = _import_ray()
             if not ray.is_initialized():
                 shared.cleanup, shared.address = _open(ray, address), address
-        current = ray.get_runtime_context().gcs_address
-        if address not in ("auto", shared.address, current):
-            raise UsageError(f"this process is connected to Ray at {current} already; use ray='auto'")
+        if address not in ("auto", shared.address) and address != ray.get_runtime_context().gcs_address:
+            raise UsageError("this process is connected to another Ray cluster; ray='auto' uses that one")
         shared.users += 1
     try:
         yield ray

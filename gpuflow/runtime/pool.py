@@ -10,7 +10,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from gpuflow.errors import RunError, UsageError, notice
-from gpuflow.runtime.spread import Interface, require_same
 from gpuflow.runtime.worker import Facts, Failure, Order, Reply, Worker
 
 #: One that runs, and one that is ready to.
@@ -54,11 +53,9 @@ class Pool:
         self._closed = False
         #: Why the last worker that could not start could not.
         self._refusal: Failure | None = None
-        self._interface: Interface = (None, {})
 
-    def start(self, count: int, interface: Interface) -> list[Facts]:
+    def start(self, count: int) -> list[Facts]:
         """Gives the facts of the workers that are ready. Late ones join when they are."""
-        self._interface = interface
         for _ in range(count):
             self._hire(deaths=0)
         due = time.monotonic() + _PATIENCE_SECONDS
@@ -156,7 +153,6 @@ class Pool:
             if any(other.facts for other in self._actors):
                 self._tell(f"a worker cannot start: {reply.failure.error()}")
         else:
-            require_same(self._interface, reply.values[0].interface)
             actor.facts = reply.values[0]
 
     def _replace(self, actor: _Actor, error: Exception) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import logging
 import pickle
+import socket
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -19,7 +20,7 @@ from gpuflow.errors import GpuflowError, Location, RunError, UsageError, log
 from gpuflow.runtime import machines
 from gpuflow.runtime.executor import Item
 from gpuflow.runtime.shipping import Shipment
-from gpuflow.runtime.spread import Interface, interface_of
+from gpuflow.runtime.spread import Interface, interface_of, require_same
 from gpuflow.runtime.tracebacks import users_traceback
 
 
@@ -32,12 +33,12 @@ class Order(NamedTuple):
     target: ops.Target | None
     #: Keywords for ``Pipeline.compile``.
     settings: Mapping[str, Any]
+    interface: Interface
 
 
 class Facts(NamedTuple):
     description: str
     engines: dict[str, str]
-    interface: Interface
 
 
 class Files(NamedTuple):
@@ -45,6 +46,20 @@ class Files(NamedTuple):
 
     inputs: Inputs | None = None
     writer: FolderWriter | None = None
+
+    def checked(self) -> Files:
+        """Refuses a machine that does not have them."""
+        needed = [
+            *(self.inputs.files[:1] if self.inputs else ()),
+            *(self.writer.paths if self.writer else ()),
+        ]
+        for path in needed:
+            if not path.exists():
+                raise UsageError(
+                    f"the worker on {socket.gethostname()} does not see {path}; inputs and output folders "
+                    "must be on a file system that every node has at the same path"
+                )
+        return self
 
 
 class Chunk(NamedTuple):
@@ -108,9 +123,9 @@ class Worker:
                 )
             self._root = order.shipment.unpack()
             pipeline = order.shipment.load(self._root, order.target or machines.target_of(0))
+            require_same(order.interface, interface_of(pipeline.program))
             executor = self._executor = pipeline.compile(**order.settings)
-            interface = interface_of(executor.plan.program)
-            reply.values.append(Facts(executor.description, executor.engines, interface))
+            reply.values.append(Facts(executor.description, executor.engines))
         return pickle.dumps(reply)
 
     def read(self, name: str) -> bytes:
@@ -123,10 +138,12 @@ class Worker:
         import ray
 
         (reference,) = stored_files
-        if reference != self._files[0]:
-            self._files = reference, ray.get(reference)
-        inputs, writer = self._files[1]
-        with self._replying() as reply, inputs or contextlib.nullcontext():
+        with self._replying() as reply, contextlib.ExitStack() as cleanup:
+            if reference != self._files[0]:
+                self._files = reference, ray.get(reference).checked()
+            inputs, writer = self._files[1]
+            if inputs:
+                cleanup.callback(inputs.close)
             items = inputs.items(chunk.indexes) if inputs else chunk.items or ()
             for result, index in zip(self._executor.stream(items), chunk.indexes, strict=True):
                 if writer:

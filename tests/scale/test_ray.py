@@ -1,0 +1,198 @@
+"""A real Ray on loopback. All tests share one cluster, but for those of ``local`` itself."""
+
+import contextlib
+import os
+import secrets
+import shutil
+import signal
+import threading
+from pathlib import Path
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+import gpuflow
+from gpuflow.data.sinks import open_outputs
+from gpuflow.data.sources import open_inputs
+from gpuflow.runtime import connection
+from tests.conftest import has_gpu
+from tests.failures.support import (
+    folder_items,
+    gated,
+    holder,
+    one_file_each,
+    quadrupling,
+    ramp,
+    run,
+    started,
+    wait_until,
+)
+from tests.scale import project, promises
+
+
+@pytest.fixture(scope="module", autouse=True)
+def ray():
+    """Keeps every process that joins the cluster on loopback, and Ray's token out of the home folder."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in (connection.PRIVATE | {"RAY_AUTH_TOKEN": secrets.token_hex(32)}).items():
+            patch.setenv(name, value)
+        yield pytest.importorskip("ray")
+
+
+@pytest.fixture(scope="module")
+def address(ray):
+    with connection.connected("local"):
+        yield ray.get_runtime_context().gcs_address
+
+
+@pytest.fixture(scope="module")
+def batched(address):
+    with promises.pipeline(batch=4).compile("cpu", ray=address) as executor:
+        yield executor
+
+
+@pytest.mark.parametrize("promise", promises.ALL)
+def test_promises(batched, promise):
+    assert batched.backend == "cpu" and batched.description.startswith("2 x cpu")
+    promise(batched)
+
+
+@pytest.mark.gpu
+def test_promises_on_gpus(address):
+    with promises.pipeline().compile(ray=address) as executor:
+        assert executor.backend == "cuda"
+        for promise in promises.ALL:
+            promise(executor)
+
+
+def test_workers_that_lack_the_files_fail_and_die(address, caplog):
+    pipeline = gpuflow.load(project.make(), {"folder": os.getcwd()})
+    items = ramp(300)
+
+    def failure(executor, value):
+        results = []
+        with pytest.raises(gpuflow.RunError) as caught:
+            results.extend(executor.stream({"x": x} for x in [*items[:3], np.full(8, value), *items]))
+        assert_array_equal([result["y"] for result in results], project.expected(items[:3]))
+        return caught.value
+
+    with pipeline.compile("cpu") as executor:
+        at_home = failure(executor, 1_000_001)
+    with pipeline.compile("cpu", ray=address) as executor:
+        shutil.rmtree("project")
+
+        # Each worker that takes this item dies. Those that follow have only the files that are shipped.
+        with pytest.raises(gpuflow.RunError, match="3 workers in turn died while running item 0"):
+            executor.run({"x": np.full(8, 1_000_002)})
+
+        error = failure(executor, 1_000_001)
+        assert (type(error), error.message, error.location) == (
+            type(at_home),
+            at_home.message,
+            at_home.location,
+        )
+        assert f'File "{os.getcwd()}/project/main/steps.py", line 8' in error.__notes__[0]
+
+        def kill_the_holder():
+            victim = holder()
+            os.kill(victim, signal.SIGKILL)
+            os.unlink("gate")
+
+        Path("gate").touch()
+        caplog.clear()
+        killer = threading.Thread(target=kill_the_holder)
+        killer.start()
+        results = [result["y"] for result in executor.stream({"x": x} for x in items)]
+        killer.join()
+    assert_array_equal(results, project.expected(items))
+    assert "a worker died while running item" in caplog.text
+    with pytest.raises(gpuflow.UsageError, match="closed"):
+        executor.run({"x": items[0]})
+
+
+def test_workers_read_and_write_the_folders_themselves(address):
+    gated(stop_at=0)
+    one_file_each(items := ramp(40))
+    Path("in/000030.npy").write_text("not an array")
+    with started("-i", "x=in", "-o", "y=out/", "--ray", address) as process:
+        assert holder(process) != process.pid
+        process.send_signal(signal.SIGSTOP)
+        Path("gate").unlink()
+        wait_until(Path("out/000000.npy").exists)
+        process.send_signal(signal.SIGCONT)
+        said = process.communicate(timeout=120)[1].decode()
+    assert process.returncode == 2 and said.startswith(f"{os.getcwd()}/in/000030.npy: "), said
+    assert all(Path(f"out/{index:06d}.npy").exists() for index in range(30))
+
+    np.save("in/000030.npy", items[30].astype(np.int64))
+    (told,) = run("-i", "x=in", "-o", "y=out/", "--resume", "--ray", address).stderr.splitlines()
+    assert "resuming" in told
+    assert_array_equal(folder_items(), 4 * items)
+
+
+def test_files_that_are_not_shared_are_reported(batched, caplog):
+    ramp(6)
+    ports = {name: end.port for name, end in batched.plan.program.endpoints.items()}
+    with (
+        open_inputs({"x": "x.npy"}, ports, None) as inputs,
+        open_outputs({"y": "out/"}, ports, (), inputs) as to,
+    ):
+        writer = to.folder_writer()
+        assert list(batched.stream_files(inputs, None, writer, lambda: False)) == [{}] * 6
+        os.unlink("out/000002.npy")
+        writer.report_missing(6)
+        assert "holds 5 of 6 results" in caplog.text
+        os.unlink("x.npy")
+        with pytest.raises(gpuflow.UsageError, match=r"does not see .*x\.npy"):
+            list(batched.stream_files(inputs, None, writer, lambda: False))
+
+
+def test_stdin_to_stdout(address):
+    quadrupling()
+    items = ramp(500)
+    with started("-i", "x=-", "-o", "y=-", "--ray", address) as process:
+        data, said = process.communicate(items.tobytes(), 120)
+    assert data == (4 * items).tobytes(), said
+
+
+@pytest.mark.skipif(has_gpu(), reason="needs a cluster with no GPU")
+def test_cuda_never_falls_back(address):
+    with pytest.raises(gpuflow.UsageError, match="the cluster has none"):
+        promises.pipeline().compile("cuda", ray=address)
+
+
+def is_running(process):
+    try:
+        return Path(f"/proc/{process}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    except OSError:
+        return False
+
+
+def test_local_stays_on_loopback_and_ends_with_the_run(backend, monkeypatch, ray):
+    import psutil  # Ray brings its own
+
+    for name in connection.PRIVATE:  # the command must set them itself
+        monkeypatch.delenv(name)
+    gated(stop_at=50)
+    ramp(100)
+    asked = "auto" if backend == "cpu" and not has_gpu() else backend
+    with started("-i", "x=x.npy", "-o", "y=y.npy", "--ray", "local", backend=asked) as process:
+        worker = psutil.Process(holder(process))
+        family = psutil.Process(process.pid).children(recursive=True)
+        assert worker in family and worker.environ()["RAY_USAGE_STATS_ENABLED"] == "0"
+        hosts = set()
+        for member in [psutil.Process(process.pid), *family]:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                # That is the process which would ask for the cloud's metadata.
+                assert "dashboard.py" not in " ".join(member.cmdline())
+                hosts |= {
+                    end.ip for link in member.net_connections() for end in (link.laddr, link.raddr) if end
+                }
+        assert hosts and hosts <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
+        process.send_signal(signal.SIGTERM)
+        said = process.communicate(timeout=120)[1].decode()
+    assert process.returncode == 130 and "Traceback" not in said
+    assert ("because the cluster has no GPU" in said) == (asked == "auto")
+    assert not Path("y.npy").exists()
+    wait_until(lambda: not any(is_running(member.pid) for member in family))
