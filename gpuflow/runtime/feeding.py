@@ -73,6 +73,7 @@ class Feeder:
             *program.inputs,
             *filter(None, (endpoint.size for endpoint in self._endpoints.values())),
         ]
+        copier.expect(max((place.nbytes for place in self._places[0].values()), default=0))
         #: Repeated data that the staging still holds.
         self._held: dict[str, Sample] = {}
         plain = all(

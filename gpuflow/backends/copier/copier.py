@@ -1,0 +1,96 @@
+"""Chooses how each copy is shared out."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
+from typing import Any
+
+import numpy as np
+
+from gpuflow.data.ports import FileSlice
+from gpuflow.tensor import Array
+
+#: Less than this is copied on the calling thread.
+_LEAST_BYTES = 2**20
+_MOST_NATIVE_THREADS = 12
+#: More of Python's threads only queue for the interpreter's lock.
+_MOST_PYTHON_THREADS = 6
+
+
+class Copier:
+    """For one thread at a time. Its own threads start with the first large copy, or with ``expect``."""
+
+    def __init__(self) -> None:
+        cores = len(os.sched_getaffinity(0))
+        self._helpers = min(cores - cores // 4, _MOST_NATIVE_THREADS) - 1
+        self._shares = min(cores, _MOST_PYTHON_THREADS)
+        self._pool = ThreadPoolExecutor(max(self._shares - 1, 1), "gpuflow-copy")
+        self._library: Any = None
+        self._crew: int | None = None
+
+    def expect(self, nbytes: int) -> bool:
+        """Gets ready for copies of this size. True if the native threads will make them."""
+        if nbytes < _LEAST_BYTES or not self._helpers:
+            return False
+        if self._crew is None:
+            from gpuflow.backends.copier.crew import library
+
+            self._library = library()
+            self._crew = self._library.crew_open(self._helpers) if self._library else 0
+        return bool(self._crew)
+
+    def copy(self, destination: Array, source: Array) -> None:
+        """The two have one shape and dtype, and do not overlap."""
+        nbytes = source.nbytes
+        if nbytes < _LEAST_BYTES:
+            destination[...] = source
+            return
+        if source.flags.c_contiguous and destination.flags.c_contiguous:
+            if self.expect(nbytes):
+                self._library.crew_move(
+                    self._crew, destination.ctypes.data, source.ctypes.data, -1, 0, nbytes
+                )
+                return
+            destination, source = (array.reshape(-1).view(np.uint8) for array in (destination, source))
+        self._split(len(source), nbytes, lambda part: np.copyto(destination[part], source[part]))
+
+    def duplicate(self, source: Array) -> Array:
+        result = np.empty(source.shape, source.dtype)
+        self.copy(result, source)
+        return result
+
+    def read(self, destination: Array, source: FileSlice) -> None:
+        if not destination.flags.c_contiguous:
+            self.copy(destination, source.load())
+        elif not (self.expect(source.nbytes) and self._read_natively(destination, source)):
+            flat = destination.reshape(-1).view(np.uint8).data
+            self._split(len(flat), len(flat), lambda part: source.read_into(flat[part], part.start))
+
+    def _read_natively(self, destination: Array, source: FileSlice) -> bool:
+        """After a failure the read is made again from Python, which can say what is wrong."""
+        try:
+            file = source.file.descriptor
+        except OSError:
+            return False
+        address = destination.ctypes.data
+        return bool(self._library.crew_move(self._crew, address, None, file, source.offset, source.nbytes))
+
+    def _split(self, length: int, nbytes: int, work: Callable[[slice], object]) -> None:
+        count = max(min(self._shares, nbytes // _LEAST_BYTES, length), 1)
+        parts = [slice(length * share // count, length * (share + 1) // count) for share in range(count)]
+        others = [self._pool.submit(work, part) for part in parts[1:]]
+        try:
+            work(parts[0])
+            for other in others:
+                other.result()
+        except BaseException:
+            wait(others)  # they write into memory that the caller may now free
+            raise
+
+    def close(self) -> None:
+        self._pool.shutdown()
+        if self._crew:
+            self._library.crew_close(self._crew)
+        self._crew = 0

@@ -1,0 +1,142 @@
+// Threads that share one copy or file read. Waking Python's threads takes about as long as the copy itself;
+// these keep looking for work for a moment after each job, so that a stream of items never has to wake them.
+#include <pthread.h>
+#include <stdint.h>
+#include <string.h>
+#include <time.h>
+#include <unistd.h>
+
+#include <atomic>
+#ifdef __SSE2__
+#include <emmintrin.h>
+#endif
+
+namespace {
+
+constexpr size_t CHUNK_BYTES = 256 * 1024;
+constexpr int64_t ALERT_NANOSECONDS = 400'000;
+constexpr int MOST_THREADS = 64;
+
+void relax() {
+#ifdef __SSE2__
+    _mm_pause();
+#endif
+}
+
+int64_t now() {
+    timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return time.tv_sec * 1'000'000'000LL + time.tv_nsec;
+}
+
+// The GPU reads the result, not this core: streaming stores spare the fetch of each line that is overwritten.
+void copy_past_the_cache(char* to, const char* from, size_t bytes) {
+    size_t done = 0;
+#ifdef __SSE2__
+    done = -(uintptr_t)to % 64 < bytes ? -(uintptr_t)to % 64 : bytes;
+    memcpy(to, from, done);
+    for (; done + 64 <= bytes; done += 64)
+        for (int part = 0; part < 4; ++part)
+            _mm_stream_si128((__m128i*)(to + done) + part, _mm_loadu_si128((const __m128i*)(from + done) + part));
+    _mm_sfence();
+#endif
+    memcpy(to + done, from + done, bytes - done);
+}
+
+struct Crew {
+    // The job. It stays as it is while any of its chunks is unfinished.
+    char* to;
+    const char* from;
+    int file;
+    int64_t offset;
+    size_t bytes;
+    int64_t chunks;
+
+    alignas(64) std::atomic<int64_t> unclaimed{0};
+    alignas(64) std::atomic<int64_t> unfinished{0};
+    std::atomic<bool> failed{false}, closing{false};
+    pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+    pthread_cond_t woken = PTHREAD_COND_INITIALIZER;
+    pthread_t threads[MOST_THREADS];
+    int thread_count = 0;
+    pid_t process = getpid();
+
+    bool do_one_chunk() {
+        int64_t left = unclaimed.load();
+        while (left > 0 && !unclaimed.compare_exchange_weak(left, left - 1)) {
+        }
+        if (left <= 0) return false;
+        size_t start = (chunks - left) * CHUNK_BYTES;
+        size_t length = bytes - start < CHUNK_BYTES ? bytes - start : CHUNK_BYTES;
+        if (from) copy_past_the_cache(to + start, from + start, length);
+        else if (pread(file, to + start, length, offset + start) != (ssize_t)length) failed = true;
+        --unfinished;
+        return true;
+    }
+
+    void serve() {
+        for (int64_t last_work = 0; !closing;) {
+            if (do_one_chunk()) {
+                last_work = now();
+            } else if (now() - last_work < ALERT_NANOSECONDS) {
+                for (int turn = 0; turn < 16; ++turn) relax();
+            } else {
+                pthread_mutex_lock(&lock);
+                while (unclaimed <= 0 && !closing) pthread_cond_wait(&woken, &lock);
+                pthread_mutex_unlock(&lock);
+                last_work = now();
+            }
+        }
+    }
+
+    void wake() {
+        pthread_mutex_lock(&lock);
+        pthread_mutex_unlock(&lock);
+        pthread_cond_broadcast(&woken);
+    }
+};
+
+void* serve(void* crew) {
+    ((Crew*)crew)->serve();
+    return nullptr;
+}
+
+}  // namespace
+
+#pragma GCC visibility push(default)
+extern "C" {
+
+Crew* crew_open(int helpers) {
+    Crew* crew = new Crew;
+    while (crew->thread_count < helpers && crew->thread_count < MOST_THREADS &&
+           pthread_create(&crew->threads[crew->thread_count], nullptr, serve, crew) == 0)
+        ++crew->thread_count;
+    return crew;
+}
+
+// Copies from `from`, or if that is null reads from `file`. One caller at a time. False if a read fell short.
+bool crew_move(Crew* crew, char* to, const char* from, int file, int64_t offset, size_t bytes) {
+    crew->to = to, crew->from = from, crew->file = file, crew->offset = offset, crew->bytes = bytes;
+    crew->chunks = (bytes + CHUNK_BYTES - 1) / CHUNK_BYTES;
+    crew->failed = false;
+    crew->unfinished = crew->chunks;
+    crew->unclaimed = crew->chunks;
+    if (crew->process == getpid()) crew->wake();
+    while (crew->do_one_chunk()) {
+    }
+    // A helper may be waiting for a disk, or for this very core.
+    for (int64_t start = now(); crew->unfinished > 0;) {
+        if (now() - start < ALERT_NANOSECONDS) relax();
+        else usleep(50);
+    }
+    return !crew->failed;
+}
+
+void crew_close(Crew* crew) {
+    if (crew->process != getpid()) return;  // a forked child has none of the threads
+    crew->closing = true;
+    crew->wake();
+    for (int index = 0; index < crew->thread_count; ++index) pthread_join(crew->threads[index], nullptr);
+    delete crew;
+}
+}
