@@ -1,0 +1,1 @@
+"""gpuflow against hand-written glue. Run with ``python -m benchmarks``."""

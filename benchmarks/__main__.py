@@ -1,0 +1,54 @@
+"""Runs the benchmarks, checks their results, and prints Markdown tables."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import sys
+import traceback
+
+from benchmarks.measure import HEADER, Comparison
+from gpuflow.driver import device
+
+WORKLOADS = {
+    "stream": "streaming.run",
+    "chain": "graphs.chain",
+    "wide": "graphs.wide",
+    "latency": "small.latency",
+    "gather": "small.gather",
+    "classify": "examples.classify",
+    "jacobi": "examples.jacobi",
+    "soak": "soak.run",
+    "planning": "planning.run",
+}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument(
+        "names", nargs="*", metavar="WORKLOAD", help=f"of {', '.join(WORKLOADS)}; all by default"
+    )
+    names = parser.parse_args().names or list(WORKLOADS)
+    if unknown := set(names) - set(WORKLOADS):
+        parser.error(f"unknown workload: {', '.join(sorted(unknown))}")
+    if reason := device.why_no_gpu():
+        print(f"Only planning can be measured, because {reason}.")
+        names = [name for name in names if name == "planning"]
+    else:
+        print(f"{device.device(0).name}, CUDA {'.'.join(map(str, device.driver_version()))}\n\n{HEADER}")
+
+    failed = False
+    for name in names:
+        module, function = WORKLOADS[name].split(".")
+        try:
+            for index, line in enumerate(
+                getattr(importlib.import_module(f"benchmarks.{module}"), function)()
+            ):
+                print(line.row() if isinstance(line, Comparison) else "\n" * (not index) + line, flush=True)
+        except Exception:
+            failed = True
+            traceback.print_exc()
+    return int(failed or not names)
+
+
+sys.exit(main())

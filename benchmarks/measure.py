@@ -1,0 +1,62 @@
+"""Times gpuflow and a baseline in alternating rounds, so that drift hits both alike."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+ROUNDS = 9
+
+
+@dataclass(frozen=True)
+class Comparison:
+    workload: str
+    baseline: str
+    #: The least ratio of the baseline's time to gpuflow's that counts as met.
+    target: float | None
+    ours: list[float]
+    theirs: list[float]
+
+    def row(self) -> str:
+        ratios = [theirs / ours for ours, theirs in zip(self.ours, self.theirs, strict=True)]
+        ratio = statistics.median(ratios)
+        ours, theirs = (f"{1e6 * statistics.median(times):,.1f} µs" for times in (self.ours, self.theirs))
+        verdict = (
+            "" if self.target is None else f"{self.target:g}x, {'met' if ratio >= self.target else 'MISSED'}"
+        )
+        spread = f"**{ratio:.2f}x** ({min(ratios):.2f} to {max(ratios):.2f})"
+        return f"| {self.workload} | {ours} | {self.baseline} | {theirs} | {spread} | {verdict} |"
+
+
+HEADER = "| workload | gpuflow | baseline | its time | speed-up (range) | target |\n|---|---|---|---|---|---|"
+
+
+def seconds(work: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+def compare(
+    workload: str,
+    baseline: str,
+    target: float | None,
+    ours: Callable[[], object],
+    theirs: Callable[[], object],
+    units: int,
+) -> Comparison:
+    """Each callable does ``units`` items and waits for them. The first round warms up and is dropped."""
+    rounds = [(seconds(ours) / units, seconds(theirs) / units) for _ in range(ROUNDS + 1)][1:]
+    return Comparison(
+        workload, baseline, target, [first for first, _ in rounds], [second for _, second in rounds]
+    )
+
+
+def repeated(work: Callable[..., object], count: int, *arguments: object) -> Callable[[], None]:
+    def run() -> None:
+        for _ in range(count):
+            work(*arguments)
+
+    return run

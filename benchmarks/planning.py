@@ -1,0 +1,87 @@
+"""How planning and race checking grow with the number of nodes. Needs no GPU."""
+
+from __future__ import annotations
+
+import functools
+import random
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+import gpuflow
+
+CODE = "__global__ void add(const float* a, const float* b, float* out) { *out = *a + *b; }"
+Nodes = list[dict[str, Any]]
+
+
+def _floats(name: str, *shape: int, **keys: Any) -> dict[str, Any]:
+    return {"allocate": name, "shape": list(shape), "dtype": "float32", **keys}
+
+
+def _add(index: int, *args: str) -> dict[str, Any]:
+    return {"kernel": f"k{index}", "function": "add", "source": "add.cu", "threads": [64], "args": list(args)}
+
+
+def _kernels(count: int, earlier: Callable[[int], int]) -> Nodes:
+    nodes = [_floats("b0", 64, init=0)]
+    for index in range(1, count // 2):
+        nodes += [
+            _floats(f"b{index}", 64),
+            _add(index, f"b{earlier(index)}", f"b{earlier(index)}", f"b{index}"),
+        ]
+    return nodes
+
+
+def _slices(count: int) -> Nodes:
+    return [
+        _floats("x", count, 64, init=0),
+        *(_add(i, f"x[{i - 1}]", "x[0]", f"x[{i}]") for i in range(1, count)),
+    ]
+
+
+def _columns(count: int) -> Nodes:
+    copies = ({"copy": f"c{i}", "from": f"x[:, {i - 1}]", "to": f"x[:, {i}]"} for i in range(1, count))
+    return [_floats("x", 64, count, init=0), *copies]
+
+
+SHAPES: dict[str, Callable[[int], Nodes]] = {
+    "chain": lambda count: _kernels(count, lambda index: index - 1),
+    "wide": lambda count: _kernels(count, lambda index: 0),
+    "random": lambda count: _kernels(count, random.Random(0).randrange),
+    "slices of one buffer": _slices,
+    "columns of one buffer": _columns,
+}
+
+
+def _best(work: Callable[[], object], tries: int) -> float:
+    times = []
+    for _ in range(tries):
+        start = time.process_time()
+        work()
+        times.append(time.process_time() - start)
+    return min(times)
+
+
+def _load_and_plan(path: Path) -> None:
+    gpuflow.load(path).plan()
+
+
+def run() -> Iterator[str]:
+    yield "| pipeline | 1,000 nodes | 10,000 | growth (limit 15x) | PyYAML's parse | against it (limit 3x) |"
+    yield "|---|---|---|---|---|---|"
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "add.cu").write_text(CODE)
+        path = Path(folder, "pipeline.yaml")
+        for name, make in SHAPES.items():
+            times = []
+            for count in (1000, 10_000):
+                path.write_text(yaml.safe_dump({"version": 1, "nodes": make(count)}, default_flow_style=None))
+                times.append(_best(functools.partial(_load_and_plan, path), 3))
+            small, large = times
+            parse = _best(lambda: yaml.load(path.read_text(), yaml.SafeLoader), 1)
+            growth = f"{small:.2f} s | {large:.2f} s | {large / small:.1f}x"
+            yield f"| {name} | {growth} | {parse:.2f} s | {large / parse:.2f}x |"
