@@ -115,7 +115,9 @@ def borrow(value: Any, stream: int | None = None) -> DeviceArray:
     shape = tuple(described.shape[: described.ndim]) if described.ndim else ()
     strides = dense_strides(shape, dtype.itemsize)
     if described.strides and shape:
-        strides = tuple(step * dtype.itemsize for step in described.strides[: described.ndim])
+        # CuPy divides a negative stride as an unsigned number; wrapping to 64 bits undoes that.
+        steps = described.strides[: described.ndim]
+        strides = tuple(ctypes.c_int64(step * dtype.itemsize).value for step in steps)
     tensor = Tensor((described.data or 0) + described.byte_offset, shape, strides, dtype)
     # A capsule that was never consumed calls the producer's deleter when it is dropped.
     return DeviceArray(tensor, described.device_id if gpu else None, capsule)

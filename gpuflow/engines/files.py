@@ -70,7 +70,7 @@ def _external_files(path: Path) -> list[str]:
 def _remedy_for_missing(path: Path) -> str:
     script = path.with_name("export.py")
     if script.is_file():
-        return f"; {script} may write it"
+        return f"; see python {script} --help, which may write it"
     return suggest(path.name, sorted(file.name for file in path.parent.glob("*") if file.suffix in _FORMATS))
 
 

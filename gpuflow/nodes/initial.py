@@ -38,7 +38,10 @@ def initial_data(init: Any, named: Named, where: Cursor, scope: Scope) -> Callab
 
 def element(expression: Any, dtype: DType, where: Cursor, scope: Scope) -> Array:
     with where:
-        return exact_scalar(expressions.number(expression, scope.names), dtype, "the value")
+        try:
+            return exact_scalar(expressions.number(expression, scope.names), dtype, "the value")
+        except InputError as error:
+            raise SpecError(error.message) from None
 
 
 def _listed(value: Any, shape: Shape, dtype: DType, where: Cursor, scope: Scope) -> Any:

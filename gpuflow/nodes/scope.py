@@ -94,6 +94,8 @@ class Scope:
                 hint = suggest(path.name, beside)
                 message = f"there is no {'folder' if folder else 'file'} {path}"
                 hint = hint if "mean" in hint else "; paths are relative to the pipeline file"
+                if os.path.exists(text):
+                    hint = f"; paths are relative to the pipeline file, so give {os.path.abspath(text)}"
                 raise SpecError(message + hint, where.location)
             self.memo[text, folder] = path
             if not folder:

@@ -141,6 +141,8 @@ class Walker:
             raise SpecError(
                 f"{name!r} is no name: it must be printable, with no space at its ends", where.location
             )
+        if name.startswith("repeat #"):
+            raise SpecError("names that start with 'repeat #' are kept for loops", where.location)
         if name in self.nodes or name in self.scope.names:
             holder = f"the node at {self.nodes[name].location}" if name in self.nodes else "a param or buffer"
             in_loop = name in self.nodes and self.nodes[name].location == where.parent.location  # type: ignore[union-attr]
@@ -154,7 +156,7 @@ class Walker:
         if times >= 2**31:
             raise SpecError(f"repeat is limited to {2**31 - 1} times", where["repeat"].location)
         self._loops += 1
-        name = f"repeat {{{self._loops}}}"  # braces keep it apart from every node's name
+        name = f"repeat #{self._loops}"
         body = self.walk(node.nodes, where["nodes"], replace(own, idle=own.idle or not times))
         until = self.scope.int32_scalar(node.until, where["until"]) if node.until else None
         return [Loop(name, where, own.stream, times, until, body)]

@@ -8,7 +8,7 @@ from typing import Any
 from gpuflow import ops, tracing
 from gpuflow.errors import format_bytes
 from gpuflow.plan.model import Needs, Plan, Schedule, Step
-from gpuflow.tensor import describe
+from gpuflow.tensor import align, describe
 
 
 def _parts(step: Step) -> tuple[ops.Op, ...]:
@@ -45,7 +45,9 @@ def as_json(plan: Plan) -> dict[str, Any]:
             "device_bytes": plan.device_bytes(),
             "state_bytes": plan.device_bytes(0),
             "device_bytes_in_flight": plan.device_bytes(plan.in_flight),
-            "unshared_device_bytes": sum(buffer.nbytes for buffer in layout.places if not buffer.on_host),
+            "unshared_device_bytes": sum(
+                align(buffer.nbytes) for buffer in layout.places if not buffer.on_host
+            ),
             "host_bytes": sum(layout.bytes_in("pinned", "host", state=state) for state in (True, False)),
             "buffers": buffers,
         },

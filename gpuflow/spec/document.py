@@ -59,7 +59,11 @@ def read(path: Path) -> Cursor:
         with path.open("rb") as file:
             data = file.read(limits.FILE_BYTES + 1)
     except OSError as error:
-        hint = "; name the YAML file in it" if isinstance(error, IsADirectoryError) else ""
+        hint = (
+            f"; name the file, such as {path / 'pipeline.yaml'}"
+            if isinstance(error, IsADirectoryError)
+            else ""
+        )
         raise SpecError(f"cannot read the pipeline: {error.strerror}{hint}", Location(str(path))) from None
     if len(data) > limits.FILE_BYTES:
         message = (
@@ -101,7 +105,9 @@ def _syntax_error(error: yaml.MarkedYAMLError, text: str, file: str) -> SpecErro
     row, column = (mark.line, mark.column) if mark else (0, 0)
     line = "".join(text.split("\n")[row : row + 1])
     message = f"not valid YAML: {error.problem}"
-    if "\t" in line[: column + 1]:
+    if "nesting depth" in message:
+        message = f"nesting is limited to {limits.NESTING} levels"
+    elif "\t" in line[: column + 1]:
         message = "YAML does not allow a tab here; indent with spaces"
     elif found := next((match for match in _NEEDS_QUOTES.finditer(line) if match.end() > column), None):
         message += f'; inside [] or {{}}, write it in quotes: "{found[0]}"'

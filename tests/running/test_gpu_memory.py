@@ -76,7 +76,8 @@ from tests.running.test_executor import filled, quadrupling
 from tests.support import buffer, load
 
 good = [quadrupling(1 << 20, kind) for kind in ("device", "mapped", "managed")]
-bad = load(buffer("x", [1 << 20], init=1), {"call": "c", "function": "math:sqrt", "args": ["x"], "arrays": "cupy", "capture": True})
+failing = {"call": "c", "function": "math:sqrt", "args": ["x"], "arrays": "cupy", "capture": True}
+bad = load(buffer("x", [1 << 20], init=1), buffer("h", [1 << 22], memory="pinned", init=1), failing)
 def cycle(number):
     with good[number % 3].compile("cuda", outputs_on=["host", "device"][number % 2]) as executor:
         list(executor.stream([filled(1 << 20, 1)] * 3))
@@ -111,4 +112,4 @@ def test_200_cycles_leave_memory_where_it_began():
     print(before, after)
     assert before["allocations"] == after["allocations"] == 0
     assert after["device"] <= before["device"]
-    assert after["resident"] - before["resident"] < 32 * 2**20  # a cycle pins more than this
+    assert after["resident"] - before["resident"] < 32 * 2**20  # each cycle pins at least 16 MiB

@@ -140,10 +140,18 @@ def test_nested_loops_with_branches_keep_values_across_the_back_edge(backend, se
 
 
 TEXTURES = """
-__global__ void between(cudaTextureObject_t image, float* y) { y[threadIdx.x] = tex2D<float>(image, threadIdx.x + 1.0f, 1.5f); }
-__global__ void wrapped(cudaTextureObject_t line, float* y) { y[threadIdx.x] = tex1D<float>(line, 1.1f + threadIdx.x / 4.0f); }
-__global__ void voxel(cudaTextureObject_t cube, float* y) { y[threadIdx.x] = tex3D<float4>(cube, threadIdx.x + .5f, .5f, 1.5f).z; }
-__global__ void fetched(cudaTextureObject_t line, float* y) { y[threadIdx.x] = tex1Dfetch<int>(line, 3 - threadIdx.x); }
+__global__ void between(cudaTextureObject_t image, float* y) {
+    y[threadIdx.x] = tex2D<float>(image, threadIdx.x + 1.0f, 1.5f);
+}
+__global__ void wrapped(cudaTextureObject_t line, float* y) {
+    y[threadIdx.x] = tex1D<float>(line, 1.1f + threadIdx.x / 4.0f);
+}
+__global__ void voxel(cudaTextureObject_t cube, float* y) {
+    y[threadIdx.x] = tex3D<float4>(cube, threadIdx.x + .5f, .5f, 1.5f).z;
+}
+__global__ void fetched(cudaTextureObject_t line, float* y) {
+    y[threadIdx.x] = tex1Dfetch<int>(line, 3 - threadIdx.x);
+}
 """
 TEXTURE_CASES = {
     "between": ((2, 4), "float32", {"filter": "linear"}, [4.5, 5.5, 6.5, 7]),
@@ -225,7 +233,9 @@ def test_a_file_with_host_code_runs_unmodified(backend, tmp_path):
         #include <iostream>
         #include "scale.h"
         static int boom = (abort(), 1);
-        namespace demo { template <int N> static __global__ void put(unsigned* y) { y[threadIdx.x] = N * SCALE; } }
+        namespace demo {
+        template <int N> static __global__ void put(unsigned* y) { y[threadIdx.x] = N * SCALE; }
+        }
         int main() { demo::put<1><<<1, 1>>>(nullptr); std::cout << boom; }
     """)
     node = {

@@ -1,0 +1,125 @@
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from tests.support import KERNELS, ROOT, command, write
+
+PIPELINE = f"""
+    version: 1
+    params: {{n: 8, salt: 0}}
+    inputs: [x]
+    outputs: [y]
+    final: [total]
+    nodes:
+      - {{allocate: x, shape: [n], dtype: uint32, init: {{random: uniform, high: 100}}}}
+      - {{allocate: y, like: x}}
+      - {{allocate: total, like: x, init: 1}}
+      - {{kernel: mix, source: "{KERNELS}", threads: [n], args: [x, x, y, salt, n, 0]}}
+      - {{kernel: fold, source: "{KERNELS}", threads: [n], args: [x, total, n, 0]}}
+    expect:
+      y: {{reference: "reference.py:y"}}
+      total: {{reference: "reference.py:total"}}
+"""
+REFERENCE = """
+open("ran", "w").close()
+
+def y(x):
+    return 4 * x
+
+def total(x, total, n):
+    return 31 * total[:n] + x
+"""
+
+
+@pytest.fixture
+def gpuflow(tmp_path):
+    write(tmp_path, PIPELINE)
+    write(tmp_path, REFERENCE, "reference.py")
+    return lambda name, *flags: command(name, "pipeline.yaml", *flags, cwd=tmp_path)
+
+
+def test_run_checks_default_data_and_says_what_it_made(gpuflow, backend):
+    done = gpuflow("run", "--backend", backend)
+    assert done.returncode == 0, done.stderr
+    y, total, rate = done.stdout.splitlines()
+    assert y.startswith("y: uint32[8]  4 to ") and y.endswith("as expected") and total.endswith("as expected")
+    assert rate.startswith("1 item in") and f"on {backend}" in rate
+
+
+def test_a_wrong_result_is_exit_1_and_is_not_saved(gpuflow, backend, tmp_path):
+    done = gpuflow("run", "--backend", backend, "-p", "salt=1", "-o", "y=y.npy")
+    assert done.returncode == 1 and not (tmp_path / "y.npy").exists()
+    assert done.stderr.startswith("pipeline.yaml:13:6: 'y' is wrong: 8 of 8 elements differ; at [0]")
+
+
+def test_files_go_in_and_out(gpuflow, backend, tmp_path):
+    np.save(tmp_path / "x.npy", x := np.arange(12, dtype=np.uint32).reshape(3, 4))
+    flags = "-p", "n=4", "-i", "x=x.npy", "-o", "y=y.npy", "-o", "total=total.npy"
+    report = json.loads(gpuflow("run", "--backend", backend, "--json", *flags).stdout)
+    assert (report["items"], report["backend"], report["outputs"]["y"]["max"]) == (3, backend, 44)
+    np.testing.assert_array_equal(np.load(tmp_path / "y.npy"), 4 * x)
+    np.testing.assert_array_equal(np.load(tmp_path / "total.npy"), 31**3 + 31**2 * x[0] + 31 * x[1] + x[2])
+
+
+def test_check_and_plan_run_none_of_the_users_code(gpuflow, tmp_path):
+    assert "ok (5 nodes, for sm_80)" in gpuflow("check", "--arch", "sm_80").stdout
+    plan = json.loads(gpuflow("plan", "--json").stdout)
+    assert {step["node"] for step in plan["steps"]} == {None, "mix", "fold"} and plan["memory"][
+        "device_bytes"
+    ] == 768
+    assert "read after write on x" in gpuflow("plan").stdout and gpuflow("plan", "--dot").stdout.startswith(
+        "digraph"
+    )
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["-p", "n=-1"], "pipeline.yaml:7:27: 0 or more is needed"),
+        (["-p", "n"], "takes NAME=VALUE"),
+        (["-i", "z=x.npy"], "no input 'z'"),
+        (["--backend", "gpu"], "unknown back end"),
+        (["--in-flight", "0"], "from 1 to"),
+        (["--disable", "small-copy"], "did you mean 'small-copies'"),
+    ],
+)
+def test_bad_usage_is_exit_2_with_one_line(gpuflow, flags, message):
+    done = gpuflow("run", *flags)
+    assert (
+        (done.returncode, done.stdout) == (2, "") and message in done.stderr and done.stderr.count("\n") == 1
+    )
+
+
+def test_check_goes_on_after_a_bad_pipeline(gpuflow):
+    done = gpuflow("check", "absent.yaml", "pipeline.yaml")
+    assert (
+        done.returncode == 2 and done.stdout.count(": ok") == 2 and "absent.yaml: cannot read" in done.stderr
+    )
+
+
+def test_devices_and_schema():
+    found = json.loads(command("devices", "--json").stdout)
+    assert "NVRTC" in found["libraries"] and bool(found["gpus"]) != bool(found["no_gpu_because"])
+    assert json.loads(command("schema").stdout)["required"] == ["version", "nodes"]
+
+
+def test_help_imports_no_cuda_model_or_array_library():
+    line = [sys.executable, "-X", "importtime", "-m", "gpuflow", "--help"]
+    done = subprocess.run(line, capture_output=True, text=True, cwd=ROOT, check=True)
+    imported = {row.rpartition("|")[2].strip().partition(".")[0] for row in done.stderr.splitlines()}
+    assert "typer" in imported
+    assert not imported & {
+        "numpy",
+        "cuda",
+        "torch",
+        "cupy",
+        "onnx",
+        "onnxruntime",
+        "pydantic",
+        "nvtx",
+        "networkx",
+    }
