@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import ctypes
 import functools
 import importlib.util
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -22,16 +23,32 @@ COLOURS = {
 }  # fmt: skip
 #: Python's nvtx cannot name a stream; these libraries of CUDA 13 and 12 can.
 _NAMING_LIBRARIES = ("libnvtx3interop.so.1", "libnvToolsExt.so.1")
+_muted = contextvars.ContextVar("muted", default=False)
 
 
 @functools.cache
 def active() -> bool:
-    return bool(isinstance(nvtx.get_domain(DOMAIN), nvtx.Domain))
+    domain = nvtx.get_domain(DOMAIN)
+    if not isinstance(domain, nvtx.Domain):
+        return False
+    for kind in COLOURS:
+        domain.get_category_id(kind)  # numbers them from 1 in this order, which readers of a report rely on
+    return True
+
+
+@contextlib.contextmanager
+def muted() -> Iterator[None]:
+    """Pushes no range meanwhile, so that a recording that waits for one does not start yet."""
+    token = _muted.set(True)
+    try:
+        yield
+    finally:
+        _muted.reset(token)
 
 
 def span(name: str, kind: str = "phase", number: int | None = None) -> contextlib.AbstractContextManager[Any]:
     """NVTX keeps every name for good, so an item's number goes in the payload."""
-    if not active():
+    if not active() or _muted.get():
         return contextlib.nullcontext()
     annotation: Any = nvtx.annotate(name, 0xFF000000 | COLOURS[kind], DOMAIN, category=kind, payload=number)
     return annotation  # type: ignore[no-any-return]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 from pathlib import Path
 from typing import Annotated
 
@@ -9,6 +10,7 @@ import typer
 
 import gpuflow
 from gpuflow.cli import flags
+from gpuflow.cli.subject import Loader, with_subject
 from gpuflow.cli.terminal import print_json
 from gpuflow.errors import UsageError
 
@@ -40,6 +42,7 @@ def run(
     pipeline: flags.PipelineFile,
     inputs: flags.Inputs = None,
     outputs: flags.Outputs = None,
+    dumps: flags.Dumps = None,
     params: flags.Params = None,
     items: flags.Items = None,
     resume: flags.Resume = False,
@@ -54,6 +57,7 @@ def run(
     json: flags.Json = False,
 ) -> None:
     """Run a pipeline. On its default data, its results are checked against 'expect'."""
+    from gpuflow.cli.dump import with_dumps
     from gpuflow.cli.run import Job, run_job
 
     settings = {
@@ -67,7 +71,9 @@ def run(
         "disable": disable or (),
     }
     sources, destinations = flags.assignments(inputs, "--input"), flags.assignments(outputs, "--output")
-    run_job(Job(flags.load(pipeline, params), sources, destinations, items, resume, settings), json)
+    dumped = flags.assignments(dumps, "--dump")
+    loaded = with_dumps(flags.load(pipeline, params), dumped, destinations)
+    run_job(Job(loaded, sources, destinations | dumped, items, resume, settings), json)
 
 
 @app.command()
@@ -95,19 +101,80 @@ def plan(
     arch: flags.Arch = None,
     json: flags.Json = False,
     dot: Annotated[bool, typer.Option("--dot", help="Print a Graphviz graph.")] = False,
+    why: Annotated[
+        tuple[str, str] | None, typer.Option(metavar="A B", help="Say what orders two nodes, if anything.")
+    ] = None,
 ) -> None:
     """Show the streams, events and memory, and the reason for each edge. Needs no GPU."""
     from gpuflow.plan import render
     from gpuflow.plan.options import Options
 
-    if json and dot:
-        raise UsageError("choose one of --json and --dot")
+    if dot and (json or why):
+        raise UsageError(f"choose one of {'--json' if json else '--why'} and --dot")
     options = Options(streams, in_flight, not no_graph, serial, frozenset(disable or ()))
     made = flags.load(pipeline, params, arch).plan(options)
-    if json:
+    if why:
+        from gpuflow.tools.why import why as explain
+        from gpuflow.tools.wording import printable
+
+        answer = explain(made, *why)
+        print_json(answer.as_json()) if json else print(printable(answer.as_text()))
+    elif json:
         print_json(render.as_json(made))
     else:
         print(render.as_dot(made) if dot else render.as_text(made))
+
+
+@app.command()
+@with_subject
+def verify(load: Loader, json: flags.Json = False) -> None:
+    """Check 'expect', each node's use of memory, and the optimised run against the serial one."""
+    from gpuflow.cli.verify import show
+
+    raise typer.Exit(show(load(), json))
+
+
+@app.command()
+@with_subject
+def profile(
+    load: Loader,
+    seconds: flags.Seconds = 1.0,
+    trace: Annotated[Path | None, typer.Option(metavar="F.json", help="Write a trace for Perfetto.")] = None,
+    html: Annotated[Path | None, typer.Option(metavar="F.html", help="Write one offline page.")] = None,
+    nsys: Annotated[
+        Path | None, typer.Option(metavar="F.nsys-rep", help="Also record with Nsight Systems.")
+    ] = None,
+    json: flags.Json = False,
+) -> None:
+    """Show the time of each node, how much overlaps, and what limits the rate."""
+    from gpuflow.cli.profile import show
+
+    show(load(), seconds, trace, html, nsys, json)
+
+
+@app.command()
+@with_subject
+def tune(load: Loader, seconds: flags.Seconds = 0.5, json: flags.Json = False) -> None:
+    """Search launch and schedule settings, and save the best beside the pipeline for later runs."""
+    from gpuflow.cli.tune import show
+
+    show(load(), seconds, json)
+
+
+@app.command()
+def new(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", show_default=False)], json: flags.Json = False
+) -> None:
+    """Write a starter pipeline that runs at once."""
+    from gpuflow.tools.new import create
+
+    files = create(folder)
+    if json:
+        print_json({"files": list(map(str, files))})
+    else:
+        print(
+            *(f"wrote {file}" for file in files), f"next: gpuflow run {shlex.quote(str(files[0]))}", sep="\n"
+        )
 
 
 @app.command()

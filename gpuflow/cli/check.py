@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,8 @@ from typing import Any
 from gpuflow.cli import flags
 from gpuflow.cli.terminal import print_json, report
 from gpuflow.errors import GpuflowError, notice
+from gpuflow.tools.hints import missing_const
+from gpuflow.tools.wording import printable
 
 
 def check_all(paths: Sequence[Path], params: Sequence[str] | None, arch: str | None, json: bool) -> int:
@@ -25,9 +28,11 @@ def check_all(paths: Sequence[Path], params: Sequence[str] | None, arch: str | N
             continue
         for line in program.unchecked:
             notice(line)
-        results.append(
-            {"pipeline": str(path), "ok": True, "nodes": len(program.nodes), "unchecked": program.unchecked}
-        )
+        hints = list(map(str, missing_const(program)))
+        for hint in hints:
+            print(printable(hint), file=sys.stderr)
+        found = {"nodes": len(program.nodes), "unchecked": program.unchecked, "hints": hints}
+        results.append({"pipeline": str(path), "ok": True, **found})
         if not json:
             print(f"{path}: ok ({len(program.nodes)} nodes, for {program.target.arch})")
     if json:

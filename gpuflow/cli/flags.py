@@ -31,6 +31,10 @@ Outputs = Annotated[
         "--output", "-o", metavar="NAME=DEST", help="A file, folder/ or - (stdout).", rich_help_panel=_DATA
     ),
 ]
+Dumps = Annotated[
+    list[str] | None,
+    Option("--dump", metavar="BUF=DEST", help="Save any buffer, as -o would.", rich_help_panel=_DATA),
+]
 Items = Annotated[
     int | None,
     Option(
@@ -42,6 +46,7 @@ Resume = Annotated[
 ]
 Backend = Annotated[str, Option(metavar="auto|cuda|cpu", help="auto takes the CPU when there is no GPU.")]
 Device = Annotated[str | None, Option(metavar="0[,1...]", help="The GPU, or GPUs to spread items over.")]
+OneDevice = Annotated[str | None, Option("--device", metavar="N", help="The GPU.")]
 Ray = Annotated[str | None, Option(metavar="ADDRESS", help="A Ray cluster to spread items over, or local.")]
 Streams = Annotated[
     int | None, Option(metavar="N", help="At most N streams an item.", rich_help_panel=_SCHEDULE)
@@ -64,6 +69,18 @@ Disable = Annotated[
 ]
 Arch = Annotated[str | None, Option(metavar="sm_80", help="Compile for another GPU than this machine's.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
+
+
+def _positive(seconds: float) -> float:
+    if not 0 < seconds <= 3600:
+        raise UsageError(f"--seconds must be above 0 and at most 3600, not {seconds:g}")
+    return seconds
+
+
+Seconds = Annotated[
+    float,
+    Option(metavar="S", callback=_positive, help="How long to measure for, where --items does not say."),
+]
 
 
 def assignments(given: Sequence[str] | None, flag: str) -> dict[str, str]:

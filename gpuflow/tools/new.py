@@ -1,0 +1,25 @@
+"""``gpuflow new``: a folder with a pipeline that runs at once."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from gpuflow.data.atomic import writing
+from gpuflow.errors import UsageError
+
+_FILES = ("pipeline.yaml", "kernels.cu", "reference.py")
+
+
+def create(folder: Path) -> list[Path]:
+    """Overwrites nothing."""
+    targets = [folder / name for name in _FILES]
+    with writing(folder):
+        if blocked := next((it for it in (folder, *folder.parents) if it.exists() and not it.is_dir()), None):
+            raise UsageError(f"{blocked} is a file; give the name of a folder")
+        if taken := [target.name for target in targets if target.exists() or target.is_symlink()]:
+            raise UsageError(f"{folder} already holds {', '.join(taken)}; choose another folder")
+        folder.mkdir(parents=True, exist_ok=True)
+        for target in targets:
+            with target.open("xb") as file:
+                file.write((Path(__file__).with_name("starter") / target.name).read_bytes())
+    return targets

@@ -1,0 +1,1 @@
+"""``gpuflow profile``: measuring a pipeline, judging the figures, and showing them."""

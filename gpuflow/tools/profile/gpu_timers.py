@@ -1,0 +1,197 @@
+"""Timers that run on the GPU, so that they see when work is done and not when it is queued.
+
+Two marks with a step between them also time the step's launch and the marks themselves. So an empty kernel is
+timed in the same way just before each step, and the difference is the step's own time.
+"""
+
+from __future__ import annotations
+
+import statistics
+import struct
+from collections import defaultdict
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from pathlib import Path
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+
+from gpuflow.backends.cuda.launching import KernelLaunch, driver_action, in_order, pointer
+from gpuflow.backends.cuda.resources import Resources
+from gpuflow.backends.protocol import Site
+from gpuflow.driver import device
+from gpuflow.driver.api import call, cu
+from gpuflow.kernels.compile import compile_module
+from gpuflow.kernels.model import Source
+from gpuflow.tools.profile.model import Cost, Span, resource_of
+from gpuflow.tools.profile.timers import Action, Timer
+
+_ONE = (1, 1, 1)
+_KERNELS = ["gpuflow_nothing", "gpuflow_hold", "gpuflow_mark"]
+#: About what Nsight Systems gives for an empty kernel, in microseconds.
+_EMPTY_KERNEL = 1.0
+#: A stream is held for twice the time that queueing a step takes, and this long besides, up to a limit.
+_HOLD_MARGIN = 60.0
+_LONGEST_HOLD = 20_000.0
+_TALLY_WORDS = 4
+
+
+class _GpuTimer(Timer):
+    def __init__(self, ordinal: int, inner: Collection[str]) -> None:
+        super().__init__(inner)
+        self._resources = Resources(device.context(ordinal), ())
+        path = Path(__file__).with_name("marks.cu")
+        source = Source(path.read_text(), path, compiler="nvrtc")
+        self._module = compile_module(source, _KERNELS, self._resources.device.arch)
+
+    def _launch(self, name: str, stream: Any, *arguments: bytes) -> Action:
+        return KernelLaunch(self._resources.function(self._module, name), _ONE, _ONE, arguments, stream)
+
+    def _event(self) -> Any:
+        return self._resources.own(call(cu.cuEventCreate, 0), cu.cuEventDestroy)
+
+    def close(self) -> None:
+        self._resources.close()
+
+
+def _record(event: Any, site: Site) -> Action:
+    flags = int(cu.CUevent_record_flags.CU_EVENT_RECORD_EXTERNAL) * site.in_graph
+    return driver_action(cu.cuEventRecordWithFlags, event, site.stream, flags)
+
+
+def _between(first: Any, second: Any) -> float:
+    """In microseconds."""
+    return float(call(cu.cuEventElapsedTime, first, second)) * 1e3
+
+
+@dataclass
+class _Timed:
+    site: Site
+    events: list[Any]
+    times: list[float] = field(default_factory=list)
+    queueing: list[float] = field(default_factory=list)
+    hold: Action | None = None
+
+
+class StepTimer(_GpuTimer):
+    """Each step's own time, on a machine with one stream and one item in flight."""
+
+    def __init__(self, ordinal: int, inner: Collection[str]) -> None:
+        super().__init__(ordinal, inner)
+        self._steps: dict[str, _Timed] = {}
+
+    def instrument(self, site: Site, action: Action) -> Action:
+        if site.step.op.name in self.inner:
+            return action
+        events = [] if resource_of(site.step) == "host" else [self._event() for _ in range(3)]
+        step = self._steps[site.step.op.name] = _Timed(site, events)
+        marks = [_record(event, site) for event in events]
+        before = [marks[0], self._launch("gpuflow_nothing", site.stream), marks[1]] if marks else []
+        if site.in_graph:
+            return in_order([*before, action, *marks[2:]])
+
+        def timed() -> None:
+            if step.hold:
+                step.hold()
+            in_order(before)()
+            start = perf_counter()
+            action()
+            step.queueing.append((perf_counter() - start) * 1e6)
+            in_order(marks[2:])()
+
+        return timed
+
+    def start(self) -> None:
+        for step in self._steps.values():
+            site = step.site
+            # A step that makes the host wait would only wait for the hold as well.
+            if step.queueing and not (site.step.method.blocking or site.step.body):
+                hold = min(2 * min(step.queueing) + _HOLD_MARGIN, _LONGEST_HOLD)
+                step.hold = self._launch("gpuflow_hold", site.stream, struct.pack("<Q", int(hold * 1e3)))
+                step.queueing[:] = [min(statistics.median(step.queueing), hold)]
+            else:
+                step.queueing.clear()
+            step.times.clear()
+
+    def collect(self, slot: int, item: int) -> None:
+        for step in self._steps.values():
+            if step.events:
+                first, second, third = step.events
+                step.times.append(_between(second, third) - _between(first, second) + _EMPTY_KERNEL)
+
+    def costs(self) -> dict[str, Cost]:
+        costs = {}
+        for name, step in self._steps.items():
+            # A function that waits for the GPU waits for the hold too, so the warm-up's figure is kept.
+            queueing = step.queueing[0] if step.hold else statistics.median(step.queueing or [0.0])
+            time = max(statistics.median(step.times), 0.0) if step.events else queueing
+            costs[name] = Cost(time, queueing)
+        return costs
+
+
+class LoopTimer(_GpuTimer):
+    """The steps inside loops. A conditional graph node may hold no event, so kernels read the clock."""
+
+    def __init__(self, ordinal: int, inner: Collection[str]) -> None:
+        super().__init__(ordinal, inner)
+        self._tallies: dict[str, int] = {}
+        self._items = 0
+        self._costs: dict[str, Cost] = {}
+
+    def instrument(self, site: Site, action: Action) -> Action:
+        if site.step.op.name not in self.inner or site.step.body:
+            return action
+        tally = self._tallies[site.step.op.name] = self._resources.allocate("device", 8 * _TALLY_WORDS)
+        first, second, third = (
+            self._launch("gpuflow_mark", site.stream, pointer(tally), struct.pack("<i", mark))
+            for mark in range(3)
+        )
+        return in_order([first, self._launch("gpuflow_nothing", site.stream), second, action, third])
+
+    def start(self) -> None:
+        self._items = 0
+        for tally in self._tallies.values():
+            call(cu.cuMemsetD8, tally, 0, 8 * _TALLY_WORDS)
+        call(cu.cuCtxSynchronize)
+
+    def collect(self, slot: int, item: int) -> None:
+        self._items += 1
+
+    def stop(self) -> None:
+        words = np.zeros(_TALLY_WORDS, np.uint64)
+        for name, tally in self._tallies.items():
+            call(cu.cuMemcpyDtoH, words.ctypes.data, tally, words.nbytes)
+            passes, empty, full = (int(word) / self._items for word in words[1:])
+            self._costs[name] = Cost(max((full - empty) / 1e3 + passes * _EMPTY_KERNEL, 0.0), passes=passes)
+
+    def costs(self) -> dict[str, Cost]:
+        return self._costs
+
+
+class TimelineTimer(_GpuTimer):
+    """When each step starts and ends while items overlap, on the host's clock."""
+
+    def __init__(self, ordinal: int, inner: Collection[str]) -> None:
+        super().__init__(ordinal, inner)
+        self._events: dict[int, dict[str, tuple[Any, Any]]] = defaultdict(dict)
+        self._origin: Any = None
+        self._origin_on_host = 0.0
+
+    def instrument(self, site: Site, action: Action) -> Action:
+        if site.step.op.name in self.inner:
+            return action
+        start, end = self._events[site.slot][site.step.op.name] = self._event(), self._event()
+        return in_order([_record(start, site), action, _record(end, site)])
+
+    def start(self) -> None:
+        self._origin, stream = self._event(), self._resources.stream("clock")
+        for _ in range(2):  # a stream's first use is slow
+            call(cu.cuEventRecord, self._origin, stream)
+            call(cu.cuEventSynchronize, self._origin)
+            self._origin_on_host = perf_counter()
+
+    def collect(self, slot: int, item: int) -> None:
+        for name, events in self._events[slot].items() if self._origin else ():
+            start, end = (self._origin_on_host + _between(self._origin, event) / 1e6 for event in events)
+            self.spans.append(Span(name, start, end, item, slot))

@@ -1,0 +1,151 @@
+"""What a profile holds. Times are in microseconds, for one item (under ``batch``, one batch)."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, TypeAlias
+
+from gpuflow import ops
+from gpuflow.plan.model import Plan, Step
+
+#: What a step keeps busy: one direction of the link, the processors, or the thread that runs the pipeline.
+Resource: TypeAlias = Literal["upload", "download", "compute", "host"]
+
+
+def resource_of(step: Step) -> Resource:
+    op = step.op
+    if step.method.name in ("host", "numpy"):
+        return "host"
+    if isinstance(op, ops.Transfer):
+        return "upload" if isinstance(op, ops.Upload) else "download"
+    if isinstance(op, ops.Copy):
+        ways = {(pair.source.buffer.on_host, pair.destination.buffer.on_host) for pair in op.pairs}
+        if ways == {(True, False)}:
+            return "upload"
+        if ways == {(False, True)}:
+            return "download"
+    return "compute"
+
+
+def bytes_moved(op: ops.Op) -> int | None:
+    match op:
+        case ops.Transfer():
+            return op.region.nbytes
+        case ops.Copy():
+            return sum(pair.source.nbytes for pair in op.pairs)
+        case ops.Fill():
+            return op.destination.nbytes
+    return None
+
+
+class Cost(NamedTuple):
+    """Of one step that has the device to itself. In a loop, of all its passes."""
+
+    time: float
+    #: What the host spends on queueing it.
+    queueing: float = 0.0
+    passes: float = 1.0
+
+
+class Span(NamedTuple):
+    """A step of one item, from when its stream reached it until it was over; or a phase of the host."""
+
+    name: str
+    start: float
+    end: float
+    item: int
+    #: None for a phase of the host.
+    slot: int | None = None
+
+
+class HostTimes(NamedTuple):
+    """How the thread that runs the pipeline spends its time."""
+
+    read: float
+    stage: float
+    queue: float
+    wait: float
+    collect: float
+    other: float
+
+
+class Row(NamedTuple):
+    step: Step
+    cost: Cost
+    #: The loop that it is in.
+    loop: str | None
+
+    @property
+    def name(self) -> str:
+        return self.step.op.name
+
+    @property
+    def bytes_per_second(self) -> float | None:
+        nbytes = bytes_moved(self.step.op)
+        return nbytes * self.cost.passes / self.cost.time * 1e6 if nbytes and self.cost.time else None
+
+
+class NsightTimes(NamedTuple):
+    report: str
+    #: ``GPU``, or ``host`` where the report has only ranges.
+    clock: str
+    #: By step: as the pipeline runs, and with one item at a time.
+    as_run: Mapping[str, float]
+    alone: Mapping[str, float]
+
+
+@dataclass(frozen=True)
+class Profile:
+    plan: Plan
+    backend: str
+    description: str
+    items: int
+    items_per_second: float
+    #: From having an item to having its result: p50 and p99 under load, and the median of lone items.
+    latency: tuple[float, float]
+    lone_latency: float
+    host: HostTimes
+    #: Whether the items came from files.
+    reads_files: bool
+    costs: Mapping[str, Cost]
+    spans: list[Span]
+    nsight: NsightTimes | None = None
+
+    @property
+    def period(self) -> float:
+        """From one item to the next."""
+        return 1e6 * (self.plan.program.batch or 1) / self.items_per_second
+
+    @property
+    def work(self) -> float:
+        """All steps, one after the other."""
+        return sum(row.cost.time for row in self.rows() if row.loop is None)
+
+    @property
+    def overlap(self) -> float:
+        """The share of the steps' time that is hidden behind other steps."""
+        return max(1 - self.period / self.work, 0.0) if self.work and self.backend == "cuda" else 0.0
+
+    def rows(self) -> Iterator[Row]:
+        """In the order queued; a loop is followed by the steps inside it."""
+        for step in self.plan.schedule.steps:
+            yield Row(step, self.costs[step.op.name], None)
+            for inner in step.body.walk() if step.body else ():
+                if inner.op.name in self.costs:
+                    yield Row(inner, self.costs[inner.op.name], step.op.name)
+
+    def critical_path(self) -> tuple[list[str], float]:
+        """The longest chain of steps that depend on each other, and its time."""
+        steps = self.plan.schedule.steps
+        lengths: list[float] = []
+        before: list[int | None] = []
+        for step in steps:
+            before.append(earlier := max(step.needs, key=lengths.__getitem__, default=None))
+            lengths.append(self.costs[step.op.name].time + (0.0 if earlier is None else lengths[earlier]))
+        index = max(range(len(steps)), key=lengths.__getitem__, default=None)
+        path = []
+        while index is not None:
+            path.append(steps[index].op.name)
+            index = before[index]
+        return path[::-1], max(lengths, default=0.0)

@@ -1,0 +1,58 @@
+"""The process that Nsight Systems watches: it warms up before the recording starts."""
+
+from __future__ import annotations
+
+import contextlib
+import pickle
+import sys
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from gpuflow import tracing
+from gpuflow.errors import GpuflowError
+from gpuflow.plan.options import Options
+from gpuflow.runtime.executor import Executor
+from gpuflow.runtime.pipeline import Pipeline
+from gpuflow.tools import pace
+from gpuflow.tools.subject import Subject
+
+#: The ranges around the two parts of a report.
+RUN = "run"
+ALONE = "one at a time"
+_ITEMS_ALONE = 5
+
+
+class Job(NamedTuple):
+    path: Path
+    params: Mapping[str, Any]
+    ordinal: int | None
+    options: Options
+    sources: Mapping[str, str]
+    items: int
+
+
+def run(job: Job) -> None:
+    subject = Subject(Pipeline(job.path, job.params), job.ordinal, job.options, job.sources)
+    program, options = subject.as_run
+    with subject.endless() as items, contextlib.ExitStack() as stack:
+        # Nsight draws no node's range over the replay of a graph, so a few items also run without one.
+        with tracing.muted():
+            plain = subject.machine(program, replace(options, graph=False, streams=1, in_flight=1))
+            alone = stack.enter_context(Executor(plain))
+            pace.warm_up(alone, items)
+        executor = stack.enter_context(Executor(subject.machine(program, options)))
+        with tracing.span("first items"):
+            pace.run_for(executor, items, 0.0, turns=1)
+        with tracing.span(RUN):
+            pace.run_for(executor, items, 0.0, job.items)
+        with tracing.span(ALONE):
+            pace.run_for(alone, items, 0.0, min(job.items, _ITEMS_ALONE * (program.batch or 1)))
+
+
+if __name__ == "__main__":
+    try:
+        run(pickle.loads(Path(sys.argv[1]).read_bytes()))
+    except GpuflowError as error:
+        sys.exit(str(error))

@@ -1,0 +1,142 @@
+"""A profile for the terminal, and as JSON."""
+
+from __future__ import annotations
+
+from dataclasses import asdict
+from typing import Any
+
+from gpuflow.errors import format_bytes
+from gpuflow.tools.profile.model import Profile, Row, bytes_moved, resource_of
+from gpuflow.tools.profile.verdict import Verdict
+from gpuflow.tools.wording import counted, duration, printable
+
+_MOST_ROWS = 40
+_MOST_ON_PATH = 8
+
+
+def table(profile: Profile) -> tuple[list[str], list[tuple[Row, list[str]]]]:
+    """The headings, and the cells of each row. The first two columns are text, and the rest numbers."""
+    clock = "GPU" if profile.backend == "cuda" else "CPU"
+    nsight = profile.nsight
+    headings = [
+        "node",
+        "kind",
+        "stream",
+        f"{clock} time",
+        *["Nsight"] * bool(nsight),
+        "share",
+        "size",
+        "GB/s",
+    ]
+    work, rows = profile.work or 1.0, []
+    for row in profile.rows():
+        step, nbytes, speed = row.step, bytes_moved(row.step.op), row.bytes_per_second
+        kind = step.op.kind + " (host)" * (clock == "GPU" and resource_of(step) == "host")
+        if row.loop:
+            kind += f" x{row.cost.passes:,.0f}"
+        cells = ["  " * bool(row.loop) + row.name, kind, str(step.stream), duration(row.cost.time)]
+        if nsight:
+            cells.append(duration(nsight.as_run[row.name]) if row.name in nsight.as_run else "")
+        cells += [
+            f"{row.cost.time / work:.0%}",
+            format_bytes(nbytes) if nbytes else "",
+            f"{speed / 1e9:.1f}" if speed else "",
+        ]
+        rows.append((row, cells))
+    return headings, rows
+
+
+def sort_keys(profile: Profile, row: Row, position: int) -> list[float | str]:
+    """One for each cell of ``table``; the largest number sorts first."""
+    step, nsight = row.step, profile.nsight
+    times = [row.cost.time, *([nsight.as_run.get(row.name, 0.0)] if nsight else []), row.cost.time]
+    return [
+        -position,
+        step.op.kind,
+        -step.stream,
+        *times,
+        bytes_moved(step.op) or 0,
+        row.bytes_per_second or 0,
+    ]
+
+
+def figures(profile: Profile) -> dict[str, str]:
+    path, length = profile.critical_path()
+    if len(path) > _MOST_ON_PATH:
+        path = [*path[:4], f"({len(path) - 7} more)", *path[-3:]]
+    host = ", ".join(f"{name} {duration(time)}" for name, time in profile.host._asdict().items())
+    batch = profile.plan.program.batch
+    return {
+        "rate": f"{profile.items_per_second:,.1f} items/s over {counted(profile.items, 'item')}, "
+        f"{profile.plan.in_flight} in flight" + (f"; times are for a batch of {batch}" if batch else ""),
+        "latency": "p50 {}, p99 {}".format(*map(duration, profile.latency))
+        + f"; {duration(profile.lone_latency)} for a lone item",
+        "critical path": f"{duration(length)}: {' > '.join(path)}",
+        "overlap": f"{profile.overlap:.0%}: {duration(profile.work)} of steps "
+        f"in every {duration(profile.period)}",
+        "host": host,
+    }
+
+
+def as_text(profile: Profile, verdict: Verdict) -> str:
+    headings, rows = table(profile)
+    longest = sorted(rows, key=lambda pair: -pair[0].cost.time)
+    hidden = {row.name for row, _ in longest[_MOST_ROWS:]}
+    shown = [
+        [printable(cell).replace("\n", " ") for cell in cells]
+        for row, cells in rows
+        if row.name not in hidden
+    ]
+    widths = [max(map(len, column)) for column in zip(headings, *shown, strict=True)]
+    lines = [f"{profile.plan.program.name} on {profile.description}", ""]
+    for cells in (headings, *shown):
+        padded = (
+            cell.ljust(width) if column < 2 else cell.rjust(width)
+            for column, (cell, width) in enumerate(zip(cells, widths, strict=True))
+        )
+        lines.append("  ".join(padded).rstrip())
+    if hidden:
+        lines.append(f"and {counted(len(hidden), 'shorter step')}; --json and --html list them all")
+    lines += ["", *(f"{name:15}{value}" for name, value in figures(profile).items()), "", verdict.headline]
+    lines += (f"  - {advice}" for advice in verdict.advice)
+    if profile.backend == "cpu":
+        lines.append("These are the CPU's times, which say little about a GPU's.")
+    return printable("\n".join(lines))
+
+
+def as_json(profile: Profile, verdict: Verdict) -> dict[str, Any]:
+    path, length = profile.critical_path()
+    nsight = profile.nsight
+    steps = []
+    for row in profile.rows():
+        entry = {
+            "name": row.name,
+            "node": row.step.op.node,
+            "kind": row.step.op.kind,
+            "resource": resource_of(row.step),
+            "stream": row.step.stream,
+            "loop": row.loop,
+            "passes": row.cost.passes,
+            "time_us": row.cost.time,
+            "bytes": bytes_moved(row.step.op),
+            "bytes_per_second": row.bytes_per_second,
+        }
+        if nsight:
+            entry |= {"nsight_us": nsight.as_run.get(row.name), "nsight_alone_us": nsight.alone.get(row.name)}
+        steps.append(entry)
+    return {
+        "name": profile.plan.program.name,
+        "backend": profile.backend,
+        "description": profile.description,
+        "items": profile.items,
+        "batch": profile.plan.program.batch,
+        "in_flight": profile.plan.in_flight,
+        "items_per_second": profile.items_per_second,
+        "latency_us": {"p50": profile.latency[0], "p99": profile.latency[1], "lone": profile.lone_latency},
+        "steps": steps,
+        "critical_path": {"steps": path, "time_us": length},
+        "overlap": profile.overlap,
+        "host_us": profile.host._asdict(),
+        "verdict": asdict(verdict),
+        "nsight": {"report": nsight.report, "clock": nsight.clock} if nsight else None,
+    }

@@ -1,0 +1,104 @@
+"""A pipeline, its data and the user's settings: what every tool builds its own machines from."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import sys
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+
+from gpuflow import ops
+from gpuflow.backends.protocol import Instrument, Machine
+from gpuflow.data.feeds import Item as Value
+from gpuflow.data.ports import Sample
+from gpuflow.data.sources import Inputs, open_inputs
+from gpuflow.errors import InputError, notice
+from gpuflow.plan.options import Options
+from gpuflow.runtime import machines, tuned
+from gpuflow.runtime.feeding import Defaults
+from gpuflow.runtime.pipeline import Pipeline
+
+Item = Mapping[str, Value]
+_HELD_BYTES = 256 * 2**20
+_HELD_ITEMS = 10_000
+
+
+@dataclass(frozen=True, eq=False)
+class Subject:
+    pipeline: Pipeline
+    #: The GPU, or None for the CPU back end.
+    ordinal: int | None = None
+    options: Options = field(default_factory=Options)
+    #: ``--input`` and ``--items``.
+    sources: Mapping[str, str] = field(default_factory=dict)
+    items: int | None = None
+
+    @functools.cached_property
+    def program(self) -> ops.Program:
+        """As written, for the chosen device."""
+        own = self.pipeline.program
+        target = own.target if self.ordinal is None else machines.target_of(self.ordinal)
+        return own if target == own.target else self.pipeline.lower(target)
+
+    @functools.cached_property
+    def as_run(self) -> tuple[ops.Program, Options]:
+        """What ``gpuflow run`` would use: with tuned settings, if there are any."""
+        pipeline = self.pipeline
+        return tuned.apply(pipeline.path, self.program, self.options, self.ordinal, pipeline.lower)
+
+    def machine(
+        self,
+        program: ops.Program,
+        options: Options,
+        instrument: Instrument | None = None,
+        shuffle: int | None = None,
+    ) -> Machine:
+        """The caller closes it. ``shuffle`` has no effect on a GPU."""
+        if self.ordinal is None:
+            return machines.cpu_machine(program, options, shuffle, instrument)
+        return machines.cuda_machine(program, options, self.ordinal, instrument=instrument)
+
+    @contextlib.contextmanager
+    def once(self, repeats: int) -> Iterator[Iterator[Item]]:
+        """Each item once. Without ``--items``, single or default data comes ``repeats`` times."""
+        with self._open(repeats) as inputs:
+            yield inputs.items()
+
+    @contextlib.contextmanager
+    def endless(self) -> Iterator[Iterator[Item]]:
+        """The items, over and over. Files are read again each time."""
+        if self.reads_stdin:
+            yield itertools.cycle(self._piped)
+            return
+        with self._open(sys.maxsize) as inputs:
+            yield inputs.items(number % (inputs.count or 1) for number in itertools.count())
+
+    @property
+    def reads_stdin(self) -> bool:
+        return "-" in self.sources.values()
+
+    @functools.cached_property
+    def _piped(self) -> list[Item]:
+        held: list[Item] = []
+        room = _HELD_BYTES
+        with self.once(1) as items:
+            for item in itertools.islice(items, _HELD_ITEMS):
+                held.append(item)
+                room -= sum(it.array.nbytes for it in item.values() if isinstance(it, Sample))
+                if room < 0:
+                    break
+        if not held:
+            raise InputError("stdin holds no item; at least one is needed")
+        notice(f"stdin cannot be read twice, so its first {len(held):,} items are kept and repeated")
+        return held
+
+    def _open(self, repeats: int) -> Inputs:
+        program = self.program
+        ports = {name: program.endpoints[name].port for name in program.inputs}
+        inputs = open_inputs(self.sources, ports, self.items)
+        Defaults(program).require(name for name in program.inputs if name not in self.sources)
+        if inputs.count == 0:
+            raise InputError("the input holds no item; at least one is needed")
+        return inputs if inputs.many else open_inputs(self.sources, ports, repeats)

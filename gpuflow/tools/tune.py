@@ -1,0 +1,161 @@
+"""``gpuflow tune``: changes one thing at a time, and keeps a change that is right and clearly faster."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import statistics
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from gpuflow import ops
+from gpuflow.driver.api import CudaError
+from gpuflow.errors import GpuflowError, RunError
+from gpuflow.runtime.executor import Executor
+from gpuflow.runtime.tuned import Settings
+from gpuflow.tools import candidates, pace
+from gpuflow.tools.subject import Item, Subject
+from gpuflow.tools.verify.agreement import Agreement, Results
+from gpuflow.tools.verify.probe import Probe, read_written_state, save_state
+
+_ROUNDS = 7
+#: A smaller gain is not worth a setting, however steady.
+_LEAST_GAIN = 1.03
+_CHECKED_ITEMS = 3
+
+
+class Trial(NamedTuple):
+    change: str
+    outcome: Literal["kept", "no faster", "rejected"]
+    #: Its rate over that of the best settings so far; or why it was rejected.
+    ratio: float | None = None
+    reason: str | None = None
+
+
+@dataclass
+class Outcome:
+    description: str
+    settings: Settings
+    default_rate: float
+    rate: float
+    trials: list[Trial] = field(default_factory=list)
+
+
+def beats(rates: Sequence[float], others: Sequence[float]) -> bool:
+    """Whether the gain is above the noise: but for one outlier on each side, every round was faster."""
+    clear = sorted(rates)[1] > sorted(others)[-2]
+    return clear and statistics.median(rates) > _LEAST_GAIN * statistics.median(others)
+
+
+def tune(
+    subject: Subject, seconds: float = 0.5, tell: Callable[[Trial], None] = lambda trial: None
+) -> Outcome:
+    """``seconds`` is the time for which each candidate runs. An existing ``.tuned.json`` plays no part."""
+    with subject.endless() as items, contextlib.closing(_Search(subject, items, seconds)) as search:
+        changes = itertools.chain(
+            candidates.for_kernels(subject.program, lambda: search.settings),
+            candidates.for_schedule(subject, lambda: search.settings, lambda: search.best.plan),
+        )
+        trials = []
+        for change, settings in changes:
+            trials.append(search.attempt(change, settings))
+            tell(trials[-1])
+        return Outcome(search.best.description, *search.confirm(), trials)
+
+
+class _Search:
+    def __init__(self, subject: Subject, items: Iterator[Item], seconds: float) -> None:
+        self._subject, self._items, self._seconds = subject, items, seconds
+        program = subject.program
+        self._checked = [list(itertools.islice(items, program.batch or 1)) for _ in range(_CHECKED_ITEMS)]
+        self._agreement = Agreement(program)
+        self._expected, problem = self._guarded(program)
+        if problem := problem or self._wrong(self._guarded(program, other_poison=True)[0]):
+            raise RunError(f"the pipeline as written cannot be tuned, since {problem}; run gpuflow verify")
+        self.settings = Settings()
+        self.best = Executor(subject.machine(program, subject.options))
+        pace.warm_up(self.best, items, seconds / 2)
+
+    def close(self) -> None:
+        self.best.close()
+
+    def attempt(self, change: str, settings: Settings) -> Trial:
+        with contextlib.ExitStack() as stack:
+            try:
+                program = self.best.plan.program
+                if settings.kernels != self.settings.kernels:
+                    program = self._subject.pipeline.lower(program.target, settings.tuning())
+                    results, problem = self._guarded(program)
+                    if problem := problem or self._wrong(results):
+                        return Trial(change, "rejected", reason=problem)
+                machine = self._subject.machine(program, settings.under(self._subject.options))
+                executor = stack.enter_context(Executor(machine))
+                if problem := self._wrong(self._as_scheduled(executor)):
+                    return Trial(change, "rejected", reason=problem)
+                rates, others = self._race(executor, self.best, give_up=True)
+            except GpuflowError as error:
+                if isinstance(error, CudaError) and error.fatal:
+                    problem = (
+                        f"trying {change} made the GPU unusable for this process, so take it out of 'tune'"
+                    )
+                    raise RunError(f"{problem}: {error.message}", error.location) from None
+                return Trial(change, "rejected", reason=error.message.partition("\n")[0])
+            ratio = statistics.median(rates) / statistics.median(others)
+            if len(rates) < _ROUNDS or not beats(rates, others):
+                return Trial(change, "no faster", ratio)
+            stack.pop_all()
+            self.best.close()
+            self.best, self.settings = executor, settings
+            return Trial(change, "kept", ratio)
+
+    def confirm(self) -> tuple[Settings, float, float]:
+        """Among many trials one may win by luck, so the winner meets the default once more."""
+        if self.settings == Settings():
+            rate = pace.run_for(self.best, self._items, self._seconds).rate
+            return self.settings, rate, rate
+        with Executor(self._subject.machine(self._subject.program, self._subject.options)) as default:
+            defaults, rates = self._race(default, self.best)
+        before = statistics.median(defaults)
+        if beats(rates, defaults):
+            return self.settings, before, statistics.median(rates)
+        return Settings(), before, before
+
+    def _race(
+        self, first: Executor, second: Executor, give_up: bool = False
+    ) -> tuple[list[float], list[float]]:
+        """They take turns, so that a drift in clocks or load touches both."""
+        length, count = self._seconds / _ROUNDS, self._subject.items
+        pace.warm_up(first, self._items, length)
+        rates: list[float] = []
+        others: list[float] = []
+        while len(rates) < _ROUNDS:
+            for executor, own in ((first, rates), (second, others)):
+                executor.reset()
+                own.append(pace.run_for(executor, self._items, length, count).rate)
+            if give_up and len(rates) > 1 and sorted(rates)[1] <= sorted(others)[-2]:
+                break  # more rounds cannot make it win
+        return rates, others
+
+    def _guarded(self, program: ops.Program, other_poison: bool = False) -> tuple[list[Results], str | None]:
+        """Serially and between guards, so that a bad candidate harms nothing."""
+        results = []
+        with contextlib.closing(Probe(self._subject, program)) as probe:
+            for samples in self._checked:
+                run = probe.run(samples, save_state(probe.machine), probe.areas * other_poison, watch=True)
+                if run.strays:
+                    return [], run.strays[0].message.partition("; check")[0]
+                results.append(run.results)
+        return results, None
+
+    def _as_scheduled(self, executor: Executor) -> list[Results]:
+        flat = list(executor.stream(itertools.chain.from_iterable(self._checked)))
+        flat[-1] |= read_written_state(executor)
+        batch = len(self._checked[0])
+        return [flat[start : start + batch] for start in range(0, len(flat), batch)]
+
+    def _wrong(self, results: list[Results]) -> str | None:
+        for got, expected in zip(results, self._expected, strict=False):
+            for mismatch in self._agreement.mismatches(got, expected, loosely=True):
+                return f"'{mismatch.name}' changes: {mismatch.problem}"
+        return None

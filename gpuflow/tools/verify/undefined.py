@@ -1,0 +1,176 @@
+"""Explains a result that changes with the poison in scratch memory, or from one serial run to the next."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from gpuflow import ops
+from gpuflow.runtime.expect import Difference, difference
+from gpuflow.tensor import Array, Buffer, Region
+from gpuflow.tools.subject import Item
+from gpuflow.tools.verify.agreement import Agreement, Mismatch, Results, close
+from gpuflow.tools.verify.findings import Fault, Finding, element_at
+from gpuflow.tools.verify.probe import POISONS, Area, Probe, Snapshot, State
+
+_COVER = "check its launch size and its bounds, or clear the buffer first"
+
+
+def writes(use: ops.Use) -> bool:
+    return use.access.writes
+
+
+def byte_at(region: Region, index: Sequence[int]) -> Region:
+    """The first byte of one of the region's elements."""
+    offset = region.offset + sum(int(at) * stride for at, stride in zip(index, region.strides, strict=True))
+    return Region(region.buffer, offset, (1,), (1,), np.dtype(np.uint8), region.label)
+
+
+def last_writer(program: ops.Program, region: Region, before: ops.Op | None = None) -> ops.Op | None:
+    found = None
+    for op in ops.flatten(program.ops):
+        if op is before:
+            break
+        if any(use.access.writes and use.region.overlaps(region) for use in op.uses):
+            found = op
+    return found
+
+
+def writer_of(program: ops.Program, mismatch: Mismatch) -> ops.Op | None:
+    region = program.endpoints[mismatch.name].region
+    return last_writer(program, region if mismatch.index is None else byte_at(region, mismatch.index))
+
+
+def explain_variation(
+    probe: Probe, agreement: Agreement, samples: Sequence[Item], state: State, mismatch: Mismatch
+) -> Finding:
+    first, second = (probe.run(samples, state, snapshots=writes).snapshots for _ in range(2))
+    remedy = "look for a race inside it, or give 'expect' a wider tolerance or a 'compare'"
+    if found := _first_difference(first, second, agreement, loosely=True):
+        op, region, where = found
+        return Finding.of(
+            "varies", op, f"gives another '{region.label}' each time it runs: {where}; {remedy}"
+        )
+    return _about(probe, "varies", mismatch, f"changes from one serial run to the next: {mismatch.problem}")
+
+
+def explain_poison(
+    probe: Probe,
+    agreement: Agreement,
+    samples: Sequence[Item],
+    state: State,
+    usual: Results,
+    mismatch: Mismatch,
+) -> Finding:
+    """Halves the memory that gets the other poison until one area is left, and then follows that area."""
+
+    def matters(areas: Sequence[Area]) -> bool:
+        found = agreement.mismatches(probe.run(samples, state, areas).results, usual)
+        return any(other.name == mismatch.name for other in found)
+
+    # The first area at which the result changes: it may take several together.
+    low, high = 0, len(probe.areas)
+    while high - low > 1:
+        middle = (low + high) // 2
+        low, high = (low, middle) if matters(probe.areas[:middle]) else (middle, high)
+    area = probe.areas[low]
+    first, second = (
+        probe.run(samples, state, probe.areas[:count], snapshots=lambda use: _follows(area, use)).snapshots
+        for count in (low, high)
+    )
+    if area.guards and (found := _first_difference(first, second, agreement)):
+        op, region, where = found
+        problem = f"reads outside '{area.buffer.name}', and what lies there reaches '{region.label}': {where}"
+        return Finding.of("reads out of bounds", op, f"{problem}; check its bounds")
+    if not area.guards and (finding := _explain_scratch(probe.program, area.buffer, first, second, mismatch)):
+        return finding
+    problem = f"depends on memory {'around' if area.guards else 'in'} '{area.buffer.name}' that nothing wrote"
+    return _about(probe, "leaves unwritten", mismatch, f"{problem}: {mismatch.problem}")
+
+
+def _follows(area: Area, use: ops.Use) -> bool:
+    return use.access.writes if area.guards else use.region.buffer is area.buffer
+
+
+def _about(probe: Probe, fault: Fault, mismatch: Mismatch, problem: str) -> Finding:
+    op = writer_of(probe.program, mismatch)
+    place = op.location if op else probe.program.endpoints[mismatch.name].region.buffer.location
+    return Finding(fault, op.node if op else None, f"'{mismatch.name}' {problem}", place)
+
+
+def _first_difference(
+    first: list[Snapshot], second: list[Snapshot], agreement: Agreement, loosely: bool = False
+) -> tuple[ops.Op, Region, Difference] | None:
+    for (op, contents), (other_op, other) in zip(first, second, strict=False):
+        for region in contents if op is other_op else ():
+            loose = loosely or agreement.may_vary(region.buffer)
+            tolerance = agreement.tolerance(region.buffer.name, region.dtype) if loose else ()
+            if found := difference(other[region], contents[region], *tolerance):
+                return op, region, found
+    return None
+
+
+def _raw(data: Array) -> Array:
+    """With one more axis, for each element's bytes."""
+    return np.array(data, order="C")[..., None].view(np.uint8)
+
+
+def _untouched(first: Array, second: Array) -> Array:
+    return np.asarray(((_raw(first) == POISONS[0]) & (_raw(second) == POISONS[1])).all(-1))
+
+
+def _explain_scratch(
+    program: ops.Program, buffer: Buffer, first: list[Snapshot], second: list[Snapshot], mismatch: Mismatch
+) -> Finding | None:
+    pairs = [(a.op, a.contents, b.contents) for a, b in zip(first, second, strict=False) if a.op is b.op]
+    holes: list[tuple[ops.Op, Region, Array]] = []
+    for op, one, other in pairs:
+        for use in (use for use in op.uses if use.region in one):
+            region = use.region
+            untouched = _untouched(one[region], other[region])
+            # Float atomics give other last digits each time, but the first poison gives NaN.
+            tainted = ~untouched & ~close(one[region], other[region], 1e-3, 0.0)
+            if use.access.writes and tainted.any() and not isinstance(op, ops.Repeat):
+                place = element_at(buffer, byte_at(region, np.argwhere(tainted)[0]).offset)
+                return Finding.of(
+                    "uses uncleared memory",
+                    op,
+                    f"adds into, or otherwise reads, '{region.label}' before anything has cleared it, "
+                    f"first at {place}; put {{copy: clear, fill: 0, to: {buffer.name}}} before it, or give "
+                    "the buffer an 'init'",
+                )
+            if not use.access.writes and untouched.any() and not isinstance(op, ops.Repeat):
+                holes.append((op, region, untouched))
+
+    output = program.endpoints[mismatch.name].region
+    if output.buffer is buffer and mismatch.index is not None:
+        hole, reader = byte_at(output, mismatch.index), None
+    elif holes:
+        reader, region, untouched = holes[0]
+        hole = byte_at(region, np.argwhere(untouched)[0])
+    else:
+        return _last_hole(buffer, pairs, mismatch)
+    place = element_at(buffer, hole.offset)
+    use_of_it = (
+        f"'{reader.name}' reads it, and '{mismatch.name}' depends on it" if reader else "it is an output"
+    )
+    writer = last_writer(program, hole, reader)
+    if writer is None:
+        blamed = last_writer(program, buffer.storage(), reader) or reader
+        problem = f"is not given {place}, and nothing else writes it, but {use_of_it}; widen the region"
+        return blamed and Finding.of("leaves unwritten", blamed, problem)
+    return Finding.of("leaves unwritten", writer, f"leaves {place} unwritten, but {use_of_it}; {_COVER}")
+
+
+def _last_hole(
+    buffer: Buffer, pairs: list[tuple[ops.Op, dict[Region, Array], dict[Region, Array]]], mismatch: Mismatch
+) -> Finding | None:
+    """Every step may write the buffer, for all that is declared; the first that leaves a hole is blamed."""
+    for op, one, other in pairs:
+        for region in one:
+            if (untouched := _untouched(one[region], other[region])).any():
+                place = element_at(buffer, byte_at(region, np.argwhere(untouched)[0]).offset)
+                problem = f"leaves {place} unwritten, but '{mismatch.name}' depends on it; {_COVER}"
+                return Finding.of("leaves unwritten", op, problem)
+    return None

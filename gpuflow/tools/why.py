@@ -1,0 +1,141 @@
+"""``gpuflow plan --why``: what orders two nodes, if anything does."""
+
+from __future__ import annotations
+
+import itertools
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import networkx as nx
+
+from gpuflow import ops
+from gpuflow.errors import UsageError, suggest
+from gpuflow.plan.hazards import names_in
+from gpuflow.plan.model import Plan, Schedule, Step
+
+#: An explanation takes as few edges as it can that come from the schedule alone.
+_INCIDENTAL = 10**6
+
+
+class Link(NamedTuple):
+    earlier: str
+    later: str
+    reasons: list[str]
+
+
+@dataclass(frozen=True)
+class Answer:
+    first: str
+    second: str
+    #: ``data``, ``schedule`` or ``none``.
+    order: str
+    #: From the earlier node to the later one.
+    links: list[Link]
+    remark: str
+    #: Either node's waits for the other in the item before.
+    across_items: list[Link]
+
+    def as_text(self) -> str:
+        opening = (
+            f"'{self.first}' and '{self.second}' may overlap"
+            if self.order == "none"
+            else f"'{self.second}' follows '{self.first}'"
+        )
+        lines = [f"{opening}: {self.remark}"]
+        lines += (f"  {link.earlier} -> {link.later}: {'; '.join(link.reasons)}" for link in self.links)
+        lines += (
+            f"  {link.earlier} of the item before -> {link.later}: {'; '.join(link.reasons)}"
+            for link in self.across_items
+        )
+        return "\n".join(lines)
+
+    def as_json(self) -> dict[str, Any]:
+        lists = {key: [link._asdict() for link in getattr(self, key)] for key in ("links", "across_items")}
+        return {**vars(self), **lists}
+
+
+def why(plan: Plan, first: str, second: str) -> Answer:
+    known = [name for step in plan.schedule.steps for name in _names(step)]
+    for name in (first, second):
+        if name in plan.program.nodes and name not in known:
+            kind = plan.program.nodes[name].kind
+            reason = "names a buffer" if kind == "allocate" else "is empty"
+            raise UsageError(f"'{name}' {reason}, so it has no step; --why takes two nodes that do work")
+        if name not in known:
+            raise UsageError(f"there is no node '{name}'{suggest(name, known)}")
+    if first == second:
+        raise UsageError(f"--why takes two different nodes, not '{first}' twice")
+    return _within(plan.schedule, first, second)
+
+
+def _names(step: Step) -> list[str]:
+    return [step.op.name, *names_in(step.op)]
+
+
+def _within(schedule: Schedule, first: str, second: str) -> Answer:
+    steps = schedule.steps
+    index = {name: position for position, step in enumerate(steps) for name in _names(step)}
+    if index[first] > index[second]:
+        first, second = second, first
+    start, end = index[first], index[second]
+    if start == end:
+        if (body := steps[start].body) and steps[start].op.name not in (first, second):
+            return _within(body, first, second)
+        whole = "loop" if isinstance(steps[start].op, ops.Repeat) else "batch of copies"
+        return Answer(first, second, "none", [], f"they are parts of one {whole}", [])
+
+    across = [
+        Link(
+            steps[earlier].op.name, steps[later].op.name, list(map(str, steps[later].carried_needs[earlier]))
+        )
+        for earlier, later in ((start, end), (end, start))
+        if earlier in steps[later].carried_needs
+    ]
+    graph = _orderings(schedule)
+    if not nx.has_path(graph, start, end):
+        remark = f"nothing orders them, and they are on streams {steps[start].stream} and {steps[end].stream}"
+        return Answer(first, second, "none", [], remark, across)
+    path = nx.shortest_path(graph, start, end, weight="weight")
+    links: list[Link] = []
+    for earlier, later in itertools.pairwise(path):
+        if isinstance(earlier, int):
+            links.append(Link(steps[earlier].op.name, "", graph.edges[earlier, later]["reasons"]))
+        if isinstance(later, int):
+            links[-1] = links[-1]._replace(later=steps[later].op.name)
+    if nx.path_weight(graph, path, "weight") < _INCIDENTAL:
+        return Answer(first, second, "data", links, "the pipeline requires it", across)
+    return Answer(
+        first, second, "schedule", links, "they are independent, but the schedule orders them", across
+    )
+
+
+def _orderings(schedule: Schedule) -> nx.DiGraph[Any]:
+    """Steps are numbers. Other nodes stand for the start and end of a segment, and the host's progress."""
+    graph: nx.DiGraph[Any] = nx.DiGraph()
+    steps = schedule.steps
+
+    def incidental(earlier: Any, later: Any, reason: str = "") -> None:
+        if not graph.has_edge(earlier, later):
+            graph.add_edge(earlier, later, weight=_INCIDENTAL, reasons=[reason])
+
+    tails: dict[int, int] = {}
+    for index, step in enumerate(steps):
+        for earlier, reasons in step.needs.items():
+            graph.add_edge(earlier, index, weight=1, reasons=list(map(str, reasons)))
+        if step.stream in tails:
+            incidental(tails[step.stream], index, f"both are on stream {step.stream}")
+        tails[step.stream] = index
+
+    last_on: dict[int, int] = {}
+    for number, segment in enumerate(schedule.segments):
+        for earlier in (*segment.waits, *([last_on[segment.stream]] if segment.stream in last_on else [])):
+            incidental(("end", earlier), ("start", number))
+        last_on[segment.stream] = number
+        graph.add_edge(("host", number), ("host", number + 1), weight=0)
+        incidental(("host", number), ("start", number))
+        for index in segment.steps:
+            incidental(("start", number), index)
+            incidental(index, ("end", number), "the later one is queued behind it, or behind its whole graph")
+            if steps[index].method.blocking:
+                incidental(index, ("host", number + 1), "the host waits for it before it queues more")
+    return graph
