@@ -23,6 +23,7 @@ PRIVATE = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_enable_metrics_collection": "0",
+    "RAY_DEDUP_LOGS": "0",
 }
 _CONNECT_SECONDS = 10
 #: Ray puts sockets deep inside its folder, and a socket's path has at most 107 bytes.

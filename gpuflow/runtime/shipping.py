@@ -18,6 +18,7 @@ from typing import Any
 from gpuflow import cache, ops
 from gpuflow.data.atomic import PendingFile
 from gpuflow.errors import Location, RunError, SpecError, notice
+from gpuflow.runtime import tuned
 from gpuflow.runtime.pipeline import Pipeline
 from gpuflow.spec.cursor import Cursor
 
@@ -103,8 +104,7 @@ def pack(pipeline: Pipeline) -> Shipment:
     program = pipeline.program
     named = [*program.files, *_python_files(program), *_engine_files(program)]
     if pipeline.path:
-        tuned = pipeline.path.with_suffix(".tuned.json")
-        named += [pipeline.path, *filter(Path.is_file, [tuned])]
+        named += [pipeline.path, *filter(Path.is_file, [tuned.file_for(pipeline.path)])]
     try:
         files = {path.resolve(): path.read_bytes() for path in named}
     except OSError as error:
