@@ -28,21 +28,22 @@ def supports_programmatic(module: Module) -> bool:
     return generation(module.arch) >= 90 and not _UNSUPPORTED.search(module.ptx)
 
 
-def programmatic_cubin(module: Module, early: bool = True) -> bytes:
+def programmatic_cubin(module: Module) -> bytes:
     """The module's cubin with a wait at the entry of every kernel. Symbols stay the same.
 
-    With ``early``, each kernel also lets the next one start at once, rather than when its own blocks end.
+    Once past its wait, a kernel lets the next one start. Doing that before the wait gains a twentieth on a
+    chain, but fills the SMs with waiting blocks, which slows parallel branches and other items by a third.
     """
     if not supports_programmatic(module):
         raise UsageError(
             "programmatic launch needs sm_90 or later, and no textures or griddepcontrol in the source"
         )
-    return cache.cached("programmatic", cache.digest(module.key, early), lambda: _assemble(module, early))
+    return cache.cached("programmatic", module.key, lambda: _assemble(module))
 
 
-def _rewrite(text: str, early: bool, bounds: Mapping[str, int]) -> str:
+def _rewrite(text: str, bounds: Mapping[str, int]) -> str:
     """``bounds`` gives some kernels, by symbol, a block size that their registers must allow."""
-    entry = "{" + "\n\tgriddepcontrol.launch_dependents;" * early + "\n\tgriddepcontrol.wait;\n"
+    entry = "{\n\tgriddepcontrol.wait;\n\tgriddepcontrol.launch_dependents;\n"
     pieces, done = [], 0
     for symbol, brace in ptx.body_starts(text).items():
         pieces += [text[done:brace], f".maxntid {bounds[symbol]}\n" if symbol in bounds else "", entry]
@@ -51,11 +52,11 @@ def _rewrite(text: str, early: bool, bounds: Mapping[str, int]) -> str:
     return _READ_ONLY_LOAD.sub(r"\1", "".join([*pieces, text[done:]]))
 
 
-def _assemble(module: Module, early: bool) -> bytes:
+def _assemble(module: Module) -> bytes:
     flags, _ = options.parse_options(module.source.options)
     assemble = nvcc.assemble if module.compiler == "nvcc" else nvrtc.assemble
     try:
-        output = assemble(_rewrite(module.ptx, early, {}), module.arch, flags)
+        output = assemble(_rewrite(module.ptx, {}), module.arch, flags)
         # The rewrite can cost registers, and every launch that fits the plain cubin must still fit.
         bounds = {
             kernel.symbol: kernel.max_threads
@@ -63,7 +64,7 @@ def _assemble(module: Module, early: bool) -> bytes:
             if threads_for(output.resources(kernel.symbol)[0]) < kernel.max_threads
         }
         if bounds:
-            output = assemble(_rewrite(module.ptx, early, bounds), module.arch, flags)
+            output = assemble(_rewrite(module.ptx, bounds), module.arch, flags)
     except CompilerFailure as failure:
         raise UsageError(f"cannot assemble the kernels for programmatic launch: {failure.log}") from None
     return output.cubin

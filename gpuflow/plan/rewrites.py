@@ -14,6 +14,7 @@ from gpuflow.plan.model import Schedule, Step
 
 #: Fewer copies than this gain too little to give up their separate edges.
 MERGED_COPIES = 8
+_ITEMS_IN_FLIGHT = 4
 
 
 def _mergeable(op: ops.Op) -> bool:
@@ -54,14 +55,14 @@ def merge_copies(program: Sequence[ops.Op]) -> Sequence[ops.Op]:
     return merged
 
 
-def _waits_on_entry(step: Step, target: ops.Target) -> bool:
+def _waits_on_entry(step: Step, most_blocks: int) -> bool:
     """Whether the step is one small kernel that can be made to wait before it touches memory."""
     op = step.op
     if not isinstance(op, ops.Launch):
         return step.body is None and step.method.rewrite == "small-copies"
     # Waiting blocks hold their SMs. Module variables and textures have caches that the wait does not refresh.
     return (
-        math.prod(op.grid) <= target.sm_count
+        math.prod(op.grid) <= most_blocks
         and not (op.kernel.uses or op.symbols or op.cooperative or op.cluster or op.kernel.cluster)
         and all(isinstance(argument, ops.Packed) for argument in op.arguments)
         and supports_programmatic(op.module)
@@ -76,9 +77,14 @@ def launch_programmatically(schedule: Schedule, target: ops.Target) -> Schedule:
     recorded = {earlier for step in steps for earlier in step.carried}
     for segment in schedule.segments:
         ready: dict[int, bool] = {}
+        branches = len(
+            {steps[index].stream for index in segment.steps if isinstance(steps[index].op, ops.Launch)}
+        )
+        # Blocks that start early are placed before others have left, so busy branches end up sharing SMs.
+        most_blocks = target.sm_count if branches < 2 else target.sm_count // (branches * _ITEMS_IN_FLIGHT)
         for index in segment.steps if segment.graph else ():
             step = steps[index]
-            small = _waits_on_entry(step, target)
+            small = _waits_on_entry(step, most_blocks)
             joined = step.carried or any(earlier in segment.steps for earlier in step.waits)
             if small and ready.get(step.stream) and not joined:
                 steps[index] = replace(step, programmatic=True)

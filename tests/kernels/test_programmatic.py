@@ -58,13 +58,12 @@ def disassemble(tmp_path):
     return instructions
 
 
-@pytest.mark.parametrize("early", [True, False])
-def test_no_memory_access_precedes_the_wait(module, disassemble, early):
+def test_no_memory_access_precedes_the_wait(module, disassemble):
     assert any("LDG.E.CONSTANT" in line for line in disassemble(module.cubin)["saxpy"])
-    for code in disassemble(programmatic_cubin(module, early)).values():
+    for code in disassemble(programmatic_cubin(module)).values():
         before = code[: code.index("ACQBULK")]
         assert not [line for line in before if MEMORY.search(line) or re.search(r"\b(BRA|EXIT)", line)]
-        assert ("PREEXIT" in code) == early
+        assert "PREEXIT" in code
         assert not [line for line in code if ".CONSTANT" in line]
 
 
