@@ -23,6 +23,7 @@ COLOURS = {
 }  # fmt: skip
 #: Python's nvtx cannot name a stream; these libraries of CUDA 13 and 12 can.
 _NAMING_LIBRARIES = ("libnvtx3interop.so.1", "libnvToolsExt.so.1")
+_NO_RANGE = contextlib.nullcontext()
 _muted = contextvars.ContextVar("muted", default=False)
 
 
@@ -49,7 +50,7 @@ def muted() -> Iterator[None]:
 def span(name: str, kind: str = "phase", number: int | None = None) -> contextlib.AbstractContextManager[Any]:
     """NVTX keeps every name for good, so an item's number goes in the payload."""
     if not active() or _muted.get():
-        return contextlib.nullcontext()
+        return _NO_RANGE
     annotation: Any = nvtx.annotate(name, 0xFF000000 | COLOURS[kind], DOMAIN, category=kind, payload=number)
     return annotation  # type: ignore[no-any-return]
 

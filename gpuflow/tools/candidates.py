@@ -44,7 +44,9 @@ def for_kernels(program: ops.Program, best: Callable[[], Settings]) -> Iterator[
         for keys in [list(axes)] if together else [[key] for key in axes]:
             start = best().kernels.get(first.name, KernelSettings())
             for values in list(itertools.product(*(axes[key] for key in keys)))[1:]:
-                chosen = {key: value for key, value in zip(keys, values, strict=True) if value is not None}
+                chosen: dict[str | None, Any] = {
+                    key: value for key, value in zip(keys, values, strict=True) if value is not None
+                }
                 own = KernelSettings(
                     block=chosen.get(_BLOCK, start.block),
                     defines=start.defines | {key: value for key, value in chosen.items() if key},

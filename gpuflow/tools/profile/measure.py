@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import statistics
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from time import perf_counter
@@ -109,10 +108,10 @@ def _host_times(machine: Machine, items: Iterator[Item], seconds: float) -> Host
             machine.plan.program.batch or 1
         )
         whole = perf_counter() - start
-    totals: Counter[str] = Counter()
+    totals = dict.fromkeys(HostTimes._fields, 0.0)
     for span in log.spans:
-        totals[span.name] += span.end - span.start  # type: ignore[assignment]
-    totals["other"] = max(whole - totals.total(), 0)  # type: ignore[assignment]
+        totals[span.name] += span.end - span.start
+    totals["other"] = max(whole - sum(totals.values()), 0.0)
     return HostTimes(*(totals[name] * 1e6 / batches for name in HostTimes._fields))
 
 
@@ -122,7 +121,9 @@ def _step_times(
     # An event between two kernels would break the programmatic edge that joins them.
     timed = replace(plan.options, disable=plan.options.disable | {"programmatic-launch"})
     alone = replace(timed, streams=1, in_flight=1)
-    shown = max(min(_SHOWN_ITEMS, _SHOWN_SPANS // (len(plan.schedule.steps) or 1)), 2)
+    shown = max(
+        min(_SHOWN_ITEMS, _SHOWN_SPANS // (len(plan.schedule.steps) + 2 * (plan.program.batch or 1))), 2
+    )
 
     def run(timer: Timer, overlapped: bool) -> list[Span]:
         options = replace(timed, in_flight=plan.in_flight) if overlapped else alone

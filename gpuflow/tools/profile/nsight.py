@@ -73,12 +73,12 @@ def record(nsys: str, subject: Subject, profile: Profile, report: Path) -> Nsigh
             f"--nvtx-capture={'capture' if on_gpu else RUN}@{tracing.DOMAIN}",
             "--capture-range-end=none",
         ]
-        child = [sys.executable, "-m", "gpuflow.tools.profile.nsight_child", order]
+        child = [sys.executable, "-m", "gpuflow.tools.profile.nsight_child", str(order)]
         _run(made, nsys, "profile", *flags, "--output", made, *child)
-        _run(database, nsys, "export", "--type=sqlite", "--output", database, made)
-        as_run, alone = nsight_report.step_times(database, (RUN, ALONE), on_gpu)
         with writing(report):
             shutil.move(made, report)
+        _run(database, nsys, "export", "--type=sqlite", "--output", database, report.absolute())
+        as_run, alone = nsight_report.step_times(database, (RUN, ALONE), on_gpu)
     return NsightTimes(str(report), "GPU" if on_gpu else "host", as_run, alone)
 
 

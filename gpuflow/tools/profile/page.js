@@ -13,8 +13,11 @@ function zoom(section, way) {
   view.scrollLeft = centre * after - view.clientWidth / 2;
 }
 
-// Marks a step everywhere, and scrolls the other views to it.
+// Marks a step and its edges everywhere, and scrolls the other views to it.
 function choose(clicked) {
+  for (const edge of all(".edge")) {
+    edge.classList.toggle("chosen", [edge.dataset.from, edge.dataset.to].includes(clicked.dataset.step));
+  }
   const shown = new Set([clicked.closest(".view")]);
   for (const each of all("[data-step]")) {
     const same = each.dataset.step === clicked.dataset.step;

@@ -50,7 +50,8 @@ def graph(profile: Profile) -> Markup:
         line = f"M{x1:.0f} {y1} H{bend:.0f} {curve} H{x2:.0f}"
         reasons = "; ".join(map(str, steps[later].needs.get(earlier, []))) or "only the same stream"
         style = "event" if earlier in steps[later].waits else "" if earlier in steps[later].needs else "loose"
-        return element("path", element("title", reasons), d=line, class_=f"edge {style}")
+        ends = {"data_from": steps[earlier].op.name, "data_to": steps[later].op.name}
+        return element("path", element("title", reasons), d=line, class_=f"edge {style}", **ends)
 
     critical = set(profile.critical_path()[0])
 

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeAlias
 
 from gpuflow import ops
 from gpuflow.errors import format_bytes
+from gpuflow.tools.profile.advice import advice_on, why_in_turns
 from gpuflow.tools.profile.model import Profile, Row, bytes_moved, resource_of
 from gpuflow.tools.wording import duration
 
@@ -17,6 +17,8 @@ Bound: TypeAlias = Literal["upload", "download", "node", "input", "host"]
 _SATURATED = 0.8
 #: Steps whose times add up to this much more than the period must be running side by side.
 _SIDE_BY_SIDE = 1.1
+#: A node with less than this share of all the computing is not the cause by itself.
+_DOMINANT = 0.15
 #: Roughly what the host pays to queue a graph or a step's events, in microseconds.
 _SEGMENT_COST = 15.0
 
@@ -66,20 +68,20 @@ def judge(profile: Profile) -> Verdict:
         floor = max(load / shared if name == "compute" else load for name, load in left.items())
     gain = max(period / max(floor, period / 1000), 1.0)
     busy = min(loads[busiest] / period, 1.0)
-    advice = [*_advice(profile, cause), *(_turns(profile, busy) if profile.backend == "cuda" else ())]
-    return Verdict(
-        cause.bound,
-        cause.row.step.op.node or cause.row.name
-        if cause.row and cause.row.step.op.kind not in _ADDED
-        else None,
-        busy,
-        gain,
-        f"{_headline(profile, cause, saved)}. At most {gain:.1f}x faster without that cost.",
-        tuple(advice),
+    headline, advice = (
+        _headline(profile, cause, saved),
+        advice_on(profile, cause.bound, cause.phase, cause.row),
     )
-
-
-_ADDED = ("upload", "download")
+    if cause.bound == "node" and cause.row and cause.time < _DOMINANT * loads["compute"]:
+        longest = f"the longest, '{cause.row.name}', takes {_share(profile, saved)}"
+        headline = f"Bound by {len(own):,} nodes together; {longest}"
+        advice = ["No one node matters much: fuse neighbouring kernels, or give each item more work."]
+    if profile.backend == "cuda" and busy < _SATURATED:
+        advice.append(why_in_turns(profile.plan, busy))
+    op = cause.row.step.op if cause.row else None
+    node = None if op is None or isinstance(op, ops.Transfer) else op.node or op.name
+    headline += f". At most {gain:.1f}x faster without that cost."
+    return Verdict(cause.bound, node, busy, gain, headline, tuple(advice))
 
 
 def _parts(profile: Profile) -> dict[str, list[_Part]]:
@@ -119,9 +121,13 @@ def _waits(row: Row) -> bool:
     return row.step.method.blocking
 
 
-def _headline(profile: Profile, cause: _Part, time: float) -> str:
+def _share(profile: Profile, time: float) -> str:
     unit = "batch" if profile.plan.program.batch else "item"
-    share = f"{duration(time)} of the {duration(profile.period)} per {unit}"
+    return f"{duration(time)} of the {duration(profile.period)} per {unit}"
+
+
+def _headline(profile: Profile, cause: _Part, time: float) -> str:
+    share = _share(profile, time)
     if cause.bound == "input":
         return f"Bound by reading the input: it takes {share}"
     if cause.bound == "host":
@@ -143,86 +149,3 @@ _PHASES = {
     "collect": "copying the results out",
     "other": "the overhead of each item",
 }
-
-
-def _advice(profile: Profile, cause: _Part) -> list[str]:
-    if cause.row:
-        return _advice_on_step(profile, cause.row)
-    if cause.bound == "input":
-        return [
-            "Store the input as .npy or raw files in the buffer's own dtype, so that nothing is decoded or "
-            "converted, on a local disk.",
-            "Read a narrower dtype, and widen it in a kernel.",
-        ]
-    if cause.phase == "stage":
-        return ["From Python, pass arrays from gpuflow.pinned_empty, which need no staging."]
-    if cause.phase == "collect":
-        return ["Return less, or keep the results on the GPU with outputs_on='device'."]
-    advice = ["Give each item more work: larger buffers, or 'batch: true'."]
-    calls = [
-        row.name for row in profile.rows() if row.step.op.kind == "call" and not row.step.method.capturable
-    ]
-    if profile.backend == "cuda" and not profile.plan.options.graph:
-        advice.insert(0, "Use CUDA graphs: leave out --no-graph and --serial.")
-    elif calls:
-        advice.insert(0, f"If '{calls[0]}' queues the same GPU work each time, give it 'capture: true'.")
-    return advice
-
-
-def _advice_on_step(profile: Profile, row: Row) -> list[str]:
-    op, resource = row.step.op, resource_of(row.step)
-    if isinstance(op, ops.Call) and resource == "host":
-        return [f"Make '{op.name}' a kernel, or a call with 'arrays: cupy' or 'arrays: torch'."]
-    if row.step.method.blocking:
-        return [f"The host waits for '{op.name}'; use 'memory: pinned' in place of 'memory: host'."]
-    if resource == "upload":
-        return [
-            "Send fewer bytes: upload a narrower dtype and widen it in a kernel.",
-            "Give data that is the same for every item an 'init' and leave it out of 'inputs'.",
-        ]
-    if resource == "download":
-        return [
-            "Bring back fewer bytes: reduce, crop or narrow the result in a kernel.",
-            "List a running total in 'final', or keep results on the GPU with outputs_on='device'.",
-        ]
-    if isinstance(op, ops.Launch):
-        return _advice_on_kernel(profile, op)
-    if isinstance(op, ops.Infer):
-        return ["Try a larger batch, a float16 model, or another 'engine' (tensorrt is often the fastest)."]
-    if isinstance(op, ops.Repeat):
-        inside = [other for other in profile.rows() if other.loop == op.name and not other.step.body]
-        slowest = max(inside, key=lambda other: other.cost.time)
-        return [f"Most of the loop is '{slowest.name}'.", *_advice_on_step(profile, slowest)]
-    if isinstance(op, ops.Call):
-        return [f"See which kernels '{op.name}' runs, with --nsys."]
-    return [f"Let the kernels use the region where it is, in place of '{op.name}'."]
-
-
-def _advice_on_kernel(profile: Profile, op: ops.Launch) -> list[str]:
-    threads, blocks, sm_count = math.prod(op.block), math.prod(op.grid), profile.plan.program.target.sm_count
-    advice = []
-    if threads < 64 or threads % 32:
-        advice.append(f"A block of {threads} threads leaves much of the GPU idle; try 128 or 256.")
-    if blocks < sm_count and profile.backend == "cuda":
-        advice.append(f"Its {blocks} blocks cannot fill {sm_count} SMs; split the work more finely.")
-    if op.block_candidates or op.define_candidates:
-        advice.append("Run gpuflow tune.")
-    else:
-        advice.append("List candidates, as in 'tune: {block: [[128], [256], [512]]}', and run gpuflow tune.")
-    return [*advice, f"Look inside '{op.name}' with Nsight Compute."]
-
-
-def _turns(profile: Profile, busy: float) -> list[str]:
-    """Why nothing is busy all the time."""
-    if busy >= _SATURATED:
-        return []
-    plan = profile.plan
-    opening = f"Even that is busy only {busy:.0%} of the time, so the steps take turns"
-    if plan.in_flight == 1:
-        return [f"{opening}: one item is in flight. Try --in-flight 4."]
-    if blocking := [step.op.name for step in plan.schedule.walk() if step.method.blocking]:
-        return [f"{opening}: the host waits at '{blocking[0]}', and queues nothing meanwhile."]
-    for step in plan.schedule.steps:
-        for reasons in step.carried_needs.values():
-            return [f"{opening}: '{step.op.name}' waits for the item before ({reasons[0]})."]
-    return [f"{opening}, or are too short to hide the gaps between them. Try more work for each item."]

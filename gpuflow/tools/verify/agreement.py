@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple, TypeAlias
+from dataclasses import dataclass
+from typing import TypeAlias
 
 import numpy as np
 
@@ -21,7 +22,8 @@ Results: TypeAlias = Sequence[Mapping[str, Array]]
 _ATOMIC = re.compile(r"\b(?:atom|red)\.")
 
 
-class Mismatch(NamedTuple):
+@dataclass(frozen=True)
+class Mismatch:
     name: str
     problem: str
     #: Within the buffer, if one element is to blame.
@@ -74,7 +76,7 @@ class Agreement:
         if loosely and expectation and expectation.compare and self._accepts(expectation, got, expected):
             return None
         found = difference(got, expected, *(self.tolerance(name, got.dtype) if loosely else ()))
-        return found and Mismatch(name, str(found), found.index)
+        return Mismatch(name, str(found), found.index) if found else None
 
     def _accepts(self, expectation: ops.Expectation, got: Array, expected: Array) -> bool:
         with located(expectation.location):

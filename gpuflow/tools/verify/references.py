@@ -32,14 +32,15 @@ class References:
             return []
         probe, after = self._probe, save_state(self._probe.machine)
         findings: list[Finding] = []
-        for row, sample in enumerate(samples):
+        for row, item in enumerate(samples):
+            sample = self._loaded(item, row)
             restore_state(probe.machine, before)
             state = {name: probe.executor.read(name) for name in self._state_names}
             got = {**results[-1], **results[row]}
             if before and len(samples) > 1:  # a reference describes one sample, so each runs as its own batch
                 got = dict(probe.run([sample], before).results[0])
                 before = save_state(probe.machine)
-            values = state | self._inputs(sample, row)
+            values = state | item_values(self._program, sample)
             if findings := self._failures(self._each, got, values, first + row):
                 break
         restore_state(probe.machine, after)
@@ -48,12 +49,10 @@ class References:
     def check_end(self) -> list[Finding]:
         return self._failures(self._at_end, {n: self._probe.executor.read(n) for n in self._at_end}, {}, 0)
 
-    def _inputs(self, item: Item, row: int) -> dict[str, Array]:
+    def _loaded(self, item: Item, row: int) -> dict[str, Sample]:
         given = {name: it if isinstance(it, Sample) else Sample(it.load()) for name, it in item.items()}
-        defaults, names = self._probe.executor.defaults, self._program.inputs
-        return item_values(
-            self._program, {name: given.get(name) or defaults.sample(name, row) for name in names}
-        )
+        defaults = self._probe.executor.defaults
+        return {name: given.get(name) or defaults.sample(name, row) for name in self._program.inputs}
 
     def _failures(
         self, names: Iterable[str], got: Mapping[str, Array], values: Mapping[str, Array], number: int

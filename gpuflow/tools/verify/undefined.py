@@ -159,7 +159,7 @@ def _explain_scratch(
     if writer is None:
         blamed = last_writer(program, buffer.storage(), reader) or reader
         problem = f"is not given {place}, and nothing else writes it, but {use_of_it}; widen the region"
-        return blamed and Finding.of("leaves unwritten", blamed, problem)
+        return Finding.of("leaves unwritten", blamed, problem) if blamed else None
     return Finding.of("leaves unwritten", writer, f"leaves {place} unwritten, but {use_of_it}; {_COVER}")
 
 

@@ -1,0 +1,90 @@
+"""What to try, once the cause of a pipeline's rate is known."""
+
+from __future__ import annotations
+
+import math
+
+from gpuflow import ops
+from gpuflow.plan.model import Plan
+from gpuflow.tools.profile.model import Profile, Row, resource_of
+
+
+def advice_on(profile: Profile, bound: str, phase: str, row: Row | None) -> list[str]:
+    """The cause is the step in ``row``, or else a phase of the host."""
+    if row:
+        return _advice_on_step(profile, row)
+    if bound == "input":
+        return [
+            "Store the input as .npy or raw files in the buffer's own dtype, so that nothing is decoded or "
+            "converted, on a local disk.",
+            "Read a narrower dtype, and widen it in a kernel.",
+        ]
+    if phase == "stage":
+        return ["From Python, pass arrays from gpuflow.pinned_empty, which need no staging."]
+    if phase == "collect":
+        return ["Return less, or keep the results on the GPU with outputs_on='device'."]
+    advice = ["Give each item more work: larger buffers, or 'batch: true'."]
+    calls = [
+        row.name for row in profile.rows() if row.step.op.kind == "call" and not row.step.method.capturable
+    ]
+    if profile.backend == "cuda" and not profile.plan.options.graph:
+        advice.insert(0, "Use CUDA graphs: leave out --no-graph and --serial.")
+    elif calls:
+        advice.insert(0, f"If '{calls[0]}' queues the same GPU work each time, give it 'capture: true'.")
+    return advice
+
+
+def _advice_on_step(profile: Profile, row: Row) -> list[str]:
+    op, resource = row.step.op, resource_of(row.step)
+    if isinstance(op, ops.Call) and resource == "host":
+        return [f"Make '{op.name}' a kernel, or a call with 'arrays: cupy' or 'arrays: torch'."]
+    if row.step.method.blocking:
+        return [f"The host waits for '{op.name}'; use 'memory: pinned' in place of 'memory: host'."]
+    if resource == "upload":
+        return [
+            "Send fewer bytes: upload a narrower dtype and widen it in a kernel.",
+            "Give data that is the same for every item an 'init' and leave it out of 'inputs'.",
+        ]
+    if resource == "download":
+        return [
+            "Bring back fewer bytes: reduce, crop or narrow the result in a kernel.",
+            "List a running total in 'final', or keep results on the GPU with outputs_on='device'.",
+        ]
+    if isinstance(op, ops.Launch):
+        return _advice_on_kernel(profile, op)
+    if isinstance(op, ops.Infer):
+        return ["Try a larger batch, a float16 model, or another 'engine' (tensorrt is often the fastest)."]
+    if isinstance(op, ops.Repeat):
+        inside = [other for other in profile.rows() if other.loop == op.name and not other.step.body]
+        slowest = max(inside, key=lambda other: other.cost.time)
+        return [f"Most of the loop is '{slowest.name}'.", *_advice_on_step(profile, slowest)]
+    if isinstance(op, ops.Call):
+        return [f"See which kernels '{op.name}' runs, with --nsys."]
+    return [f"Let the kernels use the region where it is, in place of '{op.name}'."]
+
+
+def _advice_on_kernel(profile: Profile, op: ops.Launch) -> list[str]:
+    threads, blocks, sm_count = math.prod(op.block), math.prod(op.grid), profile.plan.program.target.sm_count
+    advice = []
+    if threads < 64 or threads % 32:
+        advice.append(f"A block of {threads} threads leaves much of the GPU idle; try 128 or 256.")
+    if blocks < sm_count and profile.backend == "cuda":
+        advice.append(f"Its {blocks} blocks cannot fill {sm_count} SMs; split the work more finely.")
+    if op.block_candidates or op.define_candidates:
+        advice.append("Run gpuflow tune.")
+    else:
+        advice.append("List candidates, as in 'tune: {block: [[128], [256], [512]]}', and run gpuflow tune.")
+    return [*advice, f"Look inside '{op.name}' with Nsight Compute."]
+
+
+def why_in_turns(plan: Plan, busy: float) -> str:
+    """Why nothing is busy all the time."""
+    opening = f"Even that is busy only {busy:.0%} of the time, so the steps take turns"
+    if plan.in_flight == 1:
+        return f"{opening}: one item is in flight. Try --in-flight 4."
+    if blocking := [step.op.name for step in plan.schedule.walk() if step.method.blocking]:
+        return f"{opening}: the host waits at '{blocking[0]}', and queues nothing meanwhile."
+    for step in plan.schedule.steps:
+        for reasons in step.carried_needs.values():
+            return f"{opening}: '{step.op.name}' waits for the item before ({reasons[0]})."
+    return f"{opening}, or are too short to hide the gaps between them. Try more work for each item."
