@@ -40,7 +40,9 @@ class Agreement:
         self.varying: set[str] = set()
 
     def is_exact(self, name: str) -> bool:
-        return name not in self.varying and self._program.endpoints[name].region.buffer not in self._unordered
+        region, expectation = self._program.endpoints[name].region, self._program.expect.get(name)
+        has_leeway = any(self.tolerance(name, region.dtype)) or bool(expectation and expectation.compare)
+        return not (has_leeway and (name in self.varying or region.buffer in self._unordered))
 
     def tolerance(self, name: str, dtype: DType) -> tuple[float, float]:
         expectation = self._program.expect.get(name)
