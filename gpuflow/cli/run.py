@@ -46,8 +46,10 @@ def run_job(job: Job, json: bool) -> None:
     results = {name: program.endpoints[name].port for name in (*program.outputs, *program.final)}
     protected = [*program.files, *filter(None, [job.pipeline.path])]
     summary = Summary(program.name)
+    # A bare run fills its batch, so that a kernel that is right for the first sample alone does not pass.
+    bare = job.items is None and not (job.sources or job.destinations or program.written_state)
     with contextlib.ExitStack() as stack:
-        inputs = stack.enter_context(open_inputs(job.sources, ports, job.items))
+        inputs = stack.enter_context(open_inputs(job.sources, ports, program.batch if bare else job.items))
         Defaults(program).require(name for name in program.inputs if name not in job.sources)
         outputs = stack.enter_context(
             open_outputs(job.destinations, results, program.final, inputs, job.resume, protected)
@@ -102,24 +104,29 @@ def _primed(executor: Executor, items: Iterator[Item]) -> Iterator[Item]:
 
 
 def _check_default_data(executor: Executor, summary: Summary) -> None:
-    """References describe one item on the initial state, so the first item is the one that is checked."""
+    """References describe one item on the initial state. Each row of a batch has default data of its own."""
     program = executor.plan.program
+    stateful = bool(program.written_state)
 
-    @functools.cache
-    def inputs() -> dict[str, Array]:
-        return item_values(program, {name: executor.defaults.sample(name) for name in program.inputs})
+    def lookup(row: int, name: str) -> Array:
+        if name not in program.fed:
+            return executor.read(name)
+        return item_values(program, {each: executor.defaults.sample(each, row) for each in program.inputs})[
+            name
+        ]
 
-    def lookup(name: str) -> Array:
-        return inputs()[name].copy() if name in program.fed else executor.read(name)
-
-    if program.expect and program.written_state:
+    if program.expect and stateful:
         executor.reset()
     expectations = Expectations(program)
     for name in program.expect:
-        if name in program.final and summary.items > 1 and program.written_state:
+        if name in program.final and summary.items > 1 and stateful:
             notice(f"'{name}' depends on all the items, so it is not checked; gpuflow verify does that")
             continue
-        expectations.check(
-            name, summary.final[name] if name in program.final else summary.kept[0][name], lookup
+        results = (
+            [summary.final]
+            if name in program.final
+            else summary.kept[: 1 if stateful else program.batch or 1]
         )
+        for row, result in enumerate(results):
+            expectations.check(name, result[name], functools.partial(lookup, row), row)
         summary.checked.append(name)

@@ -14,6 +14,7 @@ from gpuflow.tensor import Array, describe
 #: Ranges are taken from the first results only: scanning every one would slow a fast run down.
 _KEPT_BYTES = 32 * 2**20
 _KEPT_ITEMS = 10_000
+_SHOWN_ELEMENTS = 16
 
 
 @dataclass
@@ -62,9 +63,12 @@ class Summary:
         for group, note in (("outputs", partial), ("final", " (final)")):
             for name, data in found[group].items():
                 span = "" if data["min"] is None else f"  {data['min']:.6g} to {data['max']:.6g}"
+                if data["min"] is not None and data["min"] == data["max"]:
+                    span = f"  {data['min']:.6g}"
                 odd = f", {data['not_finite']:,} not finite" if data["not_finite"] else ""
+                values = f"  {data['values']}" if "values" in data else ""
                 verdict = "  as expected" if name in self.checked else ""
-                lines.append(f"{name}: {data['type']}{span}{odd}{note}{verdict}")
+                lines.append(f"{name}: {data['type']}{span}{odd}{values}{note}{verdict}")
         engines = "".join(f", {node} on {engine}" for node, engine in self.engines.items())
         lines.append(
             f"{self.items:,} item{'s' * (self.items != 1)} in {self.seconds:.3g} s, "
@@ -81,7 +85,9 @@ def _described(arrays: list[Array]) -> dict[str, Any]:
         values = np.abs(values) if first.dtype.kind == "c" else values.astype(np.float32)
     finite = values[np.isfinite(values)]
     low, high = (finite.min().item(), finite.max().item()) if finite.size else (None, None)
+    shown = len(arrays) == 1 and 1 < first.size <= _SHOWN_ELEMENTS
     return {
+        **({"values": f"[{', '.join(map(str, first.flat))}]"} if shown else {}),
         "shape": list(first.shape),
         "dtype": first.dtype.name,
         "type": describe(first.shape, first.dtype),

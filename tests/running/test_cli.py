@@ -123,3 +123,13 @@ def test_help_imports_no_cuda_model_or_array_library():
         "nvtx",
         "networkx",
     }
+
+
+def test_a_bare_run_checks_every_sample_of_a_batch(tmp_path, backend):
+    text = PIPELINE.replace("final: [total]", "batch: true").replace("y, salt, n, 0]", "y, 0, n - salt, 0]")
+    write(tmp_path, "\n".join(line for line in text.splitlines() if "total" not in line))
+    write(tmp_path, REFERENCE, "reference.py")
+    runs = [
+        command("run", "pipeline.yaml", "--backend", backend, "-p", f"salt={s}", cwd=tmp_path) for s in "01"
+    ]
+    assert [done.returncode for done in runs] == [0, 1] and "8 items" in runs[0].stdout
