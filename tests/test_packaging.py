@@ -1,0 +1,34 @@
+import os
+import re
+import shutil
+import subprocess
+import sys
+import zipfile
+
+from tests.support import ROOT
+
+
+def test_the_wheel_holds_the_whole_package_and_runs_outside_the_checkout(tmp_path):
+    build = [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path]
+    subprocess.run(build, cwd=ROOT, check=True, capture_output=True)
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        wheel.extractall(site := tmp_path / "site")
+    files = [path for path in (ROOT / "gpuflow").rglob("*") if path.is_file() and path.suffix != ".pyc"]
+    assert [path for path in files if not (site / path.relative_to(ROOT)).exists()] == []
+
+    shutil.copytree(ROOT / "pipelines/vector_add", tmp_path / "example")
+    program = "import gpuflow.cli; print(gpuflow.__file__); gpuflow.cli.main()"
+    line = [sys.executable, "-c", program, "run", "example/pipeline.yaml"]
+    done = subprocess.run(
+        line, cwd=tmp_path, env={**os.environ, "PYTHONPATH": site}, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.startswith(str(site)) and "as expected" in done.stdout
+
+
+def test_links_in_the_docs_lead_somewhere():
+    pages = [ROOT / "README.md", ROOT / "pipelines/README.md", *(ROOT / "docs").glob("*.md")]
+    links = [
+        (page, link) for page in pages for link in re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text())
+    ]
+    assert links and [(page.name, link) for page, link in links if not (page.parent / link).exists()] == []
