@@ -41,7 +41,8 @@ def run_for(
 ) -> Pace:
     """Takes ``count`` of the endless ``items``, or else whole batches until ``seconds`` are over."""
     batch = executor.plan.program.batch or 1
-    least = turns * executor.plan.in_flight * batch
+    in_flight = executor.plan.in_flight
+    least = (turns * in_flight if in_flight > 1 else min(turns, 2)) * batch
     taken: list[float] = []
 
     def timed() -> Iterator[Item]:

@@ -7,7 +7,7 @@ import re
 from gpuflow.kernels import ptx
 
 _PARAMETER = re.compile(r"[\w$]+_param_(\d+)")
-_LOAD = re.compile(r"\bld\.param\S*\s+(\{[^}]*\}|\S+),\s*\[([\w$]+)[^\]]*\]")
+_LOAD = re.compile(r"\bld\.param\S*\s+(\{[^}]*\}|\S+),\s*\[([%\w$]+)[^\]]*\]")
 
 
 def only_read(kernel: ptx.Function) -> set[int]:

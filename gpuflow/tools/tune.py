@@ -131,7 +131,8 @@ class _Search:
         others: list[float] = []
         while len(rates) < _ROUNDS:
             for executor, own in ((first, rates), (second, others)):
-                executor.reset()
+                if executor.plan.program.written_state:
+                    executor.reset()
                 own.append(pace.run_for(executor, self._items, length, count).rate)
             if give_up and len(rates) > 1 and sorted(rates)[1] <= sorted(others)[-2]:
                 break  # more rounds cannot make it win

@@ -35,5 +35,13 @@ def dawdle(x, y, seconds):
     y[...] = x
 
 
+def half_done(x, y):
+    y[:50] = x[:50]
+
+
+def accumulate(x, y):
+    y += x
+
+
 def restless(x, y, step):
     y[...] = x + step * (next(_calls) % 7)

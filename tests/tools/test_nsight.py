@@ -71,6 +71,15 @@ def test_node_times_agree_with_nsight(tmp_path):
         assert step["time_us"] == pytest.approx(step["nsight_alone_us"], rel=0.1), step["name"]
 
 
+@needs_nsys
+@pytest.mark.gpu
+def test_a_loop_in_a_graph_gets_the_time_of_its_body(tmp_path):
+    flags = "--nsys", tmp_path / "o.nsys-rep", "--seconds", 0.05, "--json"
+    steps = json.loads(command("profile", HERE / "pipelines/loop.yaml", *flags).stdout)["steps"]
+    (loop,) = (step for step in steps if step["kind"] == "repeat")
+    assert loop["nsight_us"] > loop["nsight_alone_us"] / 2
+
+
 def test_a_missing_nsys_is_refused_before_any_work(tmp_path):
     path, environment = write(tmp_path, branches(1)), os.environ | {"GPUFLOW_NSYS": str(tmp_path / "none")}
     done = command("profile", path, "--nsys", tmp_path / "o.nsys-rep", env=environment)

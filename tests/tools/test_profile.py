@@ -9,6 +9,7 @@ from gpuflow.plan.options import Options
 from gpuflow.tools.profile import text
 from gpuflow.tools.profile.measure import measure
 from gpuflow.tools.profile.model import Cost, HostTimes, Profile
+from gpuflow.tools.profile.page import as_html
 from gpuflow.tools.profile.trace import as_trace
 from gpuflow.tools.profile.verdict import judge
 from tests.support import command, write
@@ -98,11 +99,20 @@ def test_the_trace_has_every_step_of_every_item_in_order(backend, options):
     slices = [event for event in json.loads(as_trace(profile))["traceEvents"] if event["ph"] == "X"]
     steps = {(it["args"]["item"], it["name"]): it for it in slices if it["cat"] != "host"}
     items = {item for item, _ in steps}
-    assert len(items) >= 4
+    assert len(items) >= 2
     assert len(steps) == len(items) * 8
     for item in items:
         first, second = steps[item, "first_1"], steps[item, "second_1"]
         assert first["ts"] + first["dur"] <= second["ts"] + 0.1
+
+
+@pytest.mark.parametrize("nodes", [[], [{"copy": "clear", "fill": 0, "to": "y"}]])
+def test_a_pipeline_with_next_to_nothing_in_it(backend, nodes):
+    profile = measure(subject(backend, spec(floats("y"), *nodes, inputs=[], outputs=[])), 0.02)
+    verdict = judge(profile)
+    assert [step["node"] for step in text.as_json(profile, verdict)["steps"]] == ["clear"] * len(nodes)
+    assert verdict.headline in text.as_text(profile, verdict)
+    assert "</html>" in as_html(profile, verdict)
 
 
 def test_a_batch_is_timed_whole_and_counted_in_samples(backend):

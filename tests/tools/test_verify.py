@@ -20,6 +20,10 @@ def guilty(*arguments, **keys):
     return kernel("guilty", *arguments, **keys)
 
 
+def calling(name):
+    return {"call": "guilty", "function": function(name), "args": ["a", "b"], "writes": ["b"]}
+
+
 FAULTS = {
     "past the end": (guilty("shifted", "a", "b", N, 0, 1), "writes out of bounds", "element 100 of 100"),
     "before the start": (guilty("shifted", "a", "b", N, 0, -2), "writes out of bounds", "8 bytes before"),
@@ -35,6 +39,8 @@ FAULTS = {
     "stops short": (guilty("twice", "a", "b", N - 3), "leaves unwritten", "b[97]"),
     "too small a region": (guilty("twice", "a", "b[:60]", 60), "leaves unwritten", "b[60]"),
     "reads past the end": (guilty("shifted", "a", "b", N, 1, 0), "reads out of bounds", "[99]"),
+    "a call stops short": (calling("half_done"), "leaves unwritten", "b[50]"),
+    "a call adds into scratch": (calling("accumulate"), "uses uncleared memory", "b[0]"),
     "in a loop": (
         {"repeat": 5, "nodes": [guilty("shifted", "a", "b", N, 0, 1)]},
         "writes out of bounds",
@@ -63,6 +69,15 @@ def test_names_an_unwritten_part_of_an_output(backend):
     (finding,) = verify(subject(backend, spec(X, floats("y", (2, N)), *nodes))).findings
     assert (finding.node, finding.fault) == ("guilty", "leaves unwritten")
     assert "y[1, 32]" in finding.message
+
+
+@pytest.mark.parametrize("memory", ["pinned", "mapped", "managed", "host"])
+def test_every_kind_of_memory_is_poisoned(backend, memory):
+    nodes = X, floats("y", memory=memory)
+    assert not verify(subject(backend, spec(*nodes, {"copy": "all", "from": "x", "to": "y"}))).findings
+    part = {"copy": "guilty", "from": "x[:9]", "to": "y[:9]"}
+    (finding,) = verify(subject(backend, spec(*nodes, part))).findings
+    assert (finding.node, finding.fault) == ("guilty", "leaves unwritten")
 
 
 def test_names_uncleared_integers(backend):

@@ -87,7 +87,9 @@ class StepTimer(_GpuTimer):
         events = [] if resource_of(site.step) == "host" else [self._event() for _ in range(3)]
         step = self._steps[site.step.op.name] = _Timed(site, events)
         marks = [_record(event, site) for event in events]
-        before = [marks[0], self._launch("gpuflow_nothing", site.stream), marks[1]] if marks else []
+        nothing = self._launch("gpuflow_nothing", site.stream)
+        # The first kernel after a copy, or in a graph, is slow to start, and is left out.
+        before = [nothing, marks[0], nothing, marks[1]] if marks else []
         if site.in_graph:
             return in_order([*before, action, *marks[2:]])
 
@@ -147,7 +149,8 @@ class LoopTimer(_GpuTimer):
             self._launch("gpuflow_mark", site.stream, pointer(tally), struct.pack("<i", mark))
             for mark in range(3)
         )
-        return in_order([first, self._launch("gpuflow_nothing", site.stream), second, action, third])
+        nothing = self._launch("gpuflow_nothing", site.stream)
+        return in_order([nothing, first, nothing, second, action, third])
 
     def start(self) -> None:
         self._items = 0

@@ -41,8 +41,10 @@ def measure(subject: Subject, seconds: float = 1.0) -> Profile:
             host = _host_times(executor.machine, items, brief)
         costs, spans = _step_times(subject, plan, items, brief)
     median, worst = np.percentile(plain.latencies, [50, 99]) * 1e6
-    # The host's pass has timers, and is a little slower for them.
-    scale = 1e6 * batch / plain.rate / sum(host)
+    # The host's pass is a little slower for its timers, most of whose cost falls between the phases.
+    period = 1e6 * batch / plain.rate
+    host = host._replace(other=max(min(host.other, period - sum(host) + host.other), host.other / 2))
+    scale = period / sum(host)
     return Profile(
         plan=plan,
         backend=executor.backend,

@@ -3,25 +3,27 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import pickle
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from gpuflow import tracing
+from gpuflow import ops, tracing
 from gpuflow.errors import GpuflowError
 from gpuflow.plan.options import Options
 from gpuflow.runtime.executor import Executor
+from gpuflow.runtime.feeding import Defaults
 from gpuflow.runtime.pipeline import Pipeline
 from gpuflow.tools import pace
-from gpuflow.tools.subject import Subject
+from gpuflow.tools.subject import Item, Subject
 
 #: The ranges around the two parts of a report.
 RUN = "run"
 ALONE = "one at a time"
-_ITEMS_ALONE = 5
+_ITEMS_ALONE = 10
 
 
 class Job(NamedTuple):
@@ -36,7 +38,8 @@ class Job(NamedTuple):
 def run(job: Job) -> None:
     subject = Subject(Pipeline(job.path, job.params), job.ordinal, job.options, job.sources)
     program, options = subject.as_run
-    with subject.endless() as items, contextlib.ExitStack() as stack:
+    with subject.endless() as given, contextlib.ExitStack() as stack:
+        items = _with_defaults(program, given)
         # Nsight draws no node's range over the replay of a graph, so a few items also run without one.
         with tracing.muted():
             plain = subject.machine(program, replace(options, graph=False, streams=1, in_flight=1))
@@ -49,6 +52,13 @@ def run(job: Job) -> None:
             pace.run_for(executor, items, 0.0, job.items)
         with tracing.span(ALONE):
             pace.run_for(alone, items, 0.0, min(job.items, _ITEMS_ALONE * (program.batch or 1)))
+
+
+def _with_defaults(program: ops.Program, items: Iterator[Item]) -> Iterator[Item]:
+    """Default data is then made once, and not again while the recording runs."""
+    defaults = Defaults(program)
+    for item, row in zip(items, itertools.cycle(range(program.batch or 1))):
+        yield {name: item.get(name) or defaults.sample(name, row) for name in program.inputs}
 
 
 if __name__ == "__main__":

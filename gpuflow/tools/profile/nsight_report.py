@@ -20,6 +20,8 @@ from gpuflow.errors import RunError
 
 _DOMAIN_CREATED = 75
 _ACTIVITIES = ("KERNEL", "MEMCPY", "MEMSET")
+#: Runs just before each loop in a graph.
+_LOOP_KERNEL = "gpuflow_loop_begin"
 #: Ranges of these kinds are no step, even where a node has the same name.
 _NOT_STEPS = ("phase", "item", "graph")
 
@@ -131,12 +133,18 @@ def _activities(connection: sqlite3.Connection) -> Iterator[Activity]:
         made[node] = min(made.get(node, start), start)
         if original and original != node:
             originals[node] = original
-    for kind in _ACTIVITIES:
-        table = f"CUPTI_ACTIVITY_KIND_{kind}"
-        for start, end, call, node in _rows(
-            connection, table, "start", "end", "correlationId", "graphNodeId"
-        ):
-            while node in originals:  # instantiating a graph clones its nodes
-                node = originals[node]
-            if call in calls:
-                yield Activity(start, end, calls[call], made.get(node, calls[call]))
+    columns = "start", "end", "correlationId", "graphNodeId", "shortName"
+    rows = [row for kind in _ACTIVITIES for row in _rows(connection, f"CUPTI_ACTIVITY_KIND_{kind}", *columns)]
+    names = dict(_rows(connection, "StringIds", "id", "value"))
+    loop_of: dict[int, Activity] = {}
+    for start, end, call, node, name in sorted(rows, key=lambda row: row[0]):
+        graph = (node or 0) >> 32
+        while node in originals:  # instantiating a graph clones its nodes
+            node = originals[node]
+        if call in calls:
+            yield (activity := Activity(start, end, calls[call], made.get(node, calls[call])))
+            if names.get(name) == _LOOP_KERNEL:
+                loop_of[graph] = activity
+        elif graph in loop_of:
+            # The body of a conditional node is tied to no call and no captured node, only to its graph.
+            yield loop_of[graph]._replace(start=start, end=end)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
@@ -17,17 +18,8 @@ _MOST_ON_PATH = 8
 def table(profile: Profile) -> tuple[list[str], list[tuple[Row, list[str]]]]:
     """The headings, and the cells of each row. The first two columns are text, and the rest numbers."""
     clock = "GPU" if profile.backend == "cuda" else "CPU"
-    nsight = profile.nsight
-    headings = [
-        "node",
-        "kind",
-        "stream",
-        f"{clock} time",
-        *["Nsight"] * bool(nsight),
-        "share",
-        "size",
-        "GB/s",
-    ]
+    nsight = _nsight_columns(profile)
+    headings = ["node", "kind", "stream", f"{clock} time", *nsight, "share", "size", "GB/s"]
     work, rows = profile.work or 1.0, []
     for row in profile.rows():
         step, nbytes, speed = row.step, bytes_moved(row.step.op), row.bytes_per_second
@@ -35,8 +27,7 @@ def table(profile: Profile) -> tuple[list[str], list[tuple[Row, list[str]]]]:
         if row.loop:
             kind += f" x{row.cost.passes:,.0f}"
         cells = ["  " * bool(row.loop) + row.name, kind, str(step.stream), duration(row.cost.time)]
-        if nsight:
-            cells.append(duration(nsight.as_run[row.name]) if row.name in nsight.as_run else "")
+        cells += (duration(times[row.name]) if row.name in times else "" for times in nsight.values())
         cells += [
             f"{row.cost.time / work:.0%}",
             format_bytes(nbytes) if nbytes else "",
@@ -48,16 +39,15 @@ def table(profile: Profile) -> tuple[list[str], list[tuple[Row, list[str]]]]:
 
 def sort_keys(profile: Profile, row: Row, position: int) -> list[float | str]:
     """One for each cell of ``table``; the largest number sorts first."""
-    step, nsight = row.step, profile.nsight
-    times = [row.cost.time, *([nsight.as_run.get(row.name, 0.0)] if nsight else []), row.cost.time]
-    return [
-        -position,
-        step.op.kind,
-        -step.stream,
-        *times,
-        bytes_moved(step.op) or 0,
-        row.bytes_per_second or 0,
-    ]
+    step, time = row.step, row.cost.time
+    nsight = (times.get(row.name, 0.0) for times in _nsight_columns(profile).values())
+    sizes = bytes_moved(step.op) or 0, row.bytes_per_second or 0
+    return [-position, step.op.kind, -step.stream, time, *nsight, time, *sizes]
+
+
+def _nsight_columns(profile: Profile) -> dict[str, Mapping[str, float]]:
+    nsight = profile.nsight
+    return {"Nsight alone": nsight.alone, "Nsight in run": nsight.as_run} if nsight else {}
 
 
 def figures(profile: Profile) -> dict[str, str]:

@@ -32,7 +32,13 @@ class Finding:
 
     @classmethod
     def of(cls, fault: Fault, op: ops.Op, problem: str) -> Finding:
-        return cls(fault, op.node or op.name, f"{op.kind} '{op.name}' {problem}", op.location)
+        kind = "call" if node_of(op) != op.name else op.kind
+        return cls(fault, node_of(op), f"{kind} '{node_of(op)}' {problem}", op.location)
+
+
+def node_of(op: ops.Op) -> str:
+    """The copies that stage a call's arguments on the host count as the call."""
+    return op.name.rpartition(" (")[0] if isinstance(op, ops.Copy) and op.node is None else op.name
 
 
 def element_at(buffer: Buffer, offset: int) -> str:

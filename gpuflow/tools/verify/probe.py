@@ -140,7 +140,7 @@ class Probe:
             self._run.snapshots.append(Snapshot(op, {region: self._read(region) for region in regions}))
 
     def _is_first(self, op: ops.Op) -> bool:
-        return all(finding.node != (op.node or op.name) for finding in self._run.strays)
+        return all(finding.node != op.name for finding in self._run.strays)
 
     def _read(self, region: Region) -> Array:
         return elements(region, self._memory.read(self._addresses.of(region).address, extent(region)))

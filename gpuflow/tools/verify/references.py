@@ -10,7 +10,7 @@ from gpuflow.runtime.expect import Expectations, item_values
 from gpuflow.tensor import Array
 from gpuflow.tools.subject import Item
 from gpuflow.tools.verify.agreement import Results
-from gpuflow.tools.verify.findings import Finding
+from gpuflow.tools.verify.findings import Finding, node_of
 from gpuflow.tools.verify.probe import Probe, State, restore_state, save_state
 from gpuflow.tools.verify.undefined import last_writer
 
@@ -65,7 +65,7 @@ class References:
                 if error.__cause__ and not isinstance(error.__cause__, AssertionError):
                     raise  # the reference itself is broken
                 writer = last_writer(self._program, self._program.endpoints[name].region)
-                node = writer.node if writer else None
+                node = node_of(writer) if writer else None
                 message = error.message + (f"; '{node}' writes it last" if node else "")
                 findings.append(Finding("expect", node, message, error.location))
         return findings

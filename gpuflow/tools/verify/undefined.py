@@ -11,7 +11,7 @@ from gpuflow.runtime.expect import Difference, difference
 from gpuflow.tensor import Array, Buffer, Region
 from gpuflow.tools.subject import Item
 from gpuflow.tools.verify.agreement import Agreement, Mismatch, Results, close
-from gpuflow.tools.verify.findings import Fault, Finding, element_at
+from gpuflow.tools.verify.findings import Fault, Finding, element_at, node_of
 from gpuflow.tools.verify.probe import POISONS, Area, Probe, Snapshot, State
 
 _COVER = "check its launch size and its bounds, or clear the buffer first"
@@ -96,7 +96,7 @@ def _follows(area: Area, use: ops.Use) -> bool:
 def _about(probe: Probe, fault: Fault, mismatch: Mismatch, problem: str) -> Finding:
     op = writer_of(probe.program, mismatch)
     place = op.location if op else probe.program.endpoints[mismatch.name].region.buffer.location
-    return Finding(fault, op.node if op else None, f"'{mismatch.name}' {problem}", place)
+    return Finding(fault, node_of(op) if op else None, f"'{mismatch.name}' {problem}", place)
 
 
 def _first_difference(
@@ -124,7 +124,7 @@ def _explain_scratch(
     program: ops.Program, buffer: Buffer, first: list[Snapshot], second: list[Snapshot], mismatch: Mismatch
 ) -> Finding | None:
     pairs = [(a.op, a.contents, b.contents) for a, b in zip(first, second, strict=False) if a.op is b.op]
-    holes: list[tuple[ops.Op, Region, Array]] = []
+    holes: list[tuple[ops.Op, Region]] = []
     for op, one, other in pairs:
         for use in (use for use in op.uses if use.region in one):
             region = use.region
@@ -141,14 +141,15 @@ def _explain_scratch(
                     "the buffer an 'init'",
                 )
             if not use.access.writes and untouched.any() and not isinstance(op, ops.Repeat):
-                holes.append((op, region, untouched))
+                holes.append((op, byte_at(region, np.argwhere(untouched)[0])))
 
     output = program.endpoints[mismatch.name].region
+    reader: ops.Op | None
     if output.buffer is buffer and mismatch.index is not None:
         hole, reader = byte_at(output, mismatch.index), None
     elif holes:
-        reader, region, untouched = holes[0]
-        hole = byte_at(region, np.argwhere(untouched)[0])
+        # A hole that a step was meant to fill says more than one that was read before any step could.
+        reader, hole = next((it for it in holes if last_writer(program, it[1], it[0])), holes[0])
     else:
         return _last_hole(buffer, pairs, mismatch)
     place = element_at(buffer, hole.offset)
