@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import gc
 import random
 import tempfile
 import time
@@ -13,6 +14,7 @@ from typing import Any
 import yaml
 
 import gpuflow
+from benchmarks.measure import repeated
 
 CODE = "__global__ void add(const float* a, const float* b, float* out) { *out = *a + *b; }"
 Nodes = list[dict[str, Any]]
@@ -57,12 +59,14 @@ SHAPES: dict[str, Callable[[int], Nodes]] = {
 }
 
 
-def _best(work: Callable[[], object], tries: int) -> float:
+def _processor_seconds(work: Callable[[], object], runs: int) -> float:
+    """The best of three means."""
     times = []
-    for _ in range(tries):
+    for _ in range(3):
+        gc.collect()
         start = time.process_time()
-        work()
-        times.append(time.process_time() - start)
+        repeated(work, runs)()
+        times.append((time.process_time() - start) / runs)
     return min(times)
 
 
@@ -80,8 +84,8 @@ def run() -> Iterator[str]:
             times = []
             for count in (1000, 10_000):
                 path.write_text(yaml.safe_dump({"version": 1, "nodes": make(count)}, default_flow_style=None))
-                times.append(_best(functools.partial(_load_and_plan, path), 3))
+                times.append(_processor_seconds(functools.partial(_load_and_plan, path), 10_000 // count))
             small, large = times
-            parse = _best(lambda: yaml.load(path.read_text(), yaml.SafeLoader), 1)
+            parse = _processor_seconds(lambda: yaml.load(path.read_text(), yaml.SafeLoader), 1)
             growth = f"{small:.2f} s | {large:.2f} s | {large / small:.1f}x"
             yield f"| {name} | {growth} | {parse:.2f} s | {large / parse:.2f}x |"

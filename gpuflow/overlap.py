@@ -34,6 +34,7 @@ class _Shelf:
         self.period = period
         self.width = width
         self.regions: list[Region] = []
+        self.starts: list[int] = []
 
     def start(self, region: Region) -> int:
         return region.offset % self.period if self.period else region.offset
@@ -45,15 +46,22 @@ class _Shelf:
             return self.between(low, high)
         if high - low >= self.period:
             return self.regions
-        return [
-            found
-            for turn in (-self.period, 0, self.period)
-            for found in self.between(low + turn, high + turn)
-        ]
+        wrapped = (
+            self.between(low + self.period, self.period) if low < 0 else self.between(0, high - self.period)
+        )
+        return self.between(low, high) + wrapped
 
     def between(self, low: int, high: int) -> list[Region]:
-        first = bisect.bisect_left(self.regions, low, key=self.start)
-        return self.regions[first : bisect.bisect_left(self.regions, high, first, key=self.start)]
+        return self.regions[bisect.bisect_left(self.starts, low) : bisect.bisect_left(self.starts, high)]
+
+    def add(self, region: Region) -> None:
+        position = bisect.bisect_right(self.starts, start := self.start(region))
+        self.starts.insert(position, start)
+        self.regions.insert(position, region)
+
+    def remove(self, region: Region) -> None:
+        position = self.regions.index(region, bisect.bisect_left(self.starts, self.start(region)))
+        del self.starts[position], self.regions[position]
 
 
 class RegionIndex(Generic[T]):
@@ -68,15 +76,12 @@ class RegionIndex(Generic[T]):
 
     def put(self, region: Region, value: T) -> None:
         if region not in self._values:
-            shelf = self._shelf(region)
-            bisect.insort(shelf.regions, region, key=shelf.start)
+            self._shelf(region).add(region)
         self._values[region] = value
 
     def remove(self, region: Region) -> None:
         del self._values[region]
-        shelf = self._shelf(region)
-        first = bisect.bisect_left(shelf.regions, shelf.start(region), key=shelf.start)
-        del shelf.regions[shelf.regions.index(region, first)]
+        self._shelf(region).remove(region)
 
     def overlapping(self, region: Region) -> Iterator[tuple[Region, T]]:
         for shelf in self._shelves.get(region.buffer, {}).values():

@@ -7,6 +7,7 @@ variable needs an ordinary edge.
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Mapping
 
@@ -23,6 +24,7 @@ _UNSUPPORTED = re.compile(r"(?<![\w$.%])(griddepcontrol|tex|tld4|suld|ldu)\.")
 _READ_ONLY_LOAD = re.compile(r"(?<![\w$.%])(ld(?:\.[\w:]+)*?)\.nc\b")
 
 
+@functools.lru_cache(maxsize=64)
 def supports_programmatic(module: Module) -> bool:
     """False before sm_90, and for sources that use ``griddepcontrol`` themselves or read textures."""
     return generation(module.arch) >= 90 and not _UNSUPPORTED.search(module.ptx)

@@ -18,12 +18,13 @@ from gpuflow.nodes.scope import Common, Scope, Tuning
 from gpuflow.spec import expressions
 from gpuflow.spec.cursor import Cursor
 from gpuflow.spec.document import Code
-from gpuflow.spec.models import Kernel
+from gpuflow.spec.models import Kernel, Tune
 from gpuflow.tensor import Access, Region
 
 _DEFAULT_BLOCKS = {1: (256,), 2: (32, 8), 3: (8, 8, 4)}
 _WORD = re.compile(r"[A-Za-z_][\w:]*")
 _PORTABLE_CLUSTER = 8
+_NO_CANDIDATES = Tune()
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,7 @@ def lower(node: Kernel, where: Cursor, scope: Scope, common: Common) -> list[Dra
         for key, access in (("reads", Access.READ), ("writes", Access.WRITE))
         for position, text in enumerate(getattr(node, key))
     ]
-    tune = where["tune"]
+    tune, candidates = where["tune"], node.tune or _NO_CANDIDATES
     draft = Draft(
         common,
         where,
@@ -74,10 +75,10 @@ def lower(node: Kernel, where: Cursor, scope: Scope, common: Common) -> list[Dra
         [resolve(value, where["args"][position], scope) for position, value in enumerate(node.args)],
         symbols,
         declared,
-        tuple(scope.sizes(sizes, tune["block"][i], 1) for i, sizes in enumerate(node.tune.block)),
+        tuple(scope.sizes(sizes, tune["block"][i], 1) for i, sizes in enumerate(candidates.block)),
         {
             name: tuple(_macro(value, tune["defines"][name][i], scope) for i, value in enumerate(values))
-            for name, values in node.tune.defines.items()
+            for name, values in candidates.defines.items()
         },
     )
     return [draft]

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from gpuflow import ops
+from gpuflow import heap, ops
 from gpuflow.errors import SpecError, suggest
 from gpuflow.nodes import interface, loops
 from gpuflow.nodes.dataflow import Dataflow
@@ -21,6 +21,7 @@ from gpuflow.spec.models import Batch, Spec
 from gpuflow.tensor import Access
 
 
+@heap.growing()
 def lower(
     spec: Spec,
     where: Cursor,

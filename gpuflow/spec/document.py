@@ -10,6 +10,7 @@ from typing import Any
 
 import yaml
 
+from gpuflow import heap
 from gpuflow.errors import Location, SpecError, format_bytes
 from gpuflow.spec import limits
 from gpuflow.spec.cursor import Cursor, Mark, MarkedDict, MarkedList
@@ -87,6 +88,7 @@ def _decode(data: bytes, file: str) -> str:
         ) from None
 
 
+@heap.growing()
 def parse(text: str, file: str) -> Cursor:
     text = text.replace("\r\n", "\n").replace("\r", "\n")
     try:

@@ -195,7 +195,7 @@ class Kernel(Node):
     options: Texts = []
     reads: Texts = []
     writes: Texts = []
-    tune: Tune = Tune()
+    tune: Tune | None = None
     """Candidates for `gpuflow tune`."""
 
 
