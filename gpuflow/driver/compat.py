@@ -8,7 +8,10 @@ from typing import Any
 from gpuflow.driver.api import call, cu
 from gpuflow.driver.device import driver_version
 
-_CUDA_13 = cu.CUDA_VERSION >= 13000
+
+def latest(name: str, suffix: str) -> Any:
+    """CUDA 13 gives a call's plain name to the form that has ``suffix`` in CUDA 12."""
+    return getattr(cu, name if cu.CUDA_VERSION >= 13000 else name + suffix)
 
 
 def has_batch_copy() -> bool:
@@ -40,26 +43,22 @@ def copy_batch(
 def prefetch(address: int, nbytes: int, ordinal: int, stream: Any) -> None:
     location = cu.CUmemLocation()
     location.type, location.id = cu.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE, ordinal
-    call(
-        cu.cuMemPrefetchAsync if _CUDA_13 else cu.cuMemPrefetchAsync_v2, address, nbytes, location, 0, stream
-    )
+    call(latest("cuMemPrefetchAsync", "_v2"), address, nbytes, location, 0, stream)
 
 
 def capture_position(stream: Any) -> tuple[Any, list[Any]]:
     """The graph being captured, and the nodes that the stream's next work will follow."""
-    found = call(cu.cuStreamGetCaptureInfo if _CUDA_13 else cu.cuStreamGetCaptureInfo_v3, stream)
+    found = call(latest("cuStreamGetCaptureInfo", "_v3"), stream)
     # The driver's list is valid only until the next call on the stream.
     return found[2], [cu.CUgraphNode(int(node)) for node in found[3]]
 
 
 def add_node(graph: Any, after: Sequence[Any], parameters: Any) -> Any:
-    return call(
-        cu.cuGraphAddNode if _CUDA_13 else cu.cuGraphAddNode_v2, graph, after, None, len(after), parameters
-    )
+    return call(latest("cuGraphAddNode", "_v2"), graph, after, None, len(after), parameters)
 
 
 def continue_capture_after(stream: Any, node: Any) -> None:
-    update = cu.cuStreamUpdateCaptureDependencies if _CUDA_13 else cu.cuStreamUpdateCaptureDependencies_v2
+    update = latest("cuStreamUpdateCaptureDependencies", "_v2")
     call(
         update,
         stream,

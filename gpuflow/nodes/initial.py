@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -18,6 +19,9 @@ from gpuflow.spec import expressions
 from gpuflow.spec.cursor import Cursor
 from gpuflow.spec.models import FileData, RandomData
 from gpuflow.tensor import Array, DType, Shape, is_float
+
+_REAL = r"(\d+\.?\d*|\.\d+)(e[-+]?\d+)?"
+_COMPLEX = re.compile(rf"(-?{_REAL}[-+]|-?){_REAL}j")
 
 
 def initial_data(init: Any, named: Named, where: Cursor, scope: Scope) -> Callable[[], Array]:
@@ -38,8 +42,10 @@ def initial_data(init: Any, named: Named, where: Cursor, scope: Scope) -> Callab
 
 def element(expression: Any, dtype: DType, where: Cursor, scope: Scope) -> Array:
     with where:
+        spelt = _COMPLEX.fullmatch(str(expression).replace(" ", "")) if dtype.kind == "c" else None
         try:
-            return exact_scalar(expressions.number(expression, scope.names), dtype, "the value")
+            value = complex(spelt[0]) if spelt else expressions.number(expression, scope.names)
+            return exact_scalar(value, dtype, "the value")
         except InputError as error:
             raise SpecError(error.message) from None
 

@@ -84,6 +84,12 @@ def listed(names: Sequence[str], where: Cursor, scope: Scope) -> tuple[str, ...]
                 raise SpecError(
                     f"'final' lists state, but '{name}' is not; give it an 'init', or list it in 'outputs'"
                 )
+            if (
+                where.key == "final"
+                and named.count
+                and scope.named(named.count).region.buffer.role != "state"
+            ):
+                raise SpecError(f"'{name}' is read after the last item, so its count needs an 'init' too")
             if where.key == "inputs" and named.region.buffer.role != "input":
                 raise SpecError(f"'{name}' is written by a model, so it cannot be an input")
             found[name] = None

@@ -212,3 +212,17 @@ __global__ void twice({ctype}* x) {{ x[threadIdx.x] = {ctype}(2 * float(x[thread
     done = command("run", path, "-i", "x=in.npy", "-o", "x=out.npy", "--backend", backend, cwd=tmp_path)
     assert done.returncode == 0, done.stderr
     assert np.load(tmp_path / "out.npy").view(DTYPES[dtype]).tolist() == [1, -3, 6, 0]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "written", "value"),
+    [
+        ("complex128", "1.5 - 2e3j", 1.5 - 2e3j), ("complex64", "-3j", 0 - 3j), ("float16", float("nan"), np.nan),
+        ("bfloat16", float("-inf"), -np.inf), ("uint64", "2**64 - 1", 2**64 - 1), ("int8", -128, -128),
+    ],
+)  # fmt: skip
+def test_fill_takes_any_value_of_any_dtype(backend, dtype, written, value):
+    nodes = buffer("y", [3, 5], dtype, init=1), {"copy": "set", "fill": written, "to": "y[1:, ::2]"}
+    expected = np.ones((3, 5), DTYPES[dtype])
+    expected[1:, ::2] = value
+    assert run(backend, *nodes, outputs=["y"])["y"].tobytes() == expected.tobytes()

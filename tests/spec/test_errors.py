@@ -82,6 +82,8 @@ CASES = {
     "- {call: c, function: ^'absent.py:f'}": "absent.py",
     "\noutputs: [x, ^y]": "'outputs' needs 'y', but nothing has written it",
     "\nfinal: [^y]": "'final' lists state",
+    "- {allocate: k, shape: [], dtype: int32}\n  - {allocate: z, like: x, init: 0, count: k}\nfinal: [^z]":
+        "its count needs an 'init' too",
     "\ninputs: [^w]": "unknown buffer 'w'",
     "\nrequire: [^n % 3 == 0]": "requires n % 3 == 0, but n = 8",
     "\n^output: [x]": "did you mean 'outputs'",

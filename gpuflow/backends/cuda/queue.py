@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from gpuflow import tracing
+from gpuflow import heap, tracing
 from gpuflow.backends import binding
 from gpuflow.backends.cuda.launching import Action, driver_action, in_order
 from gpuflow.backends.cuda.resources import Resources
@@ -43,7 +43,8 @@ class Carried:
 @contextlib.contextmanager
 def capturing(stream: Any, graph: Any) -> Iterator[None]:
     """Adds what is queued on ``stream`` to ``graph``. A capture that fails is ended all the same."""
-    with releases.held():
+    # A collection could close an executor that was dropped, which waits for the device.
+    with releases.held(), heap.growing():
         call(cu.cuStreamBeginCaptureToGraph, stream, graph, None, None, 0, _RELAXED)
         try:
             yield
