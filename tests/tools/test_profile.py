@@ -49,6 +49,15 @@ def test_kernels_that_run_side_by_side_do_not_hide_a_full_link():
     assert judge(figures(branches(8), 1000, times | {"first_3": 900})).node == "first_3"
 
 
+def test_the_ceiling_allows_for_more_kernels_side_by_side():
+    host = HostTimes(read=1, stage=10, queue=8, wait=0, collect=2, other=9)
+    times = {"upload x": 2.0, "download y": 2.0}
+    verdict = judge(figures(branches(8), 30, times, host, reads_files=True))
+    assert (verdict.bound, verdict.node) == ("host", None)
+    assert "overhead of each item" in verdict.headline
+    assert verdict.most_gain > 2
+
+
 def test_the_hosts_waits_for_the_gpu_are_not_its_work():
     profile = figures(PIPELINES / "host.yaml", 1000, {"churn": 900}, IDLE._replace(queue=990, wait=0))
     assert judge(profile).node == "churn"

@@ -86,6 +86,13 @@ def test_names_uncleared_integers(backend):
     assert (finding.node, finding.fault) == ("guilty", "uses uncleared memory")
 
 
+def test_names_a_kernel_that_indexes_by_an_uncleared_counter(backend):
+    nodes = buffer("count", (), "int32"), floats("y", count="count"), guilty("compact", "x", "y", "count", N)
+    (finding,) = verify(subject(backend, spec(X, *nodes))).findings
+    assert finding.node == "guilty"
+    assert "counter" in finding.message
+
+
 def test_names_the_item_whose_data_causes_the_fault(backend, tmp_path):
     data = np.ones((9, N), np.float32)
     data[6, 3] = -1

@@ -23,7 +23,8 @@ def advice_on(profile: Profile, bound: str, phase: str, row: Row | None) -> list
         return ["From Python, pass arrays from gpuflow.pinned_empty, which need no staging."]
     if phase == "collect":
         return ["Return less, or keep the results on the GPU with outputs_on='device'."]
-    advice = ["Give each item more work: larger buffers, or 'batch: true'."]
+    more = "a larger batch" if profile.plan.program.batch else "'batch: true'"
+    advice = [f"Give each item more work: larger buffers, or {more}."]
     calls = [
         row.name for row in profile.rows() if row.step.op.kind == "call" and not row.step.method.capturable
     ]

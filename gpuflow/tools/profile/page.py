@@ -38,7 +38,8 @@ def as_html(profile: Profile, verdict: Verdict) -> str:
         element("dl", figures),
         _section(
             "timeline",
-            "A colour for each item. Where a bar is pale, the step waits for the hardware or shares it.",
+            "A colour for each item. Where a bar is pale, the step waits for the hardware or shares it."
+            + _stretch(profile),
             page_bars.timeline(profile),
         ),
         _section(
@@ -59,6 +60,12 @@ def as_html(profile: Profile, verdict: Verdict) -> str:
         element("script", Markup(script)),
     )
     return "<!doctype html>\n" + element("html", head, body, lang="en")
+
+
+def _stretch(profile: Profile) -> str:
+    starts = [span.start for span in profile.spans if span.slot is None and span.name == "queue"]
+    factor = (starts[-1] - starts[0]) / (len(starts) - 1) / profile.period if len(starts) > 1 else 1.0
+    return f" Its timers made this pass {factor:.0f}x slower than a plain run." if factor >= 2 else ""
 
 
 def _section(name: str, legend: str, content: Markup) -> Markup:

@@ -16,6 +16,8 @@ from gpuflow.tools.wording import duration
 _GROUPS = ("main thread", "host", "upload", "compute", "download")
 #: Bars that overlap by less than this, in microseconds, share a lane.
 _SLACK = 0.5
+#: A bar under this share of the timeline would vanish if it were pale.
+_THIN = 0.003
 
 
 def _bar(text: str, start: float, end: float, whole: float, paint: str, **attributes: object) -> Markup:
@@ -60,7 +62,8 @@ def timeline(profile: Profile) -> Markup:
             return _bar(span.name, span.start, span.end, whole, paint + "44" * pale, title=tip)
         own = profile.costs[span.name].time
         held = 100 * max(1 - own / length, 0) if length > 0 and profile.backend == "cuda" else 0
-        paint = f"linear-gradient(90deg,{paint}44 {held:.0f}%,{paint} {held:.0f}%)"
+        if length > _THIN * whole:
+            paint = f"linear-gradient(90deg,{paint}44 {held:.0f}%,{paint} {held:.0f}%)"
         tip += f" ({duration(own)} by itself)"
         return _bar(span.name, span.start, span.end, whole, paint, title=tip, data_step=span.name)
 

@@ -21,6 +21,8 @@ _SIDE_BY_SIDE = 1.1
 _DOMINANT = 0.15
 #: Roughly what the host pays to queue a graph or a step's events, in microseconds.
 _SEGMENT_COST = 15.0
+#: The same for staging a sample, however small it is.
+_STAGING_COST = 10.0
 
 
 @dataclass(frozen=True)
@@ -65,6 +67,8 @@ def judge(profile: Profile) -> Verdict:
         floor = period - saved
     else:
         left = loads | {busiest: loads[busiest] - saved}
+        if shared > 1 and busiest != "compute":  # the GPU may have room for more side by side
+            shared = max(shared, profile.plan.schedule.stream_count * profile.plan.in_flight)
         floor = max(load / shared if name == "compute" else load for name, load in left.items())
     gain = max(period / max(floor, period / 1000), 1.0)
     busy = min(loads[busiest] / period, 1.0)
@@ -102,12 +106,13 @@ def _parts(profile: Profile) -> dict[str, list[_Part]]:
         waits = any(row.step.method.blocking or _waits(row) for row in rows) or profile.plan.options.serial
         queue = min(host.queue, most if waits else 2 * most)
     staging: Bound = "input" if profile.reads_files else "host"
+    fixed = min(host.stage, _STAGING_COST * (profile.plan.program.batch or 1))
     parts["host"] += [
         _Part("input" if profile.reads_files else "host", host.read, "read"),
-        _Part(staging, host.stage, "stage"),
+        _Part(staging, host.stage - fixed, "stage"),
         _Part("host", queue, "queue"),
         _Part("host", host.collect, "collect"),
-        _Part("host", host.other, "other"),
+        _Part("host", host.other + fixed, "other"),
     ]
     return parts
 
@@ -123,6 +128,8 @@ def _waits(row: Row) -> bool:
 
 def _share(profile: Profile, time: float) -> str:
     unit = "batch" if profile.plan.program.batch else "item"
+    if time > profile.period:  # it overlaps itself, in other items
+        return f"{duration(time)} by itself, and one {unit} ends every {duration(profile.period)}"
     return f"{duration(time)} of the {duration(profile.period)} per {unit}"
 
 

@@ -98,11 +98,14 @@ class _Serial:
         if self._repeatable and _same(samples, self._last[0]):
             return self._last[1], []
         probe, state = self._probe, save_state(self._probe.machine)
-        other = probe.run(samples, state, probe.areas, watch=True)
+        # The milder poison goes first: as an index, the other one may crash the device.
         usual = probe.run(samples, state, watch=True)
-        findings = (
-            usual.strays or other.strays or self._undefined(samples, state, usual.results, other.results)
-        )
+        if usual.strays:
+            return (), usual.strays
+        other = probe.run(samples, state, probe.areas, watch=True)
+        if other.strays:
+            return (), other.strays
+        findings = self._undefined(samples, state, usual.results, other.results)
         findings += self.references.check(samples, number, state, usual.results)
         self._last = samples, usual.results
         return usual.results, findings

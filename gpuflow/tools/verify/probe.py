@@ -12,6 +12,7 @@ import numpy as np
 
 from gpuflow import ops
 from gpuflow.backends.protocol import Machine, Site
+from gpuflow.errors import RunError
 from gpuflow.plan.options import Options
 from gpuflow.runtime.executor import Executor
 from gpuflow.tensor import ALIGNMENT, Array, Buffer, Region, align
@@ -47,6 +48,7 @@ class Snapshot(NamedTuple):
 
 @dataclass
 class Run:
+    #: None at all if the item failed after a stray write.
     results: Results = ()
     strays: list[Finding] = field(default_factory=list)
     snapshots: list[Snapshot] = field(default_factory=list)
@@ -104,7 +106,14 @@ class Probe:
         self._poison(set(other_poison))
         self._run, self._watching, self._wanted = Run(), watch, snapshots
         self._passes.clear()
-        results = list(self.executor.stream(samples))
+        try:
+            results = list(self.executor.stream(samples))
+        except RunError as error:
+            if self._run.strays:  # the likelier cause
+                return self._run
+            if not error.__cause__:
+                error.message += " (scratch memory is poisoned for this run; does a node use it uncleared?)"
+            raise
         results[-1] |= read_written_state(self.executor)
         self._run.results = results
         return self._run

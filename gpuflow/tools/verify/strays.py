@@ -17,6 +17,7 @@ from gpuflow.tools.wording import counted
 
 #: All memory is compared around each step while that comes to no more than this for an item.
 _MOST_COMPARED = 2**29
+_BOUNDS = "check its bounds, and that any counter that it indexes by is cleared first"
 _BYTE = np.dtype(np.uint8)
 
 
@@ -81,7 +82,7 @@ class StrayWrites:
             problem = (
                 f"writes {place} of '{buffer.name}' (element {offset // buffer.dtype.itemsize} of {size}"
             )
-            return Finding.of("writes out of bounds", op, f"{problem}; {amount}); check its bounds")
+            return Finding.of("writes out of bounds", op, f"{problem}; {amount}); {_BOUNDS}")
         byte = Region(buffer, offset, (1,), (1,), _BYTE, "")
         place = f"{element_at(buffer, offset)} ({amount})"
         if read := next((use.region for use in uses if use.region.overlaps(byte)), None):
