@@ -9,8 +9,7 @@ from typing import Annotated
 import typer
 
 import gpuflow
-from gpuflow.cli import flags
-from gpuflow.cli.subject import Loader, with_subject
+from gpuflow.cli import flags, groups
 from gpuflow.cli.terminal import print_json
 from gpuflow.errors import UsageError
 
@@ -38,7 +37,9 @@ def _main(
 
 
 @app.command()
+@groups.taking(groups.schedule)
 def run(
+    schedule: groups.Schedule,
     pipeline: flags.PipelineFile,
     inputs: flags.Inputs = None,
     outputs: flags.Outputs = None,
@@ -49,27 +50,17 @@ def run(
     backend: flags.Backend = "auto",
     device: flags.Device = None,
     ray: flags.Ray = None,
-    streams: flags.Streams = None,
-    in_flight: flags.InFlight = None,
-    no_graph: flags.NoGraph = False,
-    serial: flags.Serial = False,
-    disable: flags.Disable = None,
     json: flags.Json = False,
 ) -> None:
     """Run a pipeline. On its default data, its results are checked against 'expect'."""
     from gpuflow.cli.dump import with_dumps
     from gpuflow.cli.run import Job, run_job
 
+    options = schedule()
     settings = {
-        "backend": backend,
-        "device": device,
-        "ray": ray,
-        "streams": streams,
-        "in_flight": in_flight,
-        "no_graph": no_graph,
-        "serial": serial,
-        "disable": disable or (),
+        name: getattr(options, name) for name in ("streams", "in_flight", "graph", "serial", "disable")
     }
+    settings |= {"backend": backend, "device": device, "ray": ray}
     sources, destinations = flags.assignments(inputs, "--input"), flags.assignments(outputs, "--output")
     dumped = flags.assignments(dumps, "--dump")
     loaded = with_dumps(flags.load(pipeline, params), dumped, destinations)
@@ -90,14 +81,11 @@ def check(
 
 
 @app.command()
+@groups.taking(groups.schedule)
 def plan(
+    schedule: groups.Schedule,
     pipeline: flags.PipelineFile,
     params: flags.Params = None,
-    streams: flags.Streams = None,
-    in_flight: flags.InFlight = None,
-    no_graph: flags.NoGraph = False,
-    serial: flags.Serial = False,
-    disable: flags.Disable = None,
     arch: flags.Arch = None,
     json: flags.Json = False,
     dot: Annotated[bool, typer.Option("--dot", help="Print a Graphviz graph.")] = False,
@@ -107,11 +95,10 @@ def plan(
 ) -> None:
     """Show the streams, events and memory, and the reason for each edge. Needs no GPU."""
     from gpuflow.plan import render
-    from gpuflow.plan.options import Options
 
     if dot and (json or why):
         raise UsageError(f"choose one of {'--json' if json else '--why'} and --dot")
-    options = Options(streams, in_flight, not no_graph, serial, frozenset(disable or ()))
+    options = schedule()
     made = flags.load(pipeline, params, arch).plan(options)
     if why:
         from gpuflow.tools.why import why as explain
@@ -126,8 +113,8 @@ def plan(
 
 
 @app.command()
-@with_subject
-def verify(load: Loader, json: flags.Json = False) -> None:
+@groups.taking(groups.subject)
+def verify(load: groups.Loader, json: flags.Json = False) -> None:
     """Check 'expect', each node's use of memory, and the optimised run against the serial one."""
     from gpuflow.cli.verify import show
 
@@ -135,9 +122,9 @@ def verify(load: Loader, json: flags.Json = False) -> None:
 
 
 @app.command()
-@with_subject
+@groups.taking(groups.subject)
 def profile(
-    load: Loader,
+    load: groups.Loader,
     seconds: flags.Seconds = 1.0,
     trace: Annotated[Path | None, typer.Option(metavar="F.json", help="Write a trace for Perfetto.")] = None,
     html: Annotated[Path | None, typer.Option(metavar="F.html", help="Write one offline page.")] = None,
@@ -153,8 +140,8 @@ def profile(
 
 
 @app.command()
-@with_subject
-def tune(load: Loader, seconds: flags.Seconds = 0.5, json: flags.Json = False) -> None:
+@groups.taking(groups.subject)
+def tune(load: groups.Loader, seconds: flags.Seconds = 0.5, json: flags.Json = False) -> None:
     """Search launch and schedule settings, and save the best beside the pipeline for later runs."""
     from gpuflow.cli.tune import show
 

@@ -1,0 +1,74 @@
+"""Groups of flags that several commands take, each declared once."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from gpuflow.cli import flags
+from gpuflow.errors import UsageError
+
+if TYPE_CHECKING:
+    from gpuflow.plan.options import Options
+    from gpuflow.tools.subject import Subject
+
+Command: TypeAlias = Callable[..., Any]
+#: What a command gets for a group. Calling it checks the flags, and imports what they need.
+Schedule: TypeAlias = Callable[[], "Options"]
+Loader: TypeAlias = Callable[[], "Subject"]
+
+
+def taking(group: Command) -> Callable[[Command], Command]:
+    """Takes a command's first parameter away, adds the group's flags, and passes the group bound to them."""
+    shared = inspect.signature(group, eval_str=True).parameters
+
+    def decorate(command: Command) -> Command:
+        _, *own = inspect.signature(command, eval_str=True).parameters.values()
+
+        def wrapper(**values: Any) -> Any:
+            return command(functools.partial(group, **{name: values.pop(name) for name in shared}), **values)
+
+        parameters = [each.replace(kind=each.KEYWORD_ONLY) for each in (*own, *shared.values())]
+        wrapper.__name__, wrapper.__doc__ = command.__name__, command.__doc__
+        wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        return wrapper
+
+    return decorate
+
+
+def schedule(
+    streams: flags.Streams = None,
+    in_flight: flags.InFlight = None,
+    no_graph: flags.NoGraph = False,
+    serial: flags.Serial = False,
+    disable: flags.Disable = None,
+) -> Any:
+    from gpuflow.plan.options import Options
+
+    return Options(streams, in_flight, not no_graph, serial, frozenset(disable or ()))
+
+
+@taking(schedule)
+def subject(
+    options: Schedule,
+    pipeline: flags.PipelineFile,
+    inputs: flags.Inputs = None,
+    params: flags.Params = None,
+    items: flags.Items = None,
+    backend: flags.Backend = "auto",
+    device: flags.OneDevice = None,
+) -> Any:
+    from gpuflow.runtime.machines import choose_backend
+    from gpuflow.runtime.pipeline import parse_devices
+    from gpuflow.tools.subject import Subject
+
+    chosen, sources = options(), flags.assignments(inputs, "--input")
+    ordinal, *others = parse_devices(device)
+    if others:
+        raise UsageError(f"this command studies one GPU at a time; give --device {ordinal}, not {device}")
+    loaded = flags.load(pipeline, params)
+    on_gpu = choose_backend("cuda" if backend == "auto" and ordinal else backend) == "cuda"
+    return Subject(loaded, ordinal if on_gpu else None, chosen, sources, items)
