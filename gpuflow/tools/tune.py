@@ -27,7 +27,7 @@ _CHECKED_ITEMS = 3
 
 class Trial(NamedTuple):
     change: str
-    outcome: Literal["kept", "no faster", "rejected"]
+    outcome: Literal["kept", "not clearly faster", "rejected"]
     #: Its rate over that of the best settings so far; or why it was rejected.
     ratio: float | None = None
     reason: str | None = None
@@ -103,7 +103,7 @@ class _Search:
                 return Trial(change, "rejected", reason=error.message.partition("\n")[0])
             ratio = statistics.median(rates) / statistics.median(others)
             if len(rates) < _ROUNDS or not beats(rates, others):
-                return Trial(change, "no faster", ratio)
+                return Trial(change, "not clearly faster", ratio)
             stack.pop_all()
             self.best.close()
             self.best, self.settings = executor, settings
