@@ -80,7 +80,7 @@ class located:
 
 def suggest(name: object, known: Iterable[str]) -> str:
     """The tail of a message about an unknown name: the nearest known one, else a short list."""
-    names = list(known)
+    names = list(dict.fromkeys(known))
     folded = {candidate.lower(): candidate for candidate in names}
     if near := difflib.get_close_matches(str(name).lower(), folded, n=1):
         return f"; did you mean '{folded[near[0]]}'?"

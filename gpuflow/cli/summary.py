@@ -85,9 +85,13 @@ def _described(arrays: list[Array]) -> dict[str, Any]:
         values = np.abs(values) if first.dtype.kind == "c" else values.astype(np.float32)
     finite = values[np.isfinite(values)]
     low, high = (finite.min().item(), finite.max().item()) if finite.size else (None, None)
-    shown = len(arrays) == 1 and 1 < first.size <= _SHOWN_ELEMENTS
+    shown = len(arrays) == 1 and 1 < finite.size == first.size <= _SHOWN_ELEMENTS and first.dtype.kind != "c"
     return {
-        **({"values": f"[{', '.join(map(str, first.flat))}]"} if shown else {}),
+        **(
+            {"values": [float(str(v)) if values.dtype.kind == "f" else int(v) for v in values]}
+            if shown
+            else {}
+        ),
         "shape": list(first.shape),
         "dtype": first.dtype.name,
         "type": describe(first.shape, first.dtype),

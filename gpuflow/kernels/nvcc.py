@@ -15,7 +15,7 @@ from gpuflow.kernels import toolkit
 from gpuflow.kernels.options import assembler_flags
 from gpuflow.kernels.unit import CompilerFailure, Output, Unit, escaped
 
-INSTALL = "install nvcc with: pip install 'gpuflow[nvcc]'"
+INSTALL = "install nvcc with: pip install 'gpuflow[nvcc]' (for CUDA 12, from a toolkit)"
 _ADDRESS = re.compile(r"^.*\bgpuflow_address_(\d+) = (?:generic\()?([\w$]+).*$", re.MULTILINE)
 _HOST_COMPILER_TROUBLE = re.compile(r"^.*(host compiler|unsupported (GNU|clang) version).*$", re.MULTILINE)
 

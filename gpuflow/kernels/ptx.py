@@ -94,7 +94,7 @@ class Program:
         for symbol in reached:
             named = self._mentions[symbol] & self.variables.keys()
             if named and symbol in self.functions:
-                named = _written(self.functions[symbol].body, named)
+                named = stored_through(self.functions[symbol].body, named)
             writes |= named
         uses = reached & self.variables.keys()
         return uses, {symbol for symbol in writes if not self.variables[symbol].constant}
@@ -124,7 +124,7 @@ def _body(code: str, start: int) -> str:
     return code[start:]
 
 
-def _written(body: str, variables: Collection[str]) -> set[str]:
+def stored_through(body: str, variables: Collection[str]) -> set[str]:
     """Those variables whose address, or a value made from it, goes anywhere but into loads."""
     flows: dict[str, list[str]] = defaultdict(list)
     escaping: set[str] = set()

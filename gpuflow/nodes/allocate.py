@@ -94,7 +94,7 @@ def _view(node: Allocate, where: Cursor, scope: Scope, name: str) -> Region:
             )
     if name in scope.inputs:
         raise SpecError(f"the view '{name}' cannot be an input; list its parent in 'inputs'")
-    parent = scope.region(node.view or "", where["view"])
+    parent = scope.region(node.view or "", where["view"], padded=True)
     if not parent.contiguous:
         message = (
             f"'{parent.label}' is not contiguous, so it cannot be a view; copy it to a buffer of its own"

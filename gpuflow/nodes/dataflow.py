@@ -14,8 +14,8 @@ class Dataflow:
     def __init__(self, program: Sequence[ops.Op]) -> None:
         self._written: RegionIndex[None] = RegionIndex()
         self._state: dict[Buffer, None] = {}
-        #: For each module variable, whether ``symbols`` fills it before anything else touches it.
-        self._filled_first: dict[Buffer, bool] = {}
+        #: For each module variable, the bytes that ``symbols`` fills before anything else touches it.
+        self._filled_first: dict[Buffer, int] = {}
         self._follow(program)
 
     @property
@@ -41,10 +41,10 @@ class Dataflow:
 
     def _visit(self, op: ops.Op, uses: Sequence[ops.Use]) -> None:
         for pair in op.symbols if isinstance(op, ops.Launch) else ():
-            self._filled_first.setdefault(pair.destination.buffer, True)
+            self._filled_first.setdefault(pair.destination.buffer, pair.destination.end)
         for region, access in uses:
             buffer = region.buffer
-            refilled = buffer.memory == "module" and self._filled_first.setdefault(buffer, False)
+            refilled = buffer.memory == "module" and region.end <= self._filled_first.setdefault(buffer, 0)
             if access.writes and buffer.role == "scratch":
                 self._written.put(region, None)
             elif access.writes and buffer.role == "state" and not refilled:

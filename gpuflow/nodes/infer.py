@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from gpuflow import ops
 from gpuflow.engines import registry
 from gpuflow.engines.protocol import ModelInfo, Request, TensorInfo
 from gpuflow.errors import SpecError, suggest
 from gpuflow.nodes.scope import Common, Scope, require_addressable
+from gpuflow.spec import expressions
 from gpuflow.spec.cursor import Cursor
 from gpuflow.spec.models import Infer
 from gpuflow.tensor import ALIGNMENT, Access, Buffer, Region, describe
@@ -25,7 +27,8 @@ def lower(node: Infer, where: Cursor, scope: Scope, common: Common) -> list[ops.
     with where["model"]:
         path, info = _model(scope.text(node.model, where["model"]), engine, scope)
     with where["options"]:
-        registry.check_options(path, engine, node.options)
+        options = {key: _option(value, scope) for key, value in node.options.items()}
+        registry.check_options(path, engine, options)
     if info is None:
         scope.unchecked.append(
             f"{where.location}: {path.name}'s tensor names, dtypes and shapes are unchecked until it runs"
@@ -75,13 +78,23 @@ def lower(node: Infer, where: Cursor, scope: Scope, common: Common) -> list[ops.
         {key: (region.shape, region.dtype) for key, region in inputs.items()},
         {key: (region.shape, region.dtype) for key, region in outputs.items()},
         frozenset(counts),
-        node.options,
+        options,
         scope.folder,
     )
     uses = [ops.Use(region, Access.READ) for region in inputs.values()]
     uses += (ops.Use(region, Access.WRITE) for region in (*outputs.values(), *counts.values()))
     used = tuple(use for use in uses if use.region.size)
     return [ops.Infer(**common, uses=used, request=request, inputs=inputs, outputs=outputs, counts=counts)]
+
+
+def _option(value: Any, scope: Scope) -> Any:
+    """Text is an expression if it gives a number, and otherwise a word or a path."""
+    if not isinstance(value, str):
+        return value
+    try:
+        return expressions.number(value, scope.names)
+    except SpecError:
+        return expressions.fill_in(value, scope.names)
 
 
 def _model(model: str, engine: str, scope: Scope) -> tuple[Path, ModelInfo | None]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import zlib
 from collections.abc import Callable
 from typing import Any
 
@@ -18,7 +19,7 @@ from gpuflow.nodes.scope import Named, Scope
 from gpuflow.spec import expressions
 from gpuflow.spec.cursor import Cursor
 from gpuflow.spec.models import FileData, RandomData
-from gpuflow.tensor import Array, DType, Shape, is_float
+from gpuflow.tensor import Array, DType, Region, Shape, is_float
 
 _REAL = r"(\d+\.?\d*|\.\d+)(e[-+]?\d+)?"
 _COMPLEX = re.compile(rf"(-?{_REAL}[-+]|-?){_REAL}j")
@@ -30,7 +31,13 @@ def initial_data(init: Any, named: Named, where: Cursor, scope: Scope) -> Callab
     if isinstance(init, FileData):
         return _from_file(init, named, where["file"], scope)
     if isinstance(init, RandomData):
-        return _random(init, shape, dtype, where, scope)
+        return _random(init, named.region, where, scope)
+    if (
+        isinstance(init, str)
+        and init not in scope.names
+        and re.fullmatch(r"zeros|ones|random|\S+\.(np[yz]|bin|raw)", init)
+    ):
+        raise SpecError(f"init is a number, a list, {{file: PATH}} or {{random: uniform}}, not '{init}'")
     if not isinstance(init, list):
         value = element(init, dtype, where, scope)
         return lambda: np.broadcast_to(value, shape)
@@ -87,8 +94,10 @@ def _from_file(init: FileData, named: Named, where: Cursor, scope: Scope) -> Cal
     return lambda: load_array(file, port)
 
 
-def _random(init: RandomData, shape: Shape, dtype: DType, where: Cursor, scope: Scope) -> Callable[[], Array]:
-    seed = scope.integer(init.seed, where["seed"])
+def _random(init: RandomData, region: Region, where: Cursor, scope: Scope) -> Callable[[], Array]:
+    shape, dtype = region.shape, region.dtype
+    # Equal default data in two inputs would let a kernel that confuses them pass.
+    seed = zlib.crc32(region.label.encode()) if init.seed is None else scope.integer(init.seed, where["seed"])
     whole = dtype.kind in "iub"
     if init.random == "normal" and (whole or init.low is not None or init.high is not None):
         raise SpecError("'random: normal' is for floats, and takes no low or high; use 'random: uniform'")

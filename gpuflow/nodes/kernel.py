@@ -103,13 +103,14 @@ def _geometry(node: Kernel, where: Cursor, scope: Scope, tuning: Tuning) -> tupl
 
 
 def _macro(value: Any, where: Cursor, scope: Scope) -> str:
-    """A bare word that names no param, such as ``float``, is taken as it is written."""
+    """What is no expression (``0.5f``, ``unsigned int``), or a word that is no param, stays as it is."""
     if value is None:
         return "1"
     if isinstance(value, str) and "{" in value:
         return scope.text(value, where)
-    if isinstance(value, str) and _WORD.fullmatch(value) and value not in scope.names:
-        return value
+    is_text = isinstance(value, str) and value not in scope.names
+    if is_text and (_WORD.fullmatch(value) or not expressions.is_expression(value)):
+        return str(value)
     with where:
         value = expressions.evaluate(value, scope.names)
         return expressions.spell(int(value) if isinstance(value, bool) else value)
@@ -147,7 +148,9 @@ def check_limits(draft: Draft, kernel: Compiled, arch: str) -> None:
         bound = f"{arch} allows {most.max_threads}"
         if kernel.max_threads < most.max_threads:
             bound = f"the launch bounds or registers of '{draft.function}' allow {kernel.max_threads}"
-        raise SpecError(f"the block has {threads} threads, but {bound}", where["block"].location)
+        raise SpecError(
+            f"the block has {threads} threads, but {bound}; give a smaller 'block'", where["block"].location
+        )
     for key, sizes, bounds in (("block", draft.block, most.max_block), ("grid", draft.grid, most.max_grid)):
         for axis, size, largest in zip("xyz", sizes, bounds, strict=True):
             if size > largest:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from gpuflow import heap, ops
-from gpuflow.errors import SpecError, suggest
+from gpuflow.errors import SpecError, notice, suggest
 from gpuflow.nodes import interface, loops
 from gpuflow.nodes.dataflow import Dataflow
 from gpuflow.nodes.kernel import Draft
@@ -18,7 +18,7 @@ from gpuflow.nodes.walk import Loop, Pending, Walker, drafts_in
 from gpuflow.spec import limits
 from gpuflow.spec.cursor import Cursor
 from gpuflow.spec.models import Batch, Spec
-from gpuflow.tensor import Access
+from gpuflow.tensor import Access, Region
 
 
 @heap.growing()
@@ -58,6 +58,7 @@ def lower(
             flow.require_written(
                 endpoints[listed].region, "'outputs' needs", where["outputs"][position].location
             )
+    _report_unread_creations(program, walker.nodes, [endpoints[name].region for name in outputs])
     if spec.batch is True and flow.written_state:
         raise SpecError(
             f"the state '{flow.written_state[0].name}' is written, so the zeros that pad a short batch "
@@ -137,3 +138,17 @@ def _repeat(loop: Loop, body: tuple[ops.Op, ...]) -> ops.Repeat | None:
         until=loop.until,
         body=body,
     )
+
+
+def _report_unread_creations(
+    program: Sequence[ops.Op], nodes: Collection[str], outputs: list[Region]
+) -> None:
+    """A misspelt name in a model's ``outputs`` makes a new buffer, and leaves the one meant as it is."""
+    read = {use.region.buffer for op in program for use in op.uses if use.access.reads}
+    read.update(region.buffer for region in outputs)
+    for op in ops.flatten(program):
+        for region in op.outputs.values() if isinstance(op, ops.Infer) else ():
+            if (buffer := region.buffer) not in read and buffer.name not in nodes:
+                notice(
+                    f"{buffer.location}: '{buffer.name}' is created here, and nothing reads it or lists it"
+                )

@@ -91,7 +91,7 @@ class Scope:
             path = Path(os.path.abspath(self.folder / os.path.expanduser(text)))
             if not (os.path.isdir if folder else os.path.isfile)(path):
                 beside = os.listdir(path.parent) if os.path.isdir(path.parent) else []
-                hint = suggest(path.name, beside)
+                hint = suggest(path.name, (name for name in beside if Path(name).suffix == path.suffix))
                 message = f"there is no {'folder' if folder else 'file'} {path}"
                 hint = hint if "mean" in hint else "; paths are relative to the pipeline file"
                 if os.path.exists(text):
@@ -168,5 +168,6 @@ def require_addressable(region: Region, alignment: int, user: str) -> None:
     if region.offset % alignment and region.size:
         raise SpecError(
             f"'{region.label}' is misaligned: it starts at byte {region.offset} of '{region.buffer.name}', "
-            f"but {user} needs a multiple of {alignment}"
+            f"but {user} needs a multiple of {alignment}; round the rows up with 'pad_to', "
+            "or copy it to a buffer of its own"
         )

@@ -11,7 +11,7 @@ from gpuflow import ops
 from gpuflow.errors import SpecError, suggest
 from gpuflow.nodes import allocate, call, copy, infer, kernel, loops
 from gpuflow.nodes.scope import Common, Scope
-from gpuflow.spec import limits, models
+from gpuflow.spec import expressions, limits, models
 from gpuflow.spec.cursor import Cursor
 from gpuflow.tensor import Region
 
@@ -72,6 +72,7 @@ class Walker:
         pending: list[Pending] = []
         for position, node in enumerate(nodes):
             with where[position] as place:
+                _refuse_when_on_own_variable(node, place, self.scope)
                 left_out = outer.left_out or not self.scope.truth(node.when, place["when"])
                 # A node that is left out may lean on names that exist only when it is not.
                 with contextlib.suppress(SpecError) if left_out else contextlib.nullcontext():
@@ -160,3 +161,10 @@ class Walker:
         body = self.walk(node.nodes, where["nodes"], replace(own, idle=own.idle or not times))
         until = self.scope.int32_scalar(node.until, where["until"]) if node.until else None
         return [Loop(name, where, own.stream, times, until, body)]
+
+
+def _refuse_when_on_own_variable(node: models.Node, where: Cursor, scope: Scope) -> None:
+    if isinstance(node, models.For):
+        for name in node.variables.keys() & set(expressions.words(str(node.when))) - scope.names.keys():
+            message = f"a loop's 'when' is for the whole loop; to test '{name}', put it on the nodes inside"
+            raise SpecError(message, where["when"].location)

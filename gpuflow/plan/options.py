@@ -11,6 +11,7 @@ REWRITES = {
     "merge-copies": "a run of small independent copies becomes one batch",
     "gather-kernel": "a batch of small copies becomes one kernel",
     "small-copies": "a small copy, upload or download becomes a kernel in the graph",
+    "device-copies": "a large copy within the GPU becomes a kernel in the graph",
     "programmatic-launch": "a small kernel is launched while the one before it runs, and waits on the GPU",
     "graph-loop": "a repeat becomes a conditional graph node",
 }
@@ -24,6 +25,8 @@ class Options:
     streams: int | None = None
     #: Chosen from sizes when None.
     in_flight: int | None = None
+    #: Stands in for the choice from sizes. Unlike ``in_flight``, it gives way when memory is short.
+    preferred_in_flight: int | None = None
     graph: bool = True
     #: One stream, one item, no graph, rewrite or shared memory, and a wait after each step.
     serial: bool = False
@@ -36,7 +39,11 @@ class Options:
     direct: frozenset[str] = frozenset()
 
     def __post_init__(self) -> None:
-        for name, most in (("streams", 1024), ("in_flight", MOST_IN_FLIGHT)):
+        for name, most in (
+            ("streams", 1024),
+            ("in_flight", MOST_IN_FLIGHT),
+            ("preferred_in_flight", MOST_IN_FLIGHT),
+        ):
             value = getattr(self, name)
             if value is not None and not (type(value) is int and 1 <= value <= most):
                 raise UsageError(

@@ -19,7 +19,7 @@ def make_plan(program: ops.Program, options: Options) -> Plan:
     schedule, timeline = scheduler.schedule([*uploads, *program.ops, *downloads], options, program.target)
     layout = memory.lay_out(schedule.steps, timeline, kept, not options.serial, options.guard)
     plan = Plan(program, options, schedule, layout, 1)
-    plan = replace(plan, in_flight=options.in_flight or _depth(plan))
+    plan = replace(plan, in_flight=options.in_flight or options.preferred_in_flight or _depth(plan))
     checker.check(plan)
     return plan
 

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from gpuflow import ops, tracing
 from gpuflow.errors import format_bytes
-from gpuflow.plan.model import Needs, Plan, Schedule, Step
+from gpuflow.plan.model import Plan, Schedule, Step
 from gpuflow.tensor import align, describe
 
 
@@ -40,7 +40,7 @@ def as_json(plan: Plan) -> dict[str, Any]:
         "in_flight": plan.in_flight,
         "streams": plan.schedule.stream_count,
         "rewrites": sorted({name for step in plan.schedule.walk() for name in rewrites_of(step)}),
-        "steps": _json_steps(plan.schedule),
+        "steps": _Listing(plan.schedule).entries,
         "memory": {
             "device_bytes": plan.device_bytes(),
             "state_bytes": plan.device_bytes(0),
@@ -54,39 +54,56 @@ def as_json(plan: Plan) -> dict[str, Any]:
     }
 
 
-def _json_steps(schedule: Schedule) -> list[dict[str, Any]]:
-    """Merged copies are listed one by one, so that every node has its step."""
-    last, count = [], 0
-    for step in schedule.steps:
-        count += len(_parts(step))
-        last.append(count - 1)
+class _Listing:
+    """One flat list in which every node has its step: merged copies one by one, and a loop as one pass."""
 
-    def edges(needs: Needs) -> list[dict[str, Any]]:
-        return [
-            {"step": last[earlier], "reasons": list(map(str, why))} for earlier, why in sorted(needs.items())
-        ]
+    def __init__(self, schedule: Schedule) -> None:
+        self.entries: list[dict[str, Any]] = []
+        self._streams = schedule.stream_count
+        self._add(schedule, range(self._streams), None)
 
-    entries = []
-    for number, segment in enumerate(schedule.segments):
-        for step in (schedule.steps[index] for index in segment.steps):
-            for position, op in enumerate(_parts(step)):
-                entry = {
-                    "node": op.node,
-                    "name": op.name,
-                    "kind": op.kind,
-                    "stream": step.stream,
-                    "waits": [] if position else [last[wait] for wait in step.waits],
-                    "waits_on_previous_item": [] if position else [last[wait] for wait in step.carried],
-                    "follows": edges(step.needs),
-                    "follows_in_previous_item": edges(step.carried_needs),
+    def _add(self, schedule: Schedule, streams: Sequence[int], loop: int | None) -> list[int]:
+        """``loop`` is the entry that starts the loop. Returns the last entry on each stream."""
+        firsts: list[int] = []
+        lasts: list[int] = []
+        tails: dict[int, int] = {}
+        for number, segment in enumerate(schedule.segments):
+            for step in (schedule.steps[index] for index in segment.steps):
+                firsts.append(len(self.entries))
+                common = {
+                    "stream": streams[step.stream],
+                    "loop": loop,
                     "method": step.method.name,
                     "rewrites": rewrites_of(step),
                     "graph": number if segment.graph else None,
                 }
-                if isinstance(op, ops.Repeat) and step.body:
-                    entry |= {"repeat": op.times, "steps": _json_steps(step.body)}
-                entries.append(entry)
-    return entries
+                for op in _parts(step):
+                    self._append(op.node, op.name, op.kind, common)
+                if isinstance(step.op, ops.Repeat) and step.body:
+                    self.entries[-1]["repeat"] = step.op.times
+                    own = range(self._streams, self._streams + step.body.stream_count - 1)
+                    self._streams += len(own)
+                    ends = self._add(step.body, [streams[step.stream], *own], firsts[-1])
+                    waits = [end for end in ends if self.entries[end]["stream"] in own]
+                    self._append(None, f"end of {step.op.name}", "repeat", common | {"waits": waits})
+                if loop is not None and step.stream and step.stream not in tails and not step.waits:
+                    self.entries[firsts[-1]]["waits"].append(loop)
+                lasts.append(len(self.entries) - 1)
+                tails[step.stream] = lasts[-1]
+
+        for step, first in zip(schedule.steps, firsts, strict=True):
+            entry = self.entries[first]
+            entry["waits"] += [lasts[wait] for wait in step.waits]
+            entry["waits_on_previous_item"] += [lasts[wait] for wait in step.carried]
+            for key, needs in (("follows", step.needs), ("follows_in_previous_item", step.carried_needs)):
+                entry[key] += [{"step": lasts[i], "reasons": list(map(str, needs[i]))} for i in sorted(needs)]
+        return sorted(tails.values())
+
+    def _append(self, node: str | None, name: str, kind: str, fields: dict[str, Any]) -> None:
+        edges = ("waits", "waits_on_previous_item", "follows", "follows_in_previous_item")
+        self.entries.append(
+            {"node": node, "name": name, "kind": kind, **{key: [] for key in edges}, **fields}
+        )
 
 
 def as_text(plan: Plan) -> str:
@@ -112,6 +129,7 @@ def as_text(plan: Plan) -> str:
     for buffer, (_, offset) in plan.layout.places.items():
         form = describe(buffer.storage_shape, buffer.dtype)
         size = format_bytes(buffer.nbytes)
+        form += ", an output" * (buffer.name in program.outputs)
         lines.append(
             f"  {buffer.name:{width}}  {size:>10}  {buffer.role} in {buffer.memory} at {offset}: {form}"
         )

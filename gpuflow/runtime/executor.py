@@ -103,7 +103,7 @@ class Executor:
         if name not in state:
             problem = f"'{name}' is not state (a buffer with 'init' that is no input)"
             raise UsageError(
-                problem + ("; list it in 'outputs'" if name in endpoints else suggest(name, state))
+                problem + ("; list it in 'outputs'" if str(name) in endpoints else suggest(name, state))
             )
         endpoint = endpoints[name]
         with self._idle():

@@ -89,6 +89,8 @@ class Feeder:
         if self._quick and type(item) is dict and len(item) == len(quick := self._quick[row]):
             for name, place, shape, dtype in quick:
                 value = item.get(name)
+                if type(value) is Sample:
+                    value = value.array
                 if type(value) is not np.ndarray or value.shape != shape or value.dtype != dtype:
                     break
                 place[...] = value

@@ -18,7 +18,9 @@ BACKENDS = ("auto", "cuda", "cpu")
 
 def choose_backend(backend: str) -> str:
     if backend not in BACKENDS:
-        raise UsageError(f"unknown back end '{backend}'{suggest(backend, BACKENDS)}")
+        raise UsageError(
+            f"unknown back end '{backend}'{suggest('cuda' if backend == 'gpu' else backend, BACKENDS)}"
+        )
     if backend != "auto":
         return backend
     if reason := device.why_no_gpu():
@@ -51,7 +53,7 @@ def cpu_machine(
 
     with tracing.span("plan"):
         plan = planner.make_plan(program, options)
-    if options.in_flight is None and shuffle is None:
+    if not (options.in_flight or options.preferred_in_flight) and shuffle is None:
         plan = replace(plan, in_flight=1)  # each kernel already has every core
     spaces = ("device", "managed", "pinned", "host")
     return CpuMachine(

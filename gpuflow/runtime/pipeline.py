@@ -45,6 +45,8 @@ class Pipeline:
     ) -> None:
         #: The YAML file, if there is one.
         self.path: Path | None = None
+        if not isinstance(params, Mapping | None):
+            raise UsageError(f"params is a mapping of names to values, not {type(params).__name__}")
         with tracing.span("read"):
             if isinstance(source, Mapping):
                 self.document = Cursor(validation.from_python(source), "<pipeline>")

@@ -28,7 +28,7 @@ def trimmed(endpoint: ops.Endpoint, data: Array | DeviceArray, count: Any) -> An
         if not 0 <= (length := int(count.item())) <= shape[0]:
             raise RunError(
                 f"'{endpoint.count}' says that '{endpoint.port.name}' has {length} rows, but it has room for "
-                f"{shape[0]}; make it larger, or limit the count",
+                f"{shape[0]}; the count must lie between 0 and that",
                 endpoint.region.buffer.location,
             )
         shape = (length, *shape[1:])

@@ -48,7 +48,7 @@ class Settings(_Model):
         return replace(
             given,
             streams=given.streams or self.streams,
-            in_flight=given.in_flight or self.in_flight,
+            preferred_in_flight=self.in_flight,
             graph=given.graph and self.graph,
             disable=given.disable | frozenset(self.disable),
         )

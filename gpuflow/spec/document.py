@@ -92,6 +92,7 @@ def _decode(data: bytes, file: str) -> str:
 def parse(text: str, file: str) -> Cursor:
     text = text.replace("\r\n", "\n").replace("\r", "\n")
     try:
+        _refuse_no_break_space(text, file)
         return Cursor(_Builder(text, file).document(), file)
     except yaml.MarkedYAMLError as error:
         raise _syntax_error(error, text, file) from None
@@ -100,6 +101,13 @@ def parse(text: str, file: str) -> Cursor:
         before = text[: found.start() if found else 0]
         place = Location(file, before.count("\n") + 1, len(before) - before.rfind("\n"))
         raise SpecError(f"not YAML text: {error.reason}", place) from None
+
+
+def _refuse_no_break_space(text: str, file: str) -> None:
+    """Text pasted from a web page has them where YAML needs a space, and looks right."""
+    if "\xa0" in text and (found := re.search(r"^ *(?:-|(?:- )?\w+:)?\xa0", text, re.MULTILINE)):
+        place = Location(file, text.count("\n", 0, found.start()) + 1, len(found[0]))
+        raise SpecError("this is a no-break space (U+00A0); replace it with an ordinary one", place)
 
 
 def _syntax_error(error: yaml.MarkedYAMLError, text: str, file: str) -> SpecError:

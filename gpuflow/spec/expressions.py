@@ -76,7 +76,17 @@ def evaluate(expression: Any, names: Names) -> Any:
     """A number, boolean, text, range or tuple. What is not text stands for itself."""
     if not isinstance(expression, str):
         return _bounded(expression)
+    expression = fill_in(expression, names)
     return _evaluate(_parse(expression, "{}"), names, expression)
+
+
+def is_expression(text: str) -> bool:
+    """Whether it has the form of one, whatever its names are."""
+    try:
+        _parse(text, "{}")
+    except SpecError:
+        return False
+    return True
 
 
 def number(expression: Any, names: Names) -> Any:
@@ -103,7 +113,9 @@ def as_number(value: Any) -> Any:
         raise SpecError(
             f"'{value.name}' is a buffer, but a number is needed; did you mean {value.name}.size?"
         )
-    raise SpecError(f"a number is needed, not {value!r}")
+    derived = isinstance(value, str) and re.search(r"[-+*/%(]", value) and is_expression(value)
+    hint = f'; a param that is computed is written {{expr: "{value}"}}' if derived else ""
+    raise SpecError(f"a number is needed, not {value!r}{hint}")
 
 
 def as_integer(value: Any, least: int | None = None) -> int:
@@ -135,7 +147,7 @@ def fill_in(template: str, names: Names) -> str:
 
 
 def subscripts(text: str, names: Names) -> list[list[Any]]:
-    """The indexes in ``[2, 0:n][1]``: for each bracket, its integers, slices and ``...``."""
+    """The indexes in ``[2, 0:n][1]``: for each bracket, its integers, slices, ``...`` and None."""
     tree = _parse(text, "_{}")
     brackets = []
     while isinstance(tree, ast.Subscript):
@@ -153,6 +165,8 @@ def _index(part: ast.expr, names: Names, text: str) -> Any:
         return slice(*(bound and as_integer(_evaluate(bound, names, text)) for bound in bounds))
     if isinstance(part, ast.Constant) and part.value is ...:
         return ...
+    if isinstance(part, ast.Name) and part.id == f"{_KEYWORD_PREFIX}None":
+        return None
     return as_integer(_evaluate(part, names, text))
 
 
@@ -167,7 +181,10 @@ def _parse(text: str, frame: str) -> ast.expr:
         with warnings.catch_warnings(action="ignore"):
             return ast.parse(frame.format(source), mode="eval").body
     except SyntaxError as error:
-        raise SpecError(f"cannot read the expression '{text}': {error.msg.partition('. ')[0]}") from None
+        hint = "; write and, or, not" if re.search(r"&&|\|\||!(?!=)", text) else ""
+        raise SpecError(
+            f"cannot read the expression '{text}': {error.msg.partition('. ')[0]}{hint}"
+        ) from None
     except (ValueError, RecursionError, MemoryError):
         raise SpecError(f"cannot read the expression '{text}'") from None
 
@@ -179,7 +196,7 @@ def _evaluate(tree: ast.expr, names: Names, text: str) -> Any:
         raise SpecError(f"'{text}' divides by zero") from None
     except OverflowError:
         raise SpecError(
-            f"'{text}' is too large; integers are limited to {limits.INTEGER_BITS} bits"
+            f"'{text}' is too large for a float, or an integer of {limits.INTEGER_BITS} bits"
         ) from None
     except ValueError as error:
         raise SpecError(f"cannot evaluate '{text}': {error}") from None

@@ -84,7 +84,8 @@ class FileData(Model):
 
 class RandomData(Model):
     random: Literal["uniform", "normal"]
-    seed: Expression = 0
+    seed: Expression = None
+    """By default one made from the buffer's name."""
     low: Expression = None
     """The least value of uniform data."""
     high: Expression = None

@@ -28,14 +28,20 @@ def _index(region: Region, indexes: list[Any]) -> Region:
     whole = f"'{region.label}' is {describe(region.shape, region.dtype)}"
     if indexes.count(...) > 1:
         raise SpecError(f"{label} has more than one '...'")
-    missing = len(region.shape) - len(indexes) + indexes.count(...)
+    missing = len(region.shape) - len(indexes) + indexes.count(...) + indexes.count(None)
     if missing < 0:
         raise SpecError(f"{label} has too many indexes: {whole}")
     gap = indexes.index(...) if ... in indexes else len(indexes)
     indexes = [*indexes[:gap], *[slice(None)] * missing, *indexes[gap + 1 :]]
 
     offset, shape, strides = region.offset, [], []
-    for axis, (index, length, stride) in enumerate(zip(indexes, region.shape, region.strides, strict=True)):
+    axes = enumerate(zip(region.shape, region.strides, strict=True))
+    for index in indexes:
+        if index is None:
+            shape.append(1)
+            strides.append(region.dtype.itemsize)
+            continue
+        axis, (length, stride) = next(axes)
         sliced = isinstance(index, slice)
         for bound in (index.start, index.stop) if sliced else (index,):
             if bound is not None and not -length <= bound < length + sliced:

@@ -47,6 +47,8 @@ def from_python(value: Any, depth: int = 0) -> Any:
         return {key: from_python(item, depth + 1) for key, item in value.items()}
     if isinstance(value, list | tuple | range):
         return [from_python(item, depth + 1) for item in value]
+    if isinstance(value, np.dtype) or (isinstance(value, type) and issubclass(value, np.generic)):
+        return np.dtype(value).name
     if isinstance(value, np.ndarray | np.generic):
         return value.tolist()
     return value.__fspath__() if hasattr(value, "__fspath__") else value

@@ -45,7 +45,11 @@ def test_run_checks_default_data_and_says_what_it_made(gpuflow, backend):
     done = gpuflow("run", "--backend", backend)
     assert done.returncode == 0, done.stderr
     y, total, rate = done.stdout.splitlines()
-    assert y.startswith("y: uint32[8]  4 to ") and y.endswith("as expected") and total.endswith("as expected")
+    assert (
+        y.startswith("y: uint32[8]  32 to 336  [204, 32, ")
+        and y.endswith("as expected")
+        and total.endswith("as expected")
+    )
     assert rate.startswith("1 item in") and f"on {backend}" in rate
 
 

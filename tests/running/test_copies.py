@@ -217,7 +217,8 @@ __global__ void twice({ctype}* x) {{ x[threadIdx.x] = {ctype}(2 * float(x[thread
 @pytest.mark.parametrize(
     ("dtype", "written", "value"),
     [
-        ("complex128", "1.5 - 2e3j", 1.5 - 2e3j), ("complex64", "-3j", 0 - 3j), ("float16", float("nan"), np.nan),
+        ("complex128", "1.5 - 2e3j", 1.5 - 2e3j), ("complex64", "-3j", 0 - 3j),
+        ("float16", float("nan"), np.nan),
         ("bfloat16", float("-inf"), -np.inf), ("uint64", "2**64 - 1", 2**64 - 1), ("int8", -128, -128),
     ],
 )  # fmt: skip
@@ -226,3 +227,14 @@ def test_fill_takes_any_value_of_any_dtype(backend, dtype, written, value):
     expected = np.ones((3, 5), DTYPES[dtype])
     expected[1:, ::2] = value
     assert run(backend, *nodes, outputs=["y"])["y"].tobytes() == expected.tobytes()
+
+
+def test_a_large_copy_within_the_device_is_right_at_any_offset(backend):
+    x = np.arange(2**18, dtype=np.uint32)
+    copies = (
+        {"copy": f"c{start}", "from": f"x[{start}:{start - 8}]", "to": f"y[{row}]"}
+        for row, start in enumerate([4, 1])
+    )
+    nodes = buffer("x", x.shape), buffer("y", [2, x.size - 8]), *copies
+    result = run(backend, *nodes, inputs=["x"], outputs=["y"], given={"x": x})
+    np.testing.assert_array_equal(result["y"], [x[4:-4], x[1:-7]])

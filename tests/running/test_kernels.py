@@ -246,3 +246,31 @@ def test_a_file_with_host_code_runs_unmodified(backend, tmp_path):
         "block": 8,
     }
     assert run(backend, buffer("y"), {**node, "args": ["y"]}, outputs=["y"])["y"].tolist() == [6] * 8
+
+
+def test_macros_that_are_no_expressions_are_taken_as_written(backend):
+    code = "__global__ void put(T* y) { y[threadIdx.x] = 10 * GAIN; }"
+    node = kernel("put", code, ["y"], block=8, defines={"T": "unsigned int", "GAIN": "0.5f"})
+    assert run(backend, buffer("y"), node, outputs=["y"])["y"].tolist() == [5] * 8
+
+
+def test_a_loop_reaches_the_sizes_of_the_buffers_that_it_makes(backend):
+    level = buffer("level_{i}", ["level_{i - 1}.size // 2"], init={"random": "uniform"})
+    nodes = buffer("level_0", init={"random": "uniform"}), {"for": {"i": "range(1, 3)"}, "nodes": [level]}
+    result = run(backend, *nodes, outputs=["level_0", "level_2"])
+    assert result["level_2"].shape == (2,) and (result["level_2"] != result["level_0"][:2]).all()
+
+
+def test_a_variable_that_is_only_partly_refilled_is_state():
+    fills = enumerate(["x[:2]", "x"])
+    nodes = (kernel(f"k{i}", SYMBOLS, ["y"], function="weigh", symbols={"taps": part}) for i, part in fills)
+    assert [state.name for state in load(buffer("x", init=1), buffer("y"), *nodes).program.written_state] == [
+        "taps"
+    ]
+
+
+def test_on_the_cpu_a_kernel_without_its_guard_is_named_and_the_process_goes_on():
+    code = "__global__ void spill(unsigned* y) { y[blockIdx.x * blockDim.x + threadIdx.x] = 1; }"
+    with pytest.raises(gpuflow.RunError, match="'spill'"):
+        run("cpu", buffer("y"), kernel("spill", code, ["y"], threads=[100_000]), outputs=["y"])
+    assert run("cpu", buffer("y"), kernel("spill", code, ["y"]), outputs=["y"])["y"].tolist() == [1] * 8

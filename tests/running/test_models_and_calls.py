@@ -168,3 +168,11 @@ def test_a_call_in_a_loop_runs_on_the_host_between_graphs(backend, functions):
     ]
     result = run(backend, buffer("x", init=1), buffer("y"), {"repeat": 3, "nodes": body}, outputs=["x"])
     assert result["x"].tolist() == [125] * 8
+
+
+def test_a_created_output_that_nothing_uses_is_pointed_out(tmp_path, caplog):
+    models.mlp(path := tmp_path / "model.onnx")
+    node = {"infer": "m", "model": path, "inputs": ["x"], "outputs": ["yy"], "options": {"threads": "n - 1"}}
+    pipeline = load(buffer("x", [4, 16], np.float32, init=0), node, params={"n": 3})
+    assert "'yy' is created here, and nothing reads it" in caplog.text
+    assert pipeline.program.ops[0].request.options == {"threads": 2}

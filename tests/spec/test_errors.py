@@ -78,6 +78,9 @@ CASES = {
         '"b" is undefined',
     "- {for: {i: range(2)}, nodes: [{allocate: ^z, like: x}]}": "put the loop variable in it",
     "- {for: {i: ^n}, nodes: []}": r"range\(...\) or a list",
+    "- {for: {i: range(2)}, when: ^i > 0, nodes: []}": "put it on the nodes inside",
+    "- {allocate: z, like: x, init: ^data.npy}": r"\{file: PATH\}",
+    "- {allocate: z, like: x, when: ^n > 1 && n < 9}": "write and, or, not",
     "- {repeat: 2, until: ^x, nodes: []}": "int32 scalar",
     "- {call: c, function: ^'absent.py:f'}": "absent.py",
     "\noutputs: [x, ^y]": "'outputs' needs 'y', but nothing has written it",
@@ -89,6 +92,7 @@ CASES = {
     "\n^output: [x]": "did you mean 'outputs'",
     "\nexpect: {^y: {file: a.npy}}": "not in 'outputs' or 'final'",
     "- {copy: c, fill: 0, to: x}\noutputs: [x]\nbatch: ^true": r"use 'batch: \{count: BUF\}'",
+    "- allocate: z\n    like:^\xa0x": "no-break space",
     "- allocate: z\n^\tlike: x": "indent with spaces",
 }  # fmt: skip
 

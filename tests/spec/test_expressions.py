@@ -98,7 +98,7 @@ indexes = st.integers(-5, 4) | st.builds(slice, bounds, bounds, st.none() | st.i
 
 
 @seeded
-@given(st.lists(indexes, min_size=1, max_size=3), st.booleans())
+@given(st.lists(indexes | st.none(), min_size=1, max_size=3), st.booleans())
 def test_regions_pick_what_numpy_picks(index, from_the_end):
     parts = [
         ":".join("" if n is None else str(n) for n in (i.start, i.stop, i.step))

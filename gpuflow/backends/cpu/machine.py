@@ -14,26 +14,18 @@ import numpy as np
 from gpuflow import ops, tracing
 from gpuflow.backends import binding
 from gpuflow.backends.cpu.host import HostModule
+from gpuflow.backends.cpu.memory import fenced
 from gpuflow.backends.cpu.order import Shuffler, Task
 from gpuflow.backends.protocol import Instrument, Site, Slot
 from gpuflow.driver.dlpack import DeviceArray
-from gpuflow.errors import GpuflowError, InputError, OutOfMemoryError, SpecError, format_bytes
+from gpuflow.errors import GpuflowError, InputError, SpecError
 from gpuflow.kernels.model import Module
 from gpuflow.plan.model import Arena, Plan, Schedule, Step
-from gpuflow.tensor import ALIGNMENT, Array, Region, Tensor, align
+from gpuflow.tensor import Array, Region, Tensor
 
 Action = Callable[[], None]
 #: As floats NaN, and as integers -1.
 POISON = 0xFF
-
-
-def _allocate(nbytes: int) -> Array:
-    try:
-        memory = np.zeros(nbytes + ALIGNMENT, np.uint8)
-    except MemoryError:
-        raise OutOfMemoryError(f"cannot allocate {format_bytes(nbytes)} of host memory") from None
-    start = align(memory.ctypes.data) - memory.ctypes.data
-    return memory[start : start + nbytes]
 
 
 class CpuMachine:
@@ -84,9 +76,7 @@ class CpuMachine:
             return dict(zip(first_users, pool.map(build, first_users.values()), strict=True))
 
     def arenas(self, state: bool) -> dict[Arena, Array]:
-        return {
-            arena: _allocate(size) for arena, size in self.plan.layout.sizes.items() if arena.state == state
-        }
+        return {arena: fenced(size) for arena, size in self.plan.layout.sizes.items() if arena.state == state}
 
     def read(self, region: Region) -> Array:
         return self._slots[0].view(region).copy()
