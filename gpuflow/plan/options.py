@@ -25,8 +25,6 @@ class Options:
     streams: int | None = None
     #: Chosen from sizes when None.
     in_flight: int | None = None
-    #: Stands in for the choice from sizes. Unlike ``in_flight``, it gives way when memory is short.
-    preferred_in_flight: int | None = None
     graph: bool = True
     #: One stream, one item, no graph, rewrite or shared memory, and a wait after each step.
     serial: bool = False
@@ -37,6 +35,8 @@ class Options:
     guard: int = 0
     #: Nodes whose work turned out not to be recordable in a graph.
     direct: frozenset[str] = frozenset()
+    #: Stands in for the choice from sizes. Unlike ``in_flight``, it gives way when memory is short.
+    preferred_in_flight: int | None = None
 
     def __post_init__(self) -> None:
         for name, most in (
