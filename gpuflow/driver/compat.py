@@ -54,16 +54,11 @@ def capture_position(stream: Any) -> tuple[Any, list[Any]]:
 
 
 def add_node(graph: Any, after: Sequence[Any], parameters: Any) -> Any:
-    return call(latest("cuGraphAddNode", "_v2"), graph, after, None, len(after), parameters)
+    edges = [cu.CUgraphEdgeData() for _ in after]  # ordinary edges; the bindings of CUDA 12 refuse None
+    return call(latest("cuGraphAddNode", "_v2"), graph, after, edges, len(after), parameters)
 
 
 def continue_capture_after(stream: Any, node: Any) -> None:
     update = latest("cuStreamUpdateCaptureDependencies", "_v2")
-    call(
-        update,
-        stream,
-        [node],
-        None,
-        1,
-        cu.CUstreamUpdateCaptureDependencies_flags.CU_STREAM_SET_CAPTURE_DEPENDENCIES,
-    )
+    replacing = cu.CUstreamUpdateCaptureDependencies_flags.CU_STREAM_SET_CAPTURE_DEPENDENCIES
+    call(update, stream, [node], [cu.CUgraphEdgeData()], 1, replacing)

@@ -76,12 +76,6 @@ def _copy(op: ops.Copy, options: Options, in_loop: bool) -> Method:
     way = route(op.pairs[0])
     if way != "kernel" and options.allows("small-copies") and total <= SMALL_COPY_BYTES:
         return Method("kernel", rewrite="small-copies")
-    within_device = op.pairs[0].source.buffer.memory == op.pairs[0].destination.buffer.memory == "device"
-    large = way == "linear" and total > SMALL_COPY_BYTES
-    if within_device and large and options.graph and options.allows("device-copies"):
-        word = collapse(*op.pairs[0][:2]).word(op.pairs[0].source.offset, op.pairs[0].destination.offset)
-        if word == 16:  # a graph gives the copy to the copy engine, which is slower than the SMs
-            return Method("kernel", rewrite="device-copies")
     return Method(way)
 
 

@@ -11,7 +11,6 @@ REWRITES = {
     "merge-copies": "a run of small independent copies becomes one batch",
     "gather-kernel": "a batch of small copies becomes one kernel",
     "small-copies": "a small copy, upload or download becomes a kernel in the graph",
-    "device-copies": "a large copy within the GPU becomes a kernel in the graph",
     "programmatic-launch": "a small kernel is launched while the one before it runs, and waits on the GPU",
     "graph-loop": "a repeat becomes a conditional graph node",
 }

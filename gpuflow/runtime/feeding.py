@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from gpuflow import ops
-from gpuflow.backends.copier import Copier
+from gpuflow.backends.copier import THREADED_BYTES, Copier
 from gpuflow.backends.protocol import Slot
 from gpuflow.data.convert import check_shape, conform
 from gpuflow.data.ports import FileSlice, Sample
@@ -76,22 +76,33 @@ class Feeder:
         copier.expect(max((place.nbytes for place in self._places[0].values()), default=0))
         #: Repeated data that the staging still holds.
         self._held: dict[str, Sample] = {}
-        plain = all(
-            endpoint.storage is endpoint.region and not (endpoint.count or endpoint.port.fit)
-            for endpoint in self._endpoints.values()
-        ) and all(place.nbytes <= SMALL_COPY_BYTES for place in self._places[0].values())
-        self._quick = (
-            [[(n, p, p.shape, p.dtype) for n, p in row.items()] for row in self._places] if plain else None
+        #: For each row, what an array must be to go straight into its place; and whether it could be lent.
+        self._quick = [
+            [(name, it, it.shape, it.dtype, it.nbytes > SMALL_COPY_BYTES) for name, it in row.items()]
+            for row in self._places
+            if self._takes_plain_copies()
+        ]
+
+    def _takes_plain_copies(self) -> bool:
+        """Outside a batch, larger inputs have more to gain from not being copied again when they repeat."""
+        most = THREADED_BYTES if self._program.batch else SMALL_COPY_BYTES
+        return all(
+            endpoint.storage is endpoint.region
+            and not (endpoint.count or endpoint.size)
+            and self._places[0][name].nbytes <= most
+            for name, endpoint in self._endpoints.items()
         )
 
     def put(self, item: Mapping[str, Any], row: int = 0) -> None:
         """Ordinary arrays are copied by the time this returns."""
         if self._quick and type(item) is dict and len(item) == len(quick := self._quick[row]):
-            for name, place, shape, dtype in quick:
+            for name, place, shape, dtype, lendable in quick:
                 value = item.get(name)
                 if type(value) is Sample:
                     value = value.array
                 if type(value) is not np.ndarray or value.shape != shape or value.dtype != dtype:
+                    break
+                if lendable and is_pinned(value):
                     break
                 place[...] = value
             else:

@@ -141,8 +141,7 @@ def test_an_op_that_cannot_be_captured_splits_the_graph():
 def test_each_rewrite_shows_in_the_plan_and_can_be_switched_off(rewrite):
     copies = {"for": {"i": "range(8)"}, "nodes": [{"copy": "c{i}", "from": "x[i]", "to": "a[7 - i]"}]}
     loop = {"repeat": 2, "nodes": [mix("k1", "a", "a", "y"), mix("k2", "y", "y", "a")]}
-    large = buffer("p", [2**20], init=0), buffer("q", [2**20]), {"copy": "large", "from": "p", "to": "q"}
-    pipeline = load(*map(buffer, "xay"), copies, loop, *large, inputs=["x"], outputs=["y"])
+    pipeline = load(*map(buffer, "xay"), copies, loop, inputs=["x"], outputs=["y"])
     assert (
         rewrite in render.as_text(pipeline.plan()) and rewrite in render.as_json(pipeline.plan())["rewrites"]
     )

@@ -222,3 +222,13 @@ def test_auto_says_that_it_takes_the_cpu_and_cuda_never_does(caplog):
 def test_device_outputs_are_dlpack_producers_on_the_cpu_too():
     with quadrupling().compile("cpu", outputs_on="device") as executor:
         assert np.from_dlpack(executor.run()["y"]).tolist() == [8] * 8
+
+
+def test_a_batch_of_frames_may_mix_pinned_ordinary_and_resized_ones(backend):
+    frames = buffer("x", [4, 200, 200, 3], "uint8", fit="crop")
+    pinned = gpuflow.pinned_empty((200, 200, 3), "uint8")
+    pinned[...] = 1
+    arrays = [pinned, np.full((200, 200, 3), 2, np.uint8), np.full((50, 90, 3), 3, np.uint8)] * 7
+    with load(frames, inputs=["x"], outputs=["x"], batch=True).compile(backend, in_flight=2) as executor:
+        found = [np.unique(result["x"]).tolist() for result in executor.stream({"x": x} for x in arrays)]
+    assert found == [[1], [2], [3]] * 7

@@ -1,6 +1,5 @@
 import json
 
-import jsonschema
 import pytest
 
 import gpuflow
@@ -106,6 +105,7 @@ def test_the_schema_file_matches_the_models():
     "path", sorted(ROOT.glob("pipelines/*/pipeline.yaml")), ids=lambda path: path.parent.name
 )
 def test_editors_accept_the_examples_and_refuse_a_wrong_key(path):
+    jsonschema = pytest.importorskip("jsonschema")
     schema, example = json.loads(json_schema()), document.read(path).value
     assert "$schema=../../schemas/pipeline.schema.json" in path.read_text()
     jsonschema.validate(example, schema)

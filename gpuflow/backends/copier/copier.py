@@ -13,7 +13,7 @@ from gpuflow.data.ports import FileSlice
 from gpuflow.tensor import Array
 
 #: Less than this is copied on the calling thread.
-_LEAST_BYTES = 2**20
+THREADED_BYTES = 2**20
 _MOST_NATIVE_THREADS = 12
 #: More of Python's threads only queue for the interpreter's lock.
 _MOST_PYTHON_THREADS = 6
@@ -32,7 +32,7 @@ class Copier:
 
     def expect(self, nbytes: int) -> bool:
         """Gets ready for copies of this size. True if the native threads will make them."""
-        if nbytes < _LEAST_BYTES or not self._helpers:
+        if nbytes < THREADED_BYTES or not self._helpers:
             return False
         if self._crew is None:
             from gpuflow.backends.copier.crew import library
@@ -44,7 +44,7 @@ class Copier:
     def copy(self, destination: Array, source: Array) -> None:
         """The two have one shape and dtype, and do not overlap."""
         nbytes = source.nbytes
-        if nbytes < _LEAST_BYTES:
+        if nbytes < THREADED_BYTES:
             destination[...] = source
             return
         if source.flags.c_contiguous and destination.flags.c_contiguous:
@@ -78,7 +78,7 @@ class Copier:
         return bool(self._library.crew_move(self._crew, address, None, file, source.offset, source.nbytes))
 
     def _split(self, length: int, nbytes: int, work: Callable[[slice], object]) -> None:
-        count = max(min(self._shares, nbytes // _LEAST_BYTES, length), 1)
+        count = max(min(self._shares, nbytes // THREADED_BYTES, length), 1)
         parts = [slice(length * share // count, length * (share + 1) // count) for share in range(count)]
         others = [self._pool.submit(work, part) for part in parts[1:]]
         try:

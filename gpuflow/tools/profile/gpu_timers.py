@@ -1,7 +1,7 @@
 """Timers that run on the GPU, so that they see when work is done and not when it is queued.
 
-Two marks with a step between them also time the step's launch and the marks themselves. So an empty kernel is
-timed in the same way just before each step, and the difference is the step's own time.
+Two marks with a step between them also time the step's launch and the marks themselves. So an empty kernel,
+or a tiny copy the same way over the link, is timed just before each step. The difference is the step's time.
 """
 
 from __future__ import annotations
@@ -22,6 +22,7 @@ from gpuflow.backends.cuda.resources import Resources
 from gpuflow.backends.protocol import Site
 from gpuflow.driver import device
 from gpuflow.driver.api import call, cu
+from gpuflow.driver.memory import Space
 from gpuflow.kernels.compile import compile_module
 from gpuflow.kernels.model import Source
 from gpuflow.tools.profile.model import Cost, Span, resource_of
@@ -29,12 +30,15 @@ from gpuflow.tools.profile.timers import Action, Timer
 
 _ONE = (1, 1, 1)
 _KERNELS = ["gpuflow_nothing", "gpuflow_hold", "gpuflow_mark"]
-#: About what Nsight Systems gives for an empty kernel, in microseconds.
+#: About what Nsight Systems gives for an empty kernel and for a tiny copy, in microseconds.
 _EMPTY_KERNEL = 1.0
+_TINY_COPY = 1.5
+_TINY_BYTES = 256
 #: A stream is held for twice the time that queueing a step takes, and this long besides, up to a limit.
 _HOLD_MARGIN = 60.0
 _LONGEST_HOLD = 20_000.0
 _TALLY_WORDS = 4
+_SIDES: tuple[Space, Space] = ("pinned", "device")
 
 
 class _GpuTimer(Timer):
@@ -69,6 +73,8 @@ def _between(first: Any, second: Any) -> float:
 class _Timed:
     site: Site
     events: list[Any]
+    #: What the work that it is compared with takes.
+    least: float
     times: list[float] = field(default_factory=list)
     queueing: list[float] = field(default_factory=list)
     hold: Action | None = None
@@ -84,14 +90,16 @@ class StepTimer(_GpuTimer):
     def instrument(self, site: Site, action: Action) -> Action:
         if site.step.op.name in self.inner:
             return action
-        events = [] if resource_of(site.step) == "host" else [self._event() for _ in range(3)]
-        step = self._steps[site.step.op.name] = _Timed(site, events)
+        events = [] if resource_of(site.step) == "host" else [self._event() for _ in range(4)]
+        copy = self._tiny_copy(site)
+        step = _Timed(site, events, _TINY_COPY if copy else _EMPTY_KERNEL)
+        self._steps[site.step.op.name] = step
         marks = [_record(event, site) for event in events]
         nothing = self._launch("gpuflow_nothing", site.stream)
         # The first kernel after a copy, or in a graph, is slow to start, and is left out.
-        before = [nothing, marks[0], nothing, marks[1]] if marks else []
+        before = [nothing, marks[0], copy or nothing, marks[1], nothing, marks[2]] if marks else []
         if site.in_graph:
-            return in_order([*before, action, *marks[2:]])
+            return in_order([*before, action, *marks[3:]])
 
         def timed() -> None:
             if step.hold:
@@ -100,9 +108,18 @@ class StepTimer(_GpuTimer):
             start = perf_counter()
             action()
             step.queueing.append((perf_counter() - start) * 1e6)
-            in_order(marks[2:])()
+            in_order(marks[3:])()
 
         return timed
+
+    def _tiny_copy(self, site: Site) -> Action | None:
+        """For a step on a copy engine, whose hand-over from the SMs and back takes longer than a launch."""
+        way = resource_of(site.step)
+        if way not in ("upload", "download") or site.step.method.name not in ("linear", "rectangle", "batch"):
+            return None
+        host, gpu = (self._resources.allocate(space, _TINY_BYTES) for space in _SIDES)
+        ends = (gpu, host) if way == "upload" else (host, gpu)
+        return driver_action(cu.cuMemcpyAsync, *ends, _TINY_BYTES, site.stream)
 
     def start(self) -> None:
         for step in self._steps.values():
@@ -119,8 +136,7 @@ class StepTimer(_GpuTimer):
     def collect(self, slot: int, item: int) -> None:
         for step in self._steps.values():
             if step.events:
-                first, second, third = step.events
-                step.times.append(_between(second, third) - _between(first, second) + _EMPTY_KERNEL)
+                step.times.append(_between(*step.events[2:]) - _between(*step.events[:2]) + step.least)
 
     def costs(self) -> dict[str, Cost]:
         costs = {}
