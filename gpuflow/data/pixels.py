@@ -71,6 +71,7 @@ def decode(image: Image.Image, port: Port, what: str) -> Array:
                 "save it as .npy, or make the buffer uint8"
             )
         _report_depth(port, what)
+    _report_rescaling(image, port, what)
     try:
         image.load()
     except (OSError, SyntaxError, ValueError) as error:
@@ -103,6 +104,13 @@ def _is_deep_colour(image: Image.Image) -> bool:
     """Pillow keeps only the high byte of these. The sign of it is gone once the image is loaded."""
     layouts = str([tile[3] for tile in getattr(image, "tile", None) or ()])
     return not image.mode.startswith(("I", "F")) and any(name in layouts for name in _SIXTEEN_BIT_LAYOUTS)
+
+
+def _report_rescaling(image: Image.Image, port: Port, what: str) -> None:
+    for tile in getattr(image, "tile", None) or ():
+        if tile[0].startswith("ppm") and isinstance(most := tile[3][-1], int) and most not in (0xFF, 0xFFFF):
+            full = 0xFFFF if image.mode == "I" else 0xFF
+            notice_for_port(port, "scale", f"{what} runs from 0 to {most}, and is scaled to run to {full}")
 
 
 def _report_depth(port: Port, what: str) -> None:

@@ -101,6 +101,11 @@ def external_files(path: Path) -> list[str]:
     for name in names:
         if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
             raise SpecError(f"{path.name} keeps weights in '{name}', outside its folder: save it again")
+    for tensor in _tensors(_outline(path)):
+        place = {entry.key: entry.value for entry in tensor.external_data}
+        end = sum(int(value) for key in ("offset", "length") if (value := place.get(key, "")).isdecimal())
+        if end and (file := path.parent / place.get("location", "")).is_file() and file.stat().st_size < end:
+            raise SpecError(f"{file} is too short for the weights of {path.name}: copy it again")
     return names
 
 

@@ -23,10 +23,12 @@ Interface: TypeAlias = tuple[int | None, Mapping[str, tuple[Port, tuple[int, ...
 def refuse_written_state(program: ops.Program) -> None:
     if program.written_state:
         state = program.written_state[0]
+        kind = "__device__ variable" if state.memory == "module" else "state"
+        user = next(op for op in program.ops if any(use.region.buffer is state for use in op.uses))
         raise UsageError(
-            f"the state '{state.name}' is written, so each item depends on those before it, and items "
-            "cannot be spread over devices or workers; run on one device, or make it scratch or an output",
-            state.location,
+            f"the {kind} '{state.name}' is written, so each item depends on those before it, and items "
+            "cannot be spread over devices or workers; run on one device, or use scratch or an output",
+            state.location or user.location,
         )
 
 

@@ -93,6 +93,9 @@ def parse(text: str, file: str) -> Cursor:
     text = text.replace("\r\n", "\n").replace("\r", "\n")
     try:
         _refuse_no_break_space(text, file)
+        if text.count(",") + text.count("\n") > limits.VALUES:
+            message = f"a pipeline is limited to {limits.VALUES:,} lines and commas; use 'init: {{file}}'"
+            raise SpecError(message, Location(file, 1, 1))
         return Cursor(_Builder(text, file).document(), file)
     except yaml.MarkedYAMLError as error:
         raise _syntax_error(error, text, file) from None
@@ -136,7 +139,7 @@ class _Builder:
     def __init__(self, text: str, file: str) -> None:
         self.text = text
         self.file = file
-        self.events: Iterator[Any] = yaml.parse(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+        self.events: Iterator[Any] = iter(getattr(yaml, "CSafeLoader", yaml.SafeLoader)(text).get_event, None)
         #: Each anchor's value, with how many values it holds and how deep they nest.
         self.anchors: dict[str, tuple[Any, int, int]] = {}
         self.lines: list[str] = []

@@ -1,6 +1,8 @@
 """How large a pipeline may be. Each is far above real use, and keeps a bad file from hanging a machine."""
 
 FILE_BYTES = 8 * 2**20
+#: Counted as lines and commas, which needs no parsing.
+VALUES = 500_000
 NESTING = 64
 #: Values that aliases repeat, in all.
 ALIASED_VALUES = 1_000_000

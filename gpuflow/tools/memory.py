@@ -52,3 +52,9 @@ def extent(region: Region) -> int:
 def elements(region: Region, data: Array) -> Array:
     """A view of the region within ``data``, the bytes of its extent."""
     return Tensor(data.ctypes.data, region.shape, region.strides, region.dtype).numpy(data)
+
+
+def bytes_in(region: Region, data: Array) -> Array:
+    """The region's bytes in ``data``, which starts where the region does."""
+    shape, strides = (*region.shape, region.dtype.itemsize), (*region.strides, 1)
+    return Tensor(data.ctypes.data, shape, strides, np.dtype(np.uint8)).numpy(data)

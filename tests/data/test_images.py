@@ -184,3 +184,11 @@ def test_images_as_destinations():
         copy("two.npy", "two.png", rgb())
     with pytest.raises(UsageError, match=r"float32\[4, 6, 3\], and .png takes uint8"):
         copy("one.npy", "float.png", port([4, 6, 3]))
+
+
+@pytest.mark.parametrize(("most", "scaled"), [(1023, True), (65535, False)])
+def test_a_pgm_of_another_range_is_scaled_with_a_notice(tmp_path, caplog, most, scaled):
+    (path := tmp_path / "a.pgm").write_bytes(b"P5 2 1 %d\n" % most + struct.pack(">2H", 0, most))
+    with Image.open(path) as image:
+        assert conform(image, port([1, 2], "uint16"), "it").array.tolist() == [[0, 65535]]
+    assert ("runs from 0 to 1023" in caplog.text) == scaled

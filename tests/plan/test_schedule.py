@@ -185,3 +185,11 @@ def test_a_loops_nodes_are_listed_as_one_pass_between_what_comes_before_and_afte
         ordered(pipeline, "first", name) and ordered(pipeline, name, "last") for name in ("left", "right")
     )
     assert not ordered(pipeline, "left", "right")
+
+
+def test_a_halo_in_reads_orders_a_tile_after_its_neighbour():
+    def tiles(**keys):
+        nodes = mix("next", "x", "x", "a[8:]"), mix("tile", "a[:8]", "x", "y", **keys)
+        return load(buffer("x", init=0), buffer("a", [16], init=0), buffer("y"), *nodes)
+
+    assert ordered(tiles(reads=["a[:9]"]), "next", "tile") and not ordered(tiles(), "next", "tile")

@@ -73,6 +73,7 @@ def shaped(expression):
 
 EXCESSES = {
     "size": (lambda: "#" * 9_000_000, "limited to 8.0 MiB"),
+    "values": (lambda: "x-data: [" + "1," * 10**6 + "]", "limited to 500,000 lines and commas"),
     "nesting": (lambda: "nodes: " + "[" * 100_000, "nesting is limited"),
     "nesting by alias": (lambda: laughs(99, 1), "nesting is limited"),
     "aliases": (laughs, "aliases are limited"),

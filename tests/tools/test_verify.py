@@ -80,6 +80,28 @@ def test_every_kind_of_memory_is_poisoned(backend, memory):
     assert (finding.node, finding.fault) == ("guilty", "leaves unwritten")
 
 
+@pytest.mark.parametrize(("dtype", "ctype"), [("bool", "bool"), ("int32", "int")])
+def test_names_a_mask_that_is_only_ever_set(backend, dtype, ctype):
+    code = f"""
+    __global__ void guilty(const float* x, {ctype}* m) {{ if (threadIdx.x % 2) m[threadIdx.x] = 1; }}
+    __global__ void keep(const {ctype}* m, float* y) {{ y[threadIdx.x] = m[threadIdx.x] ? 1 : 2; }}"""
+    launch = {"code": code, "grid": 1, "block": N}
+    nodes = (
+        {"kernel": "guilty", "args": ["x", "m"], **launch},
+        {"kernel": "keep", "args": ["m", "y"], **launch},
+    )
+    (finding,) = verify(subject(backend, spec(X, buffer("m", (N,), dtype), floats("y"), *nodes))).findings
+    assert (finding.node, finding.fault) == ("guilty", "leaves unwritten") and "m[0]" in finding.message
+
+
+def test_names_a_kernel_that_reads_past_its_tile_although_the_schedule_hides_it(backend):
+    nodes = kernel("right", "twice", "a[50:]", "b[50:]", 50), guilty("shifted", "a[:50]", "b[:50]", 50, 1, 0)
+    (finding,) = verify(subject(backend, between(*nodes))).findings
+    assert (finding.node, finding.fault) == ("guilty", "reads out of bounds")
+    declared = between(nodes[0], nodes[1] | {"reads": ["a[:51]"]})
+    assert not verify(subject(backend, declared)).findings
+
+
 def test_names_uncleared_integers(backend):
     nodes = buffer("y", (4,), "int32"), guilty("histogram", "x", "y", N)
     (finding,) = verify(subject(backend, spec(X, *nodes))).findings

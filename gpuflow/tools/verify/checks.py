@@ -10,10 +10,17 @@ from typing import TypeVar
 
 from gpuflow.runtime.executor import Executor
 from gpuflow.tools.subject import Item, Subject
-from gpuflow.tools.verify import undefined
+from gpuflow.tools.verify import overreach, undefined
 from gpuflow.tools.verify.agreement import Agreement, Results
 from gpuflow.tools.verify.findings import Finding
-from gpuflow.tools.verify.probe import Probe, State, read_written_state, save_state
+from gpuflow.tools.verify.probe import (
+    OTHER_POISONS,
+    USUAL_POISON,
+    Probe,
+    State,
+    read_written_state,
+    save_state,
+)
 from gpuflow.tools.verify.references import References
 from gpuflow.tools.verify.schedule import explain_schedule
 
@@ -70,6 +77,9 @@ def verify(subject: Subject, progress: Callable[[int], None] = lambda done: None
                     report.findings = [explain_schedule(*context, items, before, wrong[0])]
                     report.items = start + position * batch
                     return report
+            if found := overreach.find(probe, serial.agreement, items[0], before, expected[0]):
+                report.findings, report.items = found, start
+                return report
         report.findings = serial.references.check_end()
         names = (*program.outputs, *program.final)
         report.inexact = tuple(name for name in names if not serial.agreement.is_exact(name))
@@ -102,10 +112,14 @@ class _Serial:
         usual = probe.run(samples, state, watch=True)
         if usual.strays:
             return (), usual.strays
-        other = probe.run(samples, state, probe.areas, watch=True)
-        if other.strays:
-            return (), other.strays
-        findings = self._undefined(samples, state, usual.results, other.results)
+        findings: list[Finding] = []
+        for poison in OTHER_POISONS:
+            probe.poisons = USUAL_POISON, poison
+            other = probe.run(samples, state, probe.areas, watch=poison == OTHER_POISONS[0])
+            if other.strays:
+                return (), other.strays
+            if findings := self._undefined(samples, state, usual.results, other.results):
+                break
         findings += self.references.check(samples, number, state, usual.results)
         self._last = samples, usual.results
         return usual.results, findings

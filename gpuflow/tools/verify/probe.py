@@ -22,14 +22,17 @@ from gpuflow.tools.verify.agreement import Results
 from gpuflow.tools.verify.findings import Finding
 from gpuflow.tools.verify.strays import StrayWrites
 
-#: As floats, NaN and an ordinary small number; as integers, -1 and a large one.
-POISONS = (0xFF, 0x3C)
+#: As a float NaN, and as an integer -1.
+USUAL_POISON = 0xFF
+#: An ordinary small float or a large integer; and zero, which alone makes a flag false.
+OTHER_POISONS = (0x3C, 0x00)
 _WIDEST_GUARD = 64 * 2**10
 _ALL_GUARDS = 8 * 2**20
 #: Of a loop, only the first passes are looked at step by step.
 _WATCHED_PASSES = 3
 
 State: TypeAlias = dict[Buffer, Array]
+Wrapper: TypeAlias = Callable[[ops.Op, Callable[[], None]], None]
 
 
 class Area(NamedTuple):
@@ -73,7 +76,10 @@ class Probe:
         self.program = program
         self._memory = Memory(subject.ordinal is not None)
         self._guard = align(max(min(_WIDEST_GUARD, _ALL_GUARDS // (len(program.endpoints) or 1)), ALIGNMENT))
+        #: The usual poison, and the one for the areas that ``run`` names.
+        self.poisons = USUAL_POISON, OTHER_POISONS[0]
         self._run = Run()
+        self._wrapper: Wrapper | None = None
         self._watching = False
         self._wanted: Callable[[ops.Use], bool] | None = None
         self._passes: Counter[ops.Op] = Counter()
@@ -97,14 +103,17 @@ class Probe:
         other_poison: Collection[Area] = (),
         watch: bool = False,
         snapshots: Callable[[ops.Use], bool] | None = None,
+        around: Wrapper | None = None,
     ) -> Run:
         """One item from ``state``. Its results include the state that it writes.
 
         ``watch`` looks for stray writes, and ``snapshots`` chooses the regions to keep after each step.
+        ``around`` is given each step to run.
         """
         restore_state(self.machine, state)
         self._poison(set(other_poison))
         self._run, self._watching, self._wanted = Run(), watch, snapshots
+        self._wrapper = around
         self._passes.clear()
         try:
             results = list(self.executor.stream(samples))
@@ -127,7 +136,7 @@ class Probe:
                     (start + nbytes, align(nbytes + self._guard) - nbytes),
                 )
                 for address, count in guards if area.guards else [(start, nbytes)]:
-                    self._memory.write(address, np.full(count, POISONS[area in other], np.uint8))
+                    self._memory.write(address, np.full(count, self.poisons[area in other], np.uint8))
 
     def _around(self, site: Site, action: Callable[[], None]) -> Callable[[], None]:
         return functools.partial(self._step, site.step.op, action)
@@ -141,6 +150,8 @@ class Probe:
             # A loop is blamed only for what none of its steps was.
             if found and len(self._run.strays) == known and self._is_first(op):
                 self._run.strays.append(found)
+        elif early and self._wrapper:
+            self._wrapper(op, action)
         else:
             action()
         if early and self._wanted and not isinstance(op, ops.Transfer):

@@ -10,8 +10,8 @@ import numpy as np
 from gpuflow import ops
 from gpuflow.backends.binding import Addresses
 from gpuflow.plan.model import Plan
-from gpuflow.tensor import Array, Region, Tensor
-from gpuflow.tools.memory import Memory, extent
+from gpuflow.tensor import Region
+from gpuflow.tools.memory import Memory, bytes_in, extent
 from gpuflow.tools.verify.findings import Finding, element_at
 from gpuflow.tools.wording import counted
 
@@ -49,7 +49,7 @@ class StrayWrites:
             changed = self._memory.read(window.start, len(old)) != old
             for region, access in uses:
                 if access.writes and window.start <= self._start(region) < window.end:
-                    _bytes_of(region, changed[self._start(region) - window.start :])[...] = 0
+                    bytes_in(region, changed[self._start(region) - window.start :])[...] = 0
             if changed.any():
                 return self._describe(op, uses, window.start + int(changed.argmax()), int(changed.sum()))
         return None
@@ -85,12 +85,13 @@ class StrayWrites:
             return Finding.of("writes out of bounds", op, f"{problem}; {amount}); {_BOUNDS}")
         byte = Region(buffer, offset, (1,), (1,), _BYTE, "")
         place = f"{element_at(buffer, offset)} ({amount})"
+        keys = "'writes'" if isinstance(op, ops.Call) else "both 'reads' and 'writes'"
         if read := next((use.region for use in uses if use.region.overlaps(byte)), None):
             return Finding.of(
                 "writes what it reads",
                 op,
                 f"writes {place}, but declares that it only reads '{read.label}'; "
-                "stop the write, or list the buffer in both 'reads' and 'writes'",
+                f"stop the write, or list the buffer in {keys}",
             )
         given = ", ".join(f"'{use.region.label}'" for use in uses if use.access.writes) or "nothing"
         return Finding.of(
@@ -98,9 +99,3 @@ class StrayWrites:
             op,
             f"writes {place}, but may write only {given}; check its bounds, or name the region in 'writes'",
         )
-
-
-def _bytes_of(region: Region, data: Array) -> Array:
-    """The region's bytes in ``data``, which starts where the region does."""
-    shape, strides = (*region.shape, region.dtype.itemsize), (*region.strides, 1)
-    return Tensor(data.ctypes.data, shape, strides, _BYTE).numpy(data)

@@ -12,7 +12,7 @@ from gpuflow.tensor import Array, Buffer, Region
 from gpuflow.tools.subject import Item
 from gpuflow.tools.verify.agreement import Agreement, Mismatch, Results, close
 from gpuflow.tools.verify.findings import Fault, Finding, element_at, node_of
-from gpuflow.tools.verify.probe import POISONS, Area, Probe, Snapshot, State
+from gpuflow.tools.verify.probe import Area, Probe, Snapshot, State
 
 _COVER = "check its launch size and its bounds, or clear the buffer first"
 
@@ -49,9 +49,10 @@ def explain_variation(
     remedy = "look for a race inside it, or give 'expect' a wider tolerance or a 'compare'"
     if found := _first_difference(first, second, agreement, loosely=True):
         op, region, where = found
-        return Finding.of(
-            "varies", op, f"gives another '{region.label}' each time it runs: {where}; {remedy}"
-        )
+        label = region.label.removesuffix(f" for {op.name}")  # a call's stand-in on the host
+        if isinstance(op, ops.Call):
+            remedy = "items are run again, so it may not draw random numbers or keep state outside buffers"
+        return Finding.of("varies", op, f"gives another '{label}' each time it runs: {where}; {remedy}")
     return _about(probe, "varies", mismatch, f"changes from one serial run to the next: {mismatch.problem}")
 
 
@@ -83,7 +84,7 @@ def explain_poison(
         op, region, where = found
         problem = f"reads outside '{area.buffer.name}', and what lies there reaches '{region.label}': {where}"
         return Finding.of("reads out of bounds", op, f"{problem}; check its bounds")
-    if not area.guards and (finding := _explain_scratch(probe.program, area.buffer, first, second, mismatch)):
+    if not area.guards and (finding := _explain_scratch(probe, area.buffer, first, second, mismatch)):
         return finding
     problem = f"depends on memory {'around' if area.guards else 'in'} '{area.buffer.name}' that nothing wrote"
     return _about(probe, "leaves unwritten", mismatch, f"{problem}: {mismatch.problem}")
@@ -116,19 +117,20 @@ def _raw(data: Array) -> Array:
     return np.array(data, order="C")[..., None].view(np.uint8)
 
 
-def _untouched(first: Array, second: Array) -> Array:
-    return np.asarray(((_raw(first) == POISONS[0]) & (_raw(second) == POISONS[1])).all(-1))
+def _untouched(first: Array, second: Array, poisons: tuple[int, int]) -> Array:
+    return np.asarray(((_raw(first) == poisons[0]) & (_raw(second) == poisons[1])).all(-1))
 
 
 def _explain_scratch(
-    program: ops.Program, buffer: Buffer, first: list[Snapshot], second: list[Snapshot], mismatch: Mismatch
+    probe: Probe, buffer: Buffer, first: list[Snapshot], second: list[Snapshot], mismatch: Mismatch
 ) -> Finding | None:
+    program, poisons = probe.program, probe.poisons
     pairs = [(a.op, a.contents, b.contents) for a, b in zip(first, second, strict=False) if a.op is b.op]
     holes: list[tuple[ops.Op, Region]] = []
     for op, one, other in pairs:
         for use in (use for use in op.uses if use.region in one):
             region = use.region
-            untouched = _untouched(one[region], other[region])
+            untouched = _untouched(one[region], other[region], poisons)
             # Float atomics give other last digits each time, but the first poison gives NaN.
             tainted = ~untouched & ~close(one[region], other[region], 1e-3, 0.0)
             if use.access.writes and tainted.any() and not isinstance(op, ops.Repeat):
@@ -151,7 +153,7 @@ def _explain_scratch(
         # A hole that a step was meant to fill says more than one that was read before any step could.
         reader, hole = next((it for it in holes if last_writer(program, it[1], it[0])), holes[0])
     else:
-        return _last_hole(buffer, pairs, mismatch)
+        return _last_hole(buffer, pairs, mismatch, poisons)
     place = element_at(buffer, hole.offset)
     use_of_it = (
         f"'{reader.name}' reads it, and '{mismatch.name}' depends on it" if reader else "it is an output"
@@ -165,12 +167,15 @@ def _explain_scratch(
 
 
 def _last_hole(
-    buffer: Buffer, pairs: list[tuple[ops.Op, dict[Region, Array], dict[Region, Array]]], mismatch: Mismatch
+    buffer: Buffer,
+    pairs: list[tuple[ops.Op, dict[Region, Array], dict[Region, Array]]],
+    mismatch: Mismatch,
+    poisons: tuple[int, int],
 ) -> Finding | None:
     """Every step may write the buffer, for all that is declared; the first that leaves a hole is blamed."""
     for op, one, other in pairs:
         for region in one:
-            if (untouched := _untouched(one[region], other[region])).any():
+            if (untouched := _untouched(one[region], other[region], poisons)).any():
                 place = element_at(buffer, byte_at(region, np.argwhere(untouched)[0]).offset)
                 problem = f"leaves {place} unwritten, but '{mismatch.name}' depends on it; {_COVER}"
                 return Finding.of("leaves unwritten", op, problem)
