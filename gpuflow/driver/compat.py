@@ -53,12 +53,18 @@ def capture_position(stream: Any) -> tuple[Any, list[Any]]:
     return found[2], [cu.CUgraphNode(int(node)) for node in found[3]]
 
 
+def _ordinary_edges(count: int) -> list[Any] | None:
+    """The bindings of CUDA 12 refuse None for these."""
+    return None if cu.CUDA_VERSION >= 13000 else [cu.CUgraphEdgeData() for _ in range(count)]
+
+
 def add_node(graph: Any, after: Sequence[Any], parameters: Any) -> Any:
-    edges = [cu.CUgraphEdgeData() for _ in after]  # ordinary edges; the bindings of CUDA 12 refuse None
-    return call(latest("cuGraphAddNode", "_v2"), graph, after, edges, len(after), parameters)
+    return call(
+        latest("cuGraphAddNode", "_v2"), graph, after, _ordinary_edges(len(after)), len(after), parameters
+    )
 
 
 def continue_capture_after(stream: Any, node: Any) -> None:
     update = latest("cuStreamUpdateCaptureDependencies", "_v2")
     replacing = cu.CUstreamUpdateCaptureDependencies_flags.CU_STREAM_SET_CAPTURE_DEPENDENCIES
-    call(update, stream, [node], [cu.CUgraphEdgeData()], 1, replacing)
+    call(update, stream, [node], _ordinary_edges(1), 1, replacing)
