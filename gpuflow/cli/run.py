@@ -16,7 +16,7 @@ from gpuflow.cli.summary import Summary
 from gpuflow.cli.terminal import Progress, print_json, stdout_to_stderr, writing_stdout
 from gpuflow.data.sinks import Outputs, open_outputs
 from gpuflow.data.sources import Inputs, open_inputs
-from gpuflow.errors import UsageError, notice
+from gpuflow.errors import RunError, UsageError, notice
 from gpuflow.runtime.cluster import ClusterExecutor
 from gpuflow.runtime.executor import Executor, Item
 from gpuflow.runtime.expect import Expectations, item_values
@@ -62,7 +62,12 @@ def run_job(job: Job, json: bool) -> None:
             executor.description,
             executor.engines,
         )
-        _stream(executor, inputs, outputs, summary)
+        try:
+            _stream(executor, inputs, outputs, summary)
+        except RunError as error:
+            if summary.items:
+                error.message += f" (after {summary.items:,} good item{'s' * (summary.items > 1)})"
+            raise
         for name in program.final:
             summary.final[name] = executor.read(name)
             outputs.write_final(name, summary.final[name])

@@ -14,9 +14,6 @@ from gpuflow.spec.cursor import Cursor
 from gpuflow.spec.models import For, Node, Repeat
 
 _WORD = re.compile(r"[\w./-]+")
-TOO_MANY = (
-    f"a pipeline is limited to {limits.NODES:,} nodes after unrolling; 'repeat' loops without unrolling"
-)
 
 
 class TooManyNodes(SpecError):
@@ -45,7 +42,7 @@ def _values(expression: Any, where: Cursor, names: dict[str, Any]) -> Sequence[A
         if not isinstance(values, range | tuple):
             raise SpecError(f"a loop runs over range(...) or a list, not {expression!r}")
         if values[limits.NODES :]:
-            raise TooManyNodes(TOO_MANY)
+            raise TooManyNodes(limits.TOO_MANY_NODES)
         return values
 
 
@@ -81,13 +78,13 @@ def refuse_too_many(nodes: Sequence[Node], where: Cursor, names: dict[str, Any],
                 for _ in each:
                     left = refuse_too_many(node.nodes, place["nodes"], names, room)
                     if (room := min(left, room - 1)) < 0:
-                        raise TooManyNodes(TOO_MANY, place.location)
+                        raise TooManyNodes(limits.TOO_MANY_NODES, place.location)
         except TooManyNodes:
             raise
         except SpecError:
             continue
     if room < 0:
-        raise TooManyNodes(TOO_MANY, where.location)
+        raise TooManyNodes(limits.TOO_MANY_NODES, where.location)
     return room
 
 

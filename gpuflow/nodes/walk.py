@@ -96,7 +96,7 @@ class Walker:
     def _count(self) -> None:
         self._visited += 1
         if self._visited > 2 * limits.NODES:
-            raise loops.TooManyNodes(loops.TOO_MANY)
+            raise loops.TooManyNodes(limits.TOO_MANY_NODES)
 
     def _node(self, node: models.Node, where: Cursor, own: _Inherited) -> list[Pending]:
         if isinstance(node, models.Repeat):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import itertools
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -25,6 +26,7 @@ _PREFIXED = re.compile(r"0o[0-7]{1,400}|0x[0-9a-fA-F]{1,400}")
 _FLOAT = re.compile(r"[-+]?(\.[0-9]+|[0-9]+(\.[0-9]*)?)([eE][-+]?[0-9]+)?")
 _SPECIAL_FLOAT = re.compile(r"[-+]?\.(inf|Inf|INF)|\.(nan|NaN|NAN)")
 _NEEDS_QUOTES = re.compile(r"""(?<![\w"'])[\w.]+(\[[^\]]*\]|\{[^}]*\})[^\s,\]}]*""")
+_KIND_KEY = re.compile(r"[\s{,](?:allocate|copy|kernel|infer|call): ")
 _STANDARD_TAG = re.compile(r"!|tag:yaml\.org,2002:(str|int|float|bool|null|seq|map|merge)")
 _BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -93,9 +95,7 @@ def parse(text: str, file: str) -> Cursor:
     text = text.replace("\r\n", "\n").replace("\r", "\n")
     try:
         _refuse_no_break_space(text, file)
-        if text.count(",") + text.count("\n") > limits.VALUES:
-            message = f"a pipeline is limited to {limits.VALUES:,} lines and commas; use 'init: {{file}}'"
-            raise SpecError(message, Location(file, 1, 1))
+        _refuse_excess(text, file)
         return Cursor(_Builder(text, file).document(), file)
     except yaml.MarkedYAMLError as error:
         raise _syntax_error(error, text, file) from None
@@ -104,6 +104,15 @@ def parse(text: str, file: str) -> Cursor:
         before = text[: found.start() if found else 0]
         place = Location(file, before.count("\n") + 1, len(before) - before.rfind("\n"))
         raise SpecError(f"not YAML text: {error.reason}", place) from None
+
+
+def _refuse_excess(text: str, file: str) -> None:
+    """Counts that need no parsing, which would take seconds on such a file."""
+    if text.count(",") + text.count("\n") > limits.VALUES:
+        message = f"a pipeline is limited to {limits.VALUES:,} lines and commas; use 'init: {{file}}'"
+        raise SpecError(message, Location(file, 1, 1))
+    for found in itertools.islice(_KIND_KEY.finditer(text), limits.NODES, None):
+        raise SpecError(limits.TOO_MANY_NODES, Location(file, text.count("\n", 0, found.end()) + 1, 1))
 
 
 def _refuse_no_break_space(text: str, file: str) -> None:

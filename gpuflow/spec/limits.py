@@ -8,6 +8,7 @@ NESTING = 64
 ALIASED_VALUES = 1_000_000
 #: After ``for`` is unrolled, counting those that ``when`` leaves out.
 NODES = 50_000
+TOO_MANY_NODES = f"a pipeline is limited to {NODES:,} nodes after unrolling; 'repeat' loops without unrolling"
 EXPRESSION_CHARACTERS = 2_000
 EXPRESSION_DEPTH = 100
 INTEGER_BITS = 128

@@ -5,7 +5,7 @@ import sys
 import numpy as np
 import pytest
 
-from tests.support import KERNELS, ROOT, command, write
+from tests.support import KERNELS, ROOT, buffer, command, write
 
 PIPELINE = f"""
     version: 1
@@ -137,3 +137,11 @@ def test_a_bare_run_checks_every_sample_of_a_batch(tmp_path, backend):
         command("run", "pipeline.yaml", "--backend", backend, "-p", f"salt={s}", cwd=tmp_path) for s in "01"
     ]
     assert [done.returncode for done in runs] == [0, 1] and "8 items" in runs[0].stdout
+
+
+def test_a_failure_says_how_far_the_run_got(tmp_path, backend):
+    nodes = [buffer("n", [], "int32"), buffer("y", init=1, count="n")]
+    write(tmp_path, {"version": 1, "inputs": ["n"], "outputs": ["y"], "nodes": nodes})
+    np.save(tmp_path / "n.npy", [1, 2, 3, 9, 4])
+    done = command("run", "pipeline.yaml", "--backend", backend, "-i", "n=n.npy", cwd=tmp_path)
+    assert done.returncode == 1 and done.stderr.endswith("(after 3 good items)\n")

@@ -78,6 +78,7 @@ EXCESSES = {
     "nesting by alias": (lambda: laughs(99, 1), "nesting is limited"),
     "aliases": (laughs, "aliases are limited"),
     "own alias": (lambda: "nodes: &a [*a]", "needs an anchor"),
+    "written out": (lambda: "nodes:\n" + "- {copy: c}\n" * 50_001, "limited to 50,000 nodes"),
     "one loop": (lambda: loops("10**30"), "limited to 50,000 nodes"),
     "nested loops": (lambda: loops(999, 999, 999), "limited to 50,000 nodes"),
     "empty loops": (lambda: loops(999, 999, 999, body=""), "limited to 50,000 nodes"),
