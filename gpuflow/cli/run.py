@@ -22,6 +22,7 @@ from gpuflow.runtime.executor import Executor, Item
 from gpuflow.runtime.expect import Expectations, item_values
 from gpuflow.runtime.feeding import Defaults
 from gpuflow.runtime.pipeline import Pipeline
+from gpuflow.runtime.results import Result
 from gpuflow.tensor import Array
 
 
@@ -62,12 +63,7 @@ def run_job(job: Job, json: bool) -> None:
             executor.description,
             executor.engines,
         )
-        try:
-            _stream(executor, inputs, outputs, summary)
-        except RunError as error:
-            if summary.items:
-                error.message += f" (after {summary.items:,} good item{'s' * (summary.items > 1)})"
-            raise
+        _stream(executor, inputs, outputs, summary)
         for name in program.final:
             summary.final[name] = executor.read(name)
             outputs.write_final(name, summary.final[name])
@@ -86,6 +82,7 @@ def _stream(executor: Executor, inputs: Inputs, outputs: Outputs, summary: Summa
         results = executor.stream_files(inputs, pending, writer, lambda: write_here or summary.has_room())
     else:
         results = executor.stream(_primed(executor, inputs.items(pending)))
+    results = _telling_how_far(results, summary)
     progress = Progress(inputs.count if pending is None else len(pending))
     start = time.perf_counter()
     with contextlib.closing(progress), tracing.span("run"):
@@ -97,6 +94,15 @@ def _stream(executor: Executor, inputs: Inputs, outputs: Outputs, summary: Summa
     summary.seconds = time.perf_counter() - start
     if written_there:
         outputs.folder_writer().report_missing(inputs.count or summary.items)
+
+
+def _telling_how_far(results: Iterator[Result], summary: Summary) -> Iterator[Result]:
+    try:
+        yield from results
+    except RunError as error:
+        if summary.items:
+            error.message += f" (after {summary.items:,} good item{'s' * (summary.items > 1)})"
+        raise
 
 
 def _primed(executor: Executor, items: Iterator[Item]) -> Iterator[Item]:

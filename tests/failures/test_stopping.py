@@ -14,9 +14,7 @@ from tests.failures.support import (
     folder_items,
     gated,
     holder,
-    kernel,
     one_file_each,
-    pipeline,
     quadrupling,
     ramp,
     refusal,
@@ -64,10 +62,12 @@ def test_after_a_signal_resume_does_only_the_rest(backend, number):
     assert_array_equal(folder_items(), 4 * items)
 
 
-def test_a_second_interrupt_ends_a_kernel_that_never_does():
-    pipeline(kernel("announce", 'printf("running\\n");'), kernel("spin", "for (volatile int on = 1; on;) {}"))
-    with started("--device", "0,0", "-o", "y=y.npy") as process:
-        assert process.stdout.readline() == b"running\n"
+def test_a_second_interrupt_ends_work_that_never_does():
+    gated(stop_at=3)
+    ramp(9)
+    # With two devices the function runs on a thread of its own, which no signal reaches.
+    with started("--device", "0,0", "-i", "x=x.npy", "-o", "y=y.npy") as process:
+        holder(process)
         process.send_signal(signal.SIGINT)
         assert b"interrupt again" in process.stderr.readline()
         process.send_signal(signal.SIGINT)
