@@ -78,13 +78,17 @@ class located:
             error.location = self.location
 
 
+def did_you_mean(name: object, known: Iterable[str]) -> str:
+    """The tail of a message that offers the nearest known name; empty when none is near."""
+    folded = {candidate.lower(): candidate for candidate in known}
+    near = difflib.get_close_matches(str(name).lower(), folded, n=1)
+    return f"; did you mean '{folded[near[0]]}'?" if near else ""
+
+
 def suggest(name: object, known: Iterable[str]) -> str:
     """The tail of a message about an unknown name: the nearest known one, else a short list."""
     names = list(dict.fromkeys(known))
-    folded = {candidate.lower(): candidate for candidate in names}
-    if near := difflib.get_close_matches(str(name).lower(), folded, n=1):
-        return f"; did you mean '{folded[near[0]]}'?"
-    return f"; choose from {', '.join(names)}" if 0 < len(names) <= 16 else ""
+    return did_you_mean(name, names) or (f"; choose from {', '.join(names)}" if 0 < len(names) <= 16 else "")
 
 
 def notice(message: str) -> None:

@@ -59,6 +59,8 @@ class Copy(Op):
     pairs: tuple[Pair, ...]
     #: The copies that were merged into this one.
     parts: tuple[Copy, ...] = ()
+    #: The ``call`` node whose arguments it takes to the host or back.
+    stages: str | None = None
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -150,6 +152,11 @@ class Upload(Transfer):
 
 class Download(Transfer):
     kind = "download"
+
+
+def node_of(op: Op) -> str:
+    """The copies that stage a call's arguments on the host count as the call."""
+    return op.stages if isinstance(op, Copy) and op.stages else op.name
 
 
 def flatten(ops: Iterable[Op]) -> Iterator[Op]:

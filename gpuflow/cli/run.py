@@ -24,6 +24,7 @@ from gpuflow.runtime.feeding import Defaults
 from gpuflow.runtime.pipeline import Pipeline
 from gpuflow.runtime.results import Result
 from gpuflow.tensor import Array
+from gpuflow.tools.wording import counted
 
 
 @dataclass(frozen=True)
@@ -101,7 +102,7 @@ def _telling_how_far(results: Iterator[Result], summary: Summary) -> Iterator[Re
         yield from results
     except RunError as error:
         if summary.items:
-            error.message += f" (after {summary.items:,} good item{'s' * (summary.items > 1)})"
+            error.message += f" (after {counted(summary.items, 'good item')})"
         raise
 
 

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from gpuflow.tensor import Array, describe
+from gpuflow.tools.wording import counted
 
 #: Ranges are taken from the first results only: scanning every one would slow a fast run down.
 _KEPT_BYTES = 32 * 2**20
@@ -71,7 +72,7 @@ class Summary:
                 lines.append(f"{name}: {data['type']}{span}{odd}{values}{note}{verdict}")
         engines = "".join(f", {node} on {engine}" for node, engine in self.engines.items())
         lines.append(
-            f"{self.items:,} item{'s' * (self.items != 1)} in {self.seconds:.3g} s, "
+            f"{counted(self.items, 'item')} in {self.seconds:.3g} s, "
             f"{found['items_per_second']:,.1f} items/s, on {self.description}{engines}"
         )
         return "\n".join(lines)

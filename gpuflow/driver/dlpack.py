@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from gpuflow.errors import InputError
-from gpuflow.tensor import DTYPES, Array, DType, Shape, Tensor, dense_strides, describe
+from gpuflow.tensor import DTYPES, DType, Shape, Tensor, dense_strides, describe
 
-CPU, CUDA, CUDA_HOST, CUDA_MANAGED = 1, 2, 3, 13
+CPU, CUDA, CUDA_MANAGED = 1, 2, 13
 
 _KIND_CODES = {"i": 0, "u": 1, "f": 2, "c": 5, "b": 6}
 _NAME_CODES = {"bfloat16": 4, "float8_e4m3fn": 10, "float8_e5m2": 12}
@@ -121,9 +121,3 @@ def borrow(value: Any, stream: int | None = None) -> DeviceArray:
     tensor = Tensor((described.data or 0) + described.byte_offset, shape, strides, dtype)
     # A capsule that was never consumed calls the producer's deleter when it is dropped.
     return DeviceArray(tensor, described.device_id if gpu else None, capsule)
-
-
-def host_array(value: Any) -> Array:
-    """A NumPy view of a DLPack producer's host memory."""
-    borrowed = borrow(value)
-    return borrowed.tensor.numpy(borrowed.owner)

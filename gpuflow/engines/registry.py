@@ -17,7 +17,16 @@ from gpuflow.engines.protocol import Model, ModelInfo, Request
 from gpuflow.errors import GpuflowError, SpecError, UsageError, notice, suggest
 from gpuflow.tensor import Shape
 
-__all__ = ["check_options", "describe", "load_model", "locate", "model_files", "output_shapes", "versions"]
+__all__ = [
+    "check_engine",
+    "check_options",
+    "describe",
+    "load_model",
+    "locate",
+    "model_files",
+    "output_shapes",
+    "versions",
+]
 
 
 class _Engine(NamedTuple):
@@ -56,6 +65,11 @@ def output_shapes(
     return dict(_reader(path).output_shapes(path, info, input_shapes))
 
 
+def check_engine(engine: str) -> None:
+    if engine not in (known := ["auto", *_ENGINES]):
+        raise SpecError(f"unknown engine '{engine}'{suggest(engine, known)}")
+
+
 def check_options(path: Path, engine: str, options: Mapping[str, Any]) -> None:
     engine_options.check(options, _candidates(path, engine), serialized=format_of(path) == "serialized")
 
@@ -85,8 +99,7 @@ def _candidates(path: Path, engine: str) -> list[str]:
     able = [name for name, entry in _ENGINES.items() if format_of(path) in entry.formats]
     if engine == "auto":
         return able
-    if engine not in _ENGINES:
-        raise SpecError(f"unknown engine '{engine}'{suggest(engine, ['auto', *_ENGINES])}")
+    check_engine(engine)
     if engine not in able:
         raise SpecError(f"{engine} cannot run '{path.name}': use engine {' or '.join(able)}")
     return [engine]

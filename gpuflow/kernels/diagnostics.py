@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from gpuflow.errors import Location, SpecError, suggest
+from gpuflow.errors import Location, SpecError, did_you_mean
 from gpuflow.kernels.model import Source
 from gpuflow.kernels.ptx import source_name
 from gpuflow.kernels.sources import compiled_name
@@ -187,9 +187,9 @@ def unknown_kernel(
         message = f"no kernel '{function}': {where} defines no __global__ function"
     else:
         elsewhere = [one for one in known if one.rpartition("::")[2] == leaf]
-        hint = f"; did you mean '{elsewhere[0]}'?" if elsewhere else suggest(name, known)
+        hint = f"; did you mean '{elsewhere[0]}'?" if elsewhere else did_you_mean(name, known)
         listed = ", ".join(f"{one}<{templates[one]}>" if one in templates else one for one in known)
-        message = f"no kernel '{function}' in {where}, which has {listed}{hint if 'mean' in hint else ''}"
+        message = f"no kernel '{function}' in {where}, which has {listed}{hint}"
     return UnknownKernel(message, function)
 
 

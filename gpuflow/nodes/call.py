@@ -118,7 +118,9 @@ def _staged_on_host(arguments: list[Any], common: Common) -> tuple[list[Any], li
 
     def copies(pairs: list[ops.Pair], direction: str) -> list[ops.Op]:
         name, uses = f"{common['name']} ({direction})", uses_of(tuple(pairs))
-        op = replace(ops.Copy(**common, uses=uses, pairs=tuple(pairs)), name=name, node=None)
+        op = replace(
+            ops.Copy(**common, uses=uses, pairs=tuple(pairs)), name=name, node=None, stages=common["name"]
+        )
         return [op] if pairs else []
 
     staged = [

@@ -19,10 +19,9 @@ def lower(node: Copy, where: Cursor, scope: Scope, common: Common) -> list[ops.O
     if given != 1 or (node.to is None) == (node.items is None):
         raise SpecError("a copy has 'from' and 'to', or 'fill' and 'to', or 'items'")
     if node.fill is not None:
-        region = scope.region(node.to or "", where["to"])
-        value = element(node.fill, region.dtype, where["fill"], scope).tobytes()
         # Filling a padded buffer by name fills its padding too, which kernels can see.
         region = scope.region(node.to or "", where["to"], padded=True)
+        value = element(node.fill, region.dtype, where["fill"], scope).tobytes()
         fill = ops.Fill(**common, uses=(ops.Use(region, Access.WRITE),), destination=region, value=value)
         return [fill] if region.size else []
 

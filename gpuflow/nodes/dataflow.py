@@ -60,8 +60,4 @@ def _own_uses(program: Sequence[ops.Op], position: int) -> Sequence[ops.Use]:
     if not isinstance(op, ops.Call):
         return op.uses
     around = program[max(position - 1, 0) : position + 2]
-    return [use for other in around if other is op or _stages(other, op) for use in other.uses]
-
-
-def _stages(other: ops.Op, call: ops.Call) -> bool:
-    return other.node is None and isinstance(other, ops.Copy) and other.name.startswith(f"{call.name} (")
+    return [use for other in around if ops.node_of(other) == op.name for use in other.uses]

@@ -9,21 +9,20 @@ from typing import Any
 from gpuflow import ops
 from gpuflow.engines import registry
 from gpuflow.engines.protocol import ModelInfo, Request, TensorInfo
-from gpuflow.errors import SpecError, suggest
+from gpuflow.errors import SpecError, did_you_mean
 from gpuflow.nodes.scope import Common, Scope, require_addressable
 from gpuflow.spec import expressions
 from gpuflow.spec.cursor import Cursor
 from gpuflow.spec.models import Infer
 from gpuflow.tensor import ALIGNMENT, Access, Buffer, Region, describe
 
-_ENGINES = ("auto", "tensorrt", "onnxruntime", "torch")
 Key = str | int
 
 
 def lower(node: Infer, where: Cursor, scope: Scope, common: Common) -> list[ops.Op]:
     engine = scope.text(node.engine, where["engine"])
-    if engine not in _ENGINES:
-        raise SpecError(f"unknown engine '{engine}'{suggest(engine, _ENGINES)}", where["engine"].location)
+    with where["engine"]:
+        registry.check_engine(engine)
     with where["model"]:
         path, info = _model(scope.text(node.model, where["model"]), engine, scope)
     with where["options"]:
@@ -131,11 +130,11 @@ def _bindings(
     }
     for key, _ in pairs:
         if key not in known:
-            hint = suggest(key, [tensor.name for tensor in tensors])
+            hint = did_you_mean(key, [tensor.name for tensor in tensors])
             problem = (
                 f"the model has no {side} '{key}'" if isinstance(key, str) else f"too many {side}s are listed"
             )
-            message = f"{problem}; it has {_offer(tensors)}{hint if 'mean' in hint else ''}"
+            message = f"{problem}; it has {_offer(tensors)}{hint}"
             raise SpecError(message, where[key].key_location)
     return [(known[key].name, text, where[key], known[key]) for key, text in pairs]
 

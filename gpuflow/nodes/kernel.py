@@ -10,7 +10,7 @@ from typing import Any
 from gpuflow import ops
 from gpuflow.errors import Location, SpecError, format_bytes
 from gpuflow.kernels.compile import read_source
-from gpuflow.kernels.limits import limits
+from gpuflow.kernels.limits import generation, limits
 from gpuflow.kernels.model import Kernel as Compiled
 from gpuflow.kernels.model import Source
 from gpuflow.nodes.arguments import Argument, resolve
@@ -169,7 +169,7 @@ def check_limits(draft: Draft, kernel: Compiled, arch: str) -> None:
 
 
 def _check_cluster(draft: Draft, kernel: Compiled, cluster: ops.Triple, arch: str) -> None:
-    if int(re.sub(r"\D", "", arch)) < 90:
+    if generation(arch) < 90:
         raise SpecError(f"clusters need sm_90 or later, not {arch}")
     if kernel.cluster and cluster != kernel.cluster:
         raise SpecError(f"__cluster_dims__ fixes the cluster at {list(kernel.cluster)}, not {list(cluster)}")

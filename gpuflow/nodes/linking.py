@@ -117,8 +117,6 @@ class Linker:
 
 def _with_declared(implied: list[ops.Use], declared: list[ops.Use]) -> tuple[list[ops.Use], list[Region]]:
     """Applies ``reads`` and ``writes``. Also returns the regions that only the signature calls written."""
-    # A bare name sets the access of the arguments in it. An indexed region is touched in full.
-    whole = {other.region.label for other in declared if "[" not in other.region.label}
     uses, assumed, narrowed = [], [], set()
     for use in implied:
         touching = [other for other in declared if other.region.overlaps(use.region)]
@@ -129,7 +127,8 @@ def _with_declared(implied: list[ops.Use], declared: list[ops.Use]) -> tuple[lis
         for other in touching:
             if other.region.covers(use.region):
                 uses.append(ops.Use(use.region, other.access))
-                if use.region.covers(other.region) or other.region.label in whole:
+                # A bare name sets the access of the arguments in it. An indexed region is touched in full.
+                if use.region.covers(other.region) or "[" not in other.region.label:
                     narrowed.add(other)
             else:
                 uses.append(other)

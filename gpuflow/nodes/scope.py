@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, TypedDict
 
-from gpuflow.errors import Location, SpecError, suggest
+from gpuflow.errors import Location, SpecError, did_you_mean
 from gpuflow.ops import Target
 from gpuflow.spec import expressions, regions
 from gpuflow.spec.cursor import Cursor
@@ -91,9 +91,9 @@ class Scope:
             path = Path(os.path.abspath(self.folder / os.path.expanduser(text)))
             if not (os.path.isdir if folder else os.path.isfile)(path):
                 beside = os.listdir(path.parent) if os.path.isdir(path.parent) else []
-                hint = suggest(path.name, (name for name in beside if Path(name).suffix == path.suffix))
+                hint = did_you_mean(path.name, (name for name in beside if Path(name).suffix == path.suffix))
                 message = f"there is no {'folder' if folder else 'file'} {path}"
-                hint = hint if "mean" in hint else "; paths are relative to the pipeline file"
+                hint = hint or "; paths are relative to the pipeline file"
                 if os.path.exists(text):
                     hint = f"; paths are relative to the pipeline file, so give {os.path.abspath(text)}"
                 raise SpecError(message + hint, where.location)
@@ -126,10 +126,8 @@ class Scope:
             raise SpecError(
                 f"'{name}' is a {'param' if name in self.names else 'node'}, but a buffer is needed"
             )
-        hint = suggest(name, self.buffers)
-        raise SpecError(
-            f"unknown buffer '{name}'{hint if 'mean' in hint else '; allocate it before its first use'}"
-        )
+        hint = did_you_mean(name, self.buffers)
+        raise SpecError(f"unknown buffer '{name}'{hint or '; allocate it before its first use'}")
 
     def is_region(self, text: str) -> bool:
         """Whether an argument names a region rather than being an expression."""

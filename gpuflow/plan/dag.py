@@ -23,8 +23,7 @@ def graph_of(program: ops.Program) -> nx.DiGraph[str]:
             reasons.append(reason)
 
     flat = list(ops.flatten(program.ops))
-    # The copies that stage a call's arguments count as the call.
-    owners = [op.node or op.name.rpartition(" (")[0] for op in flat]
+    owners = [ops.node_of(op) for op in flat]
     for op, owner, needs in zip(flat, owners, hazards.within_item(flat), strict=True):
         for use in op.uses:
             buffer = use.region.buffer

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from gpuflow import ops
+from gpuflow.kernels.limits import generation
 from gpuflow.kernels.programmatic import supports_programmatic
 from gpuflow.plan import hazards, methods
 from gpuflow.plan.model import Schedule, Step
@@ -71,7 +72,7 @@ def _waits_on_entry(step: Step, most_blocks: int) -> bool:
 
 def launch_programmatically(schedule: Schedule, target: ops.Target) -> Schedule:
     """Marks each kernel in a graph whose only edge comes from the small kernel before it on its stream."""
-    if int("".join(filter(str.isdigit, target.arch))) < 90:
+    if generation(target.arch) < 90:
         return schedule
     steps = list(schedule.steps)
     recorded = {earlier for step in steps for earlier in step.carried}

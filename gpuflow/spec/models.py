@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, TypeAlias, TypeVar
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Discriminator, Field, PlainValidator, Tag
 from pydantic.json_schema import WithJsonSchema
 
-from gpuflow.errors import suggest
+from gpuflow.errors import did_you_mean
 
 T = TypeVar("T")
 KINDS = ("allocate", "copy", "kernel", "infer", "call", "for", "repeat")
@@ -255,7 +255,7 @@ def _one_kind(value: Any) -> Any:
             f"a node has one kind, but this has {' and '.join(found)}; start each node with '- '"
         )
     if not found:
-        near = next((hint for key in value if "mean" in (hint := suggest(key, KINDS))), "")
+        near = next((hint for key in value if (hint := did_you_mean(key, KINDS))), "")
         raise ValueError(f"a node needs one of the keys {', '.join(KINDS)}{near}")
     return value
 

@@ -32,13 +32,8 @@ class Finding:
 
     @classmethod
     def of(cls, fault: Fault, op: ops.Op, problem: str) -> Finding:
-        kind = "call" if node_of(op) != op.name else op.kind
-        return cls(fault, node_of(op), f"{kind} '{node_of(op)}' {problem}", op.location)
-
-
-def node_of(op: ops.Op) -> str:
-    """The copies that stage a call's arguments on the host count as the call."""
-    return op.name.rpartition(" (")[0] if isinstance(op, ops.Copy) and op.node is None else op.name
+        kind = "call" if ops.node_of(op) != op.name else op.kind
+        return cls(fault, ops.node_of(op), f"{kind} '{ops.node_of(op)}' {problem}", op.location)
 
 
 def element_at(buffer: Buffer, offset: int) -> str:

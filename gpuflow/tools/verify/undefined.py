@@ -11,7 +11,7 @@ from gpuflow.runtime.expect import Difference, difference
 from gpuflow.tensor import Array, Buffer, Region
 from gpuflow.tools.subject import Item
 from gpuflow.tools.verify.agreement import Agreement, Mismatch, Results, close
-from gpuflow.tools.verify.findings import Fault, Finding, element_at, node_of
+from gpuflow.tools.verify.findings import Fault, Finding, element_at
 from gpuflow.tools.verify.probe import Area, Probe, Snapshot, State
 
 _COVER = "check its launch size and its bounds, or clear the buffer first"
@@ -97,7 +97,7 @@ def _follows(area: Area, use: ops.Use) -> bool:
 def _about(probe: Probe, fault: Fault, mismatch: Mismatch, problem: str) -> Finding:
     op = writer_of(probe.program, mismatch)
     place = op.location if op else probe.program.endpoints[mismatch.name].region.buffer.location
-    return Finding(fault, node_of(op) if op else None, f"'{mismatch.name}' {problem}", place)
+    return Finding(fault, ops.node_of(op) if op else None, f"'{mismatch.name}' {problem}", place)
 
 
 def _first_difference(

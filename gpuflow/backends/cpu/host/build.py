@@ -15,6 +15,7 @@ from gpuflow.backends.cpu.host.tokens import Tokens
 from gpuflow.backends.cpu.host.toolchain import INCLUDE, CompilerFailure, Toolchain
 from gpuflow.kernels import options, sources
 from gpuflow.kernels.compile import versions
+from gpuflow.kernels.limits import generation
 from gpuflow.kernels.model import Module
 from gpuflow.kernels.unit import GENERATED_FILE
 
@@ -177,14 +178,14 @@ class _Build:
         )
 
     def _predefined(self) -> dict[str, int]:
-        generation = int(re.sub(r"\D", "", self.module.arch))
+        arch = 10 * generation(self.module.arch)
         version = re.search(r"release (\d+)\.(\d+)", self.module.ptx)
         major, minor = map(int, version.groups() if version else versions()["NVRTC"].split("."))
         return {
             "__CUDACC__": 1,
             "__NVCC__" if self.module.compiler == "nvcc" else "__CUDACC_RTC__": 1,
-            "__CUDA_ARCH__": generation * 10,
-            "__CUDA_ARCH_LIST__": generation * 10,
+            "__CUDA_ARCH__": arch,
+            "__CUDA_ARCH_LIST__": arch,
             "__CUDACC_VER_MAJOR__": major,
             "__CUDACC_VER_MINOR__": minor,
             "CUDART_VERSION": major * 1000 + minor * 10,
