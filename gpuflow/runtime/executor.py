@@ -44,7 +44,7 @@ class Executor:
         self._program = program = machine.plan.program
         self._slots = machine.slots
         self._context = machine.context
-        copier = Copier()
+        copier = Copier(for_gpu=self.backend == "cuda")
         self.defaults = Defaults(program)
         self._feeders = [Feeder(program, slot, self.defaults, copier) for slot in self._slots]
         self._collector = Collector(program)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from gpuflow import ops
-from gpuflow.backends.copier import THREADED_BYTES, Copier
+from gpuflow.backends.copier import Copier
 from gpuflow.backends.protocol import Slot
 from gpuflow.data.convert import check_shape, conform
 from gpuflow.data.ports import FileSlice, Sample
@@ -79,17 +79,15 @@ class Feeder:
         #: For each row, what an array must be to go straight into its place; and whether it could be lent.
         self._quick = [
             [(name, it, it.shape, it.dtype, it.nbytes > SMALL_COPY_BYTES) for name, it in row.items()]
-            for row in self._places
-            if self._takes_plain_copies()
+            for row in (self._places if self._takes_plain_copies() else ())
         ]
 
     def _takes_plain_copies(self) -> bool:
         """Outside a batch, larger inputs have more to gain from not being copied again when they repeat."""
-        most = THREADED_BYTES if self._program.batch else SMALL_COPY_BYTES
         return all(
             endpoint.storage is endpoint.region
             and not (endpoint.count or endpoint.size)
-            and self._places[0][name].nbytes <= most
+            and (self._program.batch or self._places[0][name].nbytes <= SMALL_COPY_BYTES)
             for name, endpoint in self._endpoints.items()
         )
 
@@ -102,9 +100,12 @@ class Feeder:
                     value = value.array
                 if type(value) is not np.ndarray or value.shape != shape or value.dtype != dtype:
                     break
-                if lendable and is_pinned(value):
+                if not lendable:
+                    place[...] = value
+                elif is_pinned(value):
                     break
-                place[...] = value
+                else:
+                    self._copier.copy(place, value)
             else:
                 return
         self._check_names(item)

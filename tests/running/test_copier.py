@@ -1,4 +1,6 @@
 import contextlib
+import os
+import time
 
 import numpy as np
 import pytest
@@ -16,18 +18,46 @@ def copier(request, monkeypatch, caplog):
         monkeypatch.setenv("CXX", "no-such-compiler")
     monkeypatch.setattr("os.sched_getaffinity", lambda process: range(8))
     crew.library.cache_clear()
-    with contextlib.closing(Copier()) as made:
+    with contextlib.closing(Copier(for_gpu=True)) as made:
         assert made.expect(len(DATA)) == (request.param == "native") == ("install g++" not in caplog.text)
         yield made
     crew.library.cache_clear()
 
 
-def test_copies_of_any_length_and_alignment_touch_only_their_bytes(copier):
-    for start, length in np.random.default_rng(1).integers([1, 2**20], [200, 4 * 2**20], (40, 2)):
+@pytest.mark.parametrize("least", [2**16, 2**18, 2**20])
+def test_copies_of_any_length_and_alignment_touch_only_their_bytes(copier, least):
+    for start, length in np.random.default_rng(1).integers([1, least], [200, 4 * least], (40, 2)):
         target = np.zeros_like(DATA)
         copier.copy(target[start : start + length], DATA[7 : 7 + length])
         assert target[start : start + length].tobytes() == DATA[7 : 7 + length].tobytes()
         assert not target[:start].any() and not target[start + length :].any()
+
+
+def test_each_copy_is_whole_on_return_whether_the_threads_are_awake_or_not(copier):
+    target = np.empty(192 * 1024, np.uint8)
+    for turn in range(2000):
+        if turn % 100 < 10:
+            time.sleep(0.002)
+        copier.copy(target, source := DATA[turn:][: len(target)])
+        assert target.tobytes() == source.tobytes()
+
+
+def test_threads_start_as_the_copies_grow_and_end_on_close(monkeypatch):
+    monkeypatch.setattr("os.sched_getaffinity", lambda process: range(16))
+    assert crew.library()
+    before, copier = set(os.listdir("/proc/self/task")), Copier(for_gpu=True)
+
+    def started():
+        return len(set(os.listdir("/proc/self/task")) - before)
+
+    for nbytes, threads in (2**16, 0), (192 * 1024, 3), (2**17, 3), (2**22, 11):
+        np.testing.assert_array_equal(copier.duplicate(DATA[:nbytes]), DATA[:nbytes])
+        assert started() == threads
+    copier.close()
+    deadline = time.monotonic() + 10  # a joined thread stays listed for a moment
+    while started() and time.monotonic() < deadline:
+        time.sleep(0.01)
+    assert not started()
 
 
 def test_strided_arrays_are_copied(copier):

@@ -232,3 +232,21 @@ def test_a_batch_of_frames_may_mix_pinned_ordinary_and_resized_ones(backend):
     with load(frames, inputs=["x"], outputs=["x"], batch=True).compile(backend, in_flight=2) as executor:
         found = [np.unique(result["x"]).tolist() for result in executor.stream({"x": x} for x in arrays)]
     assert found == [[1], [2], [3]] * 7
+
+
+@pytest.mark.parametrize("memory", ["device", "mapped"])
+@pytest.mark.parametrize("batch", [False, True])
+def test_frames_that_threads_stage_arrive_whole_from_one_refilled_array(backend, batch, memory):
+    shape = [256, 256, 3]
+    frames = np.random.default_rng(0).integers(0, 256, (37, *shape), np.uint8)
+    node = buffer("x", [8, *shape] if batch else shape, "uint8", memory=memory)
+
+    def refilled(array):
+        for frame in itertools.islice(itertools.cycle(frames), 501):
+            array[...] = frame
+            yield {"x": array}
+
+    with load(node, inputs=["x"], outputs=["x"], batch=batch).compile(backend) as executor:
+        results = executor.stream(refilled(np.empty(shape, np.uint8)))
+        same = [np.array_equal(result["x"], frames[index % 37]) for index, result in enumerate(results)]
+    assert same == [True] * 501

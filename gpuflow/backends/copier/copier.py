@@ -12,8 +12,12 @@ import numpy as np
 from gpuflow.data.ports import FileSlice
 from gpuflow.tensor import Array
 
-#: Less than this is copied on the calling thread.
-THREADED_BYTES = 2**20
+#: Less than this is copied on the calling thread, which leaves it in the cache for the host to use.
+_THREADED_BYTES = 2**20
+#: The same where a GPU reads the result.
+_THREADED_BYTES_FOR_GPU = 2**17
+#: A native thread is started for each this many bytes of the largest copy.
+_SHARE_BYTES = 48 * 2**10
 _MOST_NATIVE_THREADS = 12
 #: More of Python's threads only queue for the interpreter's lock.
 _MOST_PYTHON_THREADS = 6
@@ -22,7 +26,9 @@ _MOST_PYTHON_THREADS = 6
 class Copier:
     """For one thread at a time. Its own threads start with the first large copy, or with ``expect``."""
 
-    def __init__(self) -> None:
+    def __init__(self, for_gpu: bool = False) -> None:
+        self._least = _THREADED_BYTES_FOR_GPU if for_gpu else _THREADED_BYTES
+        self._largest = 0
         cores = len(os.sched_getaffinity(0))
         self._helpers = min(cores - cores // 4, _MOST_NATIVE_THREADS) - 1
         self._shares = min(cores, _MOST_PYTHON_THREADS)
@@ -32,19 +38,22 @@ class Copier:
 
     def expect(self, nbytes: int) -> bool:
         """Gets ready for copies of this size. True if the native threads will make them."""
-        if nbytes < THREADED_BYTES or not self._helpers:
+        if nbytes < self._least or not self._helpers:
             return False
         if self._crew is None:
             from gpuflow.backends.copier.crew import library
 
             self._library = library()
-            self._crew = self._library.crew_open(self._helpers) if self._library else 0
+            self._crew = self._library.crew_open() if self._library else 0
+        if self._crew and nbytes > self._largest:
+            self._largest = nbytes
+            self._library.crew_grow(self._crew, min(self._helpers, nbytes // _SHARE_BYTES - 1))
         return bool(self._crew)
 
     def copy(self, destination: Array, source: Array) -> None:
         """The two have one shape and dtype, and do not overlap."""
         nbytes = source.nbytes
-        if nbytes < THREADED_BYTES:
+        if nbytes < self._least:
             destination[...] = source
             return
         if source.flags.c_contiguous and destination.flags.c_contiguous:
@@ -78,7 +87,7 @@ class Copier:
         return bool(self._library.crew_move(self._crew, address, None, file, source.offset, source.nbytes))
 
     def _split(self, length: int, nbytes: int, work: Callable[[slice], object]) -> None:
-        count = max(min(self._shares, nbytes // THREADED_BYTES, length), 1)
+        count = max(min(self._shares, nbytes // _THREADED_BYTES, length), 1)
         parts = [slice(length * share // count, length * (share + 1) // count) for share in range(count)]
         others = [self._pool.submit(work, part) for part in parts[1:]]
         try:

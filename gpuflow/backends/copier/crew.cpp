@@ -6,6 +6,7 @@
 #include <time.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <atomic>
 #ifdef __SSE2__
 #include <emmintrin.h>
@@ -13,7 +14,9 @@
 
 namespace {
 
-constexpr size_t CHUNK_BYTES = 256 * 1024;
+constexpr size_t LEAST_CHUNK_BYTES = 32 * 1024, MOST_CHUNK_BYTES = 256 * 1024, PAGE_BYTES = 4096;
+// A smaller job is over before a sleeping thread could join it.
+constexpr size_t WORTH_WAKING_BYTES = 1024 * 1024;
 constexpr int64_t ALERT_NANOSECONDS = 400'000;
 constexpr int MOST_THREADS = 64;
 
@@ -49,14 +52,17 @@ struct Crew {
     const char* from;
     int file;
     int64_t offset;
-    size_t bytes;
+    size_t bytes, chunk_bytes;
     int64_t chunks;
 
     alignas(64) std::atomic<int64_t> unclaimed{0};
     alignas(64) std::atomic<int64_t> unfinished{0};
+    std::atomic<int> sleeping{0};
     std::atomic<bool> failed{false}, closing{false};
     pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
     pthread_cond_t woken = PTHREAD_COND_INITIALIZER;
+    int64_t alarms = 0;  // under the lock
+    int64_t last_job_end = 0;
     pthread_t threads[MOST_THREADS];
     int thread_count = 0;
     pid_t process = getpid();
@@ -66,8 +72,8 @@ struct Crew {
         while (left > 0 && !unclaimed.compare_exchange_weak(left, left - 1)) {
         }
         if (left <= 0) return false;
-        size_t start = (chunks - left) * CHUNK_BYTES;
-        size_t length = bytes - start < CHUNK_BYTES ? bytes - start : CHUNK_BYTES;
+        size_t start = (chunks - left) * chunk_bytes;
+        size_t length = std::min(bytes - start, chunk_bytes);
         if (from) copy_past_the_cache(to + start, from + start, length);
         else if (pread(file, to + start, length, offset + start) != (ssize_t)length) failed = true;
         --unfinished;
@@ -82,7 +88,10 @@ struct Crew {
                 for (int turn = 0; turn < 16; ++turn) relax();
             } else {
                 pthread_mutex_lock(&lock);
-                while (unclaimed <= 0 && !closing) pthread_cond_wait(&woken, &lock);
+                ++sleeping;
+                for (int64_t heard = alarms; heard == alarms && unclaimed <= 0 && !closing;)
+                    pthread_cond_wait(&woken, &lock);
+                --sleeping;
                 pthread_mutex_unlock(&lock);
                 last_work = now();
             }
@@ -91,6 +100,7 @@ struct Crew {
 
     void wake() {
         pthread_mutex_lock(&lock);
+        ++alarms;
         pthread_mutex_unlock(&lock);
         pthread_cond_broadcast(&woken);
     }
@@ -106,22 +116,28 @@ void* serve(void* crew) {
 #pragma GCC visibility push(default)
 extern "C" {
 
-Crew* crew_open(int helpers) {
-    Crew* crew = new Crew;
+Crew* crew_open() { return new Crew; }
+
+// Starts threads until there are this many, if the system allows it.
+void crew_grow(Crew* crew, int helpers) {
+    if (crew->process != getpid()) return;
     while (crew->thread_count < helpers && crew->thread_count < MOST_THREADS &&
            pthread_create(&crew->threads[crew->thread_count], nullptr, serve, crew) == 0)
         ++crew->thread_count;
-    return crew;
 }
 
 // Copies from `from`, or if that is null reads from `file`. One caller at a time. False if a read fell short.
 bool crew_move(Crew* crew, char* to, const char* from, int file, int64_t offset, size_t bytes) {
     crew->to = to, crew->from = from, crew->file = file, crew->offset = offset, crew->bytes = bytes;
-    crew->chunks = (bytes + CHUNK_BYTES - 1) / CHUNK_BYTES;
+    size_t share = (bytes / (crew->thread_count + 1) + PAGE_BYTES - 1) / PAGE_BYTES * PAGE_BYTES;
+    crew->chunk_bytes = std::clamp(share, LEAST_CHUNK_BYTES, MOST_CHUNK_BYTES);
+    crew->chunks = (bytes + crew->chunk_bytes - 1) / crew->chunk_bytes;
     crew->failed = false;
     crew->unfinished = crew->chunks;
     crew->unclaimed = crew->chunks;
-    if (crew->process == getpid()) crew->wake();
+    bool in_a_burst = now() - crew->last_job_end < ALERT_NANOSECONDS;
+    bool worth_waking = in_a_burst || bytes >= WORTH_WAKING_BYTES;
+    if (worth_waking && crew->sleeping > 0 && crew->process == getpid()) crew->wake();
     while (crew->do_one_chunk()) {
     }
     // A helper may be waiting for a disk, or for this very core.
@@ -129,6 +145,7 @@ bool crew_move(Crew* crew, char* to, const char* from, int file, int64_t offset,
         if (now() - start < ALERT_NANOSECONDS) relax();
         else usleep(50);
     }
+    crew->last_job_end = now();
     return !crew->failed;
 }
 

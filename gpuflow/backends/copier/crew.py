@@ -24,10 +24,11 @@ def library() -> ctypes.CDLL | None:
         with loadable(cache.cached("host", key, functools.partial(_build, toolchain))) as path:
             crew = ctypes.CDLL(path)
     except (UsageError, CompilerFailure, OSError):
-        notice("large arrays are staged on Python's threads, which is slower; install g++ to speed that up")
+        notice("large arrays are staged more slowly without a C++ compiler; install g++ to speed that up")
         return None
     pointer = ctypes.c_void_p
-    crew.crew_open.restype, crew.crew_open.argtypes = pointer, [ctypes.c_int]
+    crew.crew_open.restype, crew.crew_open.argtypes = pointer, []
+    crew.crew_grow.restype, crew.crew_grow.argtypes = None, [pointer, ctypes.c_int]
     crew.crew_move.restype = ctypes.c_bool
     crew.crew_move.argtypes = [pointer, pointer, pointer, ctypes.c_int, ctypes.c_int64, ctypes.c_size_t]
     crew.crew_close.restype, crew.crew_close.argtypes = None, [pointer]
