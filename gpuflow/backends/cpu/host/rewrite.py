@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 
 from gpuflow.backends.cpu.host.declarations import ATTRIBUTES, DEVICE_WORDS, Declaration, reachable, split
-from gpuflow.backends.cpu.host.tokens import Tokens
-from gpuflow.backends.cpu.host.turns import OURS, give_turns
+from gpuflow.backends.cpu.host.tokens import OURS, Tokens
+from gpuflow.backends.cpu.host.turns import give_turns
 
 #: Left out. __restrict__ would let the compiler keep a value across a barrier, while others write it.
 _MARKS = DEVICE_WORDS | {"__host__", "__noinline__", "__forceinline__", "__restrict__", "__restrict"}

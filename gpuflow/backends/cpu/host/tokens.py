@@ -7,6 +7,9 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+#: The namespace of what edits call.
+OURS = "::gpuflow::host::"
+
 _MARKER = re.compile(r'^# (\d+) "((?:[^"\\]|\\.)*)"([ \d]*)\n', re.MULTILINE)
 _TOKEN = re.compile(
     r"""((?:\s|(?<![^\n])\#[^\n]*)*)

@@ -6,11 +6,9 @@ import re
 from collections.abc import Sequence
 
 from gpuflow.backends.cpu.host.declarations import Declaration
-from gpuflow.backends.cpu.host.tokens import Tokens
+from gpuflow.backends.cpu.host.lockstep import keep_warps_in_step
+from gpuflow.backends.cpu.host.tokens import OURS, Tokens
 
-OURS = "::gpuflow::host::"
-_ASSIGNMENTS = ("=", "+=", "-=", "*=", "/=", "%=", "&=", "|=", "^=", "<<=", ">>=")
-_BEFORE_A_STATEMENT = (";", "{", "}", ")", "else")
 _SEES_OTHER_THREADS = re.compile(r"atomic\w+|volatile|load|exchange|compare_exchange_\w+|__ldc[gv]")
 
 
@@ -24,8 +22,7 @@ def give_turns(tokens: Tokens, declarations: Sequence[Declaration]) -> None:
     volatile = {name for declaration in declarations for name in _volatile_names(tokens, declaration)}
     for function in _watchers(tokens, functions, volatile):
         _yield_in_loops(tokens, function)
-    for function in functions:
-        _keep_warps_in_step(tokens, function)
+    keep_warps_in_step(tokens, declarations, functions)
 
 
 def _volatile_names(tokens: Tokens, declaration: Declaration) -> set[str]:
@@ -64,19 +61,3 @@ def _yield_in_loops(tokens: Tokens, function: Declaration) -> None:
                 opening.output += f"{OURS}spin(), "
         elif tokens[index].text == "for" and tokens[opening.last - 1].text == ";":
             tokens[opening.last].output = f"{OURS}spin())"
-
-
-def _keep_warps_in_step(tokens: Tokens, function: Declaration) -> None:
-    """In ``v[i] += v[i + 16];`` with ``v`` volatile, a warp's lanes all read, then all write."""
-    names = _volatile_names(tokens, function)
-    for index in range(function.body or 0, function.end - 1):
-        if tokens[index].text not in names or tokens[index + 1].text != "[":
-            continue
-        operator = index + 1
-        while tokens[operator].text == "[":
-            operator = tokens[operator].last + 1
-        end = tokens.find(operator, ";", ",")
-        is_statement = tokens[index - 1].text in _BEFORE_A_STATEMENT and tokens[end].text == ";"
-        if is_statement and tokens[operator].text in _ASSIGNMENTS and tokens[operator + 1].text != "{":
-            tokens[operator].output += f" {OURS}in_step({index},"
-            tokens[end].output = f"), {OURS}keep_step({end});"

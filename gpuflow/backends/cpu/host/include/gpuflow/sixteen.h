@@ -26,6 +26,11 @@ struct GPUFLOW_ONE {
 
     operator float() const { return GPUFLOW_FORMAT::decode(__x); }
     constexpr operator GPUFLOW_ONE_RAW() const { return {__x}; }
+
+    // As in CUDA, volatile values go through the raw type.
+    operator GPUFLOW_ONE_RAW() const volatile { return {__x}; }
+    GPUFLOW_ONE& operator=(GPUFLOW_ONE_RAW raw) { return __x = raw.x, *this; }
+    volatile GPUFLOW_ONE& operator=(GPUFLOW_ONE_RAW raw) volatile { return __x = raw.x, *this; }
 };
 
 struct alignas(4) GPUFLOW_TWO {

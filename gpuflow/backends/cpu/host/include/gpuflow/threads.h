@@ -42,9 +42,44 @@ inline void spin() {
     if (passes % 256 == 0) block->yield();
 }
 
-// These two go before and after a store to volatile memory, for code that counts on a warp moving in step.
-inline void keep_step(unsigned place) { block->converge(place, false); }
-template <class T> T in_step(unsigned place, T value) { return keep_step(place), value; }
+// A struct need not be copyable while it is volatile.
+template <class T> T copy_of(const volatile T& value) { return const_cast<const T&>(value); }
+template <class T> constexpr bool is_struct = __is_class(T) || __is_union(T);
+
+// A store to volatile memory. The lanes of a warp meet before it, having read their operands, and after it.
+template <class T> struct StoreInStep {
+    unsigned place;
+    volatile T& target;
+
+#define GPUFLOW_IN_STEP(op)                    \
+    {                                          \
+        auto held = copy_of(value);            \
+        block->converge(2 * place, false);     \
+        target op held;                        \
+        block->converge(2 * place + 1, false); \
+        return target;                         \
+    }
+    // A scalar's value is converted at the call, where 0 can still be a null pointer.
+    template <class U = T> volatile T& operator=(If<!is_struct<U>, T> value) GPUFLOW_IN_STEP(=)
+    template <class U = T, If<is_struct<T>, U>* = nullptr>
+    volatile T& operator=(const U& value) GPUFLOW_IN_STEP(=)
+#define GPUFLOW_UPDATE(op) template <class U> volatile T& operator op(const U& value) GPUFLOW_IN_STEP(op)
+    GPUFLOW_UPDATE(+=) GPUFLOW_UPDATE(-=) GPUFLOW_UPDATE(*=) GPUFLOW_UPDATE(/=) GPUFLOW_UPDATE(%=)
+    GPUFLOW_UPDATE(&=) GPUFLOW_UPDATE(|=) GPUFLOW_UPDATE(^=) GPUFLOW_UPDATE(<<=) GPUFLOW_UPDATE(>>=)
+#undef GPUFLOW_UPDATE
+#undef GPUFLOW_IN_STEP
+};
+
+// lockstep.py puts this around the target of each store.
+template <class Target> struct InStep {
+    static GPUFLOW_INLINE Target&& wrap(unsigned, Target&& target) { return static_cast<Target&&>(target); }
+};
+template <class T> struct InStep<volatile T&> {
+    static StoreInStep<T> wrap(unsigned place, volatile T& target) { return {place, target}; }
+};
+template <class Target> GPUFLOW_INLINE decltype(auto) in_step(unsigned place, Target&& target) {
+    return InStep<Target>::wrap(place, static_cast<Target&&>(target));
+}
 
 }  // namespace gpuflow::host
 
