@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import NoReturn, TypeAlias
 
 import numpy as np
+from numpy.lib.format import MAGIC_PREFIX
 
 from gpuflow.data import formats
 from gpuflow.data.arrays import check_item, load_item, subject
@@ -163,6 +164,11 @@ class StandardInput:
                     if not count:
                         self._check_end(total + given, filled % self._item_bytes)
                         return
+                    if not (total or filled) and bytes(memory[:count][:16]).startswith(MAGIC_PREFIX):
+                        raise InputError(
+                            "it is a .npy file, but stdin takes raw items with no header; name the file "
+                            f"instead: -i {self.port.name}=FILE.npy"
+                        )
                     filled += count
                     yield from map(
                         Sample, _split(block[given : filled // self._item_bytes]), itertools.repeat(size)

@@ -11,10 +11,12 @@ from gpuflow.data.convert import describe_port, shape_fits
 from gpuflow.data.notices import notice_for_port
 from gpuflow.data.ports import Port
 from gpuflow.errors import InputError
-from gpuflow.tensor import Array, Shape
+from gpuflow.tensor import Array, DType, Shape
 
 _MODES: dict[Shape, str] = {(): "L", (1,): "L", (3,): "RGB", (4,): "RGBA"}
 _SIXTEEN_BIT_LAYOUTS = (";16B", ";16L", ";16N")
+#: A value of TIFF's SampleFormat.
+_SIGNED = 2
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -72,6 +74,7 @@ def decode(image: Image.Image, port: Port, what: str) -> Array:
             )
         _report_depth(port, what)
     _report_rescaling(image, port, what)
+    samples = _sample_type(image)
     try:
         image.load()
     except (OSError, SyntaxError, ValueError) as error:
@@ -79,8 +82,8 @@ def decode(image: Image.Image, port: Port, what: str) -> Array:
     # ImageOps.exif_transpose also rewrites the other tags, and fails on odd ones.
     if (orientation := _orientation(image)) in _TURNS:
         image = image.transpose(_TURNS[orientation])
-    if image.mode.startswith(("I", "F")):
-        return _deep_grey(np.asarray(image), channels, port, what)
+    if samples is not None:
+        return _deep_grey(np.asarray(image).astype(samples, copy=False), channels, port, what)
     mode = _MODES[channels]
     if image.has_transparency_data:
         image = image.convert("RGBA")
@@ -98,6 +101,20 @@ def decode(image: Image.Image, port: Port, what: str) -> Array:
 def _orientation(image: Image.Image) -> int:
     # A PNG's own getexif would decode every pixel.
     return cast(int, Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1))
+
+
+def _sample_type(image: Image.Image) -> DType | None:
+    """Of grey that is not uint8. Pillow's modes blur width and sign, but keep the bits."""
+    tags = getattr(image, "tag_v2", {})
+    signed = tuple(tags.get(ExifTags.Base.SampleFormat, ())) == (_SIGNED,)
+    if image.mode == "I" and tags:
+        bits = tags[ExifTags.Base.BitsPerSample][0]
+        return np.dtype(f"{'i' if signed else 'u'}{4 if bits > 16 else 2}")
+    if image.mode.startswith("I"):
+        return np.dtype(np.int32 if image.mode == "I" and image.format not in ("PNG", "PPM") else np.uint16)
+    if image.mode == "L" and signed:
+        return np.dtype(np.int8)
+    return np.dtype(np.float32) if image.mode == "F" else None
 
 
 def _is_deep_colour(image: Image.Image) -> bool:
@@ -119,7 +136,7 @@ def _report_depth(port: Port, what: str) -> None:
 
 def _deep_grey(array: Array, channels: Shape, port: Port, what: str) -> Array:
     """Pillow's own conversion would clip these at 255."""
-    if array.dtype.kind in "iu" and array.min() >= 0 and array.max() <= 0xFFFF:
+    if array.dtype.itemsize == 2 and array.min() >= 0:
         array = array.astype(np.uint16)
         if port.dtype == np.uint8:
             _report_depth(port, what)

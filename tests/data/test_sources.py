@@ -211,6 +211,21 @@ def test_stdin(monkeypatch, shape):
     assert_same(read("-", port(shape)), data)
 
 
+def test_arrays_that_were_appended_to_a_npy_file_get_a_notice(tmp_path, caplog):
+    with open(path := tmp_path / "x.npy", "wb") as file:
+        for row in ramp(3, 4):
+            np.save(file, row)
+    assert_same(read(path, port((4,))), ramp(1, 4))
+    assert caplog.text.count("288 bytes after its first array") == 1
+
+
+def test_a_npy_file_on_stdin_is_not_taken_for_raw_items(monkeypatch, tmp_path):
+    np.save(tmp_path / "x.npy", ramp(3, 4))
+    pipe_in(monkeypatch, (tmp_path / "x.npy").read_bytes())
+    with pytest.raises(InputError, match=r"stdin: it is a \.npy file.*-i x=FILE\.npy"):
+        read("-", port((4,)))
+
+
 def test_stdin_gives_each_item_as_it_arrives_then_refuses_a_partial_one(monkeypatch):
     reader, writer = os.pipe()
     with open(reader) as stdin:

@@ -94,10 +94,9 @@ def _objection(codec: str, port: Port, suffix: str) -> str | None:
     dtypes = ("uint8", *(_GREY_DTYPES.get(codec, ()) if grey else ()))
     if len(port.shape) >= 2 and 0 not in port.shape and layout and port.dtype.name in dtypes:
         return None
-    return (
-        f"it is {describe(port.shape, port.dtype)}, and {suffix} takes uint8 [height, width] "
-        "or [height, width, 3]; use .npy"
-    )
+    layouts = f"[height, width] or [height, width, {'3 or 4' if codec in _WITH_ALPHA else 3}]"
+    deep = "".join(f", {name} [height, width]" for name in _GREY_DTYPES.get(codec, ()))
+    return f"it is {describe(port.shape, port.dtype)}, and {suffix} takes uint8 {layouts}{deep}; use .npy"
 
 
 def format_for(codec: str) -> Format:

@@ -9,14 +9,15 @@ from pathlib import Path
 from typing import IO
 
 import numpy as np
+from numpy.lib.format import MAGIC_PREFIX
 
 from gpuflow.data.casting import is_extension
 from gpuflow.data.formats.base import Contents, Format, Stored, is_shape
+from gpuflow.data.notices import notice_once
 from gpuflow.data.ports import Port
 from gpuflow.errors import InputError
 from gpuflow.tensor import DTYPES, DType, Shape, align
 
-_MAGIC = b"\x93NUMPY"
 _MAX_HEADER_BYTES = 10_000
 _MAX_DIGITS = 20
 
@@ -24,9 +25,9 @@ _MAX_DIGITS = 20
 def read_header(stream: IO[bytes], path: Path, length: int) -> Stored:
     """The array in a stream of ``length`` bytes."""
     lead = stream.read(8)
-    if len(lead) < 8 and _MAGIC.startswith(lead[:6]):
+    if len(lead) < 8 and MAGIC_PREFIX.startswith(lead[:6]):
         raise EOFError("it ends inside its header" if lead else "it is empty")
-    if lead[:6] != _MAGIC:
+    if lead[:6] != MAGIC_PREFIX:
         raise InputError("it is not a .npy file, despite its name; save it with numpy.save")
     if lead[6] not in (1, 2, 3):
         raise InputError(f"it is a .npy file of version {lead[6]}; expected 1 to 3")
@@ -41,6 +42,11 @@ def read_header(stream: IO[bytes], path: Path, length: int) -> Stored:
         raise InputError("it holds pickled Python objects, which are never loaded; save an array of numbers")
     stored = Stored(path, shape, dtype, stream.tell(), fortran_order and len(shape) > 1)
     stored.check_length(length - stored.start)
+    if spare := length - stored.start - stored.nbytes:
+        notice_once(
+            f"{path} goes on for {spare:,} bytes after its first array, and they are not read; "
+            "to give several items, save numpy.stack of them"
+        )
     return stored
 
 
@@ -61,9 +67,9 @@ def header(shape: Shape, dtype: DType) -> bytes:
     descr = f"|V{dtype.itemsize}" if is_extension(dtype) else dtype.str
     text = repr({"descr": descr, "fortran_order": False, "shape": tuple(map(int, shape))})
     room = _MAX_DIGITS - len(str(shape[0])) if shape else 0
-    lead = len(_MAGIC) + 4
+    lead = len(MAGIC_PREFIX) + 4
     size = align(lead + len(text) + room + 1, 64) - lead
-    return _MAGIC + b"\x01\x00" + size.to_bytes(2, "little") + text.ljust(size - 1).encode() + b"\n"
+    return MAGIC_PREFIX + b"\x01\x00" + size.to_bytes(2, "little") + text.ljust(size - 1).encode() + b"\n"
 
 
 def _inspect(path: Path, key: str | None, port: Port) -> Stored:
