@@ -5,12 +5,25 @@ import sys
 import textwrap
 from pathlib import Path
 
+import pytest
 import yaml
 
 import gpuflow
+from gpuflow.engines import registry
 
 ROOT = Path(__file__).parents[1]
 KERNELS = str(Path(__file__).with_name("kernels.cu"))
+
+
+def need_engine(backend, name):
+    installed = any(module.startswith(name) for module in registry.versions())
+    if not installed or (name, backend) == ("tensorrt", "cpu"):
+        pytest.skip(f"needs {name} on {backend}")
+    if name == "onnxruntime" and backend == "cuda":
+        import onnxruntime
+
+        if "CUDAExecutionProvider" not in onnxruntime.get_available_providers():
+            pytest.skip("needs onnxruntime-gpu")
 
 
 def buffer(name, shape=(8,), dtype="uint32", **keys):

@@ -1,4 +1,4 @@
-"""What all engines share between a back end's tensors and a model's: names, checks, staging and counts."""
+"""What all engines share between a back end's tensors and a model's: names, checks and counts."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Protocol, TypeVar
 from gpuflow.engines.place import Host, Place, Stream
 from gpuflow.engines.protocol import ModelInfo, Request, Runner, TensorInfo
 from gpuflow.errors import RunError, SpecError, suggest
-from gpuflow.tensor import ALIGNMENT, DTYPES, DType, Shape, Tensor, describe
+from gpuflow.tensor import DTYPES, DType, Shape, Tensor, describe
 
 Value = TypeVar("Value")
 
@@ -138,7 +138,7 @@ class Loaded(Protocol):
 
 
 class NamedModel:
-    """A ``Model`` over any engine. Tensors that an engine cannot take in place go through a copy."""
+    """A ``Model`` over any engine, whose tensors go by name or by position."""
 
     def __init__(self, loaded: Loaded, name: str, device: int | None) -> None:
         self.engine = loaded.engine
@@ -164,63 +164,35 @@ class NamedModel:
                 )
         place = Host() if self._device is None else Stream(self._device, int(stream))
         try:
-            before = self._stage(reads, writes.values(), place)
-            after = self._stage(writes, (), place)
+            for tensors in reads, writes:
+                for name, tensor in tensors.items():
+                    if not tensor.nbytes:  # TensorRT wants even these to have an address of their own
+                        tensors[name] = tensor._replace(address=place.allocate(0))
             runner = self._loaded.open(Binding(self._name, reads, writes, lengths, place))
         except BaseException:
             place.close()
             raise
-        return _StagedRunner(runner, place, before, after)
+        return _PlacedRunner(runner, place)
 
     def close(self) -> None:
         self._loaded.close()
 
-    def _stage(
-        self, tensors: dict[str, Tensor], apart_from: Iterable[Tensor], place: Place
-    ) -> list[tuple[Tensor, Tensor]]:
-        """Swaps awkward tensors for private ones, and returns the (bound, private) pairs."""
-        pairs = []
-        for name, tensor in tensors.items():
-            misaligned = self._device is not None and tensor.address % ALIGNMENT
-            if misaligned or not tensor.nbytes or any(_overlap(tensor, other) for other in apart_from):
-                tensors[name] = tensor._replace(address=place.allocate(tensor.nbytes))
-                pairs.append((tensor, tensors[name]))
-        return pairs
 
+class _PlacedRunner:
+    """A runner that owns its place."""
 
-def _overlap(left: Tensor, right: Tensor) -> bool:
-    return left.address < right.address + right.nbytes and right.address < left.address + left.nbytes
-
-
-class _StagedRunner:
-    def __init__(
-        self,
-        runner: Runner,
-        place: Place,
-        before: Sequence[tuple[Tensor, Tensor]],
-        after: Sequence[tuple[Tensor, Tensor]],
-    ) -> None:
+    def __init__(self, runner: Runner, place: Place) -> None:
         self.capturable = runner.capturable
         self._runner = runner
         self._place = place
-        self._before = before
-        self._after = after
 
     def warm_up(self) -> None:
-        self._stage_inputs()
         self._runner.warm_up()
         self.capturable = self._runner.capturable
 
     def enqueue(self) -> None:
-        self._stage_inputs()
         self._runner.enqueue()
-        for bound, private in self._after:
-            self._place.copy(bound.address, private.address, bound.nbytes)
 
     def close(self) -> None:
         self._runner.close()
         self._place.close()
-
-    def _stage_inputs(self) -> None:
-        for bound, private in self._before:
-            self._place.copy(private.address, bound.address, bound.nbytes)

@@ -1,7 +1,7 @@
 import pytest
 
-from gpuflow.engines import registry
 from tests.engines.bench import Bench
+from tests.support import need_engine
 
 
 @pytest.fixture
@@ -14,15 +14,8 @@ def bench(backend, tmp_path, monkeypatch):
 @pytest.fixture(params=["onnxruntime", "tensorrt", "torch"])
 def engine(request, backend):
     """Runs a test on each engine that is installed for the back end."""
-    name = request.param
-    if not any(module.startswith(name) for module in registry.versions()):
-        pytest.skip(f"needs {name}")
-    if name == "onnxruntime" and backend == "cuda":
-        import onnxruntime
-
-        if "CUDAExecutionProvider" not in onnxruntime.get_available_providers():
-            pytest.skip("needs onnxruntime-gpu")
-    return name
+    need_engine(backend, request.param)
+    return request.param
 
 
 @pytest.fixture

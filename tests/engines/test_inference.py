@@ -8,7 +8,7 @@ import pytest
 from gpuflow.driver.api import call, cu
 from gpuflow.engines import registry
 from gpuflow.errors import RunError, SpecError
-from gpuflow.tensor import DTYPES, Tensor
+from gpuflow.tensor import ALIGNMENT, DTYPES, Tensor
 from tests import models
 
 CLOSE = {"rtol": 2e-2, "atol": 2e-2}  # GPUs multiply float32 as TF32
@@ -44,17 +44,17 @@ def test_overlapping_runners_give_each_items_own_result(bench, engine, model_pat
             )
 
 
-def test_positions_bind_regions_at_any_offset_and_without_a_graph(bench, engine, model_path):
-    source, target = bench.tensor(49), bench.tensor(14)
-    x = source.dense(source.address + 4, (3, 16), source.dtype)
-    y = target.dense(target.address + 4, (3, 4), target.dtype)
+def test_positions_bind_regions_inside_buffers_and_without_a_graph(bench, engine, model_path):
+    source, target = bench.tensor(64 + 48), bench.tensor(64 + 13)
+    x = source.dense(source.address + ALIGNMENT, (3, 16), source.dtype)
+    y = target.dense(target.address + ALIGNMENT, (3, 4), target.dtype)
     launch = bench.infer(models.mlp(model_path), engine, {0: x}, {0: y})
     for seed, run in enumerate((launch, launch.runner.enqueue)):
         bench.write(target, 7)
         bench.write(x, normal((3, 16), seed))
         run()
         np.testing.assert_allclose(bench.read(y), models.mlp_reference(normal((3, 16), seed)), **CLOSE)
-        assert bench.read(target)[[0, -1]].tolist() == [7, 7]
+        assert bench.read(target)[[63, -1]].tolist() == [7, 7]
 
 
 @pytest.mark.parametrize("engine", ["onnxruntime", "tensorrt"], indirect=True)
@@ -88,18 +88,18 @@ def test_mapped_host_memory(bench, engine, model_path):
     np.testing.assert_allclose(y.numpy(), models.mlp_reference(normal((3, 16))), **CLOSE)
 
 
-def test_an_output_may_overwrite_its_input_and_others_may_be_left_out(bench, engine, model_path):
+def test_outputs_may_be_left_out(bench, engine, model_path):
     if engine == "torch":
         example = [np.zeros((64, 64), np.float32)]
         models.pt2_model(model_path, lambda self, x: {"z": -x, "y": x.T}, example, dynamic=False)
     else:
         graph = "(float[64, 64] x) => (float[64, 64] z, float[64, 64] y) { y = Transpose(x) z = Neg(x) }"
         models.onnx_model(model_path, graph)
-    x = bench.tensor((64, 64))
-    launch = bench.infer(model_path, engine, {"x": x}, {1: x})
+    x, y = bench.tensor((64, 64)), bench.tensor((64, 64))
+    launch = bench.infer(model_path, engine, {"x": x}, {1: y})
     bench.write(x, normal((64, 64)))
     launch()
-    np.testing.assert_array_equal(bench.read(x), normal((64, 64)).T)
+    np.testing.assert_array_equal(bench.read(y), normal((64, 64)).T)
 
 
 def test_a_counted_output_is_measured_and_cannot_overflow(bench, engine, model_path):

@@ -1,11 +1,9 @@
-import importlib.util
-
 import numpy as np
 import pytest
 
 import gpuflow
 from tests import models
-from tests.support import buffer, load, mix, run
+from tests.support import buffer, load, mix, need_engine, run
 
 FUNCTIONS = """
 seen = []
@@ -31,18 +29,10 @@ def functions(tmp_path):
     return f"{tmp_path / 'ops.py'}"
 
 
-def need(backend, engine):
-    modules = {"tensorrt": ["tensorrt", "tensorrt_rtx"], "numpy": ["numpy"]}.get(engine, [engine])
-    if backend == "cpu" and engine == "cupy":
-        return
-    if not any(map(importlib.util.find_spec, modules)) or (engine, backend) == ("tensorrt", "cpu"):
-        pytest.skip(f"needs {engine} on {backend}")
-
-
 @pytest.mark.parametrize("graph", [True, False])
 @pytest.mark.parametrize("engine", ["onnxruntime", "tensorrt", "torch"])
 def test_two_models_in_parallel_get_new_data_on_each_replay(backend, engine, graph, tmp_path):
-    need(backend, engine)
+    need_engine(backend, engine)
     path = tmp_path / ("model.pt2" if engine == "torch" else "model.onnx")
     models.mlp(path)
     infers = [
@@ -58,7 +48,7 @@ def test_two_models_in_parallel_get_new_data_on_each_replay(backend, engine, gra
 
 
 def test_an_output_that_depends_on_the_data_is_counted(backend, tmp_path):
-    need(backend, "onnxruntime")
+    need_engine(backend, "onnxruntime")
     models.positive_rows(path := tmp_path / "rows.onnx")
     pipeline = load(
         buffer("x", [4, 2], "float32"),
@@ -107,7 +97,8 @@ def test_a_wrong_binding_is_told_what_the_model_offers(tmp_path, keys, message):
     [("numpy", False), ("cupy", False), ("cupy", True), ("torch", False), ("torch", True)],
 )
 def test_a_call_works_in_place_on_strided_regions_and_state(backend, functions, arrays, capture):
-    need(backend, arrays)
+    if (backend, arrays) != ("cpu", "cupy"):
+        pytest.importorskip(arrays)
     common = {"arrays": arrays, "capture": capture}
     pipeline = load(
         buffer("x", [2, 4], "float32"),
@@ -176,3 +167,32 @@ def test_a_created_output_that_nothing_uses_is_pointed_out(tmp_path, caplog):
     pipeline = load(buffer("x", [4, 16], np.float32, init=0), node, params={"n": 3})
     assert "'yy' is created here, and nothing reads it" in caplog.text
     assert pipeline.program.ops[0].request.options == {"threads": 2}
+
+
+@pytest.mark.parametrize("engine", ["onnxruntime", "tensorrt"])
+def test_a_model_may_be_given_an_empty_input(backend, engine, tmp_path):
+    need_engine(backend, engine)
+    graph = "(float[a, 4] past, float[b, 4] new) => (float[c, 4] y) { y = Concat<axis = 0>(past, new) }"
+    path = models.onnx_model(tmp_path / "model.onnx", graph)
+    buffers = [buffer(name, [rows, 4], "float32") for name, rows in (("past", 0), ("new", 2), ("y", 2))]
+    join = {"infer": "join", "model": path, "engine": engine, "inputs": ["past", "new"], "outputs": ["y"]}
+    new = np.arange(8, dtype=np.float32).reshape(2, 4)
+    with load(*buffers, join, inputs=["past", "new"], outputs=["y"]).compile(backend) as executor:
+        np.testing.assert_array_equal(executor.run({"past": new[:0], "new": new})["y"], new)
+
+
+@pytest.mark.parametrize(
+    ("source", "target", "message"),
+    [
+        ("x[1:65]", "y[:64]", r"'x\[1:65\]' is misaligned.*multiple of 256"),
+        ("x[:64]", "y[2:66]", r"'y\[2:66\]' is misaligned"),
+        ("shifted", "y[:64]", "'shifted' is misaligned"),
+        ("x[:64]", "x[:64]", "needs its own memory"),
+    ],
+)
+def test_an_engine_is_never_given_a_misaligned_or_overlapping_tensor(source, target, message, tmp_path):
+    path = models.onnx_model(tmp_path / "model.onnx", "(float[64] x) => (float[64] y) { y = Neg(x) }")
+    buffers = buffer("x", [128], "float32", init=1), buffer("y", [128], "float32")
+    infer = {"infer": "m", "model": path, "inputs": [source], "outputs": [target]}
+    with pytest.raises(gpuflow.SpecError, match=message):
+        load(*buffers, {"allocate": "shifted", "view": "x[4:68]"}, infer, outputs=["y"])
