@@ -11,6 +11,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+from gpuflow.data import casting
 from gpuflow.data.arrays import check_array, load_array
 from gpuflow.data.convert import exact_scalar
 from gpuflow.data.ports import Port
@@ -43,8 +44,25 @@ def initial_data(init: Any, named: Named, where: Cursor, scope: Scope) -> Callab
         return lambda: np.broadcast_to(value, shape)
     if named.count and named.region.buffer.role == "input" and shape and len(init) < shape[0]:
         shape = (len(init), *shape[1:])
-    array = np.array(_listed(init, shape, dtype, where, scope), dtype).reshape(shape)
+    array = _table(init, shape, dtype)
+    if array is None:
+        array = np.array(_listed(init, shape, dtype, where, scope), dtype).reshape(shape)
     return array.copy
+
+
+def _table(listed: list[Any], shape: Shape, dtype: DType) -> Array | None:
+    """Plain numbers, all at once. None if any needs a closer look, which is slow but can point at it."""
+    try:
+        values = np.array(listed, object)
+    except ValueError:
+        return None
+    if values.shape != shape or not set(map(type, values.flat)) <= {int, float}:
+        return None
+    numbers = np.array(values.ravel().tolist())
+    if numbers.dtype.kind not in "if" or (numbers.dtype.kind == "f" and (abs(numbers) >= 2**53).any()):
+        return None
+    result, changed, ruined = casting.cast(numbers, dtype)
+    return None if (ruined | (changed & (numbers % 1 == 0))).any() else result.reshape(shape)
 
 
 def element(expression: Any, dtype: DType, where: Cursor, scope: Scope) -> Array:

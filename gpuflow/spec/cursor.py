@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any, TypeAlias
 
 from gpuflow.errors import GpuflowError, Location
 
-
-class Mark(NamedTuple):
-    line: int
-    column: int
+#: A line and a column.
+Mark: TypeAlias = tuple[int, int]
 
 
 class MarkedDict(dict[Any, Any]):

@@ -42,12 +42,12 @@ def scalar(text: str) -> Any:
         return _WORDS[text]
     if text[0] not in "0123456789+-.":
         return text
-    if _INTEGER.fullmatch(text):
+    if "." not in text and _INTEGER.fullmatch(text):
         return int(text)
-    if _PREFIXED.fullmatch(text):
-        return int(text, 0)
     if _FLOAT.fullmatch(text):
         return float(text)
+    if _PREFIXED.fullmatch(text):
+        return int(text, 0)
     return float(text.replace(".", "")) if _SPECIAL_FLOAT.fullmatch(text) else text
 
 
@@ -139,7 +139,8 @@ def _syntax_error(error: yaml.MarkedYAMLError, text: str, file: str) -> SpecErro
 
 
 def _mark(event: Any) -> Mark:
-    return Mark(event.start_mark.line + 1, event.start_mark.column + 1)
+    start = event.start_mark
+    return start.line + 1, start.column + 1
 
 
 class _Builder:
@@ -171,6 +172,9 @@ class _Builder:
 
     def value(self, event: Any, depth: int, inside: str = "") -> Any:
         """``inside`` is the bracket around a value in flow style."""
+        if type(event) is yaml.ScalarEvent and not (event.tag or event.anchor) and depth <= self.deepest:
+            self.values += 1  # nearly all of a large file, with nothing more to record or check
+            return self.scalar(event, inside)
         if isinstance(event, yaml.AliasEvent):
             return self.alias(event, depth)
         if event.tag and not _STANDARD_TAG.fullmatch(event.tag):
@@ -211,7 +215,7 @@ class _Builder:
             return self.code(event) if event.style == "|" else event.value
         text = first = event.value
         # Inside [] and {}, YAML cuts ceil_div(n, 4) at the comma: join the pieces again.
-        while inside and text.count("(") > text.count(")"):
+        while inside and "(" in text and text.count("(") > text.count(")"):
             piece = next(self.events)
             if not isinstance(piece, yaml.ScalarEvent) or len(text) > limits.EXPRESSION_CHARACTERS:
                 raise self.error(
@@ -228,7 +232,7 @@ class _Builder:
         code, row = Code(event.value), event.start_mark.line + 1
         pairs = zip(self.lines[row : row + code.count("\n") + 1], code.split("\n"), strict=False)
         indent = next((len(written) - len(kept) for written, kept in pairs if kept), 0)
-        code.start = Mark(row + 1, indent + 1)
+        code.start = row + 1, indent + 1
         return code
 
     def sequence(self, depth: int, flow: bool) -> MarkedList:
@@ -247,7 +251,7 @@ class _Builder:
                 raise self.error("a key must be text; quote text that starts with { or [", key_event)
             if key in items:
                 raise self.error(
-                    f"'{key}' is given twice, first on line {items.key_marks[key].line}", key_event
+                    f"'{key}' is given twice, first on line {items.key_marks[key][0]}", key_event
                 )
             value = self.value(event := next(self.events), depth, "{" if flow else "")
             if key == "<<" and not getattr(key_event, "style", None):
