@@ -25,42 +25,13 @@ def accepts(pointee: CType, dtype: DType) -> bool:
     return pointee.size == dtype.itemsize and _COMPLEX_OF.get(pointee.dtype.name) == dtype.name
 
 
-def pack_scalar(ctype: CType, value: object) -> bytes:
-    """``value`` as the ``ctype.size`` bytes of a parameter.
-
-    A struct takes a nested list in member order, and its padding is zero. A pointer takes None.
-    """
-    if isinstance(value, np.generic):
-        value = value.item()
-    if ctype.kind == "struct":
-        return _pack_struct(ctype, value)
-    if ctype.kind == "pointer":
-        if value is not None:
-            raise SpecError(f"'{ctype.name}' takes a buffer or null, got {value!r}")
-        return bytes(ctype.size)
+def pack_scalar(ctype: CType, value: float) -> bytes:
+    """``value`` as the ``ctype.size`` bytes of a parameter."""
     if ctype.dtype is None:
         raise SpecError(f"a value of type '{ctype.name}' cannot be passed to a kernel")
-    if not isinstance(value, int | float):
-        raise SpecError(f"'{ctype.name}' takes a number, got {value!r}")
     if is_float(ctype.dtype):
         return _pack_float(ctype.name, ctype.dtype, value)
     return _pack_integer(ctype, ctype.dtype, value)
-
-
-def _pack_struct(ctype: CType, value: object) -> bytes:
-    if not ctype.members and not (ctype.size == 1 and value in ([], ())):
-        raise SpecError(
-            f"the members of '{ctype.name}' cannot be listed, so it cannot be passed by value; use a struct "
-            "with no constructors, base classes, unions or bit-fields, or pass a pointer to it"
-        )
-    if not isinstance(value, list | tuple) or len(value) != len(ctype.members):
-        names = [member.name for _, member in ctype.members]
-        listed = ", ".join(names if len(names) <= 12 else [*names[:12], "..."])
-        raise SpecError(f"'{ctype.name}' takes a list of {len(names)} values ({listed}), got {value!r}")
-    data = bytearray(ctype.size)
-    for (offset, member), item in zip(ctype.members, value, strict=True):
-        data[offset : offset + member.size] = pack_scalar(member, item)
-    return bytes(data)
 
 
 def _pack_integer(ctype: CType, dtype: DType, value: float) -> bytes:

@@ -21,8 +21,8 @@ def _library() -> Any:
 
     try:
         nvrtc.nvrtcVersion()
-    except RuntimeError as error:
-        raise UsageError("cannot load NVRTC; install it with: pip install 'cuda-toolkit[nvrtc]'") from error
+    except RuntimeError:
+        raise UsageError("cannot load NVRTC; install it with: pip install 'cuda-toolkit[nvrtc]'") from None
     return nvrtc
 
 

@@ -112,8 +112,11 @@ def _macro(value: Any, where: Cursor, scope: Scope) -> str:
     if is_text and (_WORD.fullmatch(value) or not expressions.is_expression(value)):
         return str(value)
     with where:
-        value = expressions.evaluate(value, scope.names)
-        return expressions.spell(int(value) if isinstance(value, bool) else value)
+        try:
+            result = expressions.evaluate(value, scope.names)
+            return expressions.spell(int(result) if isinstance(result, bool) else result)
+        except SpecError as error:
+            raise SpecError(f"{error.message}; if it is C, put it in inner quotes: \"'{value}'\"") from None
 
 
 def _source(node: Kernel, where: Cursor, scope: Scope, tuning: Tuning) -> Source:

@@ -54,10 +54,10 @@ def lower(
     program = _link(pending, linker, scope)
     flow = Dataflow(program)
     for position, name in enumerate(outputs):
-        for listed in filter(None, (name, endpoints[name].count)):
-            flow.require_written(
-                endpoints[listed].region, "'outputs' needs", where["outputs"][position].location
-            )
+        listed = where["outputs"][position].location
+        flow.require_written(endpoints[name].region, "'outputs' needs", listed)
+        if count := endpoints[name].count:
+            flow.require_written(endpoints[count].region, f"the output '{name}' is cut to its count", listed)
     _report_unread_creations(program, walker.nodes, [endpoints[name].region for name in outputs])
     if spec.batch is True and flow.written_state:
         raise SpecError(

@@ -159,9 +159,10 @@ def require_addressable(region: Region, alignment: int, user: str) -> None:
             "copy it to a device buffer, or give it 'memory: mapped'"
         )
     if not region.contiguous:
+        cause = " ('pad_to' leaves gaps)" if region.buffer.shape != region.buffer.storage_shape else ""
         raise SpecError(
-            f"'{region.label}' is not contiguous, so {user} cannot take it as a pointer; "
-            "copy it to a buffer of its own, or pass the whole buffer and its .stride"
+            f"'{region.label}' is not contiguous{cause}, so {user} cannot take it as a pointer; "
+            "copy it to a buffer of its own. A kernel can also take the whole buffer and its .stride"
         )
     if region.offset % alignment and region.size:
         raise SpecError(

@@ -28,6 +28,22 @@ def _text(value: Any) -> str:
     return value
 
 
+def _symbol_source(value: Any) -> str:
+    if isinstance(value, int | float | list):
+        raise ValueError("a symbol is filled from a buffer; allocate one with this as its 'init'")
+    return _text(value)
+
+
+def _argument(value: Any) -> Any:
+    if isinstance(value, dict) and not any(
+        key == "texture" or did_you_mean(key, ["texture"]) for key in value
+    ):
+        if len(value) == 1 and None in value.values():
+            _text(value)
+        raise ValueError("a struct is a list of its members in order, and a texture is {texture: BUF}")
+    return value
+
+
 def _listed(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value]
 
@@ -52,6 +68,7 @@ def _by_form(**tags: str) -> Callable[[Any], str]:
 _SCALAR_SCHEMA = {"type": ["number", "boolean", "string"]}
 Expression: TypeAlias = Annotated[Any, PlainValidator(_expression), WithJsonSchema(_SCALAR_SCHEMA)]
 Text: TypeAlias = Annotated[str, PlainValidator(_text), WithJsonSchema({"type": "string"})]
+SymbolSource: TypeAlias = Annotated[str, PlainValidator(_symbol_source), WithJsonSchema({"type": "string"})]
 Texts: TypeAlias = Annotated[list[Text], BeforeValidator(_listed, json_schema_input_type=list[Text] | Text)]
 Expressions: TypeAlias = Annotated[
     list[Expression], BeforeValidator(_listed, json_schema_input_type=list[Expression] | Expression)
@@ -187,8 +204,8 @@ class Kernel(Node):
     """All blocks are resident at once, so that the grid can synchronise."""
     cluster: Expressions | None = None
     """Blocks in a cluster, x first."""
-    args: list[Annotated[Plain[Nested] | Mapped[Texture], _EITHER]] = []
-    symbols: dict[Text, Text] = {}
+    args: list[Annotated[Plain[Nested] | Mapped[Texture], _EITHER, BeforeValidator(_argument)]] = []
+    symbols: dict[Text, SymbolSource] = {}
     """__constant__ or __device__ variables, and the regions that fill them before the launch."""
     compiler: Literal["auto", "nvrtc", "nvcc"] = "auto"
     defines: dict[Text, Expression | None] = {}

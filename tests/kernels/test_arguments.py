@@ -1,7 +1,6 @@
 import math
 import struct
 
-import numpy as np
 import pytest
 
 from gpuflow.errors import SpecError, UsageError
@@ -11,7 +10,7 @@ from gpuflow.tensor import DTYPES
 from tests.kernels.helpers import build
 
 NAMES = "bool char uint8_t int unsigned uint64_t float double __half __nv_bfloat16 __nv_fp8_e4m3".split()  # noqa: SIM905
-NAMES += ["float2", "float4", "double2", "Pair", "Bits", "float*", "void*", "cuda::std::complex<float>"]
+NAMES += ["float2", "float4", "double2", "Pair", "float*", "void*", "cuda::std::complex<float>"]
 
 
 @pytest.fixture(scope="module")
@@ -20,7 +19,6 @@ def types():
     #include <cuda/std/complex>
     #include <stdint.h>
     struct Pair {{ char a; float b[2]; }};
-    struct Bits {{ int a : 3; }};
     __global__ void k({", ".join(NAMES)}) {{}}"""
     found = dict(zip(NAMES, build(code).kernels["k"].parameters, strict=True))
     return found | {"void": found["void*"].pointee}
@@ -32,7 +30,6 @@ def types():
         ("bool", True, b"\1"),
         ("int", -(2**31), struct.pack("i", -(2**31))),
         ("int", 4.0, struct.pack("i", 4)),
-        ("int", np.int64(4), struct.pack("i", 4)),
         ("uint64_t", 2**64 - 1, b"\xff" * 8),
         ("float", 0.1, struct.pack("f", 0.1)),
         ("float", 3.4028235e38, struct.pack("f", 3.4028234663852886e38)),
@@ -41,9 +38,6 @@ def types():
         ("__half", 1.5, struct.pack("e", 1.5)),
         ("__nv_bfloat16", 1.0, b"\x80\x3f"),
         ("__nv_fp8_e4m3", 448, b"\x7e"),
-        ("float2", [1, 2], struct.pack("ff", 1, 2)),
-        ("Pair", [7, [1, 2]], struct.pack("bff", 7, 1, 2)),
-        ("float*", None, bytes(8)),
     ],
 )
 def test_pack(types, name, value, expected):
@@ -64,11 +58,6 @@ def test_pack(types, name, value, expected):
         pytest.param("double", 10**5000, "does not fit", id="huge"),
         ("__half", 70000, "65504"),
         ("__nv_fp8_e4m3", math.inf, "448"),
-        ("float", "1", "takes a number"),
-        ("float2", 1, "list of 2"),
-        ("Pair", [1, [2]], "list of 2"),
-        ("Bits", [1], "cannot be listed"),
-        ("float*", 0, "buffer or null"),
     ],
 )
 def test_what_does_not_fit_is_refused(types, name, value, message):

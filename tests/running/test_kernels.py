@@ -249,8 +249,9 @@ def test_a_file_with_host_code_runs_unmodified(backend, tmp_path):
 
 
 def test_macros_that_are_no_expressions_are_taken_as_written(backend):
-    code = "__global__ void put(T* y) { y[threadIdx.x] = 10 * GAIN; }"
-    node = kernel("put", code, ["y"], block=8, defines={"T": "unsigned int", "GAIN": "0.5f"})
+    code = "__global__ void put(T* y) { y[threadIdx.x] = TEN * GAIN; }"
+    macros = {"T": "unsigned int", "GAIN": "0.5f", "TEN": "'(5 << 1)'"}
+    node = kernel("put", code, ["y"], block=8, defines=macros)
     assert run(backend, buffer("y"), node, outputs=["y"])["y"].tolist() == [5] * 8
 
 

@@ -34,6 +34,7 @@ CASES = {
     "- {allocate: ^{n}, like: x}": "needs quotes",
     "- {allocate: z, like: x, init: ^-1}": "uint32 cannot hold",
     "- {allocate: z, like: x, init: ^[1, 2]}": "a list of 2 here.*a list of 8",
+    "- {allocate: z, like: x, init: [1, 2, 3, ^-4, 5, 6, 7, 8]}": "uint32 cannot hold",
     "- {allocate: z, like: x, init: {file: ^none.npy}}": "no file .*none.npy",
     "- {allocate: z, like: x, init: {random: uniform, ^sed: 1}}": "did you mean 'seed'",
     "- {allocate: z, like: x, init: {random: ^gauss}}": "choose from uniform, normal",
@@ -69,6 +70,19 @@ CASES = {
     f"- {{kernel: k, {CODE % 'float* p'}, args: [^x]}}": "needs float32, but 'x' is uint32",
     f"- {{kernel: k, {CODE % 'uint4* p'}, args: [^'x[1:5]']}}": "misaligned.*multiple of 16",
     f"- {{kernel: k, {CODE % 'float2 p'}, args: [^[1]]}}": "list its 2 members",
+    f"- {{kernel: k, {CODE % 'float2 p'}, args: [^{{x: 1, y: 2}}]}}": "a list of its members in order",
+    "- {kernel: k, <<: *mix, args: [{^textur: x}]}": "did you mean 'texture'",
+    "- {kernel: k, <<: *mix, args: [^{n}]}": "needs quotes",
+    "- {kernel: k, <<: *mix, symbols: {c: ^2.5}}": "filled from a buffer",
+    "- {kernel: k, <<: *mix, defines: {N: ^1<<4}}": "inner quotes: \"'1<<4'\"",
+    "- {allocate: k, shape: [], dtype: int32}\n  - {allocate: z, like: x, init: 0, count: k}\noutputs: [^z]":
+        "'z' is cut to its count 'k', but nothing",
+    f"- {{kernel: k, {CODE % 'float* p'}, args: [^0]}}": "takes a buffer or null",
+    "- {kernel: k, code: 'struct P { char a; float b[2]; }; __global__ void k(P p) {}', grid: 1, "
+    "args: [[1, ^[2]]]}":
+        "a member of argument 1.*list its 2 members",
+    "- {kernel: k, code: 'struct B { int a : 3; }; __global__ void k(B b) {}', grid: 1, args: [^[1]]}":
+        "members cannot be listed",
     f"- {{allocate: h, like: x, memory: host}}\n  - {{kernel: k, {CODE % 'void* p'}, args: [^h]}}":
         "'h' is pageable",
     "- ^{kernel: k, code: '__constant__ int c; __global__ void k(unsigned* p) { *p = c; }', "
