@@ -29,20 +29,22 @@ class Difference:
         return f"{self.count:,} of {self.total:,} elements differ; {place} {self.got}, not {self.expected}"
 
 
-def difference(got: Array, expected: Array, rtol: float = 0.0, atol: float = 0.0) -> Difference | None:
-    """The first element that is off by more than ``atol + rtol * abs(expected)``. NaN equals NaN."""
+def close(got: Array, expected: Array, rtol: float, atol: float) -> Array:
+    """For each element, whether it is within ``atol + rtol * abs(expected)``. NaN equals NaN."""
     if got.dtype.kind in "iub" and expected.dtype.kind in "iub" and not (rtol or atol):
-        close = np.asarray(got == expected)
-    else:
-        wide = np.complex128 if "c" in (got.dtype.kind, expected.dtype.kind) else np.float64
-        with np.errstate(all="ignore"):
-            close = np.asarray(
-                np.isclose(got.astype(wide), expected.astype(wide), rtol, atol, equal_nan=True)
-            )
-    if close.all():
+        return np.asarray(got == expected)
+    wide = np.complex128 if "c" in (got.dtype.kind, expected.dtype.kind) else np.float64
+    with np.errstate(all="ignore"):
+        return np.asarray(np.isclose(got.astype(wide), expected.astype(wide), rtol, atol, equal_nan=True))
+
+
+def difference(got: Array, expected: Array, rtol: float = 0.0, atol: float = 0.0) -> Difference | None:
+    """The first element that is not ``close``."""
+    right = close(got, expected, rtol, atol)
+    if right.all():
         return None
-    index = tuple(map(int, np.unravel_index(np.argmin(close), close.shape)))
-    return Difference(index, got[index], expected[index], int(close.size - close.sum()), close.size)
+    index = tuple(map(int, np.unravel_index(np.argmin(right), right.shape)))
+    return Difference(index, got[index], expected[index], int(right.size - right.sum()), right.size)
 
 
 class Expectations:

@@ -94,6 +94,24 @@ def test_names_a_mask_that_is_only_ever_set(backend, dtype, ctype):
     assert (finding.node, finding.fault) == ("guilty", "leaves unwritten") and "m[0]" in finding.message
 
 
+@pytest.mark.parametrize(("pick", "low"), [("fmaxf", 100), ("fminf", -200)])
+@pytest.mark.parametrize(
+    ("other", "fault"),
+    [
+        ("y[i]", "uses uncleared memory"),
+        ("x[i + 1]", "reads out of bounds"),
+        ("x[i - 1]", "reads out of bounds"),
+    ],
+)
+def test_finds_what_reaches_a_result_only_through_a_maximum_or_a_minimum(backend, pick, low, other, fault):
+    body = f"int i = threadIdx.x; y[i] = {pick}(x[i], {other});"
+    code = f"__global__ void guilty(const float* x, float* y) {{ {body} }}"
+    x = floats("x", init={"random": "uniform", "low": low, "high": low + 100})
+    node = {"kernel": "guilty", "code": code, "grid": 1, "block": N, "args": ["x", "y"]}
+    (finding,) = verify(subject(backend, spec(x, floats("y"), node))).findings
+    assert (finding.node, finding.fault) == ("guilty", fault)
+
+
 def test_names_a_kernel_that_reads_past_its_tile_although_the_schedule_hides_it(backend):
     nodes = kernel("right", "twice", "a[50:]", "b[50:]", 50), guilty("shifted", "a[:50]", "b[:50]", 50, 1, 0)
     (finding,) = verify(subject(backend, between(*nodes))).findings

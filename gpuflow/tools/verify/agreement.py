@@ -14,7 +14,7 @@ from gpuflow.engines.calls import load_function
 from gpuflow.errors import RunError, located
 from gpuflow.kernels import ptx
 from gpuflow.nodes.interface import default_tolerance
-from gpuflow.runtime.expect import difference
+from gpuflow.runtime import expect
 from gpuflow.tensor import Array, Buffer, DType, describe
 
 #: An item's results: one mapping, or under ``batch`` one for each sample.
@@ -77,7 +77,7 @@ class Agreement:
         expectation = self._program.expect.get(name)
         if loosely and expectation and expectation.compare and self._accepts(expectation, got, expected):
             return None
-        found = difference(got, expected, *(self.tolerance(name, got.dtype) if loosely else ()))
+        found = expect.difference(got, expected, *(self.tolerance(name, got.dtype) if loosely else ()))
         return Mismatch(name, str(found), found.index) if found else None
 
     def _accepts(self, expectation: ops.Expectation, got: Array, expected: Array) -> bool:
@@ -93,12 +93,8 @@ class Agreement:
 
 
 def close(first: Array, second: Array, rtol: float, atol: float) -> Array:
-    """For each element, whether the two agree."""
-    if first.dtype.kind in "iub":
-        return np.asarray(first == second)
-    wide = np.complex128 if first.dtype.kind == "c" else np.float64
-    with np.errstate(all="ignore"):
-        return np.asarray(np.isclose(first.astype(wide), second.astype(wide), rtol, atol, equal_nan=True))
+    """For each element, whether the two agree. Integers must be equal."""
+    return expect.close(first, second, *((0, 0) if first.dtype.kind in "iub" else (rtol, atol)))
 
 
 def _after_atomics(program: ops.Program) -> set[Buffer]:

@@ -24,8 +24,9 @@ from gpuflow.tools.verify.strays import StrayWrites
 
 #: As a float NaN, and as an integer -1.
 USUAL_POISON = 0xFF
-#: An ordinary small float or a large integer; and zero, which alone makes a flag false.
-OTHER_POISONS = (0x3C, 0x00)
+#: A small float, which a stray addition changes; zero, which alone makes a flag false; and a huge number of
+#: each sign, which win a maximum or a minimum that passes over NaN.
+OTHER_POISONS = (0x3C, 0x00, 0x7B, 0xFB)
 _WIDEST_GUARD = 64 * 2**10
 _ALL_GUARDS = 8 * 2**20
 #: Of a loop, only the first passes are looked at step by step.

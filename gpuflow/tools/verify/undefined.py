@@ -46,7 +46,9 @@ def explain_variation(
     probe: Probe, agreement: Agreement, samples: Sequence[Item], state: State, mismatch: Mismatch
 ) -> Finding:
     first, second = (probe.run(samples, state, snapshots=writes).snapshots for _ in range(2))
-    remedy = "look for a race inside it, or give 'expect' a wider tolerance or a 'compare'"
+    remedy = (
+        "look for a race or uncleared __shared__ memory, or give 'expect' a wider tolerance or a 'compare'"
+    )
     if found := _first_difference(first, second, agreement, loosely=True):
         op, region, where = found
         label = region.label.removesuffix(f" for {op.name}")  # a call's stand-in on the host
