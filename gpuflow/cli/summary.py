@@ -87,6 +87,8 @@ def _described(arrays: list[Array]) -> dict[str, Any]:
     finite = values[np.isfinite(values)]
     low, high = (finite.min().item(), finite.max().item()) if finite.size else (None, None)
     shown = len(arrays) == 1 and 1 < finite.size == first.size <= _SHOWN_ELEMENTS and first.dtype.kind != "c"
+    sizes = zip(*(array.shape for array in arrays), strict=True)
+    axes = [axis[0] if len(set(axis)) == 1 else f"{min(axis)} to {max(axis)}" for axis in sizes]
     return {
         **(
             {"values": [float(str(v)) if values.dtype.kind == "f" else int(v) for v in values]}
@@ -95,7 +97,7 @@ def _described(arrays: list[Array]) -> dict[str, Any]:
         ),
         "shape": list(first.shape),
         "dtype": first.dtype.name,
-        "type": describe(first.shape, first.dtype),
+        "type": describe(axes, first.dtype),
         "min": low,
         "max": high,
         "not_finite": math.prod(values.shape) - finite.size,

@@ -5,6 +5,7 @@ import sys
 import numpy as np
 import pytest
 
+from gpuflow.cli.summary import Summary
 from tests.support import KERNELS, ROOT, buffer, command, write
 
 PIPELINE = f"""
@@ -145,3 +146,10 @@ def test_a_failure_says_how_far_the_run_got(tmp_path, backend):
     np.save(tmp_path / "n.npy", [1, 2, 3, 9, 4])
     done = command("run", "pipeline.yaml", "--backend", backend, "-i", "n=n.npy", cwd=tmp_path)
     assert done.returncode == 1 and done.stderr.endswith("(after 3 good items)\n")
+
+
+def test_the_summary_gives_the_range_of_a_length_that_varies():
+    summary = Summary("p")
+    for rows in 0, 8, 3:
+        summary.add({"y": np.ones((rows, 3), np.float32)})
+    assert summary.as_text().startswith("y: float32[0 to 8, 3]  1\n")
