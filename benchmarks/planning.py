@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import functools
 import gc
 import random
+import statistics
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -16,6 +16,7 @@ import yaml
 import gpuflow
 from benchmarks.measure import repeated
 
+_ROUNDS = 5
 CODE = "__global__ void add(const float* a, const float* b, float* out) { *out = *a + *b; }"
 Nodes = list[dict[str, Any]]
 
@@ -59,15 +60,15 @@ SHAPES: dict[str, Callable[[int], Nodes]] = {
 }
 
 
-def _processor_seconds(work: Callable[[], object], runs: int) -> float:
-    """The best of three means."""
-    times = []
-    for _ in range(3):
-        gc.collect()
-        start = time.process_time()
-        repeated(work, runs)()
-        times.append((time.process_time() - start) / runs)
-    return min(times)
+def _processor_seconds(work: Callable[[Path], object], path: Path, runs: int = 1) -> float:
+    gc.collect()
+    start = time.process_time()
+    repeated(work, runs, path)()
+    return (time.process_time() - start) / runs
+
+
+def _parse(path: Path) -> None:
+    yaml.load(path.read_text(), yaml.SafeLoader)
 
 
 def _load_and_plan(path: Path) -> None:
@@ -79,13 +80,21 @@ def run() -> Iterator[str]:
     yield "|---|---|---|---|---|---|"
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "add.cu").write_text(CODE)
-        path = Path(folder, "pipeline.yaml")
+        paths = {count: Path(folder, f"{count}.yaml") for count in (1000, 10_000)}
         for name, make in SHAPES.items():
-            times = []
-            for count in (1000, 10_000):
+            for count, path in paths.items():
                 path.write_text(yaml.safe_dump({"version": 1, "nodes": make(count)}, default_flow_style=None))
-                times.append(_processor_seconds(functools.partial(_load_and_plan, path), 10_000 // count))
-            small, large = times
-            parse = _processor_seconds(lambda: yaml.load(path.read_text(), yaml.SafeLoader), 1)
-            growth = f"{small:.2f} s | {large:.2f} s | {large / small:.1f}x"
-            yield f"| {name} | {growth} | {parse:.2f} s | {large / parse:.2f}x |"
+            # In turns, so that a machine whose speed drifts slows all three alike.
+            rounds = [
+                (
+                    _processor_seconds(_load_and_plan, paths[1000], runs=10),
+                    _processor_seconds(_load_and_plan, paths[10_000]),
+                    _processor_seconds(_parse, paths[10_000]),
+                )
+                for _ in range(_ROUNDS)
+            ]
+            small, large, parse = map(statistics.median, zip(*rounds, strict=True))
+            growth = statistics.median(large / small for small, large, _ in rounds)
+            against = statistics.median(large / parse for _, large, parse in rounds)
+            times = f"{small:.2f} s | {large:.2f} s"
+            yield f"| {name} | {times} | {growth:.1f}x | {parse:.2f} s | {against:.2f}x |"
