@@ -6,7 +6,9 @@ from typing import cast
 
 import numpy as np
 from PIL import ExifTags, Image
+from PIL.TiffImagePlugin import TiffImageFile
 
+from gpuflow.data import tiff
 from gpuflow.data.convert import describe_port, shape_fits
 from gpuflow.data.notices import notice_for_port
 from gpuflow.data.ports import Port
@@ -15,8 +17,6 @@ from gpuflow.tensor import Array, DType, Shape
 
 _MODES: dict[Shape, str] = {(): "L", (1,): "L", (3,): "RGB", (4,): "RGBA"}
 _SIXTEEN_BIT_LAYOUTS = (";16B", ";16L", ";16N")
-#: A value of TIFF's SampleFormat.
-_SIGNED = 2
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -66,6 +66,11 @@ def pixels(image: Image.Image, port: Port, what: str) -> Array:
 def decode(image: Image.Image, port: Port, what: str) -> Array:
     """As `pixels`, of any size."""
     channels = channels_of(port)
+    if isinstance(image, TiffImageFile):
+        tiff.check_planes(image, what)
+        tiff.mend_byte_order(image)
+        if tiff.stays_negative(image):
+            notice_for_port(port, "white", f"{what} says that 0 is white; its values are kept as they are")
     if _is_deep_colour(image):
         if port.dtype != np.uint8:
             raise InputError(
@@ -105,22 +110,18 @@ def _orientation(image: Image.Image) -> int:
 
 def _sample_type(image: Image.Image) -> DType | None:
     """Of grey that is not uint8. Pillow's modes blur width and sign, but keep the bits."""
-    tags = getattr(image, "tag_v2", {})
-    signed = tuple(tags.get(ExifTags.Base.SampleFormat, ())) == (_SIGNED,)
-    if image.mode == "I" and tags:
-        bits = tags[ExifTags.Base.BitsPerSample][0]
-        return np.dtype(f"{'i' if signed else 'u'}{4 if bits > 16 else 2}")
+    if isinstance(image, TiffImageFile):
+        return tiff.sample_type(image)
     if image.mode.startswith("I"):
         return np.dtype(np.int32 if image.mode == "I" and image.format not in ("PNG", "PPM") else np.uint16)
-    if image.mode == "L" and signed:
-        return np.dtype(np.int8)
     return np.dtype(np.float32) if image.mode == "F" else None
 
 
 def _is_deep_colour(image: Image.Image) -> bool:
-    """Pillow keeps only the high byte of these. The sign of it is gone once the image is loaded."""
+    """Pillow keeps only the high byte of these. Except in a TIFF, the sign of it goes with loading."""
     layouts = str([tile[3] for tile in getattr(image, "tile", None) or ()])
-    return not image.mode.startswith(("I", "F")) and any(name in layouts for name in _SIXTEEN_BIT_LAYOUTS)
+    deep = tiff.bits(image) > 8 or any(name in layouts for name in _SIXTEEN_BIT_LAYOUTS)
+    return deep and not image.mode.startswith(("I", "F"))
 
 
 def _report_rescaling(image: Image.Image, port: Port, what: str) -> None:

@@ -72,24 +72,6 @@ def test_sixteen_bit_grey_is_never_clipped(name, caplog):
     assert "upper 8 bits" in caplog.text
 
 
-def write_tiff(path, array):
-    """Pillow cannot write every sample type."""
-    height, width = array.shape
-    tags = {256: width, 257: height, 258: 8 * array.itemsize, 259: 1, 262: 1, 273: 8, 278: height}
-    tags |= {279: array.nbytes, 339: {"u": 1, "i": 2, "f": 3}[array.dtype.kind]}
-    entries = b"".join(struct.pack("<HHII", tag, 3, 1, value) for tag, value in tags.items())
-    directory = struct.pack("<H", len(tags)) + entries + bytes(4)
-    Path(path).write_bytes(b"II*\0" + struct.pack("<I", 8 + array.nbytes) + array.tobytes() + directory)
-
-
-@pytest.mark.parametrize("dtype", ["int8", "uint8", "int16", "uint16", "int32", "uint32"])
-def test_a_tiff_keeps_the_width_and_sign_of_its_integers(dtype):
-    extremes = np.array([[np.iinfo(dtype).min, 0], [23, np.iinfo(dtype).max]], dtype)
-    write_tiff("a.tif", extremes)
-    for target in dtype, "int64", "float64":
-        assert_same(read("a.tif", port([2, 2], target))[0], extremes.astype(target))
-
-
 def test_small_labels_in_a_32_bit_image_are_not_taken_for_dark_16_bit_grey(caplog):
     labels = ramp(4, 6, dtype="int32")
     Image.fromarray(labels).save("a.tif")

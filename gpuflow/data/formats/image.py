@@ -56,12 +56,17 @@ class StoredImage(Stored):
 def _opened(path: Path) -> Iterator[Image.Image]:
     from PIL import Image, UnidentifiedImageError
 
+    from gpuflow.data import tiff
+
     with path.open("rb") as file:
         try:
             with Image.open(file, formats=_CODECS) as image:
                 yield image
         except UnidentifiedImageError:
-            raise InputError("it is not an image, despite its name, or its header is damaged") from None
+            cause = tiff.why_unopened(file)
+            raise InputError(
+                cause or "it is not an image, despite its name, or its header is damaged"
+            ) from None
         except Image.DecompressionBombError as error:
             raise InputError(f"the image is too large to decode: {error}") from None
         except (LookupError, OSError, SyntaxError, TypeError, ValueError, struct.error) as error:
