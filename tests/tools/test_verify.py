@@ -40,6 +40,7 @@ FAULTS = {
     "too small a region": (guilty("twice", "a", "b[:60]", 60), "leaves unwritten", "b[60]"),
     "reads past the end": (guilty("shifted", "a", "b", N, 1, 0), "reads out of bounds", "[99]"),
     "a call stops short": (calling("half_done"), "leaves unwritten", "b[50]"),
+    "a call is told how to write": (calling("half_done"), "leaves unwritten", "y[...] = "),
     "a call adds into scratch": (calling("accumulate"), "uses uncleared memory", "b[0]"),
     "in a loop": (
         {"repeat": 5, "nodes": [guilty("shifted", "a", "b", N, 0, 1)]},
@@ -62,6 +63,20 @@ def test_finds_strays_when_memory_is_too_large_to_compare_whole(backend, case, m
     monkeypatch.setattr(strays, "_MOST_COMPARED", 0)
     (finding,) = verify(subject(backend, between(FAULTS[case][0]))).findings
     assert (finding.node, finding.fault) == ("guilty", FAULTS[case][1])
+
+
+@pytest.mark.parametrize(("dtype", "ctype"), [("float32", "float"), ("uint8", "unsigned char")])
+@pytest.mark.parametrize("length", [N, 2 * N], ids=["into a guard", "into unwritten scratch"])
+def test_names_a_copy_that_overruns_both_of_its_buffers(backend, dtype, ctype, length):
+    code = f"__global__ void guilty(const {ctype}* a, {ctype}* b) {{ b[threadIdx.x] = a[threadIdx.x]; }}"
+    nodes = (
+        *(buffer(name, [size], dtype) for name, size in {"a": length, "b": length, "y": N}.items()),
+        {"copy": "fill", "fill": 1, "to": f"a[:{N}]"},
+        {"kernel": "guilty", "code": code, "grid": 1, "block": N + 1, "args": [f"a[:{N}]", f"b[:{N}]"]},
+        {"copy": "out", "from": f"b[:{N}]", "to": "y"},
+    )
+    (finding,) = verify(subject(backend, spec(X, *nodes))).findings
+    assert (finding.node, finding.fault) == ("guilty", "writes out of bounds")
 
 
 def test_names_an_unwritten_part_of_an_output(backend):

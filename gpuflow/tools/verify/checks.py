@@ -120,6 +120,9 @@ class _Serial:
                 return (), other.strays
             if findings := self._undefined(samples, state, usual.results, other.results):
                 break
+        else:  # a copy that overruns both of its buffers puts one poison over the same poison
+            if strays := probe.run(samples, state, watch=True, noise=True).strays:
+                return (), strays
         findings += self.references.check(samples, number, state, usual.results)
         self._last = samples, usual.results
         return usual.results, findings

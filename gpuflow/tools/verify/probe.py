@@ -105,14 +105,15 @@ class Probe:
         watch: bool = False,
         snapshots: Callable[[ops.Use], bool] | None = None,
         around: Wrapper | None = None,
+        noise: bool = False,
     ) -> Run:
         """One item from ``state``. Its results include the state that it writes.
 
         ``watch`` looks for stray writes, and ``snapshots`` chooses the regions to keep after each step.
-        ``around`` is given each step to run.
+        ``around`` is given each step to run. ``noise`` takes the place of every poison.
         """
         restore_state(self.machine, state)
-        self._poison(set(other_poison))
+        self._poison(set(other_poison), noise)
         self._run, self._watching, self._wanted = Run(), watch, snapshots
         self._wrapper = around
         self._passes.clear()
@@ -122,13 +123,14 @@ class Probe:
             if self._run.strays:  # the likelier cause
                 return self._run
             if not error.__cause__:
-                error.message += " (scratch memory is poisoned for this run; does a node use it uncleared?)"
+                error.message += " (if a plain run does not fail so, a node uses memory that nothing wrote)"
             raise
         results[-1] |= read_written_state(self.executor)
         self._run.results = results
         return self._run
 
-    def _poison(self, other: set[Area]) -> None:
+    def _poison(self, other: set[Area], noise: bool) -> None:
+        random = np.random.default_rng(0)
         with self.machine.context:
             for area in self.areas:
                 start, nbytes = self._addresses.of(area.buffer.storage()).address, area.buffer.nbytes
@@ -137,7 +139,11 @@ class Probe:
                     (start + nbytes, align(nbytes + self._guard) - nbytes),
                 )
                 for address, count in guards if area.guards else [(start, nbytes)]:
-                    self._memory.write(address, np.full(count, self.poisons[area in other], np.uint8))
+                    if noise:
+                        data = np.frombuffer(random.bytes(count), np.uint8)
+                    else:
+                        data = np.full(count, self.poisons[area in other], np.uint8)
+                    self._memory.write(address, data)
 
     def _around(self, site: Site, action: Callable[[], None]) -> Callable[[], None]:
         return functools.partial(self._step, site.step.op, action)

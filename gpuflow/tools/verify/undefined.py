@@ -14,7 +14,11 @@ from gpuflow.tools.verify.agreement import Agreement, Mismatch, Results, close
 from gpuflow.tools.verify.findings import Fault, Finding, element_at
 from gpuflow.tools.verify.probe import Area, Probe, Snapshot, State
 
-_COVER = "check its launch size and its bounds, or clear the buffer first"
+
+def _how_to_cover(op: ops.Op) -> str:
+    if isinstance(op, ops.Call) or ops.node_of(op) != op.name:  # or the copy of a call's result
+        return "write all of it in place, as in y[...] = ..., or clear the buffer first"
+    return "check its launch size and its bounds, or clear the buffer first"
 
 
 def writes(use: ops.Use) -> bool:
@@ -141,8 +145,8 @@ def _explain_scratch(
                     "uses uncleared memory",
                     op,
                     f"adds into, or otherwise reads, '{region.label}' before anything has cleared it, "
-                    f"first at {place}; put {{copy: clear, fill: 0, to: {buffer.name}}} before it, or give "
-                    "the buffer an 'init'",
+                    f"first at {place}; put {{copy: clear, fill: 0, to: {buffer.name}}} before it, or, to "
+                    "keep its content from item to item, give the buffer an 'init'",
                 )
             if not use.access.writes and untouched.any() and not isinstance(op, ops.Repeat):
                 holes.append((op, byte_at(region, np.argwhere(untouched)[0])))
@@ -165,7 +169,8 @@ def _explain_scratch(
         blamed = last_writer(program, buffer.storage(), reader) or reader
         problem = f"is not given {place}, and nothing else writes it, but {use_of_it}; widen the region"
         return Finding.of("leaves unwritten", blamed, problem) if blamed else None
-    return Finding.of("leaves unwritten", writer, f"leaves {place} unwritten, but {use_of_it}; {_COVER}")
+    problem = f"leaves {place} unwritten, but {use_of_it}; {_how_to_cover(writer)}"
+    return Finding.of("leaves unwritten", writer, problem)
 
 
 def _last_hole(
@@ -179,6 +184,6 @@ def _last_hole(
         for region in one:
             if (untouched := _untouched(one[region], other[region], poisons)).any():
                 place = element_at(buffer, byte_at(region, np.argwhere(untouched)[0]).offset)
-                problem = f"leaves {place} unwritten, but '{mismatch.name}' depends on it; {_COVER}"
-                return Finding.of("leaves unwritten", op, problem)
+                problem = f"leaves {place} unwritten, but '{mismatch.name}' depends on it"
+                return Finding.of("leaves unwritten", op, f"{problem}; {_how_to_cover(op)}")
     return None
