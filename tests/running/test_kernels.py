@@ -275,3 +275,14 @@ def test_on_the_cpu_a_kernel_without_its_guard_is_named_and_the_process_goes_on(
     with pytest.raises(gpuflow.RunError, match="'spill'"):
         run("cpu", buffer("y"), kernel("spill", code, ["y"], threads=[100_000]), outputs=["y"])
     assert run("cpu", buffer("y"), kernel("spill", code, ["y"]), outputs=["y"])["y"].tolist() == [1] * 8
+
+
+@pytest.mark.parametrize(
+    ("block", "mask"), [(32, "0xff"), (32, "~0u"), (8, "~0u")], ids=["masked", "returned", "short block"]
+)
+def test_a_shuffle_from_an_absent_lane_gives_zero(backend, block, mask):
+    code = f"""__global__ void down(unsigned* y) {{
+        if (threadIdx.x < 8) y[threadIdx.x] = __shfl_down_sync({mask}, 100 + threadIdx.x, 4);
+    }}"""
+    y = run(backend, buffer("y"), kernel("down", code, ["y"], block=block), outputs=["y"])["y"]
+    assert y.tolist() == [104, 105, 106, 107, 0, 0, 0, 0]

@@ -12,11 +12,11 @@ template <class T> Meeting meet(unsigned mask, const T& value) {
     return block->meet_lanes(mask, word);
 }
 
-// A lane that is absent has no value to give: the reader keeps its own.
+// What an absent lane gives is undefined. Hopper gives 0, and reductions in NVIDIA's own samples count on that.
 template <class T> T shuffle(unsigned mask, T value, unsigned source) {
     const Meeting meeting = meet(mask, value);
-    if (meeting.lanes >> source & 1)
-        __builtin_memcpy(static_cast<void*>(&value), &meeting.values[source], sizeof value);
+    const uint64_t word = meeting.lanes >> source & 1 ? meeting.values[source] : 0;
+    __builtin_memcpy(static_cast<void*>(&value), &word, sizeof value);
     return value;
 }
 
