@@ -11,7 +11,7 @@ from gpuflow.data import casting
 from gpuflow.data.notices import notice_for_port, notice_once
 from gpuflow.data.ports import Port, Sample
 from gpuflow.errors import InputError
-from gpuflow.tensor import Array, DType, Shape, describe
+from gpuflow.tensor import Array, DType, Shape, describe, settled
 
 _DLPACK_HOST_DEVICES = (1, 3)  # pageable and pinned
 
@@ -162,4 +162,4 @@ def _from_dlpack(value: Any, what: str) -> Array:
 
     if value.__dlpack_device__()[0] not in _DLPACK_HOST_DEVICES:
         raise InputError(f"{what} is on a GPU, and host data is needed here; copy it to the host first")
-    return host_array(value)
+    return host_array(settled(value))

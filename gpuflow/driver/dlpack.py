@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from gpuflow.errors import InputError
-from gpuflow.tensor import DTYPES, DType, Shape, Tensor, dense_strides, describe
+from gpuflow.tensor import DTYPES, DType, Shape, Tensor, dense_strides, describe, settled
 
 CPU, CUDA, CUDA_MANAGED = 1, 2, 13
 
@@ -103,7 +103,7 @@ def on_gpu(value: Any) -> bool:
 
 def borrow(value: Any, stream: int | None = None) -> DeviceArray:
     """The memory of a DLPack producer. For GPU data, work queued on ``stream`` sees the producer's work."""
-    gpu = on_gpu(value)
+    gpu, value = on_gpu(value), settled(value)
     try:
         capsule = value.__dlpack__(stream=stream) if gpu else value.__dlpack__()
     except (BufferError, RuntimeError, TypeError) as error:

@@ -250,3 +250,11 @@ def test_frames_that_threads_stage_arrive_whole_from_one_refilled_array(backend,
         results = executor.stream(refilled(np.empty(shape, np.uint8)))
         same = [np.array_equal(result["x"], frames[index % 37]) for index, result in enumerate(results)]
     assert same == [True] * 501
+
+
+def test_a_torch_tensor_with_a_pending_minus_sign_keeps_it(backend):
+    torch = pytest.importorskip("torch")
+    x = torch.tensor([1j, 2j], device=backend).conj().imag
+    assert x.is_neg()
+    with load(buffer("x", [2], "float32"), inputs=["x"], outputs=["x"]).compile(backend) as executor:
+        assert executor.run({"x": x})["x"].tolist() == [-1, -2]
