@@ -11,13 +11,14 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, NoReturn
+from zipfile import BadZipFile
 
 from gpuflow.data.formats import FORMATS, split_key, suffix_of, unknown_format
 from gpuflow.data.formats.base import Format
 from gpuflow.data.listing import index_stem
 from gpuflow.data.ports import Port
 from gpuflow.data.sources import Inputs
-from gpuflow.errors import UsageError
+from gpuflow.errors import InputError, UsageError, notice
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,8 @@ def parse(text: str, port: Port, final: bool) -> Destination:
     kind: Literal["file", "folder"] = "folder" if path is folder else "file"
     destination = Destination(port, text, kind, path, suffix, key or port.name, final, folder)
     if suffix not in FORMATS:
-        destination.refuse(f"{unknown_format(place)}, a folder that ends in '/', or '-'")
+        fitting = (known for known, it in FORMATS.items() if not it.objection(port, known))
+        destination.refuse(f"{unknown_format(place, fitting)}, a folder that ends in '/', or '-'")
     if objection := destination.format.objection(dataclasses.replace(port, name=destination.key), suffix):
         destination.refuse(objection)
     return destination
@@ -80,6 +82,7 @@ def check(
                 )
     if destinations:
         _check_overwrites(destinations, inputs, protected)
+    _report_dropped_arrays(destinations)
 
 
 def _resolve(place: str) -> Path:
@@ -131,7 +134,7 @@ def _collide(one: Destination, other: Destination, inputs: Inputs) -> bool:
         return False
     if one.kind == "folder":
         return one.suffix == other.suffix
-    return not (one.format.keyed and one.suffix == other.suffix and one.key != other.key)
+    return not (one.format.keys and one.suffix == other.suffix and one.key != other.key)
 
 
 def _item_stems(stems: set[str], inputs: Inputs) -> set[str]:
@@ -147,12 +150,31 @@ def _check_overwrites(destinations: Sequence[Destination], inputs: Inputs, prote
     guarded |= {_identity(path): f"the input {path}" for path in inputs.files}
     guarded.pop(None, None)
     folders = {_identity(folder) for folder in inputs.folders}
+    homes = {(os.path.dirname(path), suffix_of(path)) for path in inputs.item_files}
+    results_read = {(_identity(Path(home)), suffix) for home, suffix in homes}
     for destination in destinations:
         for path in _existing_targets(destination, inputs):
             if victim := guarded.get(_identity(path)):
                 destination.refuse(f"that would overwrite {victim}; choose another place")
         if destination.kind == "folder" and _identity(destination.path) in folders:
             destination.refuse("it is an input folder, and a later run would read the results as input")
+        if destination.kind == "folder" and (_identity(destination.path), destination.suffix) in results_read:
+            destination.refuse(
+                f"its {destination.suffix} files match the input's pattern, so results would be read as "
+                "input; move the folder, or narrow the pattern"
+            )
+
+
+def _report_dropped_arrays(destinations: Sequence[Destination]) -> None:
+    for path, archive in {it.path: it for it in destinations if it.kind == "file"}.items():
+        try:
+            held = archive.format.keys(path) if archive.format.keys else ()
+        except (BadZipFile, InputError, OSError, RuntimeError, ValueError):
+            continue  # missing or damaged, so there is nothing to name
+        written = {it.key for it in destinations if it.path == path}
+        if dropped := [key for key in held if key not in written]:
+            shown = ", ".join(dropped[:8]) + (", ..." if len(dropped) > 8 else "")
+            notice(f"{path} is replaced whole when the run ends, and loses these arrays: {shown}")
 
 
 def _existing_targets(destination: Destination, inputs: Inputs) -> Iterator[Path]:

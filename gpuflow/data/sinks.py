@@ -81,6 +81,10 @@ class Outputs:
             if kind is None:
                 self._commit()
                 self._new_folders.clear()
+            elif issubclass(kind, KeyboardInterrupt):
+                for file in (file for file in self._files if file.columns[0].count):
+                    place = file.columns[0].destination.text
+                    notice(f"interrupted, so {place} is not written; a folder would keep finished items")
 
     def pending(self) -> list[int] | None:
         """The items still to do under ``resume``, else None."""

@@ -7,7 +7,7 @@ import functools
 import itertools
 import os
 import weakref
-from collections.abc import Generator, Iterable, Iterator, Mapping
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self, TypeAlias
 
@@ -158,12 +158,16 @@ class Inputs:
             notice(f"--items is {limit}, but the input has only {length}")
         return length
 
+    @property
+    def item_files(self) -> Sequence[str]:
+        """The files of the first input that has one for each item. Results are named after them."""
+        return next((feed.paths for feed in self._feeds.values() if isinstance(feed, Files)), ())
+
     @functools.cached_property
     def file_stems(self) -> list[str]:
         """The names of all items if they are named after files, else nothing."""
-        for feed in self._feeds.values():
-            if isinstance(feed, Files):
-                return listing.output_stems(feed.paths)
+        if self.item_files:
+            return listing.output_stems(self.item_files)
         return [] if self.many or not self._feeds else listing.output_stems([str(self.files[0])])
 
 

@@ -105,7 +105,7 @@ def test_counted_outputs():
 @pytest.mark.parametrize(
     ("bindings", "message"),
     [
-        ({"aa": "a.npy"}, "did you mean 'a'"), ({"a": "a.csv"}, "unknown format '.csv'"),
+        ({"aa": "a.npy"}, "did you mean 'a'"), ({"a": "a.csv"}, r"unknown format '.csv'.* \.raw, a"),
         ({"a": "out"}, "no suffix.*ends in '/'"), ({"a": ""}, "bound to nothing"),
         ({"a": "o.npy", "b": "./o.npy"}, "'a' goes there too"), ({"a": "-", "b": "-"}, "goes there too"),
         ({"a": "o.npz:k", "b": "o.npz:k"}, "goes there too"),
@@ -136,6 +136,37 @@ def test_an_input_is_never_overwritten(source, destination):
     os.symlink("in", "alias")
     with pytest.raises(UsageError, match=r"would overwrite the input .*in/a.npy"):
         copy(source, destination, port([2]))
+
+
+def test_results_inside_an_inputs_glob_are_not_read_as_input():
+    os.makedirs("all/in")
+    np.save("all/in/a.npy", ramp(2))
+    assert copy("all/**/*.npy", "all/out/", port([2])) == [0]
+    with pytest.raises(UsageError, match="match the input's pattern"):
+        copy("all/**/*.npy", "all/out/", port([2]), resume=True)
+    assert os.listdir("all/out") == ["a.npy"]
+    for _ in range(2):
+        assert copy("all/in/*.npy", "all/in/*.bin", port([2])) == [0]
+
+
+@pytest.mark.parametrize("name", ["o.npz", "o.safetensors"])
+def test_arrays_that_an_archive_will_lose_are_named(name, caplog):
+    Path(name).write_bytes(b"damaged")
+    for _ in range(2):
+        run({"a": name, "b": f"{name}:precious"})
+    assert not caplog.text
+    run({"a": name})
+    assert caplog.text.endswith("loses these arrays: precious\n")
+
+
+def test_an_interrupt_names_the_files_that_it_discards(caplog):
+    with pytest.raises(KeyboardInterrupt), outputs_for({"total": "total.npy"}):
+        raise KeyboardInterrupt
+    with pytest.raises(KeyboardInterrupt), outputs_for({"a": "a.npy", "b": "out/"}) as outputs:
+        outputs.write(0, {"a": ramp(3, dtype="uint8"), "b": ramp(2)})
+        raise KeyboardInterrupt
+    assert ["a.npy is not written" in message for message in caplog.messages] == [True]
+    assert os.listdir() == ["out"]
 
 
 def test_other_files_that_the_run_reads_are_guarded(monkeypatch):

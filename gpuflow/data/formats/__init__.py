@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import os
 import stat
+from collections.abc import Iterable
 from pathlib import Path
 
 from gpuflow.data.casting import recover
@@ -32,16 +33,16 @@ def suffix_of(path: str | Path) -> str:
     return os.path.splitext(path)[1].lower()
 
 
-def unknown_format(path: str | Path) -> str:
+def unknown_format(path: str | Path, suffixes: Iterable[str] = FORMATS) -> str:
     found = f"unknown format '{suffix_of(path)}'" if suffix_of(path) else "its name has no suffix"
-    return f"{found}; expected one of {' '.join(FORMATS)}"
+    return f"{found}; expected one of {' '.join(suffixes)}"
 
 
 def split_key(spec: str) -> tuple[str, str | None]:
     """``F.npz:KEY`` as its path and key. Both may hold colons of their own."""
     if not os.path.lexists(spec):
         for position, character in enumerate(spec):
-            if character == ":" and (found := FORMATS.get(suffix_of(spec[:position]))) and found.keyed:
+            if character == ":" and (found := FORMATS.get(suffix_of(spec[:position]))) and found.keys:
                 return spec[:position], spec[position + 1 :] or None
     return spec, None
 

@@ -130,7 +130,8 @@ class Format:
     header: Callable[[Shape, DType], bytes] | None = None
     #: Given the suffix, why an output cannot be written in this format, if it cannot.
     objection: Callable[[Port, str], str | None] = lambda port, suffix: None
-    keyed: bool = False
+    #: For a format that holds several arrays: their names in a file.
+    keys: Callable[[Path], Collection[str]] | None = None
     holds_many: bool = True
 
 

@@ -36,12 +36,19 @@ class _Member(Stored):
             yield stream
 
 
+def _members(archive: zipfile.ZipFile) -> dict[str, zipfile.ZipInfo]:
+    return {info.filename[:-4]: info for info in archive.infolist() if info.filename[-4:] == ".npy"}
+
+
+def _keys(path: Path) -> list[str]:
+    with zipfile.ZipFile(path) as archive:
+        return list(_members(archive))
+
+
 def _inspect(path: Path, key: str | None, port: Port) -> Stored:
     try:
         with path.open("rb") as file, zipfile.ZipFile(file) as archive:
-            members = {
-                info.filename[:-4]: info for info in archive.infolist() if info.filename[-4:] == ".npy"
-            }
+            members = _members(archive)
             info = members[choose_key(members, key, port, path)]
             with archive.open(info.filename) as stream:
                 array = npy.read_header(stream, path, info.file_size)
@@ -68,4 +75,4 @@ def _objection(port: Port, suffix: str) -> str | None:
     return None
 
 
-FORMAT = Format(_inspect, _write, objection=_objection, keyed=True)
+FORMAT = Format(_inspect, _write, objection=_objection, keys=_keys)

@@ -23,23 +23,31 @@ _MAX_INDEX_BYTES = 100_000_000
 _DAMAGED = "it is not a .safetensors file, or its header is damaged or truncated; copy or save it again"
 
 
-def _inspect(path: Path, key: str | None, port: Port) -> Stored:
+def _index(path: Path) -> tuple[dict[str, Any], int]:
+    """Each array's entry, and where the elements begin."""
     with path.open("rb") as file:
         size = int.from_bytes(file.read(8), "little")
         if size > _MAX_INDEX_BYTES:
             raise InputError(_DAMAGED)
         text = file.read(size)
     try:
-        index = json.loads(text)
-        entry = index[choose_key([name for name in index if name != _METADATA], key, port, path)]
+        return {name: entry for name, entry in json.loads(text).items() if name != _METADATA}, 8 + size
+    except (AttributeError, RecursionError, ValueError):
+        raise InputError(_DAMAGED) from None
+
+
+def _inspect(path: Path, key: str | None, port: Port) -> Stored:
+    index, start = _index(path)
+    entry = index[choose_key(index, key, port, path)]
+    try:
         code, shape, (begin, end) = entry["dtype"], entry["shape"], entry["data_offsets"]
         if code not in _DTYPES:
             raise InputError(f"it holds {code} values; expected one of {', '.join(_DTYPES)}")
-    except (LookupError, RecursionError, TypeError, ValueError):
+    except (LookupError, TypeError, ValueError):
         raise InputError(_DAMAGED) from None
     if not (is_shape(shape) and is_shape([begin]) and is_shape([end])):
         raise InputError(_DAMAGED)
-    stored = Stored(path, tuple(shape), _DTYPES[code], 8 + size + begin)
+    stored = Stored(path, tuple(shape), _DTYPES[code], start + begin)
     if stored.nbytes != end - begin:
         raise InputError(_DAMAGED)
     stored.check_length(path.stat().st_size - stored.start)
@@ -68,4 +76,4 @@ def _objection(port: Port, suffix: str) -> str | None:
     return None if port.dtype.name in _CODES else f"the format has no {port.dtype.name}; use .npy or .npz"
 
 
-FORMAT = Format(_inspect, _write, objection=_objection, keyed=True)
+FORMAT = Format(_inspect, _write, objection=_objection, keys=lambda path: _index(path)[0])
