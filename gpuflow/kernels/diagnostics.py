@@ -127,7 +127,7 @@ def compile_error(errors: Sequence[Diagnostic], source: Source, headers: Mapping
     location, line = _place(own[0], source, headers)
     message = own[0].text
     if _MISSING_HEADER.search(message):
-        message += "; list its folder under 'include'"
+        message += "; list its folder under 'include', once its library is installed"
     if line.strip():
         message += f"\n    {line.strip()}"
     later = list(dict.fromkeys(f"{_place(one, source, headers)[0]}: {one.text}" for one in own[1:]))

@@ -101,7 +101,10 @@ class Packer:
             raise SpecError(f"{what} is a pointer, so it takes a buffer or null, not {_spelled(value)}")
         if not accepts(pointee, value.dtype):
             wanted = pointee.name if pointee.dtype is None else pointee.dtype.name
-            raise SpecError(f"{what} needs {wanted}, but '{value.label}' is {value.dtype.name}")
+            raise SpecError(
+                f"{what} needs {wanted}, but '{value.label}' is {value.dtype.name}; "
+                "change its dtype, or pass a 'view' of it to use the same bytes"
+            )
         require_addressable(value, max(pointee.alignment, 1), what)
         self.uses.append(ops.Use(value, Access.READ if pointee.const else Access.BOTH))
         return value
