@@ -46,9 +46,8 @@ def mend_byte_order(image: TiffImagePlugin.TiffImageFile) -> None:
     """Call it before loading."""
     tiles: list[Any] = image.tile
     for index, tile in enumerate(tiles):
-        if tile[0] == "libtiff" and (layout := _NATIVE.get(tile[3][0])):
-            fields = (*tile[:3], (layout, *tile[3][1:]))
-            tiles[index] = tile._make(fields) if hasattr(tile, "_make") else fields
+        if tile.codec_name == "libtiff" and (layout := _NATIVE.get(tile.args[0])):
+            tiles[index] = tile._replace(args=(layout, *tile.args[1:]))
 
 
 def stays_negative(image: TiffImagePlugin.TiffImageFile) -> bool:
