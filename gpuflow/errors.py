@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import itertools
 import logging
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -89,6 +90,11 @@ def suggest(name: object, known: Iterable[str]) -> str:
     """The tail of a message about an unknown name: the nearest known one, else a short list."""
     names = list(dict.fromkeys(known))
     return did_you_mean(name, names) or (f"; choose from {', '.join(names)}" if 0 < len(names) <= 16 else "")
+
+
+def abridged(names: Iterable[str], most: int) -> str:
+    first = list(itertools.islice(names, most + 1))
+    return ", ".join(first if len(first) <= most else [*first[:most], "..."])
 
 
 def notice(message: str) -> None:

@@ -18,7 +18,7 @@ from gpuflow.data.formats.base import Format
 from gpuflow.data.listing import index_stem
 from gpuflow.data.ports import Port
 from gpuflow.data.sources import Inputs
-from gpuflow.errors import InputError, UsageError, notice
+from gpuflow.errors import InputError, UsageError, abridged, notice
 
 
 @dataclass(frozen=True)
@@ -173,7 +173,7 @@ def _report_dropped_arrays(destinations: Sequence[Destination]) -> None:
             continue  # missing or damaged, so there is nothing to name
         written = {it.key for it in destinations if it.path == path}
         if dropped := [key for key in held if key not in written]:
-            shown = ", ".join(dropped[:8]) + (", ..." if len(dropped) > 8 else "")
+            shown = abridged(dropped, 8)
             notice(f"{path} is replaced whole when the run ends, and loses these arrays: {shown}")
 
 

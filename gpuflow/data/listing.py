@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 
 from gpuflow.data.formats import FORMATS, suffix_of
-from gpuflow.errors import InputError, notice
+from gpuflow.errors import InputError, abridged, notice
 
 _DIGITS = re.compile(r"([0-9]+)")
 #: Leaves room for a tie-breaker and a suffix within the 255 bytes that file systems allow.
@@ -77,7 +77,7 @@ def _data_files(paths: list[str], source: str, when_empty: str) -> list[str]:
             (found if suffix_of(path) in FORMATS else strays).append(path)
         elif "**" not in source:
             strays.append(path)
-    shown = ", ".join(os.path.basename(path) for path in strays[:3]) + (", ..." if len(strays) > 3 else "")
+    shown = abridged(map(os.path.basename, strays), 3)
     if not found and not strays:
         raise InputError(f"{when_empty}; expected one file an item")
     if not found:

@@ -72,8 +72,7 @@ def _check_tensor(tensor: TensorInfo, shape: Shape, dtype: DType, what: str, *, 
 
 
 def _typed(tensor: TensorInfo) -> str:
-    axes = ["..."] if tensor.shape is None else ["?" if axis is None else axis for axis in tensor.shape]
-    return describe(axes, tensor.dtype) + (" (two four-bit values a byte)" if tensor.packed else "")
+    return tensor.spelled + (" (two four-bit values a byte)" if tensor.packed else "")
 
 
 def _listed(tensors: Iterable[TensorInfo]) -> str:

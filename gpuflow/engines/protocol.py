@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
-from gpuflow.tensor import DType, Shape, Tensor
+from gpuflow.tensor import DType, Shape, Tensor, describe
 
 
 @dataclass(frozen=True)
@@ -19,6 +19,11 @@ class TensorInfo:
     shape: tuple[int | str | None, ...] | None
     #: Four-bit values, two to a byte: ``dtype`` is uint8 and the last axis counts bytes.
     packed: bool = False
+
+    @property
+    def spelled(self) -> str:
+        axes = ["..."] if self.shape is None else ["?" if axis is None else axis for axis in self.shape]
+        return describe(axes, self.dtype)
 
 
 @dataclass(frozen=True)

@@ -110,13 +110,8 @@ def _length_is_open(tensor: TensorInfo | None) -> bool:
     return tensor is None or tensor.shape is None or tensor.shape[:1] == (None,)
 
 
-def _spelled(tensor: TensorInfo) -> str:
-    shape = ["..."] if tensor.shape is None else ["?" if axis is None else axis for axis in tensor.shape]
-    return describe(shape, tensor.dtype)
-
-
 def _offer(tensors: Sequence[TensorInfo]) -> str:
-    return ", ".join(f"{tensor.name}: {_spelled(tensor)}" for tensor in tensors)
+    return ", ".join(f"{tensor.name}: {tensor.spelled}" for tensor in tensors)
 
 
 def _bindings(
@@ -150,7 +145,7 @@ def _checked(region: Region, tensor: TensorInfo | None, axes: dict[str, tuple[in
     )
     if region.dtype != tensor.dtype or not fits:
         found = describe(region.shape, region.dtype)
-        raise SpecError(f"'{region.label}' is {found}, but the model's '{tensor.name}' is {_spelled(tensor)}")
+        raise SpecError(f"'{region.label}' is {found}, but the model's '{tensor.name}' is {tensor.spelled}")
     for axis, size in zip(wanted, region.shape, strict=True):
         if isinstance(axis, str) and axes.setdefault(axis, (size, region.label))[0] != size:
             first, label = axes[axis]
@@ -166,7 +161,7 @@ def _create(name: str, tensor: TensorInfo | None, where: Cursor, scope: Scope) -
     shape = tuple(axis for axis in tensor.shape or () if isinstance(axis, int))
     if shape != tensor.shape:
         raise SpecError(
-            f"the model's '{tensor.name}' is {_spelled(tensor)}, which its inputs do not fix; allocate "
+            f"the model's '{tensor.name}' is {tensor.spelled}, which its inputs do not fix; allocate "
             f"'{name}' first, with the largest size and a 'count' if its length depends on the data"
         )
     if name in scope.stands_for and name not in scope.left_out:

@@ -14,7 +14,7 @@ from typing import IO, NamedTuple, TypeAlias
 import numpy as np
 
 from gpuflow.data.ports import Port, bytes_of
-from gpuflow.errors import InputError, Location, located, suggest
+from gpuflow.errors import InputError, Location, abridged, located, suggest
 from gpuflow.tensor import Array, DType, Shape, describe
 
 Bytes: TypeAlias = bytes | memoryview
@@ -147,8 +147,7 @@ def choose_key(keys: Collection[str], key: str | None, port: Port, path: Path) -
         return next(iter(keys))
     if port.name in keys:
         return port.name
-    shown = ", ".join(list(keys)[:16]) + (", ..." if len(keys) > 16 else "")
-    raise InputError(f"it holds {len(keys)} arrays ({shown}); pick one with {path.name}:KEY")
+    raise InputError(f"it holds {len(keys)} arrays ({abridged(keys, 16)}); pick one with {path.name}:KEY")
 
 
 def is_shape(value: object) -> bool:

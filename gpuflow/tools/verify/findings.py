@@ -32,8 +32,12 @@ class Finding:
 
     @classmethod
     def of(cls, fault: Fault, op: ops.Op, problem: str) -> Finding:
-        kind = "call" if ops.node_of(op) != op.name else op.kind
-        return cls(fault, ops.node_of(op), f"{kind} '{ops.node_of(op)}' {problem}", op.location)
+        return cls(fault, ops.node_of(op), f"{kind_of(op)} '{ops.node_of(op)}' {problem}", op.location)
+
+
+def kind_of(op: ops.Op) -> str:
+    """Of the node that ``ops.node_of`` names."""
+    return "call" if ops.node_of(op) != op.name else op.kind
 
 
 def element_at(buffer: Buffer, offset: int) -> str:

@@ -11,12 +11,12 @@ from gpuflow.runtime.expect import Difference, difference
 from gpuflow.tensor import Array, Buffer, Region
 from gpuflow.tools.subject import Item
 from gpuflow.tools.verify.agreement import Agreement, Mismatch, Results, close
-from gpuflow.tools.verify.findings import Fault, Finding, element_at
+from gpuflow.tools.verify.findings import Fault, Finding, element_at, kind_of
 from gpuflow.tools.verify.probe import Area, Probe, Snapshot, State
 
 
 def _how_to_cover(op: ops.Op) -> str:
-    if isinstance(op, ops.Call) or ops.node_of(op) != op.name:  # or the copy of a call's result
+    if kind_of(op) == "call":
         return "write all of it in place, as in y[...] = ..., or clear the buffer first"
     return "check its launch size and its bounds, or clear the buffer first"
 
