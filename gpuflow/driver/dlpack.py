@@ -101,11 +101,10 @@ def on_gpu(value: Any) -> bool:
     return hasattr(value, "__dlpack_device__") and value.__dlpack_device__()[0] in (CUDA, CUDA_MANAGED)
 
 
-def borrow(value: Any, stream: int | None = None) -> DeviceArray:
-    """The memory of a DLPack producer. For GPU data, work queued on ``stream`` sees the producer's work."""
-    gpu, value = on_gpu(value), settled(value)
+def borrow(value: Any, stream: int) -> DeviceArray:
+    """The GPU memory of a DLPack producer. Work queued on ``stream`` sees the producer's work."""
     try:
-        capsule = value.__dlpack__(stream=stream) if gpu else value.__dlpack__()
+        capsule = settled(value).__dlpack__(stream=stream)
     except (BufferError, RuntimeError, TypeError) as error:
         raise InputError(f"the array cannot be shared through DLPack: {error}") from error
     described = _described_by(capsule)
@@ -120,4 +119,4 @@ def borrow(value: Any, stream: int | None = None) -> DeviceArray:
         strides = tuple(ctypes.c_int64(step * dtype.itemsize).value for step in steps)
     tensor = Tensor((described.data or 0) + described.byte_offset, shape, strides, dtype)
     # A capsule that was never consumed calls the producer's deleter when it is dropped.
-    return DeviceArray(tensor, described.device_id if gpu else None, capsule)
+    return DeviceArray(tensor, described.device_id, capsule)

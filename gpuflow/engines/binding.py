@@ -64,10 +64,7 @@ def check_request(request: Request, info: ModelInfo) -> dict[str, Shape]:
 
 
 def _check_tensor(tensor: TensorInfo, shape: Shape, dtype: DType, what: str, *, counted: bool) -> None:
-    wanted = shape if tensor.shape is None else tensor.shape
-    pairs = list(zip(wanted, shape, strict=False))[1 if counted else 0 :]
-    fits = len(wanted) == len(shape) and all(axis == size for axis, size in pairs if isinstance(axis, int))
-    if dtype != tensor.dtype or not fits:
+    if not tensor.accepts(shape, dtype, counted):
         raise SpecError(f"{what} is {_typed(tensor)}, but it is bound to {describe(shape, dtype)}")
 
 

@@ -96,13 +96,12 @@ def constant_outputs(path: Path) -> set[str]:
 
 def external_files(path: Path) -> list[str]:
     """Files of weights, relative to the model's folder."""
-    entries = (entry for tensor in _tensors(_outline(path)) for entry in tensor.external_data)
-    names = sorted({entry.value for entry in entries if entry.key == "location"})
+    places = [{entry.key: entry.value for entry in each.external_data} for each in _tensors(_outline(path))]
+    names = sorted({place["location"] for place in places if "location" in place})
     for name in names:
         if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
             raise SpecError(f"{path.name} keeps weights in '{name}', outside its folder: save it again")
-    for tensor in _tensors(_outline(path)):
-        place = {entry.key: entry.value for entry in tensor.external_data}
+    for place in places:
         end = sum(int(value) for key in ("offset", "length") if (value := place.get(key, "")).isdecimal())
         if end and (file := path.parent / place.get("location", "")).is_file() and file.stat().st_size < end:
             raise SpecError(f"{file} is too short for the weights of {path.name}: copy it again")

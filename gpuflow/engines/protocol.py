@@ -25,6 +25,13 @@ class TensorInfo:
         axes = ["..."] if self.shape is None else ["?" if axis is None else axis for axis in self.shape]
         return describe(axes, self.dtype)
 
+    def accepts(self, shape: Shape, dtype: DType, counted: bool = False) -> bool:
+        """Whether a buffer can be bound to it. The first axis of a counted one is only an upper limit."""
+        wanted = shape if self.shape is None else self.shape
+        pairs = list(zip(wanted, shape, strict=False))[1 if counted else 0 :]
+        fixed_axes_agree = all(axis == size for axis, size in pairs if isinstance(axis, int))
+        return dtype == self.dtype and len(wanted) == len(shape) and fixed_axes_agree
+
 
 @dataclass(frozen=True)
 class ModelInfo:

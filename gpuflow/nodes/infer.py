@@ -139,14 +139,10 @@ def _checked(region: Region, tensor: TensorInfo | None, axes: dict[str, tuple[in
     require_addressable(region, ALIGNMENT, "a model")
     if tensor is None:
         return region
-    wanted = tensor.shape if tensor.shape is not None else (None,) * len(region.shape)
-    fits = len(wanted) == len(region.shape) and all(
-        axis == size for axis, size in zip(wanted, region.shape, strict=True) if isinstance(axis, int)
-    )
-    if region.dtype != tensor.dtype or not fits:
+    if not tensor.accepts(region.shape, region.dtype):
         found = describe(region.shape, region.dtype)
         raise SpecError(f"'{region.label}' is {found}, but the model's '{tensor.name}' is {tensor.spelled}")
-    for axis, size in zip(wanted, region.shape, strict=True):
+    for axis, size in zip(tensor.shape or (), region.shape, strict=False):
         if isinstance(axis, str) and axes.setdefault(axis, (size, region.label))[0] != size:
             first, label = axes[axis]
             raise SpecError(
