@@ -28,22 +28,24 @@ def run() -> Iterator[Comparison]:
     pipeline = gpuflow.load({"version": 1, "inputs": ["x"], "outputs": ["y"], "nodes": nodes})
     data = np.random.default_rng(0).random((DISTINCT, N), np.float32)
     scale = kernel("scale")
+    # The plain loop allocates nothing, which makes it a fifth faster than cupy.asarray and get.
+    (x, y), result = cupy.empty((2, N), np.float32), np.zeros(N, np.float32)
 
     with pipeline.compile("cuda") as executor, tempfile.TemporaryDirectory() as folder:
 
         def ours(items: Iterable[Any], last: Any) -> None:
-            (result,) = deque(executor.stream(items), maxlen=1)
-            assert result["y"][-1] == 2 * last[-1] + 1
+            (outputs,) = deque(executor.stream(items), maxlen=1)
+            assert outputs["y"][-1] == 2 * last[-1] + 1
 
         def plain_loop(rows: Iterable[Any]) -> None:
-            y = cupy.empty(N, np.float32)
             for row in rows:
-                scale(cupy.asarray(row), y)
-                result = y.get()
+                x.set(row)
+                scale(x, y)
+                y.get(out=result)
             assert result[-1] == 2 * data[-1, -1] + 1
 
-        for row, result in zip(data, executor.stream({"x": row} for row in data), strict=True):
-            np.testing.assert_array_equal(result["y"], 2 * row + 1)
+        for row, outputs in zip(data, executor.stream({"x": row} for row in data), strict=True):
+            np.testing.assert_array_equal(outputs["y"], 2 * row + 1)
 
         locked = gpuflow.pinned_empty((4, N))
         locked[...] = data[:4]

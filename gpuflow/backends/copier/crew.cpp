@@ -15,6 +15,8 @@
 namespace {
 
 constexpr size_t LEAST_CHUNK_BYTES = 32 * 1024, MOST_CHUNK_BYTES = 256 * 1024, PAGE_BYTES = 4096;
+// The hardware's own prefetcher stops at the end of each page.
+constexpr size_t PREFETCH_BYTES = 2 * PAGE_BYTES;
 // A smaller job is over before a sleeping thread could join it.
 constexpr size_t WORTH_WAKING_BYTES = 1024 * 1024;
 constexpr int64_t ALERT_NANOSECONDS = 400'000;
@@ -38,9 +40,11 @@ void copy_past_the_cache(char* to, const char* from, size_t bytes) {
 #ifdef __SSE2__
     done = -(uintptr_t)to % 64 < bytes ? -(uintptr_t)to % 64 : bytes;
     memcpy(to, from, done);
-    for (; done + 64 <= bytes; done += 64)
+    for (; done + 64 <= bytes; done += 64) {
+        if (done + PREFETCH_BYTES < bytes) _mm_prefetch(from + done + PREFETCH_BYTES, _MM_HINT_T1);
         for (int part = 0; part < 4; ++part)
             _mm_stream_si128((__m128i*)(to + done) + part, _mm_loadu_si128((const __m128i*)(from + done) + part));
+    }
     _mm_sfence();
 #endif
     memcpy(to + done, from + done, bytes - done);
