@@ -75,12 +75,20 @@ def check_planes(image: TiffImagePlugin.TiffImageFile, what: str) -> None:
         )
 
 
+def why_misread(file: IO[bytes]) -> str | None:
+    """Pillow takes this header for a classic TIFF's, and fails in a way that depends on its version."""
+    file.seek(0)
+    if file.read(4) == b"MM\0+":
+        return "it is a big-endian BigTIFF, which cannot be decoded; save it little-endian, or as .npy"
+    return None
+
+
 def why_unopened(file: IO[bytes]) -> str | None:
     """For a file that Pillow did not open: the cause, if it is a TIFF with a sound header."""
+    if cause := why_misread(file):
+        return cause
     file.seek(0)
     header = file.read(16)
-    if header.startswith(b"MM\0+"):
-        return "it is a big-endian BigTIFF, which cannot be decoded; save it little-endian, or as .npy"
     try:
         with warnings.catch_warnings(action="ignore"):
             tags = TiffImagePlugin.ImageFileDirectory_v2(header if header[2:3] == b"+" else header[:8])

@@ -70,7 +70,8 @@ def _opened(path: Path) -> Iterator[Image.Image]:
         except Image.DecompressionBombError as error:
             raise InputError(f"the image is too large to decode: {error}") from None
         except (LookupError, OSError, SyntaxError, TypeError, ValueError, struct.error) as error:
-            raise InputError(f"the image is damaged or truncated ({error}); copy or save it again") from None
+            damage = f"the image is damaged or truncated ({error}); copy or save it again"
+            raise InputError(tiff.why_misread(file) or damage) from None
 
 
 def _inspect(path: Path, key: str | None, port: Port) -> Stored:
