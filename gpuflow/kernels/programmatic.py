@@ -1,6 +1,6 @@
 """Rewrites a module so that its kernels can be launched over programmatic graph edges.
 
-Such a kernel starts while the one before it still runs, so each begins by waiting for that one's results.
+Such a kernel starts while the one before it still runs, so it waits before it touches memory.
 Bytes of ``__constant__`` variables and launch parameters are not covered by the wait: whatever fills a
 variable needs an ordinary edge.
 """
@@ -22,6 +22,20 @@ from gpuflow.kernels.unit import CompilerFailure
 #: unlike them, they have no coherent form.
 _UNSUPPORTED = re.compile(r"(?<![\w$.%])(griddepcontrol|tex|tld4|suld|ldu)\.")
 _READ_ONLY_LOAD = re.compile(r"(?<![\w$.%])(ld(?:\.[\w:]+)*?)\.nc\b")
+_WAIT = ("griddepcontrol.wait", "griddepcontrol.launch_dependents")
+#: One line that may come before the wait. Floating point may not: the assembler decides what it fuses by
+#: what shares a basic block, so a wait in between could change a result.
+_BEFORE_THE_WAIT = re.compile(
+    r"""[ \t]* (?:
+        | //.* | \.loc\b[^;\n]* | \.(?:reg|local|shared)\b[^;\n]*;
+        | (?: ld\.param\b\S*
+            | (?:mov|cvta?|add|sub|mul|mad|div|rem|min|max|neg|sh[lr]|and|or|xor|not|setp|selp)
+              (?:\.(?:[sub]\d+|pred|lo|hi|wide|to|global|local|shared|eq|ne|[lg][te]))+
+          ) [ \t] (?!.*%(?:clock|globaltimer|pm\d)) [^;\n]*;
+        | (?P<guard>@!?%\w+) [ \t]+ bra\b[^;\n]*;
+    ) [ \t]* \n""",
+    re.VERBOSE,
+)
 
 
 @functools.lru_cache(maxsize=64)
@@ -31,7 +45,7 @@ def supports_programmatic(module: Module) -> bool:
 
 
 def programmatic_cubin(module: Module) -> bytes:
-    """The module's cubin with a wait at the entry of every kernel. Symbols stay the same.
+    """The module's cubin with a wait in every kernel. Symbols stay the same.
 
     Once past its wait, a kernel lets the next one start. Doing that before the wait gains a twentieth on a
     chain, but fills the SMs with waiting blocks, which slows parallel branches and other items by a third.
@@ -40,25 +54,42 @@ def programmatic_cubin(module: Module) -> bytes:
         raise UsageError(
             "programmatic launch needs sm_90 or later, and no textures or griddepcontrol in the source"
         )
-    return cache.cached("programmatic", module.key, lambda: _assemble(module))
+    text = _rewrite(module.ptx, {})
+    return cache.cached("programmatic", cache.digest(module.key, text), lambda: _assemble(module, text))
+
+
+def _waiting_opening(text: str, position: int) -> tuple[str, int]:
+    """The first lines of a kernel's body with the wait after them, and the position at which they end.
+
+    Fetching parameters and working out indexes then overlap the kernel before. A thread that branches away
+    earlier waits first: a kernel that ended without waiting would release the next one too soon.
+    """
+    lines: list[str] = []
+    while line := _BEFORE_THE_WAIT.match(text, position):
+        if line["guard"]:
+            lines += (f"\t{line['guard']} {instruction};\n" for instruction in _WAIT)
+        lines.append(line[0])
+        position = line.end()
+    lines += (f"\t{instruction};\n" for instruction in _WAIT)
+    return "".join(lines), position
 
 
 def _rewrite(text: str, bounds: Mapping[str, int]) -> str:
     """``bounds`` gives some kernels, by symbol, a block size that their registers must allow."""
-    entry = "{\n\tgriddepcontrol.wait;\n\tgriddepcontrol.launch_dependents;\n"
     pieces, done = [], 0
     for symbol, brace in ptx.body_starts(text).items():
-        pieces += [text[done:brace], f".maxntid {bounds[symbol]}\n" if symbol in bounds else "", entry]
-        done = brace + 1
+        pieces += [text[done:brace], f".maxntid {bounds[symbol]}\n" if symbol in bounds else "", "{"]
+        opening, done = _waiting_opening(text, brace + 1)
+        pieces.append(opening)
     # The assembler takes read-only memory to be fixed for a kernel's whole life, and loads it early.
     return _READ_ONLY_LOAD.sub(r"\1", "".join([*pieces, text[done:]]))
 
 
-def _assemble(module: Module) -> bytes:
+def _assemble(module: Module, text: str) -> bytes:
     flags, _ = options.parse_options(module.source.options)
     assemble = nvcc.assemble if module.compiler == "nvcc" else nvrtc.assemble
     try:
-        output = assemble(_rewrite(module.ptx, {}), module.arch, flags)
+        output = assemble(text, module.arch, flags)
         # The rewrite can cost registers, and every launch that fits the plain cubin must still fit.
         bounds = {
             kernel.symbol: kernel.max_threads

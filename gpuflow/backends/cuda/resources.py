@@ -33,7 +33,7 @@ def own_module(file: str, arch: str) -> Module:
 
 
 class Resources:
-    """``programmatic`` are the modules whose kernels wait on entry; ``None`` is gpuflow's copies."""
+    """``programmatic`` are the modules whose kernels get a wait; ``None`` is gpuflow's copies."""
 
     def __init__(self, context: Context, programmatic: Collection[Module | None]) -> None:
         self.context = context
