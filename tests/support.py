@@ -1,5 +1,6 @@
 """Small pipelines, written as Python values or as YAML text."""
 
+import random
 import subprocess
 import sys
 import textwrap
@@ -55,6 +56,16 @@ def write(folder, text, name="pipeline.yaml"):
 def run(backend, *nodes, given=None, settings=None, **top):
     with load(*nodes, **top).compile(backend, **(settings or {})) as executor:
         return executor.run(given or {})
+
+
+def in_turns(executor, items):
+    """Streams of one to three items, with one or two lone items after each."""
+    items, chooser = list(items), random.Random(0)
+    while items:
+        streamed, alone = chooser.randint(1, 3), chooser.randint(1, 2)
+        yield from executor.stream(items[:streamed])
+        yield from map(executor.run, items[streamed : streamed + alone])
+        del items[: streamed + alone]
 
 
 def command(*arguments, **keywords):

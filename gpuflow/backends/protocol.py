@@ -53,7 +53,8 @@ class Slot(Protocol):
     def lend(self, name: str, source: DeviceArray, place: Array) -> None:
         """For this item, takes the part ``place`` of the staging from pinned or GPU memory instead."""
 
-    def submit(self) -> None: ...
+    def submit(self, alone: bool = False) -> None:
+        """``alone`` promises that no other item is in flight until this one has been waited for."""
 
     def done(self) -> bool:
         """Whether ``wait`` would return at once."""

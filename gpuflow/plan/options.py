@@ -13,6 +13,7 @@ REWRITES = {
     "small-copies": "a small copy, upload or download becomes a kernel in the graph",
     "programmatic-launch": "a small kernel is launched while the one before it runs, and waits on the GPU",
     "graph-loop": "a repeat becomes a conditional graph node",
+    "lone-item": "an item that runs alone replays graphs without the events between items",
 }
 MOST_STREAMS = 32
 MOST_IN_FLIGHT = 64

@@ -11,7 +11,7 @@ from gpuflow import ops
 from gpuflow.kernels.limits import generation
 from gpuflow.kernels.programmatic import supports_programmatic
 from gpuflow.plan import hazards, methods
-from gpuflow.plan.model import Schedule, Step
+from gpuflow.plan.model import Plan, Schedule, Step
 
 #: Fewer copies than this gain too little to give up their separate edges.
 MERGED_COPIES = 8
@@ -56,7 +56,7 @@ def merge_copies(program: Sequence[ops.Op]) -> Sequence[ops.Op]:
     return merged
 
 
-def _waits_on_entry(step: Step, most_blocks: int) -> bool:
+def _can_wait(step: Step, most_blocks: int) -> bool:
     """Whether the step is one small kernel that can be made to wait before it touches memory."""
     op = step.op
     if not isinstance(op, ops.Launch):
@@ -85,9 +85,26 @@ def launch_programmatically(schedule: Schedule, target: ops.Target) -> Schedule:
         most_blocks = target.sm_count if branches < 2 else target.sm_count // (branches * _ITEMS_IN_FLIGHT)
         for index in segment.steps if segment.graph else ():
             step = steps[index]
-            small = _waits_on_entry(step, most_blocks)
+            small = _can_wait(step, most_blocks)
             joined = step.carried or any(earlier in segment.steps for earlier in step.waits)
             if small and ready.get(step.stream) and not joined:
                 steps[index] = replace(step, programmatic=True)
             ready[step.stream] = small and index not in recorded
     return replace(schedule, steps=tuple(steps))
+
+
+def lone_segments(plan: Plan) -> list[int]:
+    """The graphs that are captured a second time, for ``Executor.run``, without their events between items.
+
+    Each such event costs a graph's launch more than two kernels do, and orders nothing when no other item
+    is in flight. A batch always takes the way of a stream.
+    """
+    if plan.in_flight == 1 or plan.program.batch or not plan.options.allows("lone-item"):
+        return []
+    steps = plan.schedule.steps
+    tied = {end for index, step in enumerate(steps) for earlier in step.carried for end in (earlier, index)}
+    return [
+        number
+        for number, segment in enumerate(plan.schedule.segments)
+        if segment.graph and not tied.isdisjoint(segment.steps)
+    ]

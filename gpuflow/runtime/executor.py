@@ -80,7 +80,7 @@ class Executor:
             with self._context:
                 self._feeders[0].put(_NO_INPUTS if inputs is None else inputs)
                 try:
-                    slot.submit()
+                    slot.submit(alone=True)
                     slot.wait()
                 except BaseException as error:
                     self._fail(error)

@@ -109,12 +109,12 @@ class _DeviceSlot:
         with self._context:
             self._slot.lend(name, source, place)
 
-    def submit(self) -> None:
-        self.submission = self._thread.submit(self._submit)
+    def submit(self, alone: bool = False) -> None:
+        self.submission = self._thread.submit(self._submit, alone)
 
-    def _submit(self) -> None:
+    def _submit(self, alone: bool) -> None:
         with self._context:
-            self._slot.submit()
+            self._slot.submit(alone)
 
     def done(self) -> bool:
         with self._context:

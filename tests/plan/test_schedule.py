@@ -8,6 +8,7 @@ import gpuflow
 from gpuflow.overlap import RegionIndex
 from gpuflow.plan import render
 from gpuflow.plan.options import REWRITES, Options
+from gpuflow.plan.rewrites import lone_segments
 from gpuflow.spec import regions
 from gpuflow.tensor import DTYPES, Buffer
 from tests.random_pipelines import RandomPipeline
@@ -141,12 +142,24 @@ def test_an_op_that_cannot_be_captured_splits_the_graph():
 def test_each_rewrite_shows_in_the_plan_and_can_be_switched_off(rewrite):
     copies = {"for": {"i": "range(8)"}, "nodes": [{"copy": "c{i}", "from": "x[i]", "to": "a[7 - i]"}]}
     loop = {"repeat": 2, "nodes": [mix("k1", "a", "a", "y"), mix("k2", "y", "y", "a")]}
-    pipeline = load(*map(buffer, "xay"), copies, loop, inputs=["x"], outputs=["y"])
+    state = buffer("t", init=0), fold("sum", "y", "t")
+    pipeline = load(*map(buffer, "xay"), copies, loop, *state, inputs=["x"], outputs=["y"])
     assert (
         rewrite in render.as_text(pipeline.plan()) and rewrite in render.as_json(pipeline.plan())["rewrites"]
     )
     assert rewrite not in render.as_text(pipeline.plan(Options(disable=frozenset([rewrite]))))
     assert {f"c{i}" for i in range(8)} <= {step["node"] for step in order_of(pipeline)[1]}
+
+
+def test_only_graphs_with_events_between_items_are_captured_again_for_a_lone_item():
+    host = {"copy": "out", "from": "a", "to": "h"}, {"copy": "back", "from": "h", "to": "b"}
+    nodes = *map(buffer, "xab"), buffer("h", memory="host"), mix("k", "x", "x", "a"), *host
+    stateful = load(*nodes, buffer("t", init=0), fold("sum", "b", "t"), inputs=["x"])
+    assert [part.graph for part in stateful.plan().schedule.segments] == [True, False, False, True]
+    assert lone_segments(stateful.plan()) == [3]
+    for options in (Options(in_flight=1), Options(graph=False), Options(serial=True)):
+        assert lone_segments(stateful.plan(options)) == []
+    assert lone_segments(load(*nodes, inputs=["x"], outputs=["b"]).plan()) == []
 
 
 def test_names_stay_text_in_dot():

@@ -1,5 +1,6 @@
 """Memory shared with CuPy and PyTorch, and who frees what."""
 
+import itertools
 import json
 import subprocess
 import sys
@@ -9,7 +10,7 @@ import pytest
 
 import gpuflow
 from tests.running.test_executor import SIZES, filled, quadrupling
-from tests.support import ROOT, buffer, load, mix
+from tests.support import ROOT, buffer, fold, load, mix
 
 pytestmark = pytest.mark.gpu
 BUSY_CYCLES = 20_000_000
@@ -53,6 +54,19 @@ def test_cupy_arrays_may_be_strided_short_or_samples_of_a_batch():
                 executor.run({"x": cupy.zeros((), "float32")})
         expected = [range(1, 17, 2), [1, 2, 3, 0, 0, 0, 0, 0], [16, 12, 8, 4, 0, 0, 0, 0]]
         np.testing.assert_equal([cupy.from_dlpack(y).get() for y in results], 4 * np.array(expected))
+
+
+@pytest.mark.parametrize("n", SIZES)
+def test_gpu_and_host_inputs_take_turns_in_a_pipeline_with_state(n):
+    cupy = pytest.importorskip("cupy")
+    nodes = buffer("x", [n]), buffer("t", [n], init=0), fold("sum", "x", "t", n)
+    total = np.zeros(n, np.uint32)
+    with load(*nodes, inputs=["x"], outputs=["t"]).compile("cuda") as executor:
+        ways = [executor.run, lambda item: next(executor.stream([item]))]
+        turns = list(itertools.product(ways, (np, cupy)))
+        for value, (way, library) in enumerate(itertools.chain(*itertools.product(turns, turns)), 1):
+            total = 31 * total + value
+            np.testing.assert_array_equal(way({"x": library.full(n, value, np.uint32)})["t"], total)
 
 
 def test_a_caller_who_keeps_every_result_pins_a_bounded_amount():

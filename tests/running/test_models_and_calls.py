@@ -3,7 +3,7 @@ import pytest
 
 import gpuflow
 from tests import models
-from tests.support import buffer, load, mix, need_engine, run
+from tests.support import buffer, in_turns, load, mix, need_engine, run
 
 FUNCTIONS = """
 seen = []
@@ -45,6 +45,27 @@ def test_two_models_in_parallel_get_new_data_on_each_replay(backend, engine, gra
         assert executor.engines["m0"].startswith(engine) and not executor.plan.options.direct
         found = [[result["y0"], result["y1"]] for result in executor.stream({"x": x} for x in xs)]
     np.testing.assert_allclose(found, models.mlp_reference(xs), atol=2e-2)
+
+
+@pytest.mark.parametrize("engine", ["onnxruntime", "tensorrt", "torch"])
+def test_a_model_that_writes_state_serves_lone_items_and_streams_in_turns(backend, engine, tmp_path):
+    need_engine(backend, engine)
+    path = tmp_path / ("model.pt2" if engine == "torch" else "model.onnx")
+    models.mlp(path)
+    pipeline = load(
+        buffer("x", [4, 16], "float32"),
+        buffer("last", [4, 4], "float32", init=0),
+        buffer("before", [4, 4], "float32"),
+        {"copy": "keep", "from": "last", "to": "before"},
+        {"infer": "m", "model": path, "engine": engine, "inputs": ["x"], "outputs": ["last"]},
+        inputs=["x"],
+        outputs=["before"],
+    )
+    xs = np.random.default_rng(0).normal(size=(20, 4, 16)).astype(np.float32)
+    with pipeline.compile(backend) as executor:
+        assert not executor.plan.options.direct
+        found = [result["before"] for result in in_turns(executor, ({"x": x} for x in xs))]
+    np.testing.assert_allclose(found[1:], models.mlp_reference(xs[:-1]), atol=2e-2)
 
 
 def test_an_output_that_depends_on_the_data_is_counted(backend, tmp_path):
@@ -126,6 +147,8 @@ def test_a_call_works_in_place_on_strided_regions_and_state(backend, functions, 
         results = executor.stream({"x": np.full((2, 4), 2 * i, np.float32)} for i in range(10))
         assert [result["y"][1].tolist() for result in results] == [[-1, -1, i, i] for i in range(10)]
         assert executor.read("total")[0].tolist() == [-9, -9, 46, 46]
+        assert executor.run({"x": np.full((2, 4), 8, np.float32)})["y"][1].tolist() == [-1, -1, 4, 4]
+        assert executor.read("total")[0].tolist() == [-10, -10, 50, 50]
 
 
 def test_functions_are_called_once_an_item_from_top_to_bottom(backend, functions, tmp_path):

@@ -1,5 +1,6 @@
 """The one rule: whatever the schedule, the result is that of top to bottom, item after item."""
 
+import itertools
 import random
 from dataclasses import replace
 
@@ -8,10 +9,11 @@ import pytest
 
 import gpuflow
 from gpuflow.backends.cpu.machine import CpuMachine
+from gpuflow.driver.api import call, cu
 from gpuflow.plan.options import REWRITES, Options
 from gpuflow.runtime.executor import Executor
 from tests.random_pipelines import RandomPipeline
-from tests.support import buffer, fold, load, mix
+from tests.support import buffer, fold, in_turns, load, mix
 
 
 def hostile(backend, seed):
@@ -37,6 +39,16 @@ def test_random_pipelines_match_top_to_bottom(backend, seed):
         with pipeline.compile(backend, **settings, **hostile(backend, seed)) as executor:
             np.testing.assert_equal(list(executor.stream(items)), expected, err_msg=str(settings))
             np.testing.assert_equal({name: executor.read(name) for name in state}, state)
+
+
+@pytest.mark.parametrize("seed", range(60, 90))
+def test_random_pipelines_match_when_lone_items_come_between_streams(backend, seed):
+    made = RandomPipeline(seed, delay=delay_on(backend))
+    items = made.items(12)
+    expected, state = made.expected(items)
+    with gpuflow.load(made.spec).compile(backend, **hostile(backend, seed)) as executor:
+        np.testing.assert_equal(list(in_turns(executor, items)), expected)
+        np.testing.assert_equal({name: executor.read(name) for name in state}, state)
 
 
 def recurrence(delay, n):
@@ -69,6 +81,43 @@ def test_a_recurrence_in_state_keeps_the_order_of_items(backend, in_flight, grap
     ):
         with pipeline.compile(backend, **settings) as executor:
             np.testing.assert_equal(list(executor.stream(items)), expected)
+            executor.reset()
+            np.testing.assert_equal(list(in_turns(executor, items)), expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("disable", [(), "lone-item"])
+def test_only_a_lone_item_goes_without_the_events_between_items(disable, monkeypatch):
+    instantiate, launch, events, launched = cu.cuGraphInstantiate, cu.cuGraphLaunch, {}, []
+
+    def counting(graph, flags):
+        nodes, _ = call(cu.cuGraphGetNodes, graph, call(cu.cuGraphGetNodes, graph)[1])
+        status, runnable = instantiate(graph, flags)
+        events[int(runnable)] = sum("EVENT" in call(cu.cuGraphNodeGetType, node).name for node in nodes)
+        return status, runnable
+
+    def noting(runnable, stream):
+        launched.append(events[int(runnable)])
+        return launch(runnable, stream)
+
+    monkeypatch.setattr(cu, "cuGraphInstantiate", counting)
+    monkeypatch.setattr(cu, "cuGraphLaunch", noting)
+    item = {"x": np.ones(8, np.uint32)}
+    with recurrence(0, 8).compile("cuda", disable=disable) as executor:
+        executor.run(item)
+        list(executor.stream([item] * 8))
+    assert bool(launched[0]) == bool(disable)
+    assert len(launched) == 9 and all(launched[1:])
+
+
+def test_run_in_the_middle_of_a_stream_takes_its_turn(backend):
+    item = {"x": np.ones(8, np.uint32)}
+    with recurrence(50 * delay_on(backend), 8).compile(backend, **hostile(backend, 0)) as executor:
+        totals = []
+        for result in executor.stream([item] * 10):
+            totals += [result["total"][0], executor.run(item)["total"][0]]
+    expected = itertools.accumulate(range(20), lambda total, _: (31 * total + 4) % 2**32, initial=1)
+    assert sorted(totals) == sorted(list(expected)[1:])
 
 
 def test_the_hostile_order_exposes_a_missing_event():
@@ -83,6 +132,21 @@ def test_the_hostile_order_exposes_a_missing_event():
     assert totals[0] != totals[1]
 
 
+@pytest.mark.gpu
+def test_a_kernel_whose_threads_all_leave_at_once_still_holds_back_the_next():
+    code = "__global__ void maybe(unsigned* y, int n) { if (threadIdx.x < n) y[threadIdx.x] = 0; }"
+    idle = [
+        {"kernel": f"idle{i}", "function": "maybe", "code": code, "threads": [8], "args": ["a", 0]}
+        for i in range(3)
+    ]
+    nodes = mix("slow", "x", "x", "a", delay=2_000_000), *idle, mix("last", "a", "a", "y")
+    pipeline = load(*map(buffer, "xay"), *nodes, inputs=["x"], outputs=["y"])
+    assert all(step.programmatic for step in pipeline.plan().schedule.steps[1:])
+    with pipeline.compile("cuda") as executor:
+        found = [executor.run({"x": np.full(8, value)})["y"][0] for value in range(50)]
+    assert found == list(range(0, 800, 16))
+
+
 STENCIL = """
 __global__ void stir(const float* __restrict__ x, float* __restrict__ y, int n, int shift) {
     int i = blockIdx.x * blockDim.x + threadIdx.x;
@@ -92,7 +156,7 @@ __global__ void stir(const float* __restrict__ x, float* __restrict__ y, int n, 
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("n", [512, 4096, 16384, 32768])
+@pytest.mark.parametrize("n", [512, 1001, 4096, 16384, 32768])
 def test_programmatic_launch_never_reads_stale_data(n):
     """Two buffers take turns, and each block reads what other SMs wrote where it read older values before."""
     stirs = [

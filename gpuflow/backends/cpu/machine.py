@@ -182,7 +182,7 @@ class CpuSlot:
     def lend(self, name: str, source: DeviceArray, place: Array) -> None:
         place[...] = source.tensor.numpy()
 
-    def submit(self) -> None:
+    def submit(self, alone: bool = False) -> None:
         machine = self._machine
         if machine.shuffler is None:
             _in_order(self._actions)

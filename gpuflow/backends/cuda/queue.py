@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -40,6 +40,9 @@ class Carried:
     previous: Mapping[int, Any] = field(default_factory=dict)
 
 
+_UNTIED = Carried()
+
+
 @contextlib.contextmanager
 def capturing(stream: Any, graph: Any) -> Iterator[None]:
     """Adds what is queued on ``stream`` to ``graph``. A capture that fails is ended all the same."""
@@ -67,22 +70,24 @@ class Queue:
         name: str,
         bind: Callable[[Step, Place], Action],
         main: Any = None,
-        carried: Carried | None = None,
+        carried: Carried = _UNTIED,
         serial: bool = False,
     ) -> None:
         self.schedule = schedule
         self._resources = resources
         self._name = name
         self._nested = main is not None
-        self._carried = carried or Carried()
+        self._carried = carried
         self._serial = serial
         # Captures have streams of their own, because libraries tie workspaces to the stream they were given.
         self._streams: dict[tuple[bool, int], Any] = {(False, 0): main} if self._nested else {}
         self.main = self.stream(0)
         #: The graph that holds each step, once ``prepare`` has run.
         self.graphs: dict[int, Any] = {}
+        #: All that the host does for an item; and the same for one with no other in flight.
         self.actions: list[Action] = []
-        self._steps: list[Action] = []
+        self.lone_actions: list[Action] = []
+        self._bound: list[tuple[Action, Place]] = []
         for segment in schedule.segments:
             queued_on = self.stream(segment.stream)
             for index in segment.steps:
@@ -90,7 +95,7 @@ class Queue:
                 stream = self.stream(step.stream, capture=True) if segment.graph else queued_on
                 place = Place(stream, queued_on, segment.graph)
                 with binding.blaming(step.op):
-                    self._steps.append(self._wrapped(index, bind(step, place), place))
+                    self._bound.append((bind(step, place), place))
 
     def stream(self, number: int, capture: bool = False) -> Any:
         if (capture, number) not in self._streams:
@@ -98,9 +103,10 @@ class Queue:
             self._streams[capture, number] = self._resources.stream(name)
         return self._streams[capture, number]
 
-    def _wrapped(self, index: int, action: Action, place: Place) -> Action:
+    def _wrapped(self, index: int, carried: Carried) -> Action:
         """A step with its waits for the previous item, and the host's waits for it."""
-        step, stream, carried = self.schedule.steps[index], place.stream, self._carried
+        action, place = self._bound[index]
+        step, stream = self.schedule.steps[index], place.stream
         finish = driver_action(cu.cuStreamSynchronize, stream)
         actions = [
             driver_action(
@@ -126,7 +132,7 @@ class Queue:
                 binding.blame(error, step.op)
             raise
 
-    def record(self, segment: Segment, origin: Any) -> None:
+    def record(self, segment: Segment, origin: Any, carried: Carried = _UNTIED) -> None:
         """Queues a segment's steps behind ``origin``, which is capturing, and joins them back into it."""
         steps, event = self.schedule.steps, self._resources.event
         awaited = {wait for index in segment.steps for wait in steps[index].waits if wait in segment.steps}
@@ -139,7 +145,7 @@ class Queue:
             for earlier in waits or ([] if int(stream) in joined else [start]):
                 call(cu.cuStreamWaitEvent, stream, earlier, 0)
             joined[int(stream)] = stream
-            self._steps[index]()
+            self._wrapped(index, carried)()
             if index in events:
                 call(cu.cuEventRecord, events[index], stream)
         for stream in list(joined.values())[1:]:
@@ -149,20 +155,23 @@ class Queue:
     def origin(self, segment: Segment) -> Any:
         return self.stream(self.schedule.steps[segment.steps.start].stream, capture=True)
 
-    def _instantiate(self, segment: Segment) -> Action:
+    def _instantiate(self, segment: Segment, carried: Carried) -> Action:
         resources, origin, stream = self._resources, self.origin(segment), self.stream(segment.stream)
         graph = call(cu.cuGraphCreate, 0)
         with capturing(origin, graph):
-            self.record(segment, origin)
+            self.record(segment, origin, carried)
         resources.own(graph, cu.cuGraphDestroy)  # the driver destroys the graph of a capture that failed
         runnable = resources.own(call(cu.cuGraphInstantiate, graph, 0), cu.cuGraphExecDestroy)
         call(cu.cuGraphUpload, runnable, stream)
         self.graphs.update(dict.fromkeys(segment.steps, runnable))
         return tracing.traced(driver_action(cu.cuGraphLaunch, runnable, stream), "graph", "graph")
 
-    def prepare(self) -> None:
-        """Captures the graphs, and lists in ``actions`` all that the host does for an item."""
+    def prepare(self, lone: Collection[int] = ()) -> None:
+        """Captures the graphs and lists the actions. The segments in ``lone`` get a second, untied graph."""
         segments, event = self.schedule.segments, self._resources.event
+        # These come first, because ``graphs`` and the uploads' nodes are those of the last capture.
+        untied = {number: self._instantiate(segments[number], _UNTIED) for number in lone}
+        stand_ins: dict[int, Action] = {}
         awaited = {wait for segment in segments for wait in segment.waits} | set(self.schedule.joins)
         events = {number: event() for number in awaited}
         if self._nested and (others := {segment.stream for segment in segments} - {0}):
@@ -175,11 +184,16 @@ class Queue:
             self.actions += (
                 driver_action(cu.cuStreamWaitEvent, stream, events[wait], 0) for wait in segment.waits
             )
+            if number in untied:
+                stand_ins[len(self.actions)] = untied[number]
             self.actions.append(
-                self._instantiate(segment) if segment.graph else self._steps[segment.steps.start]
+                self._instantiate(segment, self._carried)
+                if segment.graph
+                else self._wrapped(segment.steps.start, self._carried)
             )
             if number in events:
                 self.actions.append(driver_action(cu.cuEventRecord, events[number], stream))
         self.actions += (
             driver_action(cu.cuStreamWaitEvent, self.main, events[n], 0) for n in self.schedule.joins
         )
+        self.lone_actions = [stand_ins.get(place, action) for place, action in enumerate(self.actions)]

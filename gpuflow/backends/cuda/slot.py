@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from gpuflow import ops
+from gpuflow import ops, tracing
 from gpuflow.backends import binding
 from gpuflow.backends.copier import Copier
 from gpuflow.backends.cuda import launching, repeats, textures
@@ -27,6 +27,7 @@ from gpuflow.engines.protocol import Model, Runner
 from gpuflow.errors import InputError
 from gpuflow.plan.methods import SMALL_COPY_BYTES
 from gpuflow.plan.model import Plan, Step
+from gpuflow.plan.rewrites import lone_segments
 from gpuflow.tensor import Array, Tensor
 
 _NOT_READY = cu.CUresult.CUDA_ERROR_NOT_READY
@@ -66,7 +67,6 @@ class CudaSlot:
             plan.schedule, self._resources, self._name, self._bind, None, carried, plan.options.serial
         )
         self._main = self.queue.main
-        self._actions = self.queue.actions
         self.staging = {name: upload.staging for name, upload in self.uploaded.items()}
         for name in set(program.fed) - set(self.uploaded):
             self.staging[name] = addresses.of(program.endpoints[name].storage).numpy()
@@ -164,8 +164,11 @@ class CudaSlot:
         return {op.name for op, runner, in_graph in self._runners if in_graph and not runner.capturable}
 
     def prepare(self) -> None:
-        for queue in (*self._host_loops, self.queue):
+        for queue in self._host_loops:
             queue.prepare()
+        # Lone items take the first slot. The tools that watch steps know each by its one place in a graph.
+        watched = self._shared.instrument or tracing.active()
+        self.queue.prepare(() if self._number or watched else lone_segments(self._shared.plan))
 
     def borrow(self, name: str, value: Any) -> dlpack.DeviceArray:
         stream = self.uploaded[name].stream if name in self.uploaded else self._main
@@ -191,10 +194,11 @@ class CudaSlot:
             call(cu.cuStreamSynchronize, self._main)
             place[...] = middle
 
-    def submit(self) -> None:
+    def submit(self, alone: bool = False) -> None:
         if self._lent or self._disabled:
             self._replace_graph_uploads()
-        for action in self._actions:
+        # Uploads are switched off only in the ordinary graphs.
+        for action in self.queue.lone_actions if alone and not self._disabled else self.queue.actions:
             action()
 
     def _replace_graph_uploads(self) -> None:
