@@ -7,6 +7,7 @@ from tests.host.support import launch, load
 
 STEPS = {
     "subscript": "volatile float* v = s; v[i] += v[i + o];",
+    "after_a_label": "volatile float* v = s; switch (o) {case 0:v[i] = 0; default:v[i] += v[i + o];}",
     "star": "volatile float* v = s + i; *v += v[o];",
     "star_of_sum": "volatile float* v = s; *(v + i) = *(v + i) + *(v + i + o);",
     "second_declarator": "volatile float *w = s, *v = s; v[i] += w[i + o];",

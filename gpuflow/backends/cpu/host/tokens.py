@@ -7,8 +7,8 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-#: The namespace of what edits call.
-OURS = "::gpuflow::host::"
+#: The namespace of what edits call. The space parts it from a colon before it.
+OURS = " ::gpuflow::host::"
 
 _MARKER = re.compile(r'^# (\d+) "((?:[^"\\]|\\.)*)"([ \d]*)\n', re.MULTILINE)
 _TOKEN = re.compile(
