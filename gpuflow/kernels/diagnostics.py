@@ -183,6 +183,11 @@ def unknown_kernel(
         message = f"kernel '{name}' has {compiled.count(name)} overloads in {where}; give each its own name"
     elif bracket and name in known:
         message = f"kernel '{name}' is not a template; write it without <...>"
+    elif name in known:
+        message = (
+            f"'{name}' in {where} names both a kernel and something else, such as one of CUDA's own "
+            f"functions; rename the kernel ({reason})"
+        )
     elif not known:
         message = f"no kernel '{function}': {where} defines no __global__ function"
     else:

@@ -73,6 +73,12 @@ def test_error_inside_a_template():
     assert error.location.line == 2
 
 
+@pytest.mark.parametrize("name", ["norm", "round"])
+def test_a_kernel_named_like_one_of_cudas_functions(name):
+    error = error_of(f"__global__ void {name}(int* y) {{ *y = 1; }}", name)
+    assert f"'{name}' in the code names both a kernel and something else" in error.message
+
+
 def test_assembler_error():
     code = "__global__ void k(int* x) { __shared__ int s[20000]; s[*x] = 1; __syncthreads(); *x = s[1]; }"
     assert "function 'k' uses too much shared data" in error_of(code, compiler="auto").message
