@@ -3,7 +3,7 @@ import pytest
 
 import gpuflow
 from tests import models
-from tests.support import buffer, in_turns, load, mix, need_engine, run
+from tests.support import buffer, fold, in_turns, load, mix, need_engine, run
 
 FUNCTIONS = """
 seen = []
@@ -173,6 +173,21 @@ def test_an_exception_in_a_call_names_the_node_and_leaves_the_executor_usable(ba
             found.extend(result["x"][0] for result in executor.stream({"x": np.full(8, i)} for i in range(6)))
         assert found == [0, 1, 2] and isinstance(caught.value.__cause__, ValueError)
         assert executor.run({"x": np.full(8, 4)})["x"][0] == 4
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_refused_item_fails_in_its_turn_and_runs_nothing_that_is_after_the_call(backend, functions, seed):
+    guard = {"call": "guard", "function": f"{functions}:refuse_three", "args": ["x"]}
+    nodes = buffer("x"), buffer("t", init=0), guard, fold("sum", "x", "t", after=["guard"])
+    items, found = [{"x": np.full(8, value)} for value in (1, 2, 3)], []
+    settings = {"shuffle": seed} if backend == "cpu" else {"graph": bool(seed % 2)}
+    with load(*nodes, inputs=["x"], outputs=["t"]).compile(backend, in_flight=4, **settings) as executor:
+        with pytest.raises(gpuflow.RunError, match="three"):
+            found.extend(result["t"][0] for result in executor.stream(items))
+        with pytest.raises(gpuflow.RunError, match="three"):
+            executor.run(items[2])
+        assert found == [1, 33] and executor.read("t")[0] == 33
+        assert executor.run(items[0])["t"][0] == 31 * 33 + 1
 
 
 def test_a_call_in_a_loop_runs_on_the_host_between_graphs(backend, functions):

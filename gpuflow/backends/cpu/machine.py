@@ -89,7 +89,7 @@ class CpuMachine:
                 current[...] = data
 
     def recover(self, error: BaseException) -> GpuflowError | None:
-        while self.shuffler and not all(task.done for task in self.last_item):
+        if self.shuffler:
             with contextlib.suppress(GpuflowError):
                 self.shuffler.finish(self.last_item)
         return None

@@ -13,8 +13,22 @@ from gpuflow.plan.model import Schedule
 @dataclass(eq=False)
 class Task:
     action: Callable[[], None]
+    #: Its place in its item's queue.
+    index: int
+    #: What the item's tasks have raised, by their places. They share it.
+    errors: dict[int, Exception]
     after: list[Task] = field(default_factory=list)
     done: bool = False
+
+    def run(self) -> None:
+        """As on a GPU, nothing that would be queued behind a step that raised is run."""
+        self.done = True
+        self.after.clear()
+        if all(self.index < failed for failed in self.errors):
+            try:
+                self.action()
+            except Exception as error:
+                self.errors[self.index] = error
 
 
 class Shuffler:
@@ -32,7 +46,8 @@ class Shuffler:
         self, schedule: Schedule, actions: Sequence[Callable[[], None]], previous: Sequence[Task]
     ) -> list[Task]:
         """``previous`` are the tasks of the item before."""
-        tasks = [Task(action) for action in actions]
+        errors: dict[int, Exception] = {}
+        tasks = [Task(action, index, errors) for index, action in enumerate(actions)]
         on_stream: dict[int, int] = {}
         for number, segment in enumerate(schedule.segments):
             earlier = [*segment.waits, *([on_stream[segment.stream]] if segment.stream in on_stream else [])]
@@ -52,11 +67,12 @@ class Shuffler:
         return tasks
 
     def finish(self, tasks: Sequence[Task]) -> None:
+        """Runs one item's tasks, and others in between. It raises only that item's error."""
         while not all(task.done for task in tasks):
             ready = [task for task in self._pending if all(other.done for other in task.after)]
             # What was queued last is the likeliest to overtake something that it should wait for.
             task = ready[-1] if self._random.random() < 0.5 else self._random.choice(ready)
             self._pending.remove(task)
-            task.done = True
-            task.after.clear()
-            task.action()
+            task.run()
+        if tasks and (errors := tasks[0].errors):
+            raise errors[min(errors)]
