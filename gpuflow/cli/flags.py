@@ -65,7 +65,7 @@ Serial = Annotated[
 ]
 Disable = Annotated[
     list[str] | None,
-    Option(metavar="REWRITE", help="Switch off a rewrite that `plan` shows.", rich_help_panel=_SCHEDULE),
+    Option(metavar="REWRITE[,...]", help="Switch off rewrites that `plan` shows.", rich_help_panel=_SCHEDULE),
 ]
 Arch = Annotated[str | None, Option(metavar="sm_80", help="Compile for another GPU than this machine's.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]

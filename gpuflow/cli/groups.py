@@ -48,7 +48,8 @@ def schedule(
 ) -> Any:
     from gpuflow.plan.options import Options
 
-    return Options(streams, in_flight, not no_graph, serial, frozenset(disable or ()))
+    disabled = frozenset(name.strip() for names in disable or () for name in names.split(","))
+    return Options(streams, in_flight, not no_graph, serial, disabled)
 
 
 @taking(schedule)

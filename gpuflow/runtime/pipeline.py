@@ -117,7 +117,7 @@ class Pipeline:
         graph: bool = True,
         no_graph: bool = False,
         serial: bool = False,
-        disable: Iterable[str] = (),
+        disable: Iterable[str] | None = None,
         outputs_on: Literal["host", "device"] = "host",
         shuffle: int | None = None,
         items: int | None = None,
@@ -127,7 +127,7 @@ class Pipeline:
         ``disable`` names rewrites to switch off. ``items``, the number to come, spares the memory of
         slots that would stay empty. ``shuffle`` seeds a hostile order of steps on the CPU back end.
         """
-        disabled = frozenset([disable] if isinstance(disable, str) else disable)
+        disabled = frozenset([disable] if isinstance(disable, str) else disable or ())
         options = Options(streams, in_flight, graph and not no_graph, serial, disabled, outputs_on)
         ordinals = parse_devices(device)
         if ray is not None or len(ordinals) > 1:

@@ -90,6 +90,7 @@ def test_check_and_plan_run_none_of_the_users_code(gpuflow, tmp_path):
         (["--backend", "gpu"], "unknown back end"),
         (["--in-flight", "0"], "from 1 to"),
         (["--disable", "small-copy"], "did you mean 'small-copies'"),
+        (["--disable", "graph-loop,lone"], "unknown rewrite 'lone'"),
     ],
 )
 def test_bad_usage_is_exit_2_with_one_line(gpuflow, flags, message):

@@ -258,3 +258,11 @@ def test_a_torch_tensor_with_a_pending_minus_sign_keeps_it(backend):
     assert x.is_neg()
     with load(buffer("x", [2], "float32"), inputs=["x"], outputs=["x"]).compile(backend) as executor:
         assert executor.run({"x": x})["x"].tolist() == [-1, -2]
+
+
+@pytest.mark.parametrize(
+    ("disable", "names"), [(None, set()), ("lone-item", {"lone-item"}), (["graph-loop"], {"graph-loop"})]
+)
+def test_disable_takes_nothing_a_name_or_a_list(disable, names):
+    with quadrupling().compile("cpu", disable=disable) as executor:
+        assert executor.plan.options.disable == names
