@@ -9,6 +9,7 @@ import traceback
 
 from benchmarks.measure import HEADER, Comparison
 from gpuflow.driver import device
+from gpuflow.errors import GpuflowError
 
 WORKLOADS = {
     "stream": "streaming.run",
@@ -45,6 +46,9 @@ def main() -> int:
                 getattr(importlib.import_module(f"benchmarks.{module}"), function)()
             ):
                 print(line.row() if isinstance(line, Comparison) else "\n" * (not index) + line, flush=True)
+        except GpuflowError as error:
+            failed = True
+            print(f"{name}: {error}", file=sys.stderr)
         except Exception:
             failed = True
             traceback.print_exc()
