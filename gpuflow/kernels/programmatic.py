@@ -47,7 +47,7 @@ def supports_programmatic(module: Module) -> bool:
 def programmatic_cubin(module: Module) -> bytes:
     """The module's cubin with a wait in every kernel. Symbols stay the same.
 
-    Once past its wait, a kernel lets the next one start. Doing that before the wait gains a twentieth on a
+    Once past its wait, a kernel lets the next one start. Doing that before the wait gains a tenth on a
     chain, but fills the SMs with waiting blocks, which slows parallel branches and other items by a third.
     """
     if not supports_programmatic(module):
