@@ -6,13 +6,12 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar, Literal, NamedTuple, TypeAlias
+from typing import Any, ClassVar, Literal, NamedTuple, TypeAlias, TypeVar
 
 from gpuflow.data.ports import Port
 from gpuflow.engines.protocol import Request
 from gpuflow.errors import Location
 from gpuflow.kernels.model import Kernel, Module, Variable
-from gpuflow.spec.models import CopyOptions, Texture
 from gpuflow.tensor import Access, Buffer, Region
 
 Triple: TypeAlias = tuple[int, int, int]
@@ -32,8 +31,17 @@ class Use(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Op:
+class BaseOp:
+    """What every op says of itself, so that few passes need to tell one kind from another."""
+
     kind: ClassVar[str]
+    #: It runs a kernel, model or function of the user's, which may fail or touch what it should not.
+    runs_user_code: ClassVar[bool] = False
+    #: A library carries it out, and must be warmed up before a capture.
+    has_runner: ClassVar[bool] = False
+    #: A rough guess at what it costs besides moving its bytes.
+    start_microseconds: ClassVar[float] = 2.0
+
     #: Unique in its program.
     name: str
     #: The node that it comes from; None for what gpuflow adds.
@@ -44,6 +52,33 @@ class Op:
     after: tuple[str, ...] = ()
     stream: str | None = None
 
+    @property
+    def bodies(self) -> tuple[tuple[Op, ...], ...]:
+        """The lists of ops within it, each with a schedule of its own. ``uses`` covers them all."""
+        return ()
+
+    @property
+    def passes(self) -> int:
+        """The most times that a body runs."""
+        return 1
+
+    @property
+    def called_in_order(self) -> bool:
+        """Whether the host must start it after every such op above it, whatever data they share."""
+        return any(op.called_in_order for body in self.bodies for op in body)
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """The names by which ``after`` can mean it."""
+        return (self.name, *(name for body in self.bodies for op in body for name in op.names))
+
+
+class CopyOptions(NamedTuple):
+    src_access_order: Literal["stream", "during_api_call", "any"] = "stream"
+    src_location_hint: Literal["host", "device"] | None = None
+    dst_location_hint: Literal["host", "device"] | None = None
+    overlap_mode: Literal["default", "prefer_overlap_with_compute"] = "default"
+
 
 class Pair(NamedTuple):
     source: Region
@@ -52,7 +87,7 @@ class Pair(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Copy(Op):
+class Copy(BaseOp):
     """Copies that do not depend on each other."""
 
     kind = "copy"
@@ -62,9 +97,13 @@ class Copy(Op):
     #: The ``call`` node whose arguments it takes to the host or back.
     stages: str | None = None
 
+    @property
+    def names(self) -> tuple[str, ...]:
+        return (self.name, *(part.name for part in self.parts))
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Fill(Op):
+class Fill(BaseOp):
     kind = "fill"
     destination: Region
     #: One element.
@@ -78,17 +117,26 @@ class Packed(NamedTuple):
     pointers: tuple[tuple[int, Region], ...] = ()
 
 
+class Sampler(NamedTuple):
+    filter: Literal["point", "linear"]
+    address: Literal["clamp", "wrap", "mirror", "border"]
+    normalized: bool
+    channels: Literal[1, 2, 4]
+    read: Literal["element", "normalized_float"]
+
+
 class Sampled(NamedTuple):
     """A texture object over a region. ``fetched`` ones are read by integer index, with ``tex1Dfetch``."""
 
     region: Region
-    settings: Texture
+    settings: Sampler
     fetched: bool
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Launch(Op):
+class Launch(BaseOp):
     kind = "kernel"
+    runs_user_code = True
     module: Module
     kernel: Kernel
     grid: Triple
@@ -107,8 +155,10 @@ class Launch(Op):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Infer(Op):
+class Infer(BaseOp):
     kind = "infer"
+    runs_user_code = has_runner = True
+    start_microseconds = 300.0
     request: Request
     inputs: Mapping[str | int, Region]
     outputs: Mapping[str | int, Region]
@@ -116,8 +166,10 @@ class Infer(Op):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Call(Op):
+class Call(BaseOp):
     kind = "call"
+    runs_user_code = has_runner = True
+    start_microseconds = 20.0
     function: str
     folder: Path
     arrays: Literal["numpy", "cupy", "torch"]
@@ -125,9 +177,13 @@ class Call(Op):
     arguments: tuple[Any, ...]
     capture: bool = False
 
+    @property
+    def called_in_order(self) -> bool:
+        return True
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Repeat(Op):
+class Repeat(BaseOp):
     """A loop. Its ``uses`` are those of its whole body, so to other ops it is one op."""
 
     kind = "repeat"
@@ -135,15 +191,27 @@ class Repeat(Op):
     until: Region | None
     body: tuple[Op, ...]
 
+    @property
+    def bodies(self) -> tuple[tuple[Op, ...], ...]:
+        return (self.body,)
+
+    @property
+    def passes(self) -> int:
+        return self.times
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Transfer(Op):
+class Transfer(BaseOp):
     """Moves an item's data between the caller's side and a contiguous region."""
 
     port: str
     region: Region
     #: Whether the caller's side is on the GPU too.
     on_device: bool = False
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return ()
 
 
 class Upload(Transfer):
@@ -154,17 +222,22 @@ class Download(Transfer):
     kind = "download"
 
 
+#: A ``match`` over these ends in ``assert_never``, so that mypy names each place that a new op needs.
+Op: TypeAlias = Copy | Fill | Launch | Infer | Call | Repeat | Upload | Download
+_Kind = TypeVar("_Kind", bound=BaseOp)
+
+
 def node_of(op: Op) -> str:
     """The copies that stage a call's arguments on the host count as the call."""
     return op.stages if isinstance(op, Copy) and op.stages else op.name
 
 
 def flatten(ops: Iterable[Op]) -> Iterator[Op]:
-    """Every op that does work itself, inside loops too, in the order written."""
+    """Every op that does work itself, inside bodies too, in the order written."""
     for op in ops:
-        if isinstance(op, Repeat):
-            yield from flatten(op.body)
-        else:
+        for body in op.bodies:
+            yield from flatten(body)
+        if not op.bodies:
             yield op
 
 
@@ -225,6 +298,10 @@ class Program:
     files: tuple[Path, ...]
     #: What could not be checked without running.
     unchecked: tuple[str, ...]
+
+    def find(self, kind: type[_Kind]) -> list[_Kind]:
+        """The ops of one kind, inside bodies too, in the order written."""
+        return [op for op in flatten(self.ops) if isinstance(op, kind)]
 
     @cached_property
     def fed(self) -> tuple[str, ...]:

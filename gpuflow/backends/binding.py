@@ -62,13 +62,12 @@ def load_models(plan: Plan, device: int | None, cleanup: contextlib.ExitStack) -
     """Nodes that ask for the same model with the same shapes share its weights."""
     loaded: dict[str, Model] = {}
     models = {}
-    for op in ops.flatten(plan.program.ops):
-        if isinstance(op, ops.Infer):
-            if (key := repr(op.request)) not in loaded:
-                with blaming(op):
-                    loaded[key] = registry.load_model(op.request, device)
-                cleanup.callback(loaded[key].close)
-            models[op.name] = loaded[key]
+    for op in plan.program.find(ops.Infer):
+        if (key := repr(op.request)) not in loaded:
+            with blaming(op):
+                loaded[key] = registry.load_model(op.request, device)
+            cleanup.callback(loaded[key].close)
+        models[op.name] = loaded[key]
     return models
 
 

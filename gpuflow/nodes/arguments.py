@@ -128,7 +128,8 @@ class Packer:
             raise SpecError(f"'address: {settings.address}' needs 'normalized: true'")
         self.uses.append(ops.Use(region, Access.READ))
         plain = axes == 1 and settings.filter == "point" and not settings.normalized
-        return ops.Sampled(region, settings, plain and bool(_FETCHES.search(self.module.ptx)))
+        sampler = ops.Sampler(**settings.model_dump(exclude={"texture"}))
+        return ops.Sampled(region, sampler, plain and bool(_FETCHES.search(self.module.ptx)))
 
 
 def _spelled(value: Any) -> str:

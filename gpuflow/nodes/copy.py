@@ -56,7 +56,7 @@ def _squeezed(region: Region) -> Region:
 
 def _pair(origin: str, to: str, options: CopyOptions, where: Cursor, scope: Scope) -> ops.Pair:
     source, destination = scope.region(origin, where["from"]), scope.region(to, where["to"])
-    pair = ops.Pair(_squeezed(source), _squeezed(destination), options)
+    pair = ops.Pair(_squeezed(source), _squeezed(destination), ops.CopyOptions(**vars(options)))
     if source.dtype != destination.dtype or pair.source.shape != pair.destination.shape:
         remedy = "a kernel converts" if source.dtype != destination.dtype else "a view reshapes"
         raise SpecError(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import assert_never
 
 from gpuflow import ops
 from gpuflow.errors import Location, SpecError
@@ -32,16 +33,26 @@ class Dataflow:
 
     def _follow(self, program: Sequence[ops.Op]) -> None:
         for position, op in enumerate(program):
-            if isinstance(op, ops.Repeat):
-                self._follow(op.body)
-                if op.until:
-                    self.require_written(op.until, "'until' reads", op.location)
-            elif op.node is not None:
-                self._visit(op, _own_uses(program, position))
+            match op:
+                case ops.Repeat():
+                    self._follow(op.body)
+                    if op.until:
+                        self.require_written(op.until, "'until' reads", op.location)
+                case ops.Launch():
+                    for pair in op.symbols:
+                        self._filled_first.setdefault(pair.destination.buffer, pair.destination.end)
+                    self._visit(op, op.uses)
+                case ops.Call():
+                    # The copies that stage its arguments on the host stand on both sides of it.
+                    around = program[max(position - 1, 0) : position + 2]
+                    self._visit(op, [use for it in around if ops.node_of(it) == op.name for use in it.uses])
+                case ops.Copy() | ops.Fill() | ops.Infer() | ops.Upload() | ops.Download():
+                    if op.node is not None:
+                        self._visit(op, op.uses)
+                case _:
+                    assert_never(op)
 
     def _visit(self, op: ops.Op, uses: Sequence[ops.Use]) -> None:
-        for pair in op.symbols if isinstance(op, ops.Launch) else ():
-            self._filled_first.setdefault(pair.destination.buffer, pair.destination.end)
         for region, access in uses:
             buffer = region.buffer
             refilled = buffer.memory == "module" and region.end <= self._filled_first.setdefault(buffer, 0)
@@ -52,12 +63,3 @@ class Dataflow:
         for region, access in uses:
             if access is Access.READ:
                 self.require_written(region, f"'{op.node}' reads", op.location)
-
-
-def _own_uses(program: Sequence[ops.Op], position: int) -> Sequence[ops.Use]:
-    """A node's uses, with those of the copies that stage a call's arguments on the host."""
-    op = program[position]
-    if not isinstance(op, ops.Call):
-        return op.uses
-    around = program[max(position - 1, 0) : position + 2]
-    return [use for other in around if ops.node_of(other) == op.name for use in other.uses]

@@ -48,8 +48,8 @@ def _check_schedule(schedule: Schedule, in_loop: bool) -> list[list[int]]:
     if finished != (1 << len(steps)) - 1:
         raise RaceError("an item counts as finished while one of its steps may still run")
     for step in steps:
-        if step.body:
-            _check_schedule(step.body, in_loop=True)
+        for body in step.bodies:
+            _check_schedule(body, in_loop=True)
     return views
 
 
@@ -99,10 +99,7 @@ def _conflicts(steps: Sequence[Step]) -> tuple[list[int], list[int]]:
     for step in steps:
         for region, access in step.op.uses:
             users.setdefault(region.buffer, {}).setdefault(region, [0, 0])[access.writes] |= 1 << step.rank
-        for op in ops.flatten([step.op]):
-            for part in (op.parts if isinstance(op, ops.Copy) else ()) or [op]:
-                if not isinstance(part, ops.Transfer):
-                    ranks[part.name] = step.rank
+        ranks.update(dict.fromkeys(step.op.names, step.rank))
 
     nearby: dict[Region, list[int]] = {}
     for regions in users.values():

@@ -43,13 +43,6 @@ class _Tracker:
         return needs
 
 
-def names_in(op: ops.Op) -> list[str]:
-    """The names by which ``after`` can mean this op."""
-    inner = op.body if isinstance(op, ops.Repeat) else op.parts if isinstance(op, ops.Copy) else ()
-    own = [] if isinstance(op, ops.Transfer) else [op.name]
-    return own + [name for part in inner for name in names_in(part)]
-
-
 def within_item(program: Sequence[ops.Op]) -> list[Needs]:
     tracker = _Tracker()
     named: dict[str, int] = {}
@@ -63,7 +56,7 @@ def within_item(program: Sequence[ops.Op]) -> list[Needs]:
             if op.stream in last_on:
                 needs.setdefault(last_on[op.stream], []).append(Reason("stream", op.stream))
             last_on[op.stream] = index
-        named.update(dict.fromkeys(names_in(op), index))
+        named.update(dict.fromkeys(op.names, index))
         found.append(needs)
     return found
 

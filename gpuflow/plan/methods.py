@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Literal
+from typing import assert_never
 
 from gpuflow import ops
-from gpuflow.plan.model import Method, Schedule
+from gpuflow.plan.model import Method, Route, Schedule
 from gpuflow.plan.options import Options
 from gpuflow.plan.strides import MIN_ROW_BYTES, collapse
 
@@ -13,8 +13,6 @@ from gpuflow.plan.strides import MIN_ROW_BYTES, collapse
 SMALL_COPY_BYTES = 64 * 1024
 #: Up to this mean size, one kernel beats a batch of separate copies.
 GATHER_BYTES = 256 * 1024
-
-Route = Literal["linear", "rectangle", "kernel", "host", "bounce"]
 
 
 def is_pageable(pair: ops.Pair) -> bool:
@@ -26,7 +24,6 @@ def is_blocking(pair: ops.Pair) -> bool:
 
 
 def route(pair: ops.Pair) -> Route:
-    """The way for one copy. ``host`` is by NumPy; ``bounce`` packs pageable data through pinned memory."""
     sides_on_host = pair.source.buffer.on_host + pair.destination.buffer.on_host
     if sides_on_host == 2:
         # The driver would make this copy on the calling thread.
@@ -40,25 +37,27 @@ def route(pair: ops.Pair) -> Route:
     return "bounce" if is_pageable(pair) else "kernel"
 
 
-def choose(op: ops.Op, options: Options, body: Schedule | None, in_loop: bool) -> Method:
+def choose(op: ops.Op, options: Options, bodies: tuple[Schedule, ...], in_loop: bool) -> Method:
     match op:
         case ops.Copy():
             return _copy(op, options, in_loop)
-        case ops.Transfer():
+        case ops.Upload() | ops.Download():
             return _transfer(op, options)
-        case ops.Fill() if op.destination.buffer.memory == "host":
-            return Method("host", capturable=False, blocking=True)
-        case ops.Launch() if any(map(is_pageable, op.symbols)):
-            return Method("kernel", capturable=False, blocking=True)
+        case ops.Fill():
+            pageable = op.destination.buffer.memory == "host"
+            return Method("host", capturable=False, blocking=True) if pageable else Method("kernel")
+        case ops.Launch():
+            pageable = any(map(is_pageable, op.symbols))
+            return Method("kernel", capturable=not pageable, blocking=pageable)
         case ops.Infer():
             return Method("engine", capturable=not op.counts and op.name not in options.direct)
         case ops.Call():
             return Method(op.arrays, op.capture and op.name not in options.direct, op.arrays == "numpy")
         case ops.Repeat():
-            if body and options.graph and options.allows("graph-loop") and _fits_conditional_node(body):
+            if options.graph and options.allows("graph-loop") and all(map(_fits_conditional_node, bodies)):
                 return Method("graph loop", rewrite="graph-loop")
             return Method("host loop", capturable=False)
-    return Method("kernel")
+    assert_never(op)
 
 
 def _copy(op: ops.Copy, options: Options, in_loop: bool) -> Method:
@@ -105,8 +104,7 @@ def _fits_conditional_node(body: Schedule) -> bool:
 
 def microseconds(op: ops.Op) -> float:
     """A rough guess, good only for telling which path is the longest."""
-    if isinstance(op, ops.Repeat):
-        return op.times * sum(map(microseconds, op.body))
-    start = {"infer": 300.0, "call": 20.0}.get(op.kind, 2.0)
+    if op.bodies:
+        return op.passes * max(sum(map(microseconds, body)) for body in op.bodies)
     crosses_link = isinstance(op, ops.Transfer) or any(use.region.buffer.on_host for use in op.uses)
-    return start + sum(use.region.nbytes for use in op.uses) / (50e3 if crosses_link else 2e6)
+    return op.start_microseconds + sum(use.region.nbytes for use in op.uses) / (50e3 if crosses_link else 2e6)

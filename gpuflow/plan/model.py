@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, TypeAlias
 
 from gpuflow.ops import Op, Program
-from gpuflow.plan.options import Options
+from gpuflow.plan.options import Options, Rewrite
 from gpuflow.tensor import Buffer
 
 Hazard: TypeAlias = Literal["read after write", "write after read", "write after write", "after", "stream"]
@@ -28,16 +28,23 @@ class Reason(NamedTuple):
 Needs: TypeAlias = dict[int, list[Reason]]
 
 
+#: The way for one copy. ``host`` is by NumPy; ``bounce`` packs pageable data through pinned memory.
+Route: TypeAlias = Literal["linear", "rectangle", "kernel", "host", "bounce"]
+MethodName: TypeAlias = (
+    Route | Literal["batch", "gather", "engine", "numpy", "cupy", "torch", "graph loop", "host loop"]
+)
+
+
 class Method(NamedTuple):
     """How a step is carried out on a GPU."""
 
-    name: str
+    name: MethodName
     #: It may be recorded in a CUDA graph.
     capturable: bool = True
     #: The host waits for the step's stream before it, and for the step itself.
     blocking: bool = False
     #: The rewrite that chose this method.
-    rewrite: str | None = None
+    rewrite: Rewrite | None = None
 
 
 @dataclass(frozen=True)
@@ -56,7 +63,13 @@ class Step:
     carried_needs: Needs = field(default_factory=dict)
     #: It starts while the kernel before it on its stream still runs, and waits on the GPU.
     programmatic: bool = False
-    body: Schedule | None = None
+    #: A schedule for each of the op's bodies.
+    bodies: tuple[Schedule, ...] = ()
+
+    def inner(self) -> Iterator[Step]:
+        """Every step within its bodies."""
+        for body in self.bodies:
+            yield from body.walk()
 
 
 @dataclass(frozen=True)
@@ -86,11 +99,10 @@ class Schedule:
         return 1 + max([0, *(step.stream for step in self.steps), *(part.stream for part in self.segments)])
 
     def walk(self) -> Iterator[Step]:
-        """Every step, inside loops too."""
+        """Every step, inside bodies too."""
         for step in self.steps:
             yield step
-            if step.body:
-                yield from step.body.walk()
+            yield from step.inner()
 
 
 class Arena(NamedTuple):

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Literal, TypeAlias
 
 from gpuflow.errors import UsageError, suggest
 
-REWRITES = {
+Rewrite: TypeAlias = Literal[
+    "merge-copies", "gather-kernel", "small-copies", "programmatic-launch", "graph-loop", "lone-item"
+]
+REWRITES: dict[Rewrite, str] = {
     "merge-copies": "a run of small independent copies becomes one batch",
     "gather-kernel": "a batch of small copies becomes one kernel",
     "small-copies": "a small copy, upload or download becomes a kernel in the graph",
@@ -64,5 +67,5 @@ class Options:
             return self
         return replace(self, streams=1, in_flight=1, graph=False, disable=frozenset(REWRITES))
 
-    def allows(self, rewrite: str) -> bool:
+    def allows(self, rewrite: Rewrite) -> bool:
         return rewrite not in self.disable

@@ -56,7 +56,7 @@ def _transfers(
 def _depth(plan: Plan) -> int:
     """One item being staged, and one each in upload, compute and download; fewer where each costs much."""
     item_bytes = plan.layout.bytes_in("device", "managed", "pinned", "host", state=False)
-    has_model = any(isinstance(step.op, ops.Infer) for step in plan.schedule.walk())
+    has_model = bool(plan.program.find(ops.Infer))
     return 2 if item_bytes > 2**31 else 3 if item_bytes > 2**28 or has_model else 4
 
 

@@ -81,13 +81,13 @@ class _Listing:
                 }
                 for op in _parts(step):
                     self._append(op.node, op.name, op.kind, common)
-                if isinstance(step.op, ops.Repeat) and step.body:
-                    self.entries[-1]["repeat"] = step.op.times
-                    own = range(self._streams, self._streams + step.body.stream_count - 1)
+                for body in step.bodies:
+                    self.entries[firsts[-1]]["repeat"] = step.op.passes
+                    own = range(self._streams, self._streams + body.stream_count - 1)
                     self._streams += len(own)
-                    ends = self._add(step.body, [streams[step.stream], *own], firsts[-1])
+                    ends = self._add(body, [streams[step.stream], *own], firsts[-1])
                     waits = [end for end in ends if self.entries[end]["stream"] in own]
-                    self._append(None, f"end of {step.op.name}", "repeat", common | {"waits": waits})
+                    self._append(None, f"end of {step.op.name}", step.op.kind, common | {"waits": waits})
                 if loop is not None and step.stream and step.stream not in tails and not step.waits:
                     self.entries[firsts[-1]]["waits"].append(loop)
                 lasts.append(len(self.entries) - 1)
@@ -145,7 +145,7 @@ def _text_steps(schedule: Schedule, indent: str) -> Iterator[str]:
     for segment in schedule.segments:
         for index in segment.steps:
             step = steps[index]
-            notes = [step.method.name] if step.method.name != step.op.kind else []
+            notes: list[str] = [step.method.name] if step.method.name != step.op.kind else []
             notes += (
                 ["in a graph"] * segment.graph + ["the host waits"] * step.method.blocking + rewrites_of(step)
             )
@@ -159,8 +159,8 @@ def _text_steps(schedule: Schedule, indent: str) -> Iterator[str]:
                     how = "waits for" if earlier in waits else "follows"
                     reasons = "; ".join(map(str, why[:3])) + "; ..." * (len(why) > 3)
                     yield f"{indent}{'':17}{how} {earlier} ({steps[earlier].op.name}){whose}: {reasons}"
-            if step.body:
-                yield from _text_steps(step.body, indent + " " * 15)
+            for body in step.bodies:
+                yield from _text_steps(body, indent + " " * 15)
 
 
 def _quoted(*lines: str) -> str:
@@ -186,7 +186,8 @@ def _dot_steps(schedule: Schedule, prefix: str) -> Iterator[str]:
         for earlier in step.carried:
             label = _quoted(*map(str, step.carried_needs[earlier][:3]))
             yield f"{prefix}_{earlier} -> {own} [label={label}, style=dashed, constraint=false];"
-        if step.body:
-            yield f"subgraph cluster_{own} {{ label={_quoted(step.op.name)};"
-            yield from _dot_steps(step.body, own)
+        for number, body in enumerate(step.bodies):
+            inner = own + "b" * number
+            yield f"subgraph cluster_{inner} {{ label={_quoted(step.op.name)};"
+            yield from _dot_steps(body, inner)
             yield "}"

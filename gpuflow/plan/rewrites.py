@@ -60,7 +60,7 @@ def _can_wait(step: Step, most_blocks: int) -> bool:
     """Whether the step is one small kernel that can be made to wait before it touches memory."""
     op = step.op
     if not isinstance(op, ops.Launch):
-        return step.body is None and step.method.rewrite == "small-copies"
+        return step.method.rewrite == "small-copies"
     # Waiting blocks hold their SMs. Module variables and textures have caches that the wait does not refresh.
     return (
         math.prod(op.grid) <= most_blocks

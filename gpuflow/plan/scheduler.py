@@ -17,10 +17,8 @@ def schedule(
     """A loop's passes do not overlap, so its body has no carried edges."""
     if options.allows("merge-copies"):
         program = rewrites.merge_copies(program)
-    bodies = [
-        schedule(op.body, options, target, True)[0] if isinstance(op, ops.Repeat) else None for op in program
-    ]
-    ways = [methods.choose(op, options, body, in_loop) for op, body in zip(program, bodies, strict=True)]
+    bodies = [tuple(schedule(body, options, target, True)[0] for body in op.bodies) for op in program]
+    ways = [methods.choose(op, options, own, in_loop) for op, own in zip(program, bodies, strict=True)]
     costs = [methods.microseconds(op) for op in program]
     needs = hazards.within_item(program)
     order = list(range(len(program))) if options.serial else _order(program, needs, ways, costs, options)
@@ -46,7 +44,7 @@ def schedule(
             carried[index],
             needs[index],
             carried_needs[index],
-            body=bodies[rank],
+            bodies=bodies[rank],
         )
         for index, rank in enumerate(order)
     )
@@ -61,9 +59,7 @@ def _order(
 ) -> list[int]:
     """Capturable steps come in as few runs as possible; within that, the critical path goes first."""
     before = [set(earlier) for earlier in needs]
-    calls = [
-        rank for rank, op in enumerate(program) if any(isinstance(o, ops.Call) for o in ops.flatten([op]))
-    ]
+    calls = [rank for rank, op in enumerate(program) if op.called_in_order]
     for first, second in itertools.pairwise(calls):
         before[second].add(first)  # Python functions are called from top to bottom
     phases: list[int] = []

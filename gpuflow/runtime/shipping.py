@@ -109,9 +109,8 @@ def pack(pipeline: Pipeline) -> Shipment:
         files = {path.resolve(): path.read_bytes() for path in named}
     except OSError as error:
         raise SpecError(f"cannot read {error.filename} to send it to the workers: {error.strerror}") from None
-    launches = [op for op in ops.flatten(program.ops) if isinstance(op, ops.Launch)]
     places = [Path.cwd(), pipeline.folder, *(path.parent for path in (*named, *files))]
-    places += [folder for op in launches for folder in op.module.source.include]
+    places += [folder for op in program.find(ops.Launch) for folder in op.module.source.include]
     folders = {folder.resolve() for place in places for folder in (place, *place.parents)}
     folders |= {parent for folder in folders for parent in folder.parents}
     links = dict(_links(folders, {*folders, *files}))
@@ -141,8 +140,8 @@ def _links(folders: Iterable[Path], targets: set[Path]) -> Iterator[tuple[Path, 
 
 def _engine_files(program: ops.Program) -> Iterator[Path]:
     """Plugins and other files that an engine's options name."""
-    for op in ops.flatten(program.ops):
-        for option in op.request.options.values() if isinstance(op, ops.Infer) else ():
+    for op in program.find(ops.Infer):
+        for option in op.request.options.values():
             for value in option if isinstance(option, list | tuple) else [option]:
                 if isinstance(value, str) and os.path.isfile(program.folder / value):
                     yield program.folder / value
@@ -150,7 +149,7 @@ def _engine_files(program: ops.Program) -> Iterator[Path]:
 
 def _python_files(program: ops.Program) -> set[Path]:
     """The user's modules beside the pipeline, and whatever they import from beside themselves."""
-    references = [op.function for op in ops.flatten(program.ops) if isinstance(op, ops.Call)]
+    references = [op.function for op in program.find(ops.Call)]
     references += filter(
         None, (name for it in program.expect.values() for name in (it.reference, it.compare))
     )

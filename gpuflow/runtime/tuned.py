@@ -114,7 +114,7 @@ def _read(file: Path, path: Path, program: ops.Program, ordinal: int | None) -> 
         raise SpecError(f"it was made for {record.device!r}, and this is {here!r}")
     if record.digest != digest(path, program):
         raise SpecError("the pipeline, its params or one of its files has changed since")
-    launches = {op.name: op for op in ops.flatten(program.ops) if isinstance(op, ops.Launch)}
+    launches = {op.name: op for op in program.find(ops.Launch)}
     for name, own in record.settings.kernels.items():
         if name not in launches or not _is_candidate(own, launches[name]):
             raise SpecError(f"its settings for {name!r} are not among the pipeline's 'tune' candidates")

@@ -28,8 +28,8 @@ _BLOCK = None
 def for_kernels(program: ops.Program, best: Callable[[], Settings]) -> Iterator[Candidate]:
     """The copies of one node that a ``for`` makes are tuned together."""
     groups: dict[tuple[Location | None, str], list[ops.Launch]] = defaultdict(list)
-    for op in ops.flatten(program.ops):
-        if isinstance(op, ops.Launch) and (op.block_candidates or op.define_candidates):
+    for op in program.find(ops.Launch):
+        if op.block_candidates or op.define_candidates:
             groups[op.location, repr((op.block_candidates, op.define_candidates))].append(op)
     for group in groups.values():
         first = group[0]

@@ -29,8 +29,9 @@ def missing_const(program: ops.Program) -> list[Hint]:
     parsed: dict[Module, ptx.Program] = {}
     read: dict[tuple[Module, str], set[int]] = {}
     suspects: dict[ops.Op, list[Region]] = {}
-    for op in ops.flatten(program.ops):
-        if isinstance(op, ops.Launch) and op.assumed_written:
+    op: ops.Op
+    for op in program.find(ops.Launch):
+        if op.assumed_written:
             if (key := (op.module, op.kernel.symbol)) not in read:
                 if op.module not in parsed:
                     parsed[op.module] = ptx.Program(op.module.ptx)

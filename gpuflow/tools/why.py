@@ -8,9 +8,7 @@ from typing import Any, NamedTuple
 
 import networkx as nx
 
-from gpuflow import ops
 from gpuflow.errors import UsageError, suggest
-from gpuflow.plan.hazards import names_in
 from gpuflow.plan.model import Plan, Schedule, Step
 
 #: An explanation takes as few edges as it can that come from the schedule alone.
@@ -69,7 +67,7 @@ def why(plan: Plan, first: str, second: str) -> Answer:
 
 
 def _names(step: Step) -> list[str]:
-    return [step.op.name, *names_in(step.op)]
+    return [step.op.name, *step.op.names]
 
 
 def _within(schedule: Schedule, first: str, second: str) -> Answer:
@@ -79,9 +77,10 @@ def _within(schedule: Schedule, first: str, second: str) -> Answer:
         first, second = second, first
     start, end = index[first], index[second]
     if start == end:
-        if (body := steps[start].body) and steps[start].op.name not in (first, second):
-            return _within(body, first, second)
-        whole = "loop" if isinstance(steps[start].op, ops.Repeat) else "batch of copies"
+        for body in steps[start].bodies:
+            if {first, second} <= {name for step in body.steps for name in _names(step)}:
+                return _within(body, first, second)
+        whole = "loop" if steps[start].bodies else "batch of copies"
         return Answer(first, second, "none", [], f"they are parts of one {whole}", [])
 
     across = [

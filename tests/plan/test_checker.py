@@ -58,7 +58,9 @@ def test_a_loops_pass_must_end_before_the_next_begins():
     loop = {"repeat": 2, "nodes": [fold("left", "x", "a"), fold("right", "x", "b")]}
     plan = load(*(buffer(name, init=0) for name in "xab"), loop).plan(Options(graph=False))
     (step,) = plan.schedule.steps
-    assert_refused(plan, "counts as finished", steps=(replace(step, body=replace(step.body, joins=())),))
+    assert_refused(
+        plan, "counts as finished", steps=(replace(step, bodies=(replace(step.bodies[0], joins=()),)),)
+    )
 
 
 def test_a_missing_wait_among_many_columns_is_caught():

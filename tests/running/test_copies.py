@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from gpuflow.backends.cuda.copies import option_runs
+from gpuflow.ops import CopyOptions
 from gpuflow.plan.options import REWRITES
-from gpuflow.spec.models import CopyOptions
 from gpuflow.tensor import DTYPES
 from tests.support import buffer, command, load, mix, run, write
 

@@ -19,7 +19,7 @@ def test_a_pipeline_of_version_1_gives_its_results(backend):
 def test_tuned_settings_of_version_1_still_apply():
     with Pipeline(STORED, target=ops.Target("sm_90", 132)).compile("cpu") as executor:
         plan = executor.plan
-    (launch,) = (op for op in ops.flatten(plan.program.ops) if isinstance(op, ops.Launch))
+    (launch,) = (op for op in plan.program.find(ops.Launch))
     assert launch.block == (64, 1, 1) and ("UNROLL", "2") in launch.module.source.defines
     assert (plan.options.streams, plan.in_flight, plan.options.graph) == (1, 2, False)
     assert plan.options.disable == {"small-copies"}

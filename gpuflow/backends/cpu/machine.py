@@ -7,7 +7,7 @@ import functools
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, assert_never
 
 import numpy as np
 
@@ -57,7 +57,7 @@ class CpuMachine:
             self.cleanup = self.cleanup.pop_all()
 
     def _build_modules(self) -> dict[Module, HostModule]:
-        launches = [op for op in ops.flatten(self.plan.program.ops) if isinstance(op, ops.Launch)]
+        launches = self.plan.program.find(ops.Launch)
         for op in launches:
             features = {
                 "textures": any(isinstance(argument, ops.Sampled) for argument in op.arguments),
@@ -158,8 +158,10 @@ class CpuSlot:
             case ops.Download():
                 self._results[op.port] = np.zeros(op.region.shape, op.region.dtype)
                 return functools.partial(np.copyto, self._results[op.port], self.view(op.region))
-        assert isinstance(op, ops.Repeat) and step.body
-        return functools.partial(self._repeat, op, step.body, self._bind_all(step.body))
+            case ops.Repeat():
+                (body,) = step.bodies
+                return functools.partial(self._repeat, op, body, self._bind_all(body))
+        assert_never(op)
 
     def _copies(self, pairs: Sequence[ops.Pair]) -> Action:
         views = ((self.view(pair.destination), self.view(pair.source)) for pair in pairs)

@@ -6,7 +6,6 @@ import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from gpuflow import ops
 from gpuflow.plan.model import Schedule
 
 
@@ -60,7 +59,7 @@ class Shuffler:
                 task.after += (tasks[wait] for wait in step.waits if wait in segment.steps)
                 task.after += (previous[wait] for wait in step.carried if previous)
                 tails[step.stream] = [task]
-                if any(isinstance(op, ops.Call) for op in ops.flatten([step.op])):
+                if step.op.called_in_order:
                     task.after += self._last_call  # one thread calls the functions, in the order queued
                     self._last_call = [task]
         self._pending += tasks

@@ -17,10 +17,10 @@ from gpuflow.backends.cuda.launching import Action, KernelLaunch, driver_action,
 from gpuflow.backends.cuda.resources import WORDS, Resources
 from gpuflow.driver import compat
 from gpuflow.driver.api import call, cu
+from gpuflow.ops import CopyOptions
 from gpuflow.plan import methods
 from gpuflow.plan.model import Method
 from gpuflow.plan.strides import Axis, Walk, collapse
-from gpuflow.spec.models import CopyOptions
 from gpuflow.tensor import Array, Region, Tensor
 
 _MOST_AXES = 17

@@ -82,7 +82,7 @@ class CudaMachine:
             for slot in self._slots:
                 slot.prepare()
                 self._attach_managed(slot)
-            if any(isinstance(step.op, ops.Infer | ops.Call) for step in plan.schedule.walk()):
+            if any(step.op.has_runner for step in plan.schedule.walk()):
                 self.reset()  # warming up ran them
         if status := resources.drain():
             raise failure(status, "preparing the pipeline failed")
@@ -110,7 +110,7 @@ class CudaMachine:
         streams: dict[Arena, set[int | None]] = {}
         for segment in self.plan.schedule.segments:
             for step in self.plan.schedule.steps[segment.steps.start : segment.steps.stop]:
-                forks = step.body or (segment.graph and self.plan.schedule.stream_count > 1)
+                forks = step.bodies or (segment.graph and self.plan.schedule.stream_count > 1)
                 for use in step.op.uses:
                     if use.region.buffer.memory == "managed" and use.region.buffer.role != "state":
                         arena = self.plan.layout.places[use.region.buffer][0]
@@ -164,7 +164,7 @@ class CudaMachine:
             return None
         if isinstance(error, CudaError) and error.location:
             return error
-        suspects = [op for op in ops.flatten(self.plan.program.ops) if op.kind in ("kernel", "infer", "call")]
+        suspects = [op for op in ops.flatten(self.plan.program.ops) if op.runs_user_code]
         if len(suspects) != 1:
             found = failure(status, "a kernel failed on the GPU").message
             return RunError(f"{found}; run with --serial to learn which node it is in")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, assert_never
 
 import numpy as np
 
@@ -26,7 +26,7 @@ from gpuflow.driver.memory import pinned_empty
 from gpuflow.engines.protocol import Model, Runner
 from gpuflow.errors import InputError
 from gpuflow.plan.methods import SMALL_COPY_BYTES
-from gpuflow.plan.model import Plan, Step
+from gpuflow.plan.model import Plan, Schedule, Step
 from gpuflow.plan.rewrites import lone_segments
 from gpuflow.tensor import Array, Tensor
 
@@ -117,9 +117,13 @@ class CudaSlot:
                 return self.uploaded[op.port].enqueue
             case ops.Download():
                 return self._download(op, step, copies)
-        assert isinstance(op, ops.Repeat) and step.body
-        serial = self._shared.plan.options.serial
-        body = Queue(step.body, resources, f"{self._name} {op.name}", self._bind, place.stream, serial=serial)
+            case ops.Repeat():
+                return self._repeat(op, step.bodies[0], place)
+        assert_never(op)
+
+    def _repeat(self, op: ops.Repeat, schedule: Schedule, place: Place) -> Action:
+        resources, locate, serial = self._resources, self.addresses.of, self._shared.plan.options.serial
+        body = Queue(schedule, resources, f"{self._name} {op.name}", self._bind, place.stream, serial=serial)
         until = locate(op.until) if op.until else None
         if place.in_graph:
             return repeats.graph_loop(body, op.times, until, resources, place.stream)

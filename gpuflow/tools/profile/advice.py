@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import assert_never
 
 from gpuflow import ops
 from gpuflow.plan.model import Plan
@@ -51,17 +52,22 @@ def _advice_on_step(profile: Profile, row: Row) -> list[str]:
             "Bring back fewer bytes: reduce, crop or narrow the result in a kernel.",
             "List a running total in 'final', or keep results on the GPU with outputs_on='device'.",
         ]
-    if isinstance(op, ops.Launch):
-        return _advice_on_kernel(profile, op)
-    if isinstance(op, ops.Infer):
-        return ["Try a larger batch, a float16 model, or another 'engine' (tensorrt is often the fastest)."]
-    if isinstance(op, ops.Repeat):
-        inside = [other for other in profile.rows() if other.loop == op.name and not other.step.body]
-        slowest = max(inside, key=lambda other: other.cost.time)
-        return [f"Most of the loop is '{slowest.name}'.", *_advice_on_step(profile, slowest)]
-    if isinstance(op, ops.Call):
-        return [f"See which kernels '{op.name}' runs, with --nsys."]
-    return [f"Let the kernels use the region where it is, in place of '{op.name}'."]
+    match op:
+        case ops.Launch():
+            return _advice_on_kernel(profile, op)
+        case ops.Infer():
+            return [
+                "Try a larger batch, a float16 model, or another 'engine' (tensorrt is often the fastest)."
+            ]
+        case ops.Repeat():
+            inside = [other for other in profile.rows() if other.loop == op.name and not other.step.bodies]
+            slowest = max(inside, key=lambda other: other.cost.time)
+            return [f"Most of the loop is '{slowest.name}'.", *_advice_on_step(profile, slowest)]
+        case ops.Call():
+            return [f"See which kernels '{op.name}' runs, with --nsys."]
+        case ops.Copy() | ops.Fill() | ops.Upload() | ops.Download():
+            return [f"Let the kernels use the region where it is, in place of '{op.name}'."]
+    assert_never(op)
 
 
 def _advice_on_kernel(profile: Profile, op: ops.Launch) -> list[str]:

@@ -125,7 +125,7 @@ class StepTimer(_GpuTimer):
         for step in self._steps.values():
             site = step.site
             # A step that makes the host wait would only wait for the hold as well.
-            if step.queueing and not (site.step.method.blocking or site.step.body):
+            if step.queueing and not (site.step.method.blocking or site.step.bodies):
                 hold = min(2 * min(step.queueing) + _HOLD_MARGIN, _LONGEST_HOLD)
                 step.hold = self._launch("gpuflow_hold", site.stream, struct.pack("<Q", int(hold * 1e3)))
                 step.queueing[:] = [min(statistics.median(step.queueing), hold)]
@@ -158,7 +158,7 @@ class LoopTimer(_GpuTimer):
         self._costs: dict[str, Cost] = {}
 
     def instrument(self, site: Site, action: Action) -> Action:
-        if site.step.op.name not in self.inner or site.step.body:
+        if site.step.op.name not in self.inner or site.step.bodies:
             return action
         tally = self._tallies[site.step.op.name] = self._resources.allocate("device", 8 * _TALLY_WORDS)
         first, second, third = (

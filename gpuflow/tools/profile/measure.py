@@ -14,7 +14,6 @@ from time import perf_counter
 
 import numpy as np
 
-from gpuflow import ops
 from gpuflow.backends.protocol import Machine
 from gpuflow.plan.model import Plan
 from gpuflow.runtime.executor import Executor
@@ -144,7 +143,7 @@ def _step_times(
                 timer.stop()
         return _middle([*log.spans, *timer.spans], shown)
 
-    inner = {step.op.name for outer in plan.schedule.steps if outer.body for step in outer.body.walk()}
+    inner = {step.op.name for outer in plan.schedule.steps for step in outer.inner()}
     if subject.ordinal is None:
         spans = run(host := HostTimer(inner), overlapped=True)
         return host.costs(), spans
@@ -154,7 +153,7 @@ def _step_times(
     kit = subject.ordinal, inner
     run(steps := gpu_timers.StepTimer(*kit), overlapped=False)
     costs = steps.costs()
-    if any(isinstance(op, ops.Repeat) for op in plan.program.ops):
+    if inner:
         run(bodies := gpu_timers.LoopTimer(*kit), overlapped=False)
         costs |= bodies.costs()
     return costs, run(gpu_timers.TimelineTimer(*kit), overlapped=True)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias, assert_never
 
 from gpuflow import ops
 from gpuflow.plan.model import Plan, Step
@@ -30,13 +30,15 @@ def resource_of(step: Step) -> Resource:
 
 def bytes_moved(op: ops.Op) -> int | None:
     match op:
-        case ops.Transfer():
+        case ops.Upload() | ops.Download():
             return op.region.nbytes
         case ops.Copy():
             return sum(pair.source.nbytes for pair in op.pairs)
         case ops.Fill():
             return op.destination.nbytes
-    return None
+        case ops.Launch() | ops.Infer() | ops.Call() | ops.Repeat():
+            return None
+    assert_never(op)
 
 
 class Cost(NamedTuple):
@@ -131,7 +133,7 @@ class Profile:
         """In the order queued; a loop is followed by the steps inside it."""
         for step in self.plan.schedule.steps:
             yield Row(step, self.costs[step.op.name], None)
-            for inner in step.body.walk() if step.body else ():
+            for inner in step.inner():
                 if inner.op.name in self.costs:
                     yield Row(inner, self.costs[inner.op.name], step.op.name)
 

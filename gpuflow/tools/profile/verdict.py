@@ -119,9 +119,8 @@ def _parts(profile: Profile) -> dict[str, list[_Part]]:
 
 def _waits(row: Row) -> bool:
     """Whether queueing the step includes waiting for the GPU."""
-    body = row.step.body
-    if isinstance(row.step.op, ops.Repeat) and body and row.step.method.name == "host loop":
-        on_host = any(resource_of(step) == "host" for step in body.walk())
+    if isinstance(row.step.op, ops.Repeat) and row.step.method.name == "host loop":
+        on_host = any(resource_of(step) == "host" for step in row.step.inner())
         return bool(row.step.op.until) and not on_host
     return row.step.method.blocking
 

@@ -53,9 +53,7 @@ def find(
     probe: Probe, agreement: Agreement, samples: Sequence[Item], state: State, usual: Results
 ) -> list[Finding]:
     """``samples`` gave ``usual`` from ``state``. Leaves the probe's state as it found it."""
-    suspects = [
-        op for op in ops.flatten(probe.program.ops) if isinstance(op, ops.Launch) and _partly_given(op)
-    ]
+    suspects = [op for op in probe.program.find(ops.Launch) if _partly_given(op)]
 
     def mismatches(count: int) -> list[Mismatch]:
         chosen = set(suspects[:count])

@@ -151,7 +151,7 @@ class Probe:
     def _step(self, op: ops.Op, action: Callable[[], None]) -> None:
         self._passes[op] += 1
         early = self._passes[op] <= _WATCHED_PASSES
-        if early and self._watching and isinstance(op, ops.Launch | ops.Call | ops.Infer | ops.Repeat):
+        if early and self._watching and (op.runs_user_code or op.bodies):
             known = len(self._run.strays)
             found = self._strays.during(op, action)
             # A loop is blamed only for what none of its steps was.

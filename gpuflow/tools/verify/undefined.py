@@ -139,7 +139,7 @@ def _explain_scratch(
             untouched = _untouched(one[region], other[region], poisons)
             # Float atomics give other last digits each time, but the first poison gives NaN.
             tainted = ~untouched & ~close(one[region], other[region], 1e-3, 0.0)
-            if use.access.writes and tainted.any() and not isinstance(op, ops.Repeat):
+            if use.access.writes and tainted.any() and not op.bodies:
                 place = element_at(buffer, byte_at(region, np.argwhere(tainted)[0]).offset)
                 return Finding.of(
                     "uses uncleared memory",
@@ -148,7 +148,7 @@ def _explain_scratch(
                     f"first at {place}; put {{copy: clear, fill: 0, to: {buffer.name}}} before it, or, to "
                     "keep its content from item to item, give the buffer an 'init'",
                 )
-            if not use.access.writes and untouched.any() and not isinstance(op, ops.Repeat):
+            if not use.access.writes and untouched.any() and not op.bodies:
                 holes.append((op, byte_at(region, np.argwhere(untouched)[0])))
 
     output = program.endpoints[mismatch.name].region
