@@ -9,21 +9,21 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from gpuflow.errors import GpuflowError, InputError, OutOfMemoryError, RunError, SpecError, UsageError
+from gpuflow.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from gpuflow.driver.dlpack import DeviceArray
+    from gpuflow.dlpack import DeviceArray
     from gpuflow.driver.memory import pinned_empty
     from gpuflow.runtime.executor import Executor
     from gpuflow.runtime.pipeline import Pipeline, load
 
-__version__ = "0.1.0"
 __all__ = [
     "DeviceArray", "Executor", "GpuflowError", "InputError", "OutOfMemoryError", "Pipeline", "RunError",
     "SpecError", "UsageError", "load", "pinned_empty",
 ]  # fmt: skip
 
 _HOMES = {
-    "DeviceArray": "driver.dlpack",
+    "DeviceArray": "dlpack",
     "Executor": "runtime.executor",
     "Pipeline": "runtime.pipeline",
     "load": "runtime.pipeline",

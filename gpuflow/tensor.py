@@ -49,11 +49,6 @@ def describe(shape: Sequence[object], dtype: DType) -> str:
     return f"{dtype.name}[{', '.join(map(str, shape))}]"
 
 
-def settled(producer: Any) -> Any:
-    """PyTorch can hold a tensor as other values and a pending minus sign, which DLPack leaves behind."""
-    return producer.resolve_neg() if hasattr(producer, "resolve_neg") else producer
-
-
 def align(count: int, multiple: int = ALIGNMENT) -> int:
     return -(-count // multiple) * multiple
 

@@ -5,6 +5,9 @@ import subprocess
 import sys
 import zipfile
 
+import networkx as nx
+import pytest
+
 from tests.support import ROOT
 
 
@@ -24,6 +27,13 @@ def test_the_wheel_holds_the_whole_package_and_runs_outside_the_checkout(tmp_pat
     )
     assert done.returncode == 0, done.stderr
     assert done.stdout.startswith(str(site)) and "as expected" in done.stdout
+
+
+def test_no_module_imports_itself_by_way_of_others():
+    imports = pytest.importorskip("grimp").build_graph("gpuflow", cache_dir=None)
+    graph = nx.DiGraph({name: imports.find_modules_directly_imported_by(name) for name in imports.modules})
+    assert len(graph) > 100
+    assert [circle for circle in nx.strongly_connected_components(graph) if len(circle) > 1] == []
 
 
 def test_links_in_the_docs_lead_somewhere():

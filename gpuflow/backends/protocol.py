@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias
 
 from gpuflow.backends.binding import Addresses
-from gpuflow.driver.dlpack import DeviceArray
+from gpuflow.dlpack import DeviceArray
 from gpuflow.errors import GpuflowError
 from gpuflow.plan.model import Plan, Step
 from gpuflow.tensor import Array, Region
@@ -72,6 +72,8 @@ class Machine(Protocol):
     #: ``cuda`` or ``cpu``; and the same with the hardware, for people.
     backend: str
     description: str
+    #: The GPU, or None on the CPU.
+    ordinal: int | None
     #: The engine that runs each ``infer`` node.
     engines: dict[str, str]
     slots: Sequence[Slot]

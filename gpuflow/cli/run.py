@@ -17,11 +17,11 @@ from gpuflow.cli.terminal import Progress, print_json, stdout_to_stderr, writing
 from gpuflow.data.sinks import Outputs, open_outputs
 from gpuflow.data.sources import Inputs, open_inputs
 from gpuflow.errors import RunError, UsageError, notice
-from gpuflow.runtime.cluster import ClusterExecutor
 from gpuflow.runtime.executor import Executor, Item
 from gpuflow.runtime.expect import Expectations, item_values
 from gpuflow.runtime.feeding import Defaults
 from gpuflow.runtime.pipeline import Pipeline
+from gpuflow.runtime.ray.cluster import ClusterExecutor
 from gpuflow.runtime.results import Result
 from gpuflow.tensor import Array
 from gpuflow.tools.wording import counted

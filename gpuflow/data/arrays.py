@@ -5,10 +5,11 @@ from __future__ import annotations
 from pathlib import Path
 
 from gpuflow.data import casting, formats
-from gpuflow.data.convert import check_numeric, check_shape, conform
+from gpuflow.data.convert import check_numeric, conform
 from gpuflow.data.formats.base import Stored, reading
 from gpuflow.data.formats.image import StoredImage
 from gpuflow.data.ports import Port, Sample
+from gpuflow.data.shapes import check_shape
 from gpuflow.tensor import Array
 
 

@@ -10,8 +10,10 @@ import numpy as np
 from gpuflow.data import casting
 from gpuflow.data.notices import notice_for_port, notice_once
 from gpuflow.data.ports import Port, Sample
+from gpuflow.data.shapes import check_shape, describe_port, is_fitted
+from gpuflow.dlpack import host_array
 from gpuflow.errors import InputError
-from gpuflow.tensor import Array, DType, Shape, describe, settled
+from gpuflow.tensor import Array, DType
 
 _DLPACK_HOST_DEVICES = (1, 3)  # pageable and pinned
 
@@ -71,39 +73,6 @@ def exact_scalar(value: object, dtype: DType, what: str) -> Array:
     return result.reshape(())
 
 
-def is_fitted(port: Port) -> bool:
-    return port.fit is not None and len(port.shape) in (2, 3)
-
-
-def shape_fits(shape: Shape, port: Port) -> bool:
-    if len(shape) != len(port.shape):
-        return False
-    if is_fitted(port):
-        return shape[2:] == port.shape[2:] and (0 not in shape or shape == port.shape)
-    if port.counted and shape:
-        return shape[0] <= port.shape[0] and shape[1:] == port.shape[1:]
-    return shape == port.shape
-
-
-def describe_port(port: Port) -> str:
-    """What the port accepts, for messages."""
-    axes: list[object] = list(port.shape)
-    if is_fitted(port):
-        axes[:2] = "any height", "any width"
-    elif port.counted and axes:
-        axes[0] = f"at most {axes[0]}"
-    return describe(axes, port.dtype)
-
-
-def check_shape(shape: Shape, dtype: DType, port: Port, what: str) -> None:
-    if shape_fits(shape, port):
-        return
-    remedy = ""
-    if len(shape) == len(port.shape) == 3 and shape[2] == port.shape[2] <= 4 and not port.fit:
-        remedy = "; if it is an image, `fit: stretch`, `crop` or `letterbox` on the buffer resizes it"
-    raise InputError(f"{what} is {describe(shape, dtype)}; expected {describe_port(port)}{remedy}")
-
-
 def check_numeric(source: DType, target: DType, what: str) -> None:
     if not casting.is_numeric(casting.recover(source, target)):
         held = {"O": "Python objects", "U": "text", "S": "text"}.get(source.kind, f"values of type {source}")
@@ -158,8 +127,6 @@ def _as_array(value: Any, port: Port, what: str) -> Array:
 
 
 def _from_dlpack(value: Any, what: str) -> Array:
-    from gpuflow.data.host_dlpack import host_array
-
     if value.__dlpack_device__()[0] not in _DLPACK_HOST_DEVICES:
         raise InputError(f"{what} is on a GPU, and host data is needed here; copy it to the host first")
-    return host_array(settled(value))
+    return host_array(value)

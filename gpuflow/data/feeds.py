@@ -20,9 +20,10 @@ from numpy.lib.format import MAGIC_PREFIX
 from gpuflow.data import formats
 from gpuflow.data.arrays import check_item, load_item, subject
 from gpuflow.data.background import read_ahead
-from gpuflow.data.convert import conform, convert_for_port, is_fitted
+from gpuflow.data.convert import conform, convert_for_port
 from gpuflow.data.formats.base import Stored, reading
 from gpuflow.data.ports import FileSlice, Port, Sample, SharedFile, bytes_of
+from gpuflow.data.shapes import is_fitted
 from gpuflow.errors import InputError, UsageError, notice
 from gpuflow.tensor import Array, Shape, describe
 

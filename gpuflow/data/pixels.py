@@ -9,9 +9,9 @@ from PIL import ExifTags, Image
 from PIL.TiffImagePlugin import TiffImageFile
 
 from gpuflow.data import tiff
-from gpuflow.data.convert import describe_port, shape_fits
 from gpuflow.data.notices import notice_for_port
 from gpuflow.data.ports import Port
+from gpuflow.data.shapes import describe_port, shape_fits
 from gpuflow.errors import InputError
 from gpuflow.tensor import Array, DType, Shape
 

@@ -13,11 +13,12 @@ from typing import Any, Self, TypeAlias
 
 from gpuflow.data import formats, listing
 from gpuflow.data.arrays import subject
-from gpuflow.data.convert import check_numeric, check_shape
+from gpuflow.data.convert import check_numeric
 from gpuflow.data.feeds import Files, Item, OneItem, Rows, StandardInput
 from gpuflow.data.formats.base import reading
 from gpuflow.data.formats.image import StoredImage
 from gpuflow.data.ports import Port
+from gpuflow.data.shapes import check_shape
 from gpuflow.errors import InputError, UsageError, notice, suggest
 
 Feed: TypeAlias = OneItem | Rows | Files | StandardInput

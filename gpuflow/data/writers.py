@@ -13,11 +13,11 @@ from typing import IO
 
 from gpuflow.data import formats
 from gpuflow.data.atomic import PendingFile, write_error, writing
-from gpuflow.data.convert import shape_fits
 from gpuflow.data.destinations import Destination
 from gpuflow.data.formats.base import Contents, reading
 from gpuflow.data.listing import index_stem
 from gpuflow.data.ports import bytes_of
+from gpuflow.data.shapes import shape_fits
 from gpuflow.errors import InputError, RunError, notice
 from gpuflow.tensor import Array, describe
 

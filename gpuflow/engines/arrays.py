@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
-from gpuflow.driver.dlpack import DeviceArray
+from gpuflow.dlpack import DeviceArray
 from gpuflow.engines import libraries
 from gpuflow.errors import UsageError
 from gpuflow.tensor import Tensor

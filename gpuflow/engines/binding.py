@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
-from gpuflow.engines.place import Host, Place, Stream
+from gpuflow.driver.access import MemoryAccess, memory_access
 from gpuflow.engines.protocol import ModelInfo, Request, Runner, TensorInfo
 from gpuflow.errors import RunError, SpecError, suggest
 from gpuflow.tensor import DTYPES, DType, Shape, Tensor, describe
@@ -84,7 +84,7 @@ class Binding:
     inputs: Mapping[str, Tensor]
     outputs: Mapping[str, Tensor]
     counts: Mapping[str, Tensor]
-    place: Place
+    memory: MemoryAccess
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -110,7 +110,7 @@ class Binding:
         """Copies a dense result from the engine's own memory to its buffer."""
         self.check_output(name, shape)
         bound = self.outputs[name]
-        self.place.copy(bound.address, address, Tensor.dense(address, shape, bound.dtype).nbytes)
+        self.memory.copy(bound.address, address, Tensor.dense(address, shape, bound.dtype).nbytes)
         self.set_count(name, shape)
 
     def set_count(self, name: str, shape: Shape) -> None:
@@ -118,8 +118,8 @@ class Binding:
         if name in self.counts:
             bound = self.outputs[name]
             used = Tensor.dense(bound.address, shape, bound.dtype).nbytes
-            self.place.zero(bound.address + used, bound.nbytes - used)
-            self.place.set_int32(self.counts[name].address, shape[0])
+            self.memory.zero(bound.address + used, bound.nbytes - used)
+            self.memory.set_int32(self.counts[name].address, shape[0])
 
 
 class Loaded(Protocol):
@@ -158,29 +158,29 @@ class NamedModel:
                 raise SpecError(
                     f"'{name}' of {self._name} is bound to a region with gaps: copy it to a buffer"
                 )
-        place = Host() if self._device is None else Stream(self._device, int(stream))
+        memory = memory_access(self._device, int(stream))
         try:
             for tensors in reads, writes:
                 for name, tensor in tensors.items():
                     if not tensor.nbytes:  # TensorRT wants even these to have an address of their own
-                        tensors[name] = tensor._replace(address=place.allocate(0))
-            runner = self._loaded.open(Binding(self._name, reads, writes, lengths, place))
+                        tensors[name] = tensor._replace(address=memory.allocate(0))
+            runner = self._loaded.open(Binding(self._name, reads, writes, lengths, memory))
         except BaseException:
-            place.close()
+            memory.close()
             raise
-        return _PlacedRunner(runner, place)
+        return _OwningRunner(runner, memory)
 
     def close(self) -> None:
         self._loaded.close()
 
 
-class _PlacedRunner:
-    """A runner that owns its place."""
+class _OwningRunner:
+    """A runner that owns the memory that it has allocated."""
 
-    def __init__(self, runner: Runner, place: Place) -> None:
+    def __init__(self, runner: Runner, memory: MemoryAccess) -> None:
         self.capturable = runner.capturable
         self._runner = runner
-        self._place = place
+        self._memory = memory
 
     def warm_up(self) -> None:
         self._runner.warm_up()
@@ -191,4 +191,4 @@ class _PlacedRunner:
 
     def close(self) -> None:
         self._runner.close()
-        self._place.close()
+        self._memory.close()

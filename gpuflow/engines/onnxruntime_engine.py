@@ -61,13 +61,13 @@ class OnnxRuntimeModel:
             self._load_cuda_libraries()
 
     def open(self, binding: Binding) -> _Runner:
-        if binding.place.device is None:
+        if binding.memory.device is None:
             return _Runner(self, self._shared, binding)
         settings = {
             "use_tf32": self._request.options.get("tf32", True),
             **self._request.options.get("provider", {}),
-            "device_id": binding.place.device,
-            "user_compute_stream": binding.place.stream,
+            "device_id": binding.memory.device,
+            "user_compute_stream": binding.memory.stream,
         }
         return _Runner(self, self._session(_CUDA, settings), binding)
 
@@ -143,10 +143,10 @@ class _Runner:
         self._model = model
         self._session = session
         self._binding = binding
-        self._on_gpu = binding.place.device is not None
+        self._on_gpu = binding.memory.device is not None
         self._io = session.io_binding()
         self._wait_after_each_run(True)
-        self._device = ("cuda", binding.place.device) if self._on_gpu else ("cpu", 0)
+        self._device = ("cuda", binding.memory.device) if self._on_gpu else ("cpu", 0)
         self._infos = {tensor.name: tensor for tensor in (*model.info.inputs, *model.info.outputs)}
         # These go to the session's memory first, where a result of any shape fits and can be measured.
         self._indirect = {
@@ -171,7 +171,7 @@ class _Runner:
 
     def enqueue(self) -> None:
         if self._reads_on_host:
-            self._binding.place.wait()
+            self._binding.memory.wait()
         if self._reads_on_host or self._indirect:
             self._bind()
         try:
@@ -195,7 +195,7 @@ class _Runner:
         self._bind()
         self._wait_after_each_run(False)
         # One run plans the working memory as a single block; the next, before the recording, allocates it.
-        stream = self._binding.place.stream
+        stream = self._binding.memory.stream
         if succeeds(self.enqueue) and can_replay(self.enqueue, stream, self._binding.tensors):
             return True
         self._wait_after_each_run(True)

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from gpuflow.driver.access import MemoryAccess
 from gpuflow.engines.binding import Binding, bound_shape, check_request, packed_info, unpacked_shape
 from gpuflow.engines.capture import can_replay
 from gpuflow.engines.files import format_of, model_files
 from gpuflow.engines.options import shared_libraries
-from gpuflow.engines.place import Place
 from gpuflow.engines.protocol import ModelInfo, Request, TensorInfo
 from gpuflow.engines.tensorrt_build import built_engine, library, shape_input_refusal
 from gpuflow.errors import OutOfMemoryError, RunError, SpecError
@@ -65,7 +65,7 @@ class TensorRtModel:
             reason = self.library.take_errors()
             kind = OutOfMemoryError if "memory" in reason.lower() else RunError
             raise kind(f"{self.engine} cannot make a context for {self._name}: {reason}")
-        if self._profile and not context.set_optimization_profile_async(self._profile, binding.place.stream):
+        if self._profile and not context.set_optimization_profile_async(self._profile, binding.memory.stream):
             raise RunError(f"{self.engine} refuses profile {self._profile}: {self.library.take_errors()}")
         return _Runner(self, context, binding)
 
@@ -151,7 +151,7 @@ class TensorRtModel:
         return min(distances, key=distances.__getitem__)
 
 
-def _output_allocator(trt: Any, place: Place) -> Any:
+def _output_allocator(trt: Any, memory: MemoryAccess) -> Any:
     """Memory for an output whose size TensorRT learns only as it runs."""
 
     class Allocator(trt.IOutputAllocator):  # type: ignore[misc]
@@ -163,7 +163,7 @@ def _output_allocator(trt: Any, place: Place) -> Any:
                 # Doubling bounds the outgrown blocks, which queued work may still use, by the last one.
                 capacity, alignment = max(size, 2 * self.capacity), max(alignment, ALIGNMENT)
                 try:
-                    self.address = align(place.allocate(capacity + alignment), alignment)
+                    self.address = align(memory.allocate(capacity + alignment), alignment)
                 except RunError:
                     return 0  # an exception cannot cross TensorRT, which now fails the run itself
                 self.capacity = capacity
@@ -199,11 +199,11 @@ class _Runner:
 
     def warm_up(self) -> None:
         if not self._allocators:
-            self.capturable = can_replay(self.enqueue, self._binding.place.stream)
+            self.capturable = can_replay(self.enqueue, self._binding.memory.stream)
 
     def enqueue(self) -> None:
         binding = self._binding
-        self._must(self._context.execute_async_v3(binding.place.stream), "run")
+        self._must(self._context.execute_async_v3(binding.memory.stream), "run")
         for info, allocator in self._allocators.items():
             if info.name in binding.outputs:
                 binding.deliver(info.name, allocator.address, bound_shape(info, allocator.shape))
@@ -216,7 +216,7 @@ class _Runner:
         binding, name = self._binding, info.name
         shape = tuple(self._context.get_tensor_shape(name))
         if -1 in shape or name in binding.counts:
-            self._allocators[info] = _output_allocator(self._model.library.trt, binding.place)
+            self._allocators[info] = _output_allocator(self._model.library.trt, binding.memory)
             self._must(
                 self._context.set_output_allocator(name, self._allocators[info]), "take the outputs of"
             )
@@ -226,7 +226,7 @@ class _Runner:
             binding.check_output(name, shape)
             address = binding.outputs[name].address
         else:  # TensorRT writes every output, wanted or not
-            address = binding.place.allocate(Tensor.dense(0, shape, info.dtype).nbytes)
+            address = binding.memory.allocate(Tensor.dense(0, shape, info.dtype).nbytes)
         self._must(self._context.set_tensor_address(name, address), "take the outputs of")
 
     def _must(self, succeeded: bool, action: str) -> None:

@@ -101,17 +101,17 @@ class _Runner:
         self.capturable = False
         self._model = model
         self._binding = binding
-        place = binding.place
-        self._may_record = place.device is not None and model.repeatable and not binding.counts
+        memory = binding.memory
+        self._may_record = memory.device is not None and model.repeatable and not binding.counts
         self._arrays = TorchArrays(
-            f"running {binding.model}", place.device, place.stream, private=self._may_record
+            f"running {binding.model}", memory.device, memory.stream, private=self._may_record
         )
         self._inputs = {name: self._arrays.wrap(tensor, False) for name, tensor in binding.inputs.items()}
         self._outputs = {name: self._arrays.wrap(tensor, True) for name, tensor in binding.outputs.items()}
 
     def warm_up(self) -> None:
         if self._may_record:
-            self.capturable = can_replay(self.enqueue, self._binding.place.stream, self._binding.tensors)
+            self.capturable = can_replay(self.enqueue, self._binding.memory.stream, self._binding.tensors)
 
     def enqueue(self) -> None:
         try:

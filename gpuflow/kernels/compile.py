@@ -13,6 +13,7 @@ from gpuflow import cache
 from gpuflow.errors import SpecError, notice
 from gpuflow.kernels import diagnostics, nvcc, nvrtc, options, signatures, sources, store, toolkit
 from gpuflow.kernels.diagnostics import Diagnostic, UnknownKernel
+from gpuflow.kernels.fingerprint import fingerprint
 from gpuflow.kernels.inspection import inspect
 from gpuflow.kernels.limits import check_arch
 from gpuflow.kernels.model import Module, Source
@@ -83,7 +84,7 @@ class _Job:
             self.functions,
             self.arch,
             self.source.compiler,
-            toolkit.fingerprint(with_nvcc=self.source.compiler != "nvrtc"),
+            fingerprint(with_nvcc=self.source.compiler != "nvrtc"),
         )
 
     @functools.cached_property

@@ -8,8 +8,6 @@ import os
 import shutil
 from pathlib import Path
 
-from gpuflow import cache
-
 #: The package's own headers: the type probe, and the C and C++ library for NVRTC.
 OWN_HEADERS = Path(__file__).parent / "include"
 _CUDA_12_WHEELS = ("cuda_runtime", "cuda_cccl", "cuda_nvcc")
@@ -48,28 +46,3 @@ def find_nvcc() -> Path | None:
         candidates.append(Path(on_path).absolute())
     candidates += [Path(home, "bin/nvcc") for name in ("CUDA_HOME", "CUDA_PATH") if (home := os.getenv(name))]
     return next((path for path in candidates if os.access(path, os.X_OK)), None)
-
-
-@functools.cache
-def _installed() -> str:
-    """Digest of NVIDIA's compiler wheels, by version, and of this package's code and headers."""
-    prefixes = ("nvidia_cuda_", "nvidia_nvvm", "cuda_bindings")
-    wheels = sorted(
-        name for root in wheel_roots() for name in os.listdir(root.parent) if name.startswith(prefixes)
-    )
-    if not any("nvrtc" in name for name in wheels):
-        from gpuflow.kernels import nvrtc
-
-        wheels.append(nvrtc.version())
-    own = sorted([*Path(__file__).parent.glob("*.py"), *OWN_HEADERS.glob("**/*.h")])
-    return cache.digest(wheels, *(path.read_bytes() for path in own))
-
-
-def fingerprint(with_nvcc: bool) -> str:
-    """Changes whenever the same source could compile to something else."""
-    nvcc = find_nvcc() if with_nvcc else None
-    if nvcc is None:
-        return _installed()
-    status = nvcc.stat()
-    settings = [os.environ.get(name) for name in ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS", "NVCC_CCBIN")]
-    return cache.digest(_installed(), str(nvcc.resolve()), status.st_size, status.st_mtime_ns, settings)

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from gpuflow import ops
+from gpuflow import dlpack, ops
 from gpuflow.backends.copier import Copier
 from gpuflow.backends.protocol import Slot
-from gpuflow.data.convert import check_shape, conform
+from gpuflow.data.convert import conform
 from gpuflow.data.ports import FileSlice, Sample
-from gpuflow.driver import dlpack
+from gpuflow.data.shapes import check_shape
 from gpuflow.driver.memory import is_pinned
 from gpuflow.errors import InputError, located, suggest
 from gpuflow.plan.methods import SMALL_COPY_BYTES

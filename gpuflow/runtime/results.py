@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 from gpuflow import ops
 from gpuflow.backends.protocol import Slot
-from gpuflow.driver.dlpack import DeviceArray
+from gpuflow.dlpack import DeviceArray
 from gpuflow.errors import RunError
 from gpuflow.tensor import Array, Tensor
 

@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 from gpuflow import ops
 from gpuflow.backends.protocol import Machine, Slot
 from gpuflow.data.ports import Port
-from gpuflow.driver.dlpack import DeviceArray
+from gpuflow.dlpack import DeviceArray
 from gpuflow.errors import GpuflowError, UsageError
 from gpuflow.tensor import Array, Region
 
@@ -66,6 +66,7 @@ class SpreadMachine:
             self._cleanup = cleanup.pop_all()
         first = self._machines[0]
         self.plan, self.backend, self.engines = first.plan, first.backend, first.engines
+        self.ordinal = first.ordinal
         self.description = describe_all(machine.description for machine in self._machines)
         self._slots = [slot for turn in itertools.zip_longest(*groups) for slot in turn if slot]
         self.slots: Sequence[Slot] = self._slots

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import gpuflow
-from gpuflow.runtime import shipping
+from gpuflow.runtime.ray import shipping
 from tests.scale import project
 
 

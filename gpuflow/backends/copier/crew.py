@@ -8,8 +8,7 @@ import tempfile
 from pathlib import Path
 
 from gpuflow import cache
-from gpuflow.backends.cpu.host.native import loadable
-from gpuflow.backends.cpu.host.toolchain import CompilerFailure, Toolchain, find_toolchain
+from gpuflow.backends.toolchain import CompilerFailure, Toolchain, find_toolchain, loadable
 from gpuflow.errors import UsageError, notice
 
 _SOURCE = Path(__file__).with_name("crew.cpp")

@@ -17,7 +17,7 @@ from gpuflow.backends.cpu.host import HostModule
 from gpuflow.backends.cpu.memory import fenced
 from gpuflow.backends.cpu.order import Shuffler, Task
 from gpuflow.backends.protocol import Instrument, Site, Slot
-from gpuflow.driver.dlpack import DeviceArray
+from gpuflow.dlpack import DeviceArray
 from gpuflow.errors import GpuflowError, InputError, SpecError
 from gpuflow.kernels.model import Module
 from gpuflow.plan.model import Arena, Plan, Schedule, Step
@@ -32,6 +32,7 @@ class CpuMachine:
     """With a ``shuffle`` seed, steps run in a hostile order and scratch is poisoned for each item."""
 
     backend = "cpu"
+    ordinal: int | None = None
 
     def __init__(self, plan: Plan, shuffle: int | None = None, instrument: Instrument | None = None) -> None:
         self.plan = plan

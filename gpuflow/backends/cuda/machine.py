@@ -28,6 +28,7 @@ class CudaMachine:
 
     def __init__(self, plan: Plan, ordinal: int, instrument: Instrument | None = None) -> None:
         self.plan = plan
+        self.ordinal: int | None = ordinal
         context = device.context(ordinal)
         self.context: contextlib.AbstractContextManager[Any] = context
         self.description = f"cuda ({context.device.name})"

@@ -9,7 +9,7 @@ from typing import Any, assert_never
 
 import numpy as np
 
-from gpuflow import ops, tracing
+from gpuflow import dlpack, ops, tracing
 from gpuflow.backends import binding
 from gpuflow.backends.copier import Copier
 from gpuflow.backends.cuda import launching, repeats, textures
@@ -20,7 +20,6 @@ from gpuflow.backends.cuda.queue import Carried, Place, Queue
 from gpuflow.backends.cuda.resources import Resources
 from gpuflow.backends.cuda.transfers import PooledDownload, StagedDownload, Upload
 from gpuflow.backends.protocol import Instrument, Site
-from gpuflow.driver import dlpack
 from gpuflow.driver.api import call, cu, failure
 from gpuflow.driver.memory import pinned_empty
 from gpuflow.engines.protocol import Model, Runner

@@ -11,9 +11,9 @@ from gpuflow.backends.copier import Copier
 from gpuflow.backends.cuda.copies import Copies, on_host
 from gpuflow.backends.cuda.launching import Action
 from gpuflow.backends.cuda.pools import DevicePool, Lease, PinnedPool
+from gpuflow.dlpack import DeviceArray
 from gpuflow.driver import compat
 from gpuflow.driver.api import call, cu
-from gpuflow.driver.dlpack import DeviceArray
 from gpuflow.plan.model import Method
 from gpuflow.tensor import Array, Tensor
 

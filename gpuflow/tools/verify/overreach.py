@@ -9,10 +9,11 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 
 from gpuflow import ops
+from gpuflow.driver.access import memory_access
 from gpuflow.tensor import Buffer, Region
-from gpuflow.tools.memory import Memory, bytes_in
 from gpuflow.tools.subject import Item
 from gpuflow.tools.verify.agreement import Agreement, Mismatch, Results
+from gpuflow.tools.verify.extents import bytes_in
 from gpuflow.tools.verify.findings import Finding
 from gpuflow.tools.verify.probe import Probe, State, restore_state, save_state
 
@@ -32,7 +33,7 @@ def _partly_given(op: ops.Op) -> dict[Buffer, list[Region]]:
 @contextlib.contextmanager
 def _scrambled_beside(probe: Probe, buffer: Buffer, regions: list[Region]) -> Iterator[None]:
     """Inverts the buffer's bytes near the regions, but not in them, for a while."""
-    memory, reach = Memory(probe.machine.backend == "cuda"), probe.machine.plan.options.guard
+    memory, reach = memory_access(probe.machine.ordinal), probe.machine.plan.options.guard
     start = max(min(region.offset for region in regions) - reach, 0)
     end = min(max(region.end for region in regions) + reach, buffer.nbytes)
     address = probe.machine.slots[0].addresses.of(buffer.storage()).address + start
@@ -41,7 +42,7 @@ def _scrambled_beside(probe: Probe, buffer: Buffer, regions: list[Region]) -> It
         bytes_in(region, mask[region.offset - start :])[...] = 0
 
     def invert() -> None:
-        memory.wait()
+        memory.wait_for_device()
         memory.write(address, memory.read(address, len(mask)) ^ mask)
 
     invert()

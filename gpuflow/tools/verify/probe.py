@@ -12,13 +12,14 @@ import numpy as np
 
 from gpuflow import ops
 from gpuflow.backends.protocol import Machine, Site
+from gpuflow.driver.access import memory_access
 from gpuflow.errors import RunError
 from gpuflow.plan.options import Options
 from gpuflow.runtime.executor import Executor
 from gpuflow.tensor import ALIGNMENT, Array, Buffer, Region, align
-from gpuflow.tools.memory import Memory, elements, extent
 from gpuflow.tools.subject import Item, Subject
 from gpuflow.tools.verify.agreement import Results
+from gpuflow.tools.verify.extents import elements, extent
 from gpuflow.tools.verify.findings import Finding
 from gpuflow.tools.verify.strays import StrayWrites
 
@@ -67,7 +68,7 @@ def restore_state(machine: Machine, state: State) -> None:
     with machine.context:
         for buffer, data in state.items():
             address = machine.slots[0].addresses.of(buffer.storage()).address
-            Memory(machine.backend == "cuda").write(address, data)
+            memory_access(machine.ordinal).write(address, data)
 
 
 class Probe:
@@ -75,7 +76,7 @@ class Probe:
 
     def __init__(self, subject: Subject, program: ops.Program) -> None:
         self.program = program
-        self._memory = Memory(subject.ordinal is not None)
+        self._memory = memory_access(subject.ordinal)
         self._guard = align(max(min(_WIDEST_GUARD, _ALL_GUARDS // (len(program.endpoints) or 1)), ALIGNMENT))
         #: The usual poison, and the one for the areas that ``run`` names.
         self.poisons = USUAL_POISON, OTHER_POISONS[0]
@@ -162,7 +163,7 @@ class Probe:
         else:
             action()
         if early and self._wanted and not isinstance(op, ops.Transfer):
-            self._memory.wait()
+            self._memory.wait_for_device()
             regions = (use.region for use in op.uses if self._wanted(use))
             self._run.snapshots.append(Snapshot(op, {region: self._read(region) for region in regions}))
 

@@ -12,15 +12,15 @@ import numpy as np
 from gpuflow import ops
 from gpuflow.backends.protocol import Site
 from gpuflow.driver import device
-from gpuflow.driver.memory import Allocation
+from gpuflow.driver.access import memory_access
 from gpuflow.plan.model import Plan
 from gpuflow.runtime.executor import Executor
 from gpuflow.runtime.expect import difference
 from gpuflow.tensor import Array, Region
-from gpuflow.tools.memory import Memory, elements, extent
 from gpuflow.tools.observed import Phase, observed
 from gpuflow.tools.subject import Item, Subject
 from gpuflow.tools.verify.agreement import Agreement, Mismatch, close
+from gpuflow.tools.verify.extents import elements, extent
 from gpuflow.tools.verify.findings import Finding
 from gpuflow.tools.verify.probe import Probe, State, restore_state, save_state
 from gpuflow.tools.verify.undefined import writer_of, writes
@@ -37,9 +37,7 @@ class _Taps:
     def __init__(self, ordinal: int | None, program: ops.Program) -> None:
         self._tapped = set(program.ops)  # a loop counts as one step
         self._ordinal = ordinal
-        self._memory = Memory(ordinal is not None)
-        self._cleanup = contextlib.ExitStack()
-        self._kept: list[Array] = []
+        self._memory = memory_access(ordinal)
         self._taps: dict[int, list[tuple[str, Region, int]]] = defaultdict(list)
         #: What each finished item's steps wrote.
         self.items: list[Contents] = []
@@ -48,26 +46,19 @@ class _Taps:
         op = site.step.op
         if op not in self._tapped:
             return action
-        copies = []
+        copies, on_stream = [], memory_access(self._ordinal, int(site.stream or 0))
         for region in dict.fromkeys(use.region for use in op.uses if use.access.writes and use.region.size):
             if region.buffer.memory != "module":
-                self._taps[site.slot].append((op.name, region, side := self._allocate(extent(region))))
-                copies.append((side, site.addresses.of(region).address, extent(region), site.stream))
+                side = self._memory.allocate(extent(region))
+                self._taps[site.slot].append((op.name, region, side))
+                copies.append((side, site.addresses.of(region).address, extent(region)))
 
         def tapped() -> None:
             action()
             for copy in copies:
-                self._memory.queue_copy(*copy)
+                on_stream.copy(*copy)
 
         return tapped
-
-    def _allocate(self, nbytes: int) -> int:
-        if self._ordinal is None:
-            self._kept.append(np.empty(nbytes, np.uint8))
-            return int(self._kept[-1].ctypes.data)
-        block = Allocation(device.context(self._ordinal), "device", nbytes)
-        self._cleanup.callback(lambda: block.free())
-        return block.address
 
     def __call__(self, phase: Phase, slot: int, start: float, end: float) -> None:
         if phase == "wait":
@@ -77,7 +68,8 @@ class _Taps:
             self.items.append(contents)
 
     def close(self) -> None:
-        self._cleanup.close()
+        with contextlib.nullcontext() if self._ordinal is None else device.context(self._ordinal):
+            self._memory.close()
 
 
 def explain_schedule(

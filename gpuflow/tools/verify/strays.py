@@ -9,9 +9,10 @@ import numpy as np
 
 from gpuflow import ops
 from gpuflow.backends.binding import Addresses
+from gpuflow.driver.access import MemoryAccess
 from gpuflow.plan.model import Plan
 from gpuflow.tensor import Region
-from gpuflow.tools.memory import Memory, bytes_in, extent
+from gpuflow.tools.verify.extents import bytes_in, extent
 from gpuflow.tools.verify.findings import Finding, element_at
 from gpuflow.tools.wording import counted
 
@@ -29,7 +30,7 @@ class _Window(NamedTuple):
 class StrayWrites:
     """The plan is serial, so each buffer has its own bytes, with a guard on both sides."""
 
-    def __init__(self, plan: Plan, addresses: Addresses, memory: Memory) -> None:
+    def __init__(self, plan: Plan, addresses: Addresses, memory: MemoryAccess) -> None:
         self._plan = plan
         self._addresses = addresses
         self._memory = memory
@@ -41,10 +42,10 @@ class StrayWrites:
     def during(self, op: ops.Op, action: Callable[[], None]) -> Finding | None:
         uses = [use for use in op.uses if use.region.buffer.memory != "module" and use.region.size]
         windows = self._everything or self._near(uses)
-        self._memory.wait()
+        self._memory.wait_for_device()
         before = [self._memory.read(start, end - start) for start, end in windows]
         action()
-        self._memory.wait()
+        self._memory.wait_for_device()
         for window, old in zip(windows, before, strict=True):
             changed = self._memory.read(window.start, len(old)) != old
             for region, access in uses:

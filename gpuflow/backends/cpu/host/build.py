@@ -10,9 +10,10 @@ from pathlib import Path
 
 from gpuflow import cache
 from gpuflow.backends.cpu.host import diagnostics, variables
+from gpuflow.backends.cpu.host.native import INCLUDE, fingerprint
 from gpuflow.backends.cpu.host.rewrite import Rewrite
 from gpuflow.backends.cpu.host.tokens import Tokens
-from gpuflow.backends.cpu.host.toolchain import INCLUDE, CompilerFailure, Toolchain
+from gpuflow.backends.toolchain import CompilerFailure, Toolchain
 from gpuflow.kernels import options, sources
 from gpuflow.kernels.compile import versions
 from gpuflow.kernels.limits import generation
@@ -63,7 +64,7 @@ def library_for(module: Module, toolchain: Toolchain) -> bytes:
         with tempfile.TemporaryDirectory(prefix="gpuflow-") as folder:
             return _Build(module, toolchain, Path(folder)).run()
 
-    return cache.cached("host", cache.digest(module.key, toolchain.fingerprint), make)
+    return cache.cached("host", cache.digest(module.key, fingerprint(toolchain)), make)
 
 
 class _Build:

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 
 from gpuflow.backends.cpu.host import build, diagnostics, native, variables
 from gpuflow.backends.cpu.host.native import Outcome
-from gpuflow.backends.cpu.host.toolchain import find_toolchain
+from gpuflow.backends.toolchain import find_toolchain, loadable
 from gpuflow.errors import RunError, SpecError, UsageError, suggest
 from gpuflow.kernels.model import Module
 from gpuflow.tensor import align
@@ -40,7 +40,7 @@ class HostModule:
         try:
             self._runtime = native.runtime(toolchain)
             self._code = build.library_for(module, toolchain)
-            with native.loadable(self._code) as path:
+            with loadable(self._code) as path:
                 self._library = self._runtime.gpuflow_open(os.fsencode(path))
         except OSError as error:
             raise UsageError(f"cannot compile kernels for the CPU: {error}; check TMPDIR") from None

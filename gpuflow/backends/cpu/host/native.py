@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import enum
 import functools
-import os
 import tempfile
 import threading
-from collections.abc import Iterator
 from pathlib import Path
 
 from gpuflow import cache
-from gpuflow.backends.cpu.host.toolchain import FOLDER, INCLUDE, CompilerFailure, Toolchain
+from gpuflow.backends.toolchain import CompilerFailure, Toolchain, loadable
 from gpuflow.errors import UsageError
 
+FOLDER = Path(__file__).parent
+INCLUDE = FOLDER / "include"
 _POINTER, _SIZE = ctypes.c_void_p, ctypes.c_size_t
 _SIGNATURES = {
     "gpuflow_message": (ctypes.c_char_p, ()),
@@ -52,24 +51,11 @@ class Outcome(enum.IntEnum):
     CLOSED = 3
 
 
-@contextlib.contextmanager
-def loadable(library: bytes) -> Iterator[str]:
-    """A path from which the loader makes a new instance of ``library``.
-
-    The file is in memory, since temporary folders may forbid execution. The link gives it a name that is
-    never used again: the loader would answer a name that it knows with the instance that it has.
-    """
-    with tempfile.TemporaryDirectory(prefix="gpuflow-") as folder:
-        path = Path(folder, "library.so")
-        if not hasattr(os, "memfd_create"):
-            path.write_bytes(library)
-            yield str(path)
-            return
-        with open(os.memfd_create("gpuflow"), "wb") as file:
-            file.write(library)
-            file.flush()
-            path.symlink_to(f"/proc/self/fd/{file.fileno()}")
-            yield str(path)
+@functools.cache
+def fingerprint(toolchain: Toolchain) -> str:
+    """Changes with the compiler, and with this package's code and headers."""
+    own = sorted(path for path in FOLDER.rglob("*") if path.is_file() and "__pycache__" not in path.parts)
+    return cache.digest(toolchain.fingerprint, *(path.read_bytes() for path in own))
 
 
 def runtime(toolchain: Toolchain) -> ctypes.CDLL:
@@ -87,7 +73,7 @@ def _loaded() -> list[ctypes.CDLL]:
 
 
 def _load(toolchain: Toolchain) -> ctypes.CDLL:
-    code = cache.cached("host", cache.digest("runtime", toolchain.fingerprint), lambda: _build(toolchain))
+    code = cache.cached("host", cache.digest("runtime", fingerprint(toolchain)), lambda: _build(toolchain))
     with loadable(code) as path:
         try:
             library = ctypes.CDLL(path)

@@ -7,21 +7,22 @@ import logging
 import pickle
 import socket
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import gpuflow
 from gpuflow import ops
 from gpuflow.data.sources import Inputs
 from gpuflow.data.writers import FolderWriter
 from gpuflow.errors import GpuflowError, Location, RunError, UsageError, log
+from gpuflow.plan.options import Options
 from gpuflow.runtime import machines
-from gpuflow.runtime.executor import Item
-from gpuflow.runtime.shipping import Shipment
+from gpuflow.runtime.executor import Executor, Item
+from gpuflow.runtime.ray.shipping import Shipment
 from gpuflow.runtime.spread import Interface, interface_of, require_same
 from gpuflow.runtime.tracebacks import users_traceback
+from gpuflow.version import __version__
 
 
 class Order(NamedTuple):
@@ -31,8 +32,8 @@ class Order(NamedTuple):
     shipment: Shipment
     #: None for the worker's own GPU.
     target: ops.Target | None
-    #: Keywords for ``Pipeline.compile``.
-    settings: Mapping[str, Any]
+    backend: str
+    options: Options
     interface: Interface
 
 
@@ -116,15 +117,15 @@ class Worker:
 
     def start(self, order: Order) -> bytes:
         with self._replying() as reply:
-            if order.version != gpuflow.__version__:
+            if order.version != __version__:
                 raise UsageError(
-                    f"a worker has gpuflow {gpuflow.__version__}, and this is {order.version}; "
+                    f"a worker has gpuflow {__version__}, and this is {order.version}; "
                     "install the same version on every node"
                 )
             self._root = order.shipment.unpack()
             pipeline = order.shipment.load(self._root, order.target or machines.target_of(0))
             require_same(order.interface, interface_of(pipeline.program))
-            executor = self._executor = pipeline.compile(**order.settings)
+            executor = self._executor = Executor(pipeline.machine(order.backend, order.options))
             reply.values.append(Facts(executor.description, executor.engines))
         return pickle.dumps(reply)
 

@@ -1,22 +1,22 @@
-"""Finds the host's C++ compiler, and runs it."""
+"""Finds the host's C++ compiler, runs it, and loads what it makes."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import platform
 import shlex
 import shutil
 import subprocess
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from gpuflow import cache
 from gpuflow.errors import UsageError
 
-FOLDER = Path(__file__).parent
-INCLUDE = FOLDER / "include"
 _REMEDY = "install g++ or clang++ (on Debian and Ubuntu: apt install g++), or name one in CXX"
 _X86_FEATURES = {"avx2": "-mavx2", "fma": "-mfma", "f16c": "-mf16c", "popcnt": "-mpopcnt", "bmi2": "-mbmi2"}
 
@@ -60,10 +60,29 @@ def _find(chosen: str, search_path: str) -> Toolchain:
     except CompilerFailure as failure:
         raise UsageError(f"{program} does not work as a C++ compiler; {_REMEDY}\n{failure.log}") from None
     flags = ("-O2", "-fPIC", "-pipe", "-w", "-fvisibility=hidden", "-U_FORTIFY_SOURCE", *_processor_flags())
-    own = sorted(path for path in FOLDER.rglob("*") if path.is_file() and "__pycache__" not in path.parts)
     system = platform.machine(), os.confstr("CS_GNU_LIBC_VERSION")
-    fingerprint = cache.digest(command, version, flags, system, *(path.read_bytes() for path in own))
+    fingerprint = cache.digest(command, version, flags, system)
     return Toolchain(command, "clang" in version, flags, fingerprint)
+
+
+@contextlib.contextmanager
+def loadable(library: bytes) -> Iterator[str]:
+    """A path from which the loader makes a new instance of ``library``.
+
+    The file is in memory, since temporary folders may forbid execution. The link gives it a name that is
+    never used again: the loader would answer a name that it knows with the instance that it has.
+    """
+    with tempfile.TemporaryDirectory(prefix="gpuflow-") as folder:
+        path = Path(folder, "library.so")
+        if not hasattr(os, "memfd_create"):
+            path.write_bytes(library)
+            yield str(path)
+            return
+        with open(os.memfd_create("gpuflow"), "wb") as file:
+            file.write(library)
+            file.flush()
+            path.symlink_to(f"/proc/self/fd/{file.fileno()}")
+            yield str(path)
 
 
 def _processor_flags() -> list[str]:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from gpuflow.errors import InputError
-from gpuflow.tensor import DTYPES, DType, Shape, Tensor, dense_strides, describe, settled
+from gpuflow.tensor import DTYPES, Array, DType, Shape, Tensor, dense_strides, describe
 
 CPU, CUDA, CUDA_MANAGED = 1, 2, 13
 
@@ -97,6 +97,36 @@ class DeviceArray:
         return capsule
 
 
+def _resolve_negation(producer: Any) -> Any:
+    """PyTorch can hold a tensor as other values and a pending minus sign, which DLPack leaves behind."""
+    return producer.resolve_neg() if hasattr(producer, "resolve_neg") else producer
+
+
+class _AsUnsigned:
+    """Hands a tensor on with a type that NumPy lacks relabelled as unsigned, and remembers the type."""
+
+    def __init__(self, producer: Any) -> None:
+        self.producer = producer
+        self.dtype: DType | None = None
+
+    def __dlpack__(self, **_: object) -> Any:
+        described = _described_by(capsule := self.producer.__dlpack__())
+        if described.code in _NAME_CODES.values() and (described.code, described.bits) in _DTYPES:
+            self.dtype, described.code = _DTYPES[described.code, described.bits], _KIND_CODES["u"]
+        return capsule
+
+
+def host_array(producer: Any) -> Array:
+    """A view of a producer's host memory that keeps it alive."""
+    producer = _resolve_negation(producer)
+    try:
+        return np.from_dlpack(producer)
+    except (BufferError, RuntimeError):
+        relabelled: Any = _AsUnsigned(producer)
+        array = np.from_dlpack(relabelled)
+        return array if relabelled.dtype is None else array.view(relabelled.dtype)
+
+
 def on_gpu(value: Any) -> bool:
     return hasattr(value, "__dlpack_device__") and value.__dlpack_device__()[0] in (CUDA, CUDA_MANAGED)
 
@@ -104,7 +134,7 @@ def on_gpu(value: Any) -> bool:
 def borrow(value: Any, stream: int) -> DeviceArray:
     """The GPU memory of a DLPack producer. Work queued on ``stream`` sees the producer's work."""
     try:
-        capsule = settled(value).__dlpack__(stream=stream)
+        capsule = _resolve_negation(value).__dlpack__(stream=stream)
     except (BufferError, RuntimeError, TypeError) as error:
         raise InputError(f"the array cannot be shared through DLPack: {error}") from error
     described = _described_by(capsule)

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from gpuflow.errors import RunError, UsageError, notice
-from gpuflow.runtime.worker import Facts, Failure, Order, Reply, Worker
+from gpuflow.runtime.ray.worker import Facts, Failure, Order, Reply, Worker
 
 #: One that runs, and one that is ready to.
 TASKS_A_WORKER = 2

@@ -11,7 +11,6 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-import gpuflow
 from gpuflow.data.convert import conform
 from gpuflow.data.ports import FileSlice, Sample
 from gpuflow.data.sources import Inputs
@@ -19,15 +18,17 @@ from gpuflow.data.writers import FolderWriter
 from gpuflow.errors import InputError, UsageError, notice
 from gpuflow.plan.options import Options
 from gpuflow.plan.planner import make_plan
-from gpuflow.runtime import machines, shipping, spread
-from gpuflow.runtime.connection import connected
+from gpuflow.runtime import machines, spread
+from gpuflow.runtime.definition import Definition
 from gpuflow.runtime.executor import Executor, Item
 from gpuflow.runtime.feeding import Defaults
-from gpuflow.runtime.pipeline import Pipeline
-from gpuflow.runtime.pool import TASKS_A_WORKER, Pool, Task
+from gpuflow.runtime.ray import shipping
+from gpuflow.runtime.ray.connection import connected
+from gpuflow.runtime.ray.pool import TASKS_A_WORKER, Pool, Task
+from gpuflow.runtime.ray.worker import Chunk, Files, Order
 from gpuflow.runtime.results import Result
-from gpuflow.runtime.worker import Chunk, Files, Order
 from gpuflow.tensor import Array
+from gpuflow.version import __version__
 
 #: A chunk grows until it takes this long to run or to gather, so that the cost of sending it is small.
 _CHUNK_SECONDS = 0.1
@@ -35,13 +36,12 @@ _CHUNK_BYTES = 32 * 2**20
 _CHUNK_ITEMS = 1024
 #: A kernel has all of a node's cores, so the second is there to read and write meanwhile.
 _CPU_WORKERS_A_NODE = 2
-_PASSED_ON = ("streams", "in_flight", "graph", "serial", "disable")
 
 
 class ClusterExecutor(Executor):
     """It owns its actors until ``close``. It has no machine of its own, so it overrides all that uses one."""
 
-    def __init__(self, pipeline: Pipeline, address: str, backend: str, options: Options) -> None:
+    def __init__(self, pipeline: Definition, address: str, backend: str, options: Options) -> None:
         if options.outputs_on == "device":
             raise UsageError("results from a cluster come to the host; leave out outputs_on")
         if backend != "auto":
@@ -53,9 +53,8 @@ class ClusterExecutor(Executor):
         with contextlib.ExitStack() as cleanup:
             self._ray = cleanup.enter_context(connected(address))
             self.backend, count, resources = _workforce(self._ray, backend)
-            settings = {name: getattr(options, name) for name in _PASSED_ON} | {"backend": self.backend}
             target = program.target if self.backend == "cpu" else None
-            order = Order(gpuflow.__version__, shipment, target, settings, spread.interface_of(program))
+            order = Order(__version__, shipment, target, self.backend, options, spread.interface_of(program))
             self._pool = Pool(self._ray, order, resources)
             cleanup.callback(self._pool.close)
             facts = self._pool.start(count)

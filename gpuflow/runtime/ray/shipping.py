@@ -19,7 +19,7 @@ from gpuflow import cache, ops
 from gpuflow.data.atomic import PendingFile
 from gpuflow.errors import Location, RunError, SpecError, notice
 from gpuflow.runtime import tuned
-from gpuflow.runtime.pipeline import Pipeline
+from gpuflow.runtime.definition import Definition
 from gpuflow.spec.cursor import Cursor
 
 _ROOT = Path("/")
@@ -54,13 +54,13 @@ class Shipment:
             self._write(root)
         return root
 
-    def load(self, root: Path, target: ops.Target) -> Pipeline:
+    def load(self, root: Path, target: ops.Target) -> Definition:
         """Changes the current folder, so it is for a process that does nothing else."""
         os.chdir(_below(root, self.current))
         document = Cursor(self._rerooted(self.document.value, root), self.document.file)
         path = self.path and _below(root, self.path)
         overrides = self._rerooted(self.overrides, root)
-        pipeline = Pipeline.of_document(document, path, _below(root, self.folder), overrides, target)
+        pipeline = Definition.of_document(document, path, _below(root, self.folder), overrides, target)
         for used in map(Path.resolve, pipeline.program.files):
             if used in self.files and root != _ROOT and not _holds(used, self.files[used]):
                 raise RunError("a worker has another file here; use a relative path", Location(str(used)))
@@ -100,7 +100,7 @@ class Shipment:
         return value
 
 
-def pack(pipeline: Pipeline) -> Shipment:
+def pack(pipeline: Definition) -> Shipment:
     program = pipeline.program
     named = [*program.files, *_python_files(program), *_engine_files(program)]
     if pipeline.path:

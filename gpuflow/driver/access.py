@@ -1,4 +1,4 @@
-"""The memory operations that engines need, alike on the host and on a stream."""
+"""Memory by address, alike on the host and on a GPU's stream."""
 
 from __future__ import annotations
 
@@ -11,8 +11,8 @@ from gpuflow.driver.api import call, cu
 from gpuflow.tensor import ALIGNMENT, Array, align
 
 
-class Place(ABC):
-    """Where one runner works. It owns what it allocates, until ``close``."""
+class MemoryAccess(ABC):
+    """It owns what it allocates, until ``close``. On a GPU, its context must be current."""
 
     device: int | None = None
     stream = 0
@@ -30,13 +30,33 @@ class Place(ABC):
     def set_int32(self, address: int, value: int) -> None: ...
 
     @abstractmethod
-    def wait(self) -> None: ...
+    def wait(self) -> None:
+        """Lets the stream's work end."""
+
+    @abstractmethod
+    def wait_for_device(self) -> None:
+        """Lets the work of every stream end."""
 
     @abstractmethod
     def close(self) -> None: ...
 
+    def read(self, address: int, nbytes: int) -> Array:
+        data = np.empty(nbytes, np.uint8)
+        self.copy(data.ctypes.data, address, nbytes)
+        self.wait()
+        return data
 
-class Host(Place):
+    def write(self, address: int, data: Array) -> None:
+        self.copy(address, data.ctypes.data, data.nbytes)
+        self.wait_for_device()
+
+
+def memory_access(device: int | None, stream: int = 0) -> MemoryAccess:
+    """``device`` is a GPU's ordinal, or None for the host."""
+    return _HostAccess() if device is None else _StreamAccess(device, stream)
+
+
+class _HostAccess(MemoryAccess):
     def __init__(self) -> None:
         self._owned: list[Array] = []
 
@@ -56,11 +76,13 @@ class Host(Place):
     def wait(self) -> None:
         """Work on the host is finished when its call returns."""
 
+    wait_for_device = wait
+
     def close(self) -> None:
         self._owned.clear()
 
 
-class Stream(Place):
+class _StreamAccess(MemoryAccess):
     def __init__(self, device: int, stream: int) -> None:
         self.device = device
         self.stream = stream
@@ -83,6 +105,9 @@ class Stream(Place):
 
     def wait(self) -> None:
         call(cu.cuStreamSynchronize, self.stream)
+
+    def wait_for_device(self) -> None:
+        call(cu.cuCtxSynchronize)
 
     def close(self) -> None:
         while self._owned:

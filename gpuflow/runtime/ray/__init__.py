@@ -1,0 +1,1 @@
+"""Items on a Ray cluster."""
