@@ -113,7 +113,7 @@ def plan(
 
 
 @app.command()
-@groups.taking(groups.subject)
+@groups.taking(groups.workload)
 def verify(load: groups.Loader, json: flags.Json = False) -> None:
     """Check 'expect', each node's use of memory, and the optimised run against the serial one."""
     from gpuflow.cli.verify import show
@@ -122,7 +122,7 @@ def verify(load: groups.Loader, json: flags.Json = False) -> None:
 
 
 @app.command()
-@groups.taking(groups.subject)
+@groups.taking(groups.workload)
 def profile(
     load: groups.Loader,
     seconds: flags.Seconds = 1.0,
@@ -140,7 +140,7 @@ def profile(
 
 
 @app.command()
-@groups.taking(groups.subject)
+@groups.taking(groups.workload)
 def tune(load: groups.Loader, seconds: flags.Seconds = 0.5, json: flags.Json = False) -> None:
     """Search launch and schedule settings, and save the best beside the pipeline for later runs."""
     from gpuflow.cli.tune import show

@@ -12,12 +12,12 @@ from gpuflow.errors import UsageError
 
 if TYPE_CHECKING:
     from gpuflow.plan.options import Options
-    from gpuflow.tools.subject import Subject
+    from gpuflow.tools.workload import Workload
 
 Command: TypeAlias = Callable[..., Any]
 #: What a command gets for a group. Calling it checks the flags, and imports what they need.
 Schedule: TypeAlias = Callable[[], "Options"]
-Loader: TypeAlias = Callable[[], "Subject"]
+Loader: TypeAlias = Callable[[], "Workload"]
 
 
 def taking(group: Command) -> Callable[[Command], Command]:
@@ -53,7 +53,7 @@ def schedule(
 
 
 @taking(schedule)
-def subject(
+def workload(
     options: Schedule,
     pipeline: flags.PipelineFile,
     inputs: flags.Inputs = None,
@@ -64,7 +64,7 @@ def subject(
 ) -> Any:
     from gpuflow.runtime.machines import choose_backend
     from gpuflow.runtime.pipeline import parse_devices
-    from gpuflow.tools.subject import Subject
+    from gpuflow.tools.workload import Workload
 
     chosen, sources = options(), flags.assignments(inputs, "--input")
     ordinal, *others = parse_devices(device)
@@ -72,4 +72,4 @@ def subject(
         raise UsageError(f"this command studies one GPU at a time; give --device {ordinal}, not {device}")
     loaded = flags.load(pipeline, params)
     on_gpu = choose_backend("cuda" if backend == "auto" and ordinal else backend) == "cuda"
-    return Subject(loaded, ordinal if on_gpu else None, chosen, sources, items)
+    return Workload(loaded, ordinal if on_gpu else None, chosen, sources, items)

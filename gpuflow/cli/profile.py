@@ -12,24 +12,24 @@ from gpuflow.tools.profile import nsight, page, text
 from gpuflow.tools.profile.measure import measure
 from gpuflow.tools.profile.trace import as_trace
 from gpuflow.tools.profile.verdict import judge
-from gpuflow.tools.subject import Subject
+from gpuflow.tools.workload import Workload
 
 
 def show(
-    subject: Subject, seconds: float, trace: Path | None, html: Path | None, nsys: Path | None, json: bool
+    workload: Workload, seconds: float, trace: Path | None, html: Path | None, nsys: Path | None, json: bool
 ) -> None:
     if nsys and nsys.suffix != ".nsys-rep":
         raise UsageError(f"Nsight Systems opens files that end in .nsys-rep; give --nsys {nsys}.nsys-rep")
     given = {"--trace": trace, "--html": html, "--nsys": nsys}
     places = {flag: path for flag, path in given.items() if path}
-    reports.check_places(places, subject)
-    program = nsight.require_nsys(subject) if nsys else None
+    reports.check_places(places, workload)
+    program = nsight.require_nsys(workload) if nsys else None
     with stdout_to_stderr():
-        profile = measure(subject, seconds)
+        profile = measure(workload, seconds)
     verdict = judge(profile)
     try:
         if program and nsys:
-            profile = replace(profile, nsight=nsight.record(program, subject, profile, nsys))
+            profile = replace(profile, nsight=nsight.record(program, workload, profile, nsys))
     finally:  # what was measured is worth having even if Nsight fails
         print_json(text.as_json(profile, verdict)) if json else print(text.as_text(profile, verdict))
         if trace:

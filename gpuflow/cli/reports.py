@@ -9,13 +9,13 @@ from pathlib import Path
 
 from gpuflow.data.atomic import PendingFile, writing
 from gpuflow.errors import UsageError
-from gpuflow.tools.subject import Subject
+from gpuflow.tools.workload import Workload
 
 
-def check_places(places: Mapping[str, Path], subject: Subject) -> None:
+def check_places(places: Mapping[str, Path], workload: Workload) -> None:
     """Refuses, before any work is done, a file that cannot be written or that the run needs."""
-    pipeline = subject.pipeline
-    needed = (*pipeline.program.files, pipeline.path, *subject.sources.values())
+    pipeline = workload.pipeline
+    needed = (*pipeline.program.files, pipeline.path, *workload.sources.values())
     taken = {os.path.realpath(path): "the pipeline needs" for path in needed if path}
     for flag, path in places.items():
         real = os.path.realpath(path)

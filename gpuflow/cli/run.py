@@ -14,15 +14,16 @@ from typing import Any
 from gpuflow import tracing
 from gpuflow.cli.summary import Summary
 from gpuflow.cli.terminal import Progress, print_json, stdout_to_stderr, writing_stdout
-from gpuflow.data.sinks import Outputs, open_outputs
+from gpuflow.data.outputs import Outputs, open_outputs
+from gpuflow.data.ports import Item
 from gpuflow.data.sources import Inputs, open_inputs
 from gpuflow.errors import RunError, UsageError, notice
-from gpuflow.runtime.executor import Executor, Item
+from gpuflow.runtime.executor import Executor
 from gpuflow.runtime.expect import Expectations, item_values
-from gpuflow.runtime.feeding import Defaults
 from gpuflow.runtime.pipeline import Pipeline
 from gpuflow.runtime.ray.cluster import ClusterExecutor
 from gpuflow.runtime.results import Result
+from gpuflow.runtime.staging import Defaults
 from gpuflow.tensor import Array
 from gpuflow.tools.wording import counted
 

@@ -6,22 +6,24 @@ from gpuflow.cli import reports
 from gpuflow.cli.terminal import print_json, stdout_to_stderr
 from gpuflow.errors import UsageError, notice
 from gpuflow.runtime import tuned
-from gpuflow.tools.subject import Subject
 from gpuflow.tools.tune import Trial, tune
 from gpuflow.tools.wording import counted, printable
+from gpuflow.tools.workload import Workload
 
 
-def show(subject: Subject, seconds: float, json: bool) -> None:
-    path = subject.pipeline.path
+def show(workload: Workload, seconds: float, json: bool) -> None:
+    path = workload.pipeline.path
     assert path
-    if subject.options.serial:
+    if workload.options.serial:
         raise UsageError("--serial runs use no tuned settings, so there is nothing to tune; leave it out")
     file = tuned.file_for(path)
-    reports.check_places({"tune": file}, subject)
-    digest = tuned.digest(path, subject.program)  # of what is tuned, even if it is edited meanwhile
+    reports.check_places({"tune": file}, workload)
+    digest = tuned.digest(path, workload.program)  # of what is tuned, even if it is edited meanwhile
     with stdout_to_stderr():
-        outcome = tune(subject, seconds, _tell)
-    record = tuned.Record(device=tuned.device_name(subject.ordinal), digest=digest, settings=outcome.settings)
+        outcome = tune(workload, seconds, _tell)
+    record = tuned.Record(
+        device=tuned.device_name(workload.ordinal), digest=digest, settings=outcome.settings
+    )
     reports.write(file, record.model_dump_json(indent=1) + "\n")
     if json:
         print_json(

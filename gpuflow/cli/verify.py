@@ -6,15 +6,15 @@ import contextlib
 
 from gpuflow.cli.terminal import Progress, print_json, report, stdout_to_stderr
 from gpuflow.errors import RunError
-from gpuflow.tools.subject import Subject
 from gpuflow.tools.verify.checks import verify
 from gpuflow.tools.wording import counted, printable
+from gpuflow.tools.workload import Workload
 
 
-def show(subject: Subject, json: bool) -> int:
+def show(workload: Workload, json: bool) -> int:
     """Returns the exit status."""
-    with stdout_to_stderr(), contextlib.closing(Progress(subject.items)) as progress:
-        found = verify(subject, progress.update)
+    with stdout_to_stderr(), contextlib.closing(Progress(workload.items)) as progress:
+        found = verify(workload, progress.update)
     for finding in found.findings:
         report(RunError(printable(f"item {found.items}: {finding.message}"), finding.location))
     if json:
@@ -22,7 +22,7 @@ def show(subject: Subject, json: bool) -> int:
             {**vars(finding), "item": found.items, "location": finding.location and str(finding.location)}
             for finding in found.findings
         ]
-        print_json({"name": subject.program.name, "ok": not findings, **vars(found), "findings": findings})
+        print_json({"name": workload.program.name, "ok": not findings, **vars(found), "findings": findings})
     elif not found.findings:
         loose = f", but for {', '.join(found.inexact)}, which may vary within tolerance" * bool(found.inexact)
         lines = [
@@ -31,7 +31,7 @@ def show(subject: Subject, json: bool) -> int:
             else "expect    none given",
             "memory    no stray write, and no result depends on memory that nothing wrote",
             f"schedule  exactly the serial results{loose}",
-            f"{subject.program.name}: ok ({counted(found.items, 'item')} on {found.description})",
+            f"{workload.program.name}: ok ({counted(found.items, 'item')} on {found.description})",
         ]
         print(printable("\n".join(lines)))
     return 1 if found.findings else 0

@@ -22,13 +22,12 @@ from gpuflow.data.arrays import check_item, load_item, subject
 from gpuflow.data.background import read_ahead
 from gpuflow.data.convert import conform, convert_for_port
 from gpuflow.data.formats.base import Stored, reading
-from gpuflow.data.ports import FileSlice, Port, Sample, SharedFile, bytes_of
+from gpuflow.data.ports import FileSlice, Port, Sample, SharedFile, Value, bytes_of
 from gpuflow.data.shapes import is_fitted
 from gpuflow.errors import InputError, UsageError, notice
 from gpuflow.tensor import Array, Shape, describe
 
-Item: TypeAlias = Sample | FileSlice
-Items: TypeAlias = Generator[Item, None, None]
+Values: TypeAlias = Generator[Value, None, None]
 
 SLICE_BYTES = 1 << 20
 _BLOCK_BYTES = 1 << 20
@@ -46,7 +45,7 @@ class OneItem:
         check_item(stored, port)
         self.stored, self.port = stored, port
 
-    def item(self, repeated: bool) -> Item:
+    def item(self, repeated: bool) -> Value:
         with reading(self.stored.path):
             return load_item(self.stored, self.port) if repeated else _whole_file(self.stored, self.port)
 
@@ -59,7 +58,7 @@ class Rows:
         self.count, self._shape = stored.shape[0], stored.shape[1:]
         self._item_bytes = math.prod(self._shape) * stored.dtype.itemsize
 
-    def items(self, indexes: Iterable[int]) -> Items:
+    def items(self, indexes: Iterable[int]) -> Values:
         offset = _slice_offset(self.stored, self._shape, self.port)
         if offset is not None:
             file = SharedFile(self.stored.path)
@@ -106,17 +105,17 @@ class Rows:
             yield block
 
 
-class Files:
+class FilePerItem:
     """One item a file. A file is not opened until shortly before its turn."""
 
     def __init__(self, paths: list[str], key: str | None, port: Port) -> None:
         self.paths, self.key, self.port = paths, key, port
         self.count = len(paths)
 
-    def items(self, indexes: Iterable[int]) -> Items:
+    def items(self, indexes: Iterable[int]) -> Values:
         return read_ahead(self._load, indexes, *_threads_and_depth(self.port))
 
-    def _load(self, index: int) -> Item:
+    def _load(self, index: int) -> Value:
         path = Path(self.paths[index])
         with reading(path):
             return _whole_file(formats.inspect(path, self.key, self.port), self.port)
@@ -146,7 +145,7 @@ class StandardInput:
                 return [path.resolve()]
         return []
 
-    def items(self) -> Items:
+    def items(self) -> Values:
         stream: io.BufferedReader = sys.stdin.buffer  # type: ignore[assignment]
         with contextlib.suppress(OSError):
             fcntl.fcntl(stream, fcntl.F_SETPIPE_SZ, _BLOCK_BYTES)
@@ -197,7 +196,7 @@ def _slice_offset(stored: Stored, shape: Shape, port: Port) -> int | None:
     return stored.file_offset if large and stored.dtype == port.dtype and not port.fit else None
 
 
-def _whole_file(stored: Stored, port: Port) -> Item:
+def _whole_file(stored: Stored, port: Port) -> Value:
     offset = _slice_offset(stored, stored.shape, port)
     if offset is None:
         return load_item(stored, port)

@@ -6,9 +6,10 @@ import functools
 import math
 import os
 import weakref
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -88,3 +89,9 @@ class FileSlice:
         array = np.empty(self.shape, self.dtype)
         self.read_into(bytes_of(array), 0)
         return array
+
+
+#: One input's data, as a feed gives it.
+Value: TypeAlias = Sample | FileSlice
+#: The data for one run of a pipeline (under ``batch``, for one sample), by input name.
+Item: TypeAlias = Mapping[str, Any]

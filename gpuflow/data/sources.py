@@ -14,14 +14,14 @@ from typing import Any, Self, TypeAlias
 from gpuflow.data import formats, listing
 from gpuflow.data.arrays import subject
 from gpuflow.data.convert import check_numeric
-from gpuflow.data.feeds import Files, Item, OneItem, Rows, StandardInput
+from gpuflow.data.feeds import FilePerItem, OneItem, Rows, StandardInput
 from gpuflow.data.formats.base import reading
 from gpuflow.data.formats.image import StoredImage
-from gpuflow.data.ports import Port
+from gpuflow.data.ports import Port, Value
 from gpuflow.data.shapes import check_shape
 from gpuflow.errors import InputError, UsageError, notice, suggest
 
-Feed: TypeAlias = OneItem | Rows | Files | StandardInput
+Feed: TypeAlias = OneItem | Rows | FilePerItem | StandardInput
 
 
 def open_inputs(bindings: Mapping[str, str], ports: Mapping[str, Port], limit: int | None) -> Inputs:
@@ -48,7 +48,7 @@ class Inputs:
 
     def __init__(self, feeds: dict[str, Feed], limit: int | None, folders: list[Path]) -> None:
         self._feeds, self._limit = feeds, limit
-        self._sized = {name: feed for name, feed in feeds.items() if isinstance(feed, Rows | Files)}
+        self._sized = {name: feed for name, feed in feeds.items() if isinstance(feed, Rows | FilePerItem)}
         self._piped = {name: feed for name, feed in feeds.items() if isinstance(feed, StandardInput)}
         self._length = self._agreed_length()
         self._iterators: weakref.WeakSet[Generator[Any, None, None]] = weakref.WeakSet()
@@ -78,7 +78,7 @@ class Inputs:
         """Every input file, also those past ``--items``."""
         files: list[Path] = []
         for feed in self._feeds.values():
-            if isinstance(feed, Files):
+            if isinstance(feed, FilePerItem):
                 files += map(Path, feed.paths)
             elif isinstance(feed, StandardInput):
                 files += feed.redirected_files()
@@ -96,7 +96,7 @@ class Inputs:
         """The stem of the item's output files. No two items share one."""
         return self.file_stems[index] if self.file_stems else listing.index_stem(index)
 
-    def items(self, indexes: Iterable[int] | None = None) -> Iterator[dict[str, Item]]:
+    def items(self, indexes: Iterable[int] | None = None) -> Iterator[dict[str, Value]]:
         """The items at ``indexes``, or all. Each has a dict of its own, and arrays that are never reused."""
         if self._piped:
             if indexes is not None:
@@ -110,7 +110,7 @@ class Inputs:
         self._iterators.add(iterator)
         return iterator
 
-    def _items(self, indexes: Iterable[int]) -> Generator[dict[str, Item], None, None]:
+    def _items(self, indexes: Iterable[int]) -> Generator[dict[str, Value], None, None]:
         singles = {name: feed for name, feed in self._feeds.items() if isinstance(feed, OneItem)}
         repeated = {name: feed.item(self.count != 1) for name, feed in singles.items()}
         own, *copies = itertools.tee(indexes, 1 + len(self._sized))
@@ -162,7 +162,7 @@ class Inputs:
     @property
     def item_files(self) -> Sequence[str]:
         """The files of the first input that has one for each item. Results are named after them."""
-        return next((feed.paths for feed in self._feeds.values() if isinstance(feed, Files)), ())
+        return next((feed.paths for feed in self._feeds.values() if isinstance(feed, FilePerItem)), ())
 
     @functools.cached_property
     def file_stems(self) -> list[str]:
@@ -178,9 +178,9 @@ def _open_feed(source: str, port: Port) -> Feed:
     path, key = formats.split_key(source)
     with reading(source):
         if os.path.isdir(path):
-            return Files(listing.list_folder(path), key, port)
+            return FilePerItem(listing.list_folder(path), key, port)
         if listing.is_glob(path):
-            return Files(listing.list_glob(path), key, port)
+            return FilePerItem(listing.list_glob(path), key, port)
         stored = formats.inspect(Path(path).absolute(), key, port)
         if isinstance(stored, StoredImage) or len(stored.shape) != len(port.shape) + 1:
             return OneItem(stored, port)

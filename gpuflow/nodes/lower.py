@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from gpuflow import heap, ops
+from gpuflow import garbage, ops
 from gpuflow.errors import SpecError, notice, suggest
 from gpuflow.nodes import interface, loops
 from gpuflow.nodes.dataflow import Dataflow
@@ -21,7 +21,7 @@ from gpuflow.spec.models import Batch, Spec
 from gpuflow.tensor import Access, Region
 
 
-@heap.growing()
+@garbage.collection_paused()
 def lower(
     spec: Spec,
     where: Cursor,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from gpuflow import heap, ops
+from gpuflow import garbage, ops
 from gpuflow.errors import OutOfMemoryError, format_bytes, notice
 from gpuflow.plan import checker, memory, scheduler
 from gpuflow.plan.model import Plan
@@ -12,7 +12,7 @@ from gpuflow.plan.options import Options
 from gpuflow.tensor import Access, Buffer
 
 
-@heap.growing()
+@garbage.collection_paused()
 def make_plan(program: ops.Program, options: Options) -> Plan:
     options = options.resolved()
     uploads, downloads, kept = _transfers(program, options)

@@ -9,17 +9,17 @@ import weakref
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, NoReturn, Self
+from typing import NoReturn, Self
 
 from gpuflow import tracing
 from gpuflow.backends.copier import Copier
 from gpuflow.backends.protocol import Machine
+from gpuflow.data.ports import Item
 from gpuflow.errors import GpuflowError, RunError, UsageError, suggest
-from gpuflow.runtime.feeding import Defaults, Feeder
 from gpuflow.runtime.results import Collector, Result, trimmed
+from gpuflow.runtime.staging import Defaults, Stager
 from gpuflow.tensor import Array
 
-Item = Mapping[str, Any]
 _NO_INPUTS: Item = {}
 
 
@@ -46,7 +46,7 @@ class Executor:
         self._context = machine.context
         copier = Copier(for_gpu=self.backend == "cuda")
         self.defaults = Defaults(program)
-        self._feeders = [Feeder(program, slot, self.defaults, copier) for slot in self._slots]
+        self._stagers = [Stager(program, slot, self.defaults, copier) for slot in self._slots]
         self._collector = Collector(program)
         self._lock = threading.RLock()
         self._flying: deque[_Ticket] = deque()
@@ -78,7 +78,7 @@ class Executor:
                 return result
             slot = self._slots[0]
             with self._context:
-                self._feeders[0].put(_NO_INPUTS if inputs is None else inputs)
+                self._stagers[0].put(_NO_INPUTS if inputs is None else inputs)
                 try:
                     slot.submit(alone=True)
                     slot.wait()
@@ -170,7 +170,7 @@ class Executor:
                 for item in itertools.chain([first], itertools.islice(items, (self._program.batch or 1) - 1)):
                     with self._context, tracing.span("stage", "upload", ticket.number):
                         self._check_usable()
-                        self._feeders[ticket.slot].put(item, ticket.samples)
+                        self._stagers[ticket.slot].put(item, ticket.samples)
                     ticket.samples += 1
             finally:
                 self._filling = False
@@ -187,7 +187,7 @@ class Executor:
 
     def _launch(self, ticket: _Ticket) -> None:
         if self._program.batch:
-            self._feeders[ticket.slot].finish_batch(ticket.samples)
+            self._stagers[ticket.slot].finish_batch(ticket.samples)
         with self._context, tracing.span("item", "item", ticket.number):
             try:
                 self._slots[ticket.slot].submit()

@@ -11,7 +11,7 @@ from typing import Any
 
 import yaml
 
-from gpuflow import heap
+from gpuflow import garbage
 from gpuflow.errors import Location, SpecError, format_bytes
 from gpuflow.spec import limits
 from gpuflow.spec.cursor import Cursor, Mark, MarkedDict, MarkedList
@@ -90,7 +90,7 @@ def _decode(data: bytes, file: str) -> str:
         ) from None
 
 
-@heap.growing()
+@garbage.collection_paused()
 def parse(text: str, file: str) -> Cursor:
     text = text.replace("\r\n", "\n").replace("\r", "\n")
     try:

@@ -9,7 +9,7 @@ from typing import Any, get_args
 import numpy as np
 from pydantic import ValidationError
 
-from gpuflow import heap
+from gpuflow import garbage
 from gpuflow.errors import SpecError, suggest
 from gpuflow.spec import limits
 from gpuflow.spec.cursor import Cursor
@@ -24,7 +24,7 @@ _WANTED = {
 }  # fmt: skip
 
 
-@heap.growing()
+@garbage.collection_paused()
 def validate(document: Cursor) -> Spec:
     own = {key: value for key, value in document.value.items() if not str(key).startswith("x-")}
     try:

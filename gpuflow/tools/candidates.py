@@ -13,7 +13,7 @@ from gpuflow.errors import Location
 from gpuflow.plan.model import Plan
 from gpuflow.plan.render import rewrites_of
 from gpuflow.runtime.tuned import KernelSettings, Settings
-from gpuflow.tools.subject import Subject
+from gpuflow.tools.workload import Workload
 
 #: What was changed, for people; and the settings with that change.
 Candidate: TypeAlias = tuple[str, Settings]
@@ -61,11 +61,11 @@ def describe(settings: KernelSettings) -> str:
 
 
 def for_schedule(
-    subject: Subject, best: Callable[[], Settings], plan: Callable[[], Plan]
+    workload: Workload, best: Callable[[], Settings], plan: Callable[[], Plan]
 ) -> Iterator[Candidate]:
     """None on the CPU, where a schedule makes no difference; and none for what the user's flags fix."""
-    given = subject.options
-    if subject.ordinal is None or given.serial:
+    given = workload.options
+    if workload.ordinal is None or given.serial:
         return
 
     def changed(**update: Any) -> Settings:

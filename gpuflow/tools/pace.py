@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from time import perf_counter
 
+from gpuflow.data.ports import Item
 from gpuflow.runtime.executor import Executor
-from gpuflow.tools.subject import Item
 
 #: Every slot is used this often, so that filling and draining the pipeline count for little.
 _TURNS = 4

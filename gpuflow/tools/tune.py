@@ -10,14 +10,15 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from gpuflow import ops
+from gpuflow.data.ports import Item
 from gpuflow.driver.api import CudaError
 from gpuflow.errors import GpuflowError, RunError
 from gpuflow.runtime.executor import Executor
 from gpuflow.runtime.tuned import Settings
 from gpuflow.tools import candidates, pace
-from gpuflow.tools.subject import Item, Subject
 from gpuflow.tools.verify.agreement import Agreement, Results
 from gpuflow.tools.verify.probe import Probe, read_written_state, save_state
+from gpuflow.tools.workload import Workload
 
 _ROUNDS = 7
 #: A smaller gain is not worth a setting, however steady.
@@ -49,13 +50,13 @@ def beats(rates: Sequence[float], others: Sequence[float]) -> bool:
 
 
 def tune(
-    subject: Subject, seconds: float = 0.5, tell: Callable[[Trial], None] = lambda trial: None
+    workload: Workload, seconds: float = 0.5, tell: Callable[[Trial], None] = lambda trial: None
 ) -> Outcome:
     """``seconds`` is the time for which each candidate runs. An existing ``.tuned.json`` plays no part."""
-    with subject.endless() as items, contextlib.closing(_Search(subject, items, seconds)) as search:
+    with workload.endless() as items, contextlib.closing(_Search(workload, items, seconds)) as search:
         changes = itertools.chain(
-            candidates.for_kernels(subject.program, lambda: search.settings),
-            candidates.for_schedule(subject, lambda: search.settings, lambda: search.best.plan),
+            candidates.for_kernels(workload.program, lambda: search.settings),
+            candidates.for_schedule(workload, lambda: search.settings, lambda: search.best.plan),
         )
         trials = []
         for change, settings in changes:
@@ -65,16 +66,16 @@ def tune(
 
 
 class _Search:
-    def __init__(self, subject: Subject, items: Iterator[Item], seconds: float) -> None:
-        self._subject, self._items, self._seconds = subject, items, seconds
-        program = subject.program
+    def __init__(self, workload: Workload, items: Iterator[Item], seconds: float) -> None:
+        self._workload, self._items, self._seconds = workload, items, seconds
+        program = workload.program
         self._checked = [list(itertools.islice(items, program.batch or 1)) for _ in range(_CHECKED_ITEMS)]
         self._agreement = Agreement(program)
         self._expected, problem = self._guarded(program)
         if problem := problem or self._wrong(self._guarded(program, other_poison=True)[0]):
             raise RunError(f"the pipeline as written cannot be tuned, since {problem}; run gpuflow verify")
         self.settings = Settings()
-        self.best = Executor(subject.machine(program, subject.options))
+        self.best = Executor(workload.machine(program, workload.options))
         pace.warm_up(self.best, items, seconds / 2)
 
     def close(self) -> None:
@@ -85,11 +86,11 @@ class _Search:
             try:
                 program = self.best.plan.program
                 if settings.kernels != self.settings.kernels:
-                    program = self._subject.pipeline.lower(program.target, settings.tuning())
+                    program = self._workload.pipeline.lower(program.target, settings.tuning())
                     results, problem = self._guarded(program)
                     if problem := problem or self._wrong(results):
                         return Trial(change, "rejected", reason=problem)
-                machine = self._subject.machine(program, settings.under(self._subject.options))
+                machine = self._workload.machine(program, settings.under(self._workload.options))
                 executor = stack.enter_context(Executor(machine))
                 if problem := self._wrong(self._as_scheduled(executor)):
                     return Trial(change, "rejected", reason=problem)
@@ -114,7 +115,7 @@ class _Search:
         if self.settings == Settings():
             rate = pace.run_for(self.best, self._items, self._seconds).rate
             return self.settings, rate, rate
-        with Executor(self._subject.machine(self._subject.program, self._subject.options)) as default:
+        with Executor(self._workload.machine(self._workload.program, self._workload.options)) as default:
             defaults, rates = self._race(default, self.best)
         before = statistics.median(defaults)
         if beats(rates, defaults):
@@ -125,7 +126,7 @@ class _Search:
         self, first: Executor, second: Executor, give_up: bool = False
     ) -> tuple[list[float], list[float]]:
         """They take turns, so that a drift in clocks or load touches both."""
-        length, count = self._seconds / _ROUNDS, self._subject.items
+        length, count = self._seconds / _ROUNDS, self._workload.items
         pace.warm_up(first, self._items, length)
         rates: list[float] = []
         others: list[float] = []
@@ -141,7 +142,7 @@ class _Search:
     def _guarded(self, program: ops.Program, other_poison: bool = False) -> tuple[list[Results], str | None]:
         """Serially and between guards, so that a bad candidate harms nothing."""
         results = []
-        with contextlib.closing(Probe(self._subject, program)) as probe:
+        with contextlib.closing(Probe(self._workload, program)) as probe:
             for samples in self._checked:
                 run = probe.run(samples, save_state(probe.machine), probe.areas * other_poison, watch=True)
                 if run.strays:

@@ -3,8 +3,8 @@ import sys
 
 import numpy as np
 
+from gpuflow.data.outputs import open_outputs
 from gpuflow.data.ports import FileSlice, Port
-from gpuflow.data.sinks import open_outputs
 from gpuflow.data.sources import open_inputs
 from gpuflow.tensor import DTYPES
 

@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from gpuflow.data.outputs import open_outputs
 from gpuflow.data.ports import FileSlice
-from gpuflow.data.sinks import open_outputs
 from gpuflow.data.sources import open_inputs
 from gpuflow.errors import InputError, UsageError
 from tests.data.support import assert_same, pipe_in, port, ramp, read

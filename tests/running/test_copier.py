@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from gpuflow import InputError
-from gpuflow.backends.copier import Copier, crew
+from gpuflow.backends.copier import Copier, thread_pool
 from gpuflow.data.ports import FileSlice, SharedFile
 
 DATA = np.random.default_rng(0).integers(0, 256, 5 * 2**20, np.uint8)
@@ -17,11 +17,11 @@ def copier(request, monkeypatch, caplog):
     if request.param == "no compiler":
         monkeypatch.setenv("CXX", "no-such-compiler")
     monkeypatch.setattr("os.sched_getaffinity", lambda process: range(8))
-    crew.library.cache_clear()
+    thread_pool.library.cache_clear()
     with contextlib.closing(Copier(for_gpu=True)) as made:
         assert made.expect(len(DATA)) == (request.param == "native") == ("install g++" not in caplog.text)
         yield made
-    crew.library.cache_clear()
+    thread_pool.library.cache_clear()
 
 
 @pytest.mark.parametrize("least", [2**16, 2**18, 2**20])
@@ -44,7 +44,7 @@ def test_each_copy_is_whole_on_return_whether_the_threads_are_awake_or_not(copie
 
 def test_threads_start_as_the_copies_grow_and_end_on_close(monkeypatch):
     monkeypatch.setattr("os.sched_getaffinity", lambda process: range(16))
-    assert crew.library()
+    assert thread_pool.library()
     before, copier = set(os.listdir("/proc/self/task")), Copier(for_gpu=True)
 
     def started():

@@ -13,7 +13,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import gpuflow
-from gpuflow.data.sinks import open_outputs
+from gpuflow.data.outputs import open_outputs
 from gpuflow.data.sources import open_inputs
 from gpuflow.runtime.ray import connection
 from tests.conftest import has_gpu

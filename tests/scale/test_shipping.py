@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import gpuflow
+from gpuflow.plan.options import Options
 from gpuflow.runtime.ray import shipping
 from tests.scale import project
 
@@ -28,6 +29,11 @@ def own_cache_for_shipments(monkeypatch, tmp_path):
 
 def packed(pipeline):
     return pickle.loads(pickle.dumps(shipping.pack(pipeline)))
+
+
+def unpacked(shipment, pipeline):
+    loaded = shipment.load(shipment.unpack(), pipeline.program.target)
+    return gpuflow.Executor(loaded.machine("cpu", Options()))
 
 
 def test_only_what_the_pipeline_uses_is_packed():
@@ -57,7 +63,7 @@ def test_links_absolute_paths_and_a_model_with_its_weights():
     pipeline = gpuflow.load("home/linked/pipeline.yaml", {"model": os.path.abspath("home/store/mlp.onnx")})
     shipment = packed(pipeline)
     shutil.rmtree("home")
-    with shipment.load(shipment.unpack(), pipeline.program.target).compile("cpu") as executor:
+    with unpacked(shipment, pipeline) as executor:
         np.testing.assert_allclose(executor.run()["y"], models.mlp_reference(x), rtol=1e-4, atol=1e-5)
 
 
@@ -73,5 +79,5 @@ def test_a_workers_other_version_of_a_file_is_never_used():
         absolute.load(root, pipeline.program.target)
 
     Path("start.npy").write_bytes(b"the unpacked copy, damaged")
-    with relative.load(relative.unpack(), pipeline.program.target).compile("cpu") as executor:
+    with unpacked(relative, pipeline) as executor:
         assert executor.read("x").tolist() == [0, 0]

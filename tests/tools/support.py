@@ -2,7 +2,7 @@ from pathlib import Path
 
 import gpuflow
 from gpuflow.plan.options import Options
-from gpuflow.tools.subject import Subject
+from gpuflow.tools.workload import Workload
 from tests.support import buffer
 
 HERE = Path(__file__).parent
@@ -29,9 +29,9 @@ def spec(*nodes, **top):
     return {"version": 1, "inputs": ["x"], "outputs": ["y"], "nodes": list(nodes), **top}
 
 
-def subject(backend, source, params=None, sources=None, items=None, **options):
+def workload(backend, source, params=None, sources=None, items=None, **options):
     ordinal = 0 if backend == "cuda" else None
-    return Subject(gpuflow.load(source, params), ordinal, Options(**options), sources or {}, items)
+    return Workload(gpuflow.load(source, params), ordinal, Options(**options), sources or {}, items)
 
 
 def branches(count):

@@ -6,7 +6,7 @@ import pytest
 from gpuflow.tools.profile.measure import measure
 from gpuflow.tools.profile.page import as_html
 from gpuflow.tools.profile.verdict import judge
-from tests.tools.support import N, X, branches, floats, kernel, spec, subject
+from tests.tools.support import N, X, branches, floats, kernel, spec, workload
 
 BOXES = "all => all.map(each => each.getBoundingClientRect().toJSON())"
 
@@ -30,7 +30,7 @@ def show(browser, tmp_path):
     page.on("request", lambda request: request.url == path.as_uri() or trouble.append(request.url))
 
     def show(pipeline):
-        profile = measure(subject("cpu", pipeline), 0.02)
+        profile = measure(workload("cpu", pipeline), 0.02)
         path.write_text(as_html(profile, judge(profile)))
         page.goto(path.as_uri())
         return page

@@ -13,7 +13,7 @@ from gpuflow.tools.profile.page import as_html
 from gpuflow.tools.profile.trace import as_trace
 from gpuflow.tools.profile.verdict import judge
 from tests.support import command, write
-from tests.tools.support import HERE, N, X, branches, floats, kernel, spec, subject
+from tests.tools.support import HERE, N, X, branches, floats, kernel, spec, workload
 
 PIPELINES = HERE / "pipelines"
 IDLE = HostTimes(read=1, stage=1, queue=20, wait=900, collect=2, other=5)
@@ -90,12 +90,12 @@ def test_a_long_table_keeps_the_longest_steps():
     [("upload", "upload", None), ("kernel", "node", "heavy"), ("host", "host", "dawdle")],
 )
 def test_verdicts_on_a_gpu(name, bound, node):
-    verdict = judge(measure(subject("cuda", PIPELINES / f"{name}.yaml"), 0.2))
+    verdict = judge(measure(workload("cuda", PIPELINES / f"{name}.yaml"), 0.2))
     assert (verdict.bound, verdict.node) == (bound, node)
 
 
 def test_steps_inside_a_loop_have_rows_of_their_own(backend):
-    profile = measure(subject(backend, PIPELINES / "loop.yaml", {"n": 256, "rounds": 100}), 0.02)
+    profile = measure(workload(backend, PIPELINES / "loop.yaml", {"n": 256, "rounds": 100}), 0.02)
     inside = {row.name: row.cost.passes for row in profile.rows() if row.loop}
     assert inside == {"churn": 10, "back": 10}
     assert profile.costs["churn"].time > 0
@@ -103,7 +103,7 @@ def test_steps_inside_a_loop_have_rows_of_their_own(backend):
 
 @pytest.mark.parametrize("options", [{}, {"serial": True}, {"graph": False}, {"in_flight": 3}])
 def test_the_trace_has_every_step_of_every_item_in_order(backend, options):
-    profile = measure(subject(backend, branches(3), items=9, **options), 0.02)
+    profile = measure(workload(backend, branches(3), items=9, **options), 0.02)
     assert profile.items == 9
     slices = [event for event in json.loads(as_trace(profile))["traceEvents"] if event["ph"] == "X"]
     steps = {(it["args"]["item"], it["name"]): it for it in slices if it["cat"] != "host"}
@@ -117,7 +117,7 @@ def test_the_trace_has_every_step_of_every_item_in_order(backend, options):
 
 @pytest.mark.parametrize("nodes", [[], [{"copy": "clear", "fill": 0, "to": "y"}]])
 def test_a_pipeline_with_next_to_nothing_in_it(backend, nodes):
-    profile = measure(subject(backend, spec(floats("y"), *nodes, inputs=[], outputs=[])), 0.02)
+    profile = measure(workload(backend, spec(floats("y"), *nodes, inputs=[], outputs=[])), 0.02)
     verdict = judge(profile)
     assert [step["node"] for step in text.as_json(profile, verdict)["steps"]] == ["clear"] * len(nodes)
     assert verdict.headline in text.as_text(profile, verdict)
@@ -127,7 +127,7 @@ def test_a_pipeline_with_next_to_nothing_in_it(backend, nodes):
 def test_a_batch_is_timed_whole_and_counted_in_samples(backend):
     x = floats("x", (4, N), init={"random": "uniform"})
     pipeline = spec(x, floats("y", (4, N)), kernel("k", "twice", "x", "y", 4 * N, threads=4 * N), batch=True)
-    profile = measure(subject(backend, pipeline), 0.02)
+    profile = measure(workload(backend, pipeline), 0.02)
     assert profile.items % 4 == 0
     assert profile.period == pytest.approx(4e6 / profile.items_per_second)
 

@@ -11,7 +11,7 @@ from gpuflow.runtime import tuned
 from gpuflow.tools import candidates
 from gpuflow.tools.tune import beats, tune
 from tests.support import command, write
-from tests.tools.support import HERE, N, X, branches, floats, kernel, spec, subject
+from tests.tools.support import HERE, N, X, branches, floats, kernel, spec, workload
 
 #: ROUNDS changes only the time that it takes, and SHIFT where it writes.
 SOURCE = """
@@ -100,20 +100,20 @@ def test_a_gain_must_beat_the_noise():
 
 def test_wrong_and_impossible_candidates_are_rejected(backend, tmp_path):
     path = project(tmp_path, tune={"block": [[2048]], "defines": {"SHIFT": [1]}})
-    trials = {trial.change: trial for trial in tune(subject(backend, path), 0.02).trials}
+    trials = {trial.change: trial for trial in tune(workload(backend, path), 0.02).trials}
     assert "2048 threads" in trials["work: block [2048]"].reason
     assert "past the end of 'y'" in trials["work: SHIFT=1"].reason
 
     node = kernel("k", "twice", "x", "y", N, block=[128], tune={"block": [[32]]}, grid=[1])
     del node["threads"]
-    outcome = tune(subject(backend, spec(X, floats("y"), node)), 0.02)
+    outcome = tune(workload(backend, spec(X, floats("y"), node)), 0.02)
     assert "'y' changes: 68 of 100" in outcome.trials[0].reason
     assert outcome.settings.kernels == {}
 
 
 def test_a_pipeline_that_is_already_wrong_is_not_tuned():
     with pytest.raises(RunError, match="gpuflow verify"):
-        tune(subject("cpu", spec(X, floats("y"), kernel("k", "add_to", "x", "y", N))), 0.02)
+        tune(workload("cpu", spec(X, floats("y"), kernel("k", "add_to", "x", "y", N))), 0.02)
 
 
 def test_the_command_saves_a_far_better_candidate_for_later_runs(tmp_path):
@@ -127,7 +127,7 @@ def test_the_command_saves_a_far_better_candidate_for_later_runs(tmp_path):
 @pytest.mark.gpu
 @pytest.mark.alone
 def test_a_poor_block_size_is_replaced():
-    outcome = tune(subject("cuda", HERE / "pipelines/poor_block.yaml"), 0.1)
+    outcome = tune(workload("cuda", HERE / "pipelines/poor_block.yaml"), 0.1)
     assert outcome.settings.kernels["churn"].block[0] >= 32
 
 
@@ -141,7 +141,7 @@ def test_the_copies_of_a_node_are_tuned_together(tmp_path):
 
 
 def test_the_schedule_search_leaves_the_users_flags_alone():
-    given = subject("cuda", branches(3), in_flight=2, disable=frozenset({"programmatic-launch"}))
+    given = workload("cuda", branches(3), in_flight=2, disable=frozenset({"programmatic-launch"}))
     plan = given.pipeline.plan(given.options)
     changes = [change for change, _ in candidates.for_schedule(given, tuned.Settings, lambda: plan)]
     assert changes == ["--streams 2", "--streams 1", "--disable small-copies", "--no-graph"]

@@ -7,7 +7,7 @@ from gpuflow.errors import RunError
 from gpuflow.tools.verify import strays
 from gpuflow.tools.verify.checks import verify
 from tests.support import buffer, command, write
-from tests.tools.support import N, X, floats, function, kernel, spec, subject
+from tests.tools.support import N, X, floats, function, kernel, spec, workload
 
 
 def between(*nodes, **top):
@@ -53,7 +53,7 @@ FAULTS = {
 @pytest.mark.parametrize("case", FAULTS)
 def test_names_the_node_with_a_planted_fault(backend, case):
     node, fault, detail = FAULTS[case]
-    (finding,) = verify(subject(backend, between(node))).findings
+    (finding,) = verify(workload(backend, between(node))).findings
     assert (finding.node, finding.fault) == ("guilty", fault)
     assert detail in finding.message
 
@@ -61,7 +61,7 @@ def test_names_the_node_with_a_planted_fault(backend, case):
 @pytest.mark.parametrize("case", ["past the end", "past its region", "casts const away"])
 def test_finds_strays_when_memory_is_too_large_to_compare_whole(backend, case, monkeypatch):
     monkeypatch.setattr(strays, "_MOST_COMPARED", 0)
-    (finding,) = verify(subject(backend, between(FAULTS[case][0]))).findings
+    (finding,) = verify(workload(backend, between(FAULTS[case][0]))).findings
     assert (finding.node, finding.fault) == ("guilty", FAULTS[case][1])
 
 
@@ -75,13 +75,13 @@ def test_names_a_copy_that_overruns_both_of_its_buffers(backend, dtype, ctype, l
         {"kernel": "guilty", "code": code, "grid": 1, "block": N + 1, "args": [f"a[:{N}]", f"b[:{N}]"]},
         {"copy": "out", "from": f"b[:{N}]", "to": "y"},
     )
-    (finding,) = verify(subject(backend, spec(X, *nodes))).findings
+    (finding,) = verify(workload(backend, spec(X, *nodes))).findings
     assert (finding.node, finding.fault) == ("guilty", "writes out of bounds")
 
 
 def test_names_an_unwritten_part_of_an_output(backend):
     nodes = kernel("first", "twice", "x", "y[0]", N), guilty("twice", "x", "y[1]", N, threads=32, block=[32])
-    (finding,) = verify(subject(backend, spec(X, floats("y", (2, N)), *nodes))).findings
+    (finding,) = verify(workload(backend, spec(X, floats("y", (2, N)), *nodes))).findings
     assert (finding.node, finding.fault) == ("guilty", "leaves unwritten")
     assert "y[1, 32]" in finding.message
 
@@ -89,9 +89,9 @@ def test_names_an_unwritten_part_of_an_output(backend):
 @pytest.mark.parametrize("memory", ["pinned", "mapped", "managed", "host"])
 def test_every_kind_of_memory_is_poisoned(backend, memory):
     nodes = X, floats("y", memory=memory)
-    assert not verify(subject(backend, spec(*nodes, {"copy": "all", "from": "x", "to": "y"}))).findings
+    assert not verify(workload(backend, spec(*nodes, {"copy": "all", "from": "x", "to": "y"}))).findings
     part = {"copy": "guilty", "from": "x[:9]", "to": "y[:9]"}
-    (finding,) = verify(subject(backend, spec(*nodes, part))).findings
+    (finding,) = verify(workload(backend, spec(*nodes, part))).findings
     assert (finding.node, finding.fault) == ("guilty", "leaves unwritten")
 
 
@@ -105,7 +105,7 @@ def test_names_a_mask_that_is_only_ever_set(backend, dtype, ctype):
         {"kernel": "guilty", "args": ["x", "m"], **launch},
         {"kernel": "keep", "args": ["m", "y"], **launch},
     )
-    (finding,) = verify(subject(backend, spec(X, buffer("m", (N,), dtype), floats("y"), *nodes))).findings
+    (finding,) = verify(workload(backend, spec(X, buffer("m", (N,), dtype), floats("y"), *nodes))).findings
     assert (finding.node, finding.fault) == ("guilty", "leaves unwritten") and "m[0]" in finding.message
 
 
@@ -123,27 +123,27 @@ def test_finds_what_reaches_a_result_only_through_a_maximum_or_a_minimum(backend
     code = f"__global__ void guilty(const float* x, float* y) {{ {body} }}"
     x = floats("x", init={"random": "uniform", "low": low, "high": low + 100})
     node = {"kernel": "guilty", "code": code, "grid": 1, "block": N, "args": ["x", "y"]}
-    (finding,) = verify(subject(backend, spec(x, floats("y"), node))).findings
+    (finding,) = verify(workload(backend, spec(x, floats("y"), node))).findings
     assert (finding.node, finding.fault) == ("guilty", fault)
 
 
 def test_names_a_kernel_that_reads_past_its_tile_although_the_schedule_hides_it(backend):
     nodes = kernel("right", "twice", "a[50:]", "b[50:]", 50), guilty("shifted", "a[:50]", "b[:50]", 50, 1, 0)
-    (finding,) = verify(subject(backend, between(*nodes))).findings
+    (finding,) = verify(workload(backend, between(*nodes))).findings
     assert (finding.node, finding.fault) == ("guilty", "reads out of bounds")
     declared = between(nodes[0], nodes[1] | {"reads": ["a[:51]"]})
-    assert not verify(subject(backend, declared)).findings
+    assert not verify(workload(backend, declared)).findings
 
 
 def test_names_uncleared_integers(backend):
     nodes = buffer("y", (4,), "int32"), guilty("histogram", "x", "y", N)
-    (finding,) = verify(subject(backend, spec(X, *nodes))).findings
+    (finding,) = verify(workload(backend, spec(X, *nodes))).findings
     assert (finding.node, finding.fault) == ("guilty", "uses uncleared memory")
 
 
 def test_names_a_kernel_that_indexes_by_an_uncleared_counter(backend):
     nodes = buffer("count", (), "int32"), floats("y", count="count"), guilty("compact", "x", "y", "count", N)
-    (finding,) = verify(subject(backend, spec(X, *nodes))).findings
+    (finding,) = verify(workload(backend, spec(X, *nodes))).findings
     assert finding.node == "guilty"
     assert "counter" in finding.message
 
@@ -153,7 +153,7 @@ def test_names_the_item_whose_data_causes_the_fault(backend, tmp_path):
     data[6, 3] = -1
     np.save(tmp_path / "x.npy", data)
     pipeline = spec(X, floats("y"), guilty("overflow_if_negative", "x", "y", N))
-    report = verify(subject(backend, pipeline, sources={"x": str(tmp_path / "x.npy")}))
+    report = verify(workload(backend, pipeline, sources={"x": str(tmp_path / "x.npy")}))
     assert (report.items, report.findings[0].node) == (6, "guilty")
 
 
@@ -168,7 +168,7 @@ def test_names_the_first_node_that_the_schedule_changes():
         floats("y"),
         kernel("after", "twice", "b", "y", N),
     ]
-    (finding,) = verify(subject("cpu", spec(X, *nodes))).findings
+    (finding,) = verify(workload("cpu", spec(X, *nodes))).findings
     assert (finding.node, finding.fault) == ("guilty", "schedule")
     assert "at [0]" in finding.message
 
@@ -185,7 +185,7 @@ def test_names_the_first_node_that_a_gpus_schedule_changes(tmp_path):
         floats("y"),
         guilty("shifted", "a[0]", "y", N, N, 0),
     ]
-    (finding,) = verify(subject("cuda", spec(X, *nodes), sources={"x": str(tmp_path / "x.npy")})).findings
+    (finding,) = verify(workload("cuda", spec(X, *nodes), sources={"x": str(tmp_path / "x.npy")})).findings
     assert (finding.node, finding.fault) == ("guilty", "schedule")
     assert "is the first whose result" in finding.message
 
@@ -195,7 +195,7 @@ def test_results_that_vary_are_held_to_the_tolerance(backend, step, faults):
     call = {"call": "guilty", "function": function("restless"), "args": ["a", "y", step], "writes": ["y"]}
     nodes = X, floats("a"), floats("y"), kernel("before", "twice", "x", "a", N), call
     report = verify(
-        subject(backend, spec(*nodes, expect={"y": {"reference": function("twice"), "atol": 1e-2}}))
+        workload(backend, spec(*nodes, expect={"y": {"reference": function("twice"), "atol": 1e-2}}))
     )
     assert [(it.node, it.fault) for it in report.findings if it.fault != "expect"] == faults
     assert faults or (report.inexact, report.findings) == (("y",), [])
@@ -209,7 +209,7 @@ def test_holes_that_reach_no_result_and_results_in_any_order_pass(backend):
         kernel("compact", "compact", "x", "y", "count", N, block=[8]),
     ]
     expect = {"y": {"reference": function("large"), "compare": function("same_set")}}
-    report = verify(subject(backend, spec(X, *nodes, expect=expect)))
+    report = verify(workload(backend, spec(X, *nodes, expect=expect)))
     assert (report.findings, report.items, report.inexact) == ([], 16, ("y",))
 
 
@@ -217,7 +217,7 @@ def test_holes_that_reach_no_result_and_results_in_any_order_pass(backend):
 def test_a_reference_gets_the_state_before_each_item(backend, reference, wrong):
     nodes = X, floats("total", init=0), kernel("add", "add_to", "x", "total", N)
     pipeline = spec(*nodes, outputs=[], final=["total"], expect={"total": {"reference": function(reference)}})
-    report = verify(subject(backend, pipeline, items=70))
+    report = verify(workload(backend, pipeline, items=70))
     assert [(it.node, it.fault) for it in report.findings] == [("add", "expect")] * wrong
     assert report.items == (0 if wrong else 70)
 
@@ -228,8 +228,8 @@ def test_a_final_file_is_compared_after_the_last_item(backend, tmp_path):
     pipeline = spec(
         *nodes, outputs=[], final=["total"], expect={"total": {"file": str(tmp_path / "total.npy")}}
     )
-    assert not verify(subject(backend, pipeline, items=5)).findings
-    assert verify(subject(backend, pipeline, items=4)).findings[0].fault == "expect"
+    assert not verify(workload(backend, pipeline, items=5)).findings
+    assert verify(workload(backend, pipeline, items=4)).findings[0].fault == "expect"
 
 
 @pytest.mark.parametrize(("count", "faults"), [(4 * N, []), (3 * N, ["leaves unwritten", "expect"])])
@@ -237,7 +237,7 @@ def test_every_sample_of_a_batch_is_checked(backend, count, faults):
     x = floats("x", (4, N), init={"random": "uniform"})
     nodes = x, floats("y", (4, N)), guilty("twice", "x", "y", count, threads=4 * N)
     pipeline = spec(*nodes, batch=True, expect={"y": {"reference": function("twice")}})
-    assert [it.fault for it in verify(subject(backend, pipeline, items=10)).findings] == faults
+    assert [it.fault for it in verify(workload(backend, pipeline, items=10)).findings] == faults
 
 
 def test_a_batch_that_writes_state_is_checked_sample_by_sample(backend):
@@ -249,7 +249,7 @@ def test_a_batch_that_writes_state_is_checked_sample_by_sample(backend):
     nodes += [kernel(f"add_{row}", "add_to", f"x[{row}]", "total", N) for row in range(2)]
     expect = {"total": {"reference": function("running_total")}}
     pipeline = spec(*nodes, outputs=[], final=["total"], batch={"count": "count"}, expect=expect)
-    report = verify(subject(backend, pipeline, items=5))
+    report = verify(workload(backend, pipeline, items=5))
     assert (report.findings, report.items) == ([], 5)
 
 
@@ -259,7 +259,7 @@ def test_a_broken_reference_is_an_error_and_no_finding(tmp_path):
         kernel("k", "twice", "a", "b", N), expect={"y": {"reference": f"{tmp_path}/broken.py:reference"}}
     )
     with pytest.raises(RunError, match="ZeroDivisionError"):
-        verify(subject("cpu", pipeline))
+        verify(workload("cpu", pipeline))
 
 
 def test_the_command_locates_the_fault_and_exits_with_1(backend, tmp_path):

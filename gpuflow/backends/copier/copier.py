@@ -34,21 +34,21 @@ class Copier:
         self._shares = min(cores, _MOST_PYTHON_THREADS)
         self._pool = ThreadPoolExecutor(max(self._shares - 1, 1), "gpuflow-copy")
         self._library: Any = None
-        self._crew: int | None = None
+        self._native_pool: int | None = None
 
     def expect(self, nbytes: int) -> bool:
         """Gets ready for copies of this size. True if the native threads will make them."""
         if nbytes < self._least or not self._helpers:
             return False
-        if self._crew is None:
-            from gpuflow.backends.copier.crew import library
+        if self._native_pool is None:
+            from gpuflow.backends.copier.thread_pool import library
 
             self._library = library()
-            self._crew = self._library.crew_open() if self._library else 0
-        if self._crew and nbytes > self._largest:
+            self._native_pool = self._library.pool_open() if self._library else 0
+        if self._native_pool and nbytes > self._largest:
             self._largest = nbytes
-            self._library.crew_grow(self._crew, min(self._helpers, nbytes // _SHARE_BYTES - 1))
-        return bool(self._crew)
+            self._library.pool_grow(self._native_pool, min(self._helpers, nbytes // _SHARE_BYTES - 1))
+        return bool(self._native_pool)
 
     def copy(self, destination: Array, source: Array) -> None:
         """The two have one shape and dtype, and do not overlap."""
@@ -58,8 +58,8 @@ class Copier:
             return
         if source.flags.c_contiguous and destination.flags.c_contiguous:
             if self.expect(nbytes):
-                self._library.crew_move(
-                    self._crew, destination.ctypes.data, source.ctypes.data, -1, 0, nbytes
+                self._library.pool_move(
+                    self._native_pool, destination.ctypes.data, source.ctypes.data, -1, 0, nbytes
                 )
                 return
             destination, source = (array.reshape(-1).view(np.uint8) for array in (destination, source))
@@ -84,7 +84,9 @@ class Copier:
         except OSError:
             return False
         address = destination.ctypes.data
-        return bool(self._library.crew_move(self._crew, address, None, file, source.offset, source.nbytes))
+        return bool(
+            self._library.pool_move(self._native_pool, address, None, file, source.offset, source.nbytes)
+        )
 
     def _split(self, length: int, nbytes: int, work: Callable[[slice], object]) -> None:
         count = max(min(self._shares, nbytes // _THREADED_BYTES, length), 1)
@@ -100,6 +102,6 @@ class Copier:
 
     def close(self) -> None:
         self._pool.shutdown()
-        if self._crew:
-            self._library.crew_close(self._crew)
-        self._crew = 0
+        if self._native_pool:
+            self._library.pool_close(self._native_pool)
+        self._native_pool = 0

@@ -15,7 +15,7 @@ from gpuflow import ops, tracing
 from gpuflow.backends import binding
 from gpuflow.backends.cpu.host import HostModule
 from gpuflow.backends.cpu.memory import fenced
-from gpuflow.backends.cpu.order import Shuffler, Task
+from gpuflow.backends.cpu.order import QueuedStep, Shuffler
 from gpuflow.backends.protocol import Instrument, Site, Slot
 from gpuflow.dlpack import DeviceArray
 from gpuflow.errors import GpuflowError, InputError, SpecError
@@ -40,7 +40,7 @@ class CpuMachine:
         self.description = f"cpu ({len(os.sched_getaffinity(0))} cores)"
         self.context: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
         self.shuffler = None if shuffle is None else Shuffler(shuffle)
-        self.last_item: Sequence[Task] = ()
+        self.last_item: Sequence[QueuedStep] = ()
         self.cleanup = contextlib.ExitStack()
         with self.cleanup:
             self.modules = self._build_modules()
@@ -113,7 +113,7 @@ class CpuSlot:
         self.staging = {name: self.view(endpoints[name].storage) for name in plan.program.fed}
         self._results = {name: self.view(endpoints[name].storage) for name in plan.program.fetched}
         self.uploaded: set[str] = set()
-        self._tasks: Sequence[Task] = ()
+        self._tasks: Sequence[QueuedStep] = ()
         self._actions = self._bind_all(plan.schedule)
 
     def view(self, region: Region) -> Array:

@@ -10,13 +10,13 @@ from gpuflow.plan.model import Schedule
 
 
 @dataclass(eq=False)
-class Task:
+class QueuedStep:
     action: Callable[[], None]
     #: Its place in its item's queue.
     index: int
     #: What the item's tasks have raised, by their places. They share it.
     errors: dict[int, Exception]
-    after: list[Task] = field(default_factory=list)
+    after: list[QueuedStep] = field(default_factory=list)
     done: bool = False
 
     def run(self) -> None:
@@ -35,24 +35,24 @@ class Shuffler:
 
     def __init__(self, seed: int) -> None:
         self._random = random.Random(seed)
-        self._pending: list[Task] = []
-        self._last_call: list[Task] = []
+        self._pending: list[QueuedStep] = []
+        self._last_call: list[QueuedStep] = []
 
     def nested(self) -> Shuffler:
         return Shuffler(self._random.getrandbits(32))
 
     def queue(
-        self, schedule: Schedule, actions: Sequence[Callable[[], None]], previous: Sequence[Task]
-    ) -> list[Task]:
+        self, schedule: Schedule, actions: Sequence[Callable[[], None]], previous: Sequence[QueuedStep]
+    ) -> list[QueuedStep]:
         """``previous`` are the tasks of the item before."""
         errors: dict[int, Exception] = {}
-        tasks = [Task(action, index, errors) for index, action in enumerate(actions)]
+        tasks = [QueuedStep(action, index, errors) for index, action in enumerate(actions)]
         on_stream: dict[int, int] = {}
         for number, segment in enumerate(schedule.segments):
             earlier = [*segment.waits, *([on_stream[segment.stream]] if segment.stream in on_stream else [])]
             entry = [tasks[index] for other in earlier for index in schedule.segments[other].steps]
             on_stream[segment.stream] = number
-            tails: dict[int, list[Task]] = {}
+            tails: dict[int, list[QueuedStep]] = {}
             for index in segment.steps:
                 step, task = schedule.steps[index], tasks[index]
                 task.after += tails.get(step.stream, entry)
@@ -65,7 +65,7 @@ class Shuffler:
         self._pending += tasks
         return tasks
 
-    def finish(self, tasks: Sequence[Task]) -> None:
+    def finish(self, tasks: Sequence[QueuedStep]) -> None:
         """Runs one item's tasks, and others in between. It raises only that item's error."""
         while not all(task.done for task in tasks):
             ready = [task for task in self._pending if all(other.done for other in task.after)]

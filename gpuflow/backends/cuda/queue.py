@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from gpuflow import heap, tracing
+from gpuflow import garbage, tracing
 from gpuflow.backends import binding
 from gpuflow.backends.cuda.launching import Action, driver_action, in_order
 from gpuflow.backends.cuda.resources import Resources
@@ -24,7 +24,7 @@ _RECORD_EXTERNAL = int(cu.CUevent_record_flags.CU_EVENT_RECORD_EXTERNAL)
 
 
 @dataclass(frozen=True)
-class Place:
+class Placement:
     """Where a step's work goes: on ``stream``, within a segment that is queued on ``segment_stream``."""
 
     stream: Any
@@ -47,7 +47,7 @@ _UNTIED = Carried()
 def capturing(stream: Any, graph: Any) -> Iterator[None]:
     """Adds what is queued on ``stream`` to ``graph``. A capture that fails is ended all the same."""
     # A collection could close an executor that was dropped, which waits for the device.
-    with releases.held(), heap.growing():
+    with releases.held(), garbage.collection_paused():
         call(cu.cuStreamBeginCaptureToGraph, stream, graph, None, None, 0, _RELAXED)
         try:
             yield
@@ -68,7 +68,7 @@ class Queue:
         schedule: Schedule,
         resources: Resources,
         name: str,
-        bind: Callable[[Step, Place], Action],
+        bind: Callable[[Step, Placement], Action],
         main: Any = None,
         carried: Carried = _UNTIED,
         serial: bool = False,
@@ -87,13 +87,13 @@ class Queue:
         #: All that the host does for an item; and the same for one with no other in flight.
         self.actions: list[Action] = []
         self.lone_actions: list[Action] = []
-        self._bound: list[tuple[Action, Place]] = []
+        self._bound: list[tuple[Action, Placement]] = []
         for segment in schedule.segments:
             queued_on = self.stream(segment.stream)
             for index in segment.steps:
                 step = schedule.steps[index]
                 stream = self.stream(step.stream, capture=True) if segment.graph else queued_on
-                place = Place(stream, queued_on, segment.graph)
+                place = Placement(stream, queued_on, segment.graph)
                 with binding.blaming(step.op):
                     self._bound.append((bind(step, place), place))
 

@@ -16,7 +16,7 @@ from gpuflow.backends.cuda import launching, repeats, textures
 from gpuflow.backends.cuda.copies import Copies
 from gpuflow.backends.cuda.launching import Action
 from gpuflow.backends.cuda.pools import DevicePool, PinnedPool
-from gpuflow.backends.cuda.queue import Carried, Place, Queue
+from gpuflow.backends.cuda.queue import Carried, Placement, Queue
 from gpuflow.backends.cuda.resources import Resources
 from gpuflow.backends.cuda.transfers import PooledDownload, StagedDownload, Upload
 from gpuflow.backends.protocol import Instrument, Site
@@ -83,13 +83,13 @@ class CudaSlot:
         small = array.nbytes <= SMALL_COPY_BYTES
         return array.copy if small else functools.partial(self._shared.copier.duplicate, array)
 
-    def _bind(self, step: Step, place: Place) -> Action:
+    def _bind(self, step: Step, place: Placement) -> Action:
         action, instrument = self._action(step, place), self._shared.instrument
         if instrument is None:
             return action
         return instrument(Site(step, self._number, self.addresses, place.stream, place.in_graph), action)
 
-    def _action(self, step: Step, place: Place) -> Action:
+    def _action(self, step: Step, place: Placement) -> Action:
         resources, locate = self._resources, self.addresses.of
         copies = Copies(resources, place.stream, step.programmatic)
         match op := step.op:
@@ -120,7 +120,7 @@ class CudaSlot:
                 return self._repeat(op, step.bodies[0], place)
         assert_never(op)
 
-    def _repeat(self, op: ops.Repeat, schedule: Schedule, place: Place) -> Action:
+    def _repeat(self, op: ops.Repeat, schedule: Schedule, place: Placement) -> Action:
         resources, locate, serial = self._resources, self.addresses.of, self._shared.plan.options.serial
         body = Queue(schedule, resources, f"{self._name} {op.name}", self._bind, place.stream, serial=serial)
         until = locate(op.until) if op.until else None

@@ -12,21 +12,21 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from gpuflow.data.convert import conform
-from gpuflow.data.ports import FileSlice, Sample
+from gpuflow.data.output_writers import FolderWriter
+from gpuflow.data.ports import FileSlice, Item, Sample
 from gpuflow.data.sources import Inputs
-from gpuflow.data.writers import FolderWriter
 from gpuflow.errors import InputError, UsageError, notice
 from gpuflow.plan.options import Options
 from gpuflow.plan.planner import make_plan
 from gpuflow.runtime import machines, spread
 from gpuflow.runtime.definition import Definition
-from gpuflow.runtime.executor import Executor, Item
-from gpuflow.runtime.feeding import Defaults
+from gpuflow.runtime.executor import Executor
 from gpuflow.runtime.ray import shipping
 from gpuflow.runtime.ray.connection import connected
 from gpuflow.runtime.ray.pool import TASKS_A_WORKER, Pool, Task
-from gpuflow.runtime.ray.worker import Chunk, Files, Order
+from gpuflow.runtime.ray.worker import Chunk, Order, WorkerFiles
 from gpuflow.runtime.results import Result
+from gpuflow.runtime.staging import Defaults
 from gpuflow.tensor import Array
 from gpuflow.version import __version__
 
@@ -79,7 +79,7 @@ class ClusterExecutor(Executor):
         if isinstance(items, Mapping):
             raise UsageError("stream takes an iterable of items; for one item, use run")
         self._pool.check_open()
-        return self._results(enumerate(map(self._copied, items)), Files(), lambda: True)
+        return self._results(enumerate(map(self._copied, items)), WorkerFiles(), lambda: True)
 
     def stream_files(
         self,
@@ -98,9 +98,9 @@ class ClusterExecutor(Executor):
             unread: Iterator[tuple[int, Item]] = zip(
                 itertools.islice(numbers, inputs.count), itertools.repeat({})
             )
-            return self._results(unread, Files(inputs, writer), send_back)
+            return self._results(unread, WorkerFiles(inputs, writer), send_back)
         items = zip(numbers, map(self._copied, inputs.items(indexes)), strict=False)
-        return self._results(items, Files(None, writer), send_back)
+        return self._results(items, WorkerFiles(None, writer), send_back)
 
     def read(self, name: str) -> Array:
         self._pool.check_open()
@@ -127,7 +127,7 @@ class ClusterExecutor(Executor):
         return copied
 
     def _results(
-        self, items: Iterator[tuple[int, Item]], files: Files, send_back: Callable[[], bool]
+        self, items: Iterator[tuple[int, Item]], files: WorkerFiles, send_back: Callable[[], bool]
     ) -> Iterator[Result]:
         self._pool.check_open()
         stored = [self._ray.put(files)]

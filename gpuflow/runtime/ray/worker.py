@@ -13,12 +13,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from gpuflow import ops
+from gpuflow.data.output_writers import FolderWriter
+from gpuflow.data.ports import Item
 from gpuflow.data.sources import Inputs
-from gpuflow.data.writers import FolderWriter
 from gpuflow.errors import GpuflowError, Location, RunError, UsageError, log
 from gpuflow.plan.options import Options
 from gpuflow.runtime import machines
-from gpuflow.runtime.executor import Executor, Item
+from gpuflow.runtime.executor import Executor
 from gpuflow.runtime.ray.shipping import Shipment
 from gpuflow.runtime.spread import Interface, interface_of, require_same
 from gpuflow.runtime.tracebacks import users_traceback
@@ -42,13 +43,13 @@ class Facts(NamedTuple):
     engines: dict[str, str]
 
 
-class Files(NamedTuple):
+class WorkerFiles(NamedTuple):
     """The files that workers read and write themselves."""
 
     inputs: Inputs | None = None
     writer: FolderWriter | None = None
 
-    def checked(self) -> Files:
+    def checked(self) -> WorkerFiles:
         """Refuses a machine that does not have them."""
         needed = [
             *(self.inputs.files[:1] if self.inputs else ()),
@@ -113,7 +114,7 @@ class Worker:
         self._notices = _Notices()
         log.addHandler(self._notices)
         log.propagate = False
-        self._files: tuple[Any, Files] = (None, Files())
+        self._files: tuple[Any, WorkerFiles] = (None, WorkerFiles())
 
     def start(self, order: Order) -> bytes:
         with self._replying() as reply:
@@ -135,7 +136,7 @@ class Worker:
         return pickle.dumps(reply)
 
     def process(self, chunk: Chunk, stored_files: list[Any]) -> bytes:
-        """``stored_files`` holds a reference to `Files`, which may be large, and is fetched only once."""
+        """``stored_files`` holds a reference to `WorkerFiles`, which may be large, and is fetched only once."""
         import ray
 
         (reference,) = stored_files

@@ -15,30 +15,31 @@ from time import perf_counter
 import numpy as np
 
 from gpuflow.backends.protocol import Machine
+from gpuflow.data.ports import Item
 from gpuflow.plan.model import Plan
 from gpuflow.runtime.executor import Executor
 from gpuflow.tools import pace
-from gpuflow.tools.observed import Phase, observed
+from gpuflow.tools.observed import ObservedMachine, Phase
 from gpuflow.tools.profile.model import Cost, HostTimes, Profile, Span
 from gpuflow.tools.profile.timers import HostTimer, Timer
-from gpuflow.tools.subject import Item, Subject
+from gpuflow.tools.workload import Workload
 
 #: A timeline shows this many items, or fewer if they have too many steps.
 _SHOWN_ITEMS = 12
 _SHOWN_SPANS = 4000
 
 
-def measure(subject: Subject, seconds: float = 1.0) -> Profile:
-    """``seconds`` is the length of the pass that gives the rate, unless the subject counts its items."""
+def measure(workload: Workload, seconds: float = 1.0) -> Profile:
+    """``seconds`` is the length of the pass that gives the rate, unless the workload counts its items."""
     brief = seconds / 4
-    with subject.endless() as items:
-        with Executor(subject.machine(*subject.as_run)) as executor:
+    with workload.endless() as items:
+        with Executor(workload.machine(*workload.as_run)) as executor:
             plan, batch = executor.plan, executor.plan.program.batch or 1
             pace.warm_up(executor, items, brief)
-            plain = pace.run_for(executor, items, seconds, subject.items)
+            plain = pace.run_for(executor, items, seconds, workload.items)
             lone = _lone_latency(executor, items, brief)
             host = _host_times(executor.machine, items, brief)
-        costs, spans = _step_times(subject, plan, items, brief)
+        costs, spans = _step_times(workload, plan, items, brief)
     median, worst = np.percentile(plain.latencies, [50, 99]) * 1e6
     # The host's pass is a little slower for its timers, most of whose cost falls between the phases.
     period = 1e6 * batch / plain.rate
@@ -53,7 +54,7 @@ def measure(subject: Subject, seconds: float = 1.0) -> Profile:
         latency=(float(median), float(worst)),
         lone_latency=lone,
         host=HostTimes(*(time * scale for time in host)),
-        reads_files=bool(subject.sources) and not subject.reads_stdin,
+        reads_files=bool(workload.sources) and not workload.reads_stdin,
         costs=costs,
         spans=spans,
     )
@@ -101,7 +102,7 @@ class _HostLog:
 
 def _host_times(machine: Machine, items: Iterator[Item], seconds: float) -> HostTimes:
     log = _HostLog()
-    with Executor(observed(machine, log)) as executor:
+    with Executor(ObservedMachine(machine, log)) as executor:
         pace.warm_up(executor, log.reading(items), 0.0)
         log.spans.clear()
         start = perf_counter()
@@ -117,7 +118,7 @@ def _host_times(machine: Machine, items: Iterator[Item], seconds: float) -> Host
 
 
 def _step_times(
-    subject: Subject, plan: Plan, items: Iterator[Item], seconds: float
+    workload: Workload, plan: Plan, items: Iterator[Item], seconds: float
 ) -> tuple[dict[str, Cost], list[Span]]:
     # An event between two kernels would break the programmatic edge that joins them.
     timed = replace(plan.options, disable=plan.options.disable | {"programmatic-launch"})
@@ -131,8 +132,8 @@ def _step_times(
         log = _HostLog(timer)
         with (
             contextlib.closing(timer),
-            contextlib.closing(subject.machine(plan.program, options, timer.instrument)) as machine,
-            Executor(observed(machine, log)) as executor,
+            contextlib.closing(workload.machine(plan.program, options, timer.instrument)) as machine,
+            Executor(ObservedMachine(machine, log)) as executor,
         ):
             pace.warm_up(executor, log.reading(items), seconds / 4)
             log.spans.clear()
@@ -144,13 +145,13 @@ def _step_times(
         return _middle([*log.spans, *timer.spans], shown)
 
     inner = {step.op.name for outer in plan.schedule.steps for step in outer.inner()}
-    if subject.ordinal is None:
+    if workload.ordinal is None:
         spans = run(host := HostTimer(inner), overlapped=True)
         return host.costs(), spans
 
     from gpuflow.tools.profile import gpu_timers
 
-    kit = subject.ordinal, inner
+    kit = workload.ordinal, inner
     run(steps := gpu_timers.StepTimer(*kit), overlapped=False)
     costs = steps.costs()
     if inner:

@@ -16,7 +16,7 @@ from gpuflow.errors import RunError, UsageError
 from gpuflow.tools.profile import nsight_report
 from gpuflow.tools.profile.model import NsightTimes, Profile
 from gpuflow.tools.profile.nsight_child import ALONE, RUN, Job
-from gpuflow.tools.subject import Subject
+from gpuflow.tools.workload import Workload
 
 _INSTALLS = ("bin/nsys", "nsight-systems*/*/bin/nsys", "nsight-compute*/**/target-linux-*/nsys")
 #: Nsight's viewer slows down on long reports, and every item looks alike.
@@ -38,8 +38,8 @@ def find_nsys() -> str | None:
     return None
 
 
-def require_nsys(subject: Subject) -> str:
-    if subject.reads_stdin:
+def require_nsys(workload: Workload) -> str:
+    if workload.reads_stdin:
         raise UsageError("--nsys runs the pipeline in another process, so it cannot read stdin; give a file")
     if (nsys := find_nsys()) is None:
         chosen = os.environ.get("GPUFLOW_NSYS")
@@ -51,15 +51,15 @@ def require_nsys(subject: Subject) -> str:
     return nsys
 
 
-def record(nsys: str, subject: Subject, profile: Profile, report: Path) -> NsightTimes:
+def record(nsys: str, workload: Workload, profile: Profile, report: Path) -> NsightTimes:
     """Writes ``report``, and reads each step's time from it."""
-    pipeline, plan = subject.pipeline, profile.plan
+    pipeline, plan = workload.pipeline, profile.plan
     assert pipeline.path
     steps = sum(row.cost.passes for row in profile.rows()) or 1
     batches = max(min(_MOST_ITEMS, int(_MOST_STEPS / steps)), 2 * plan.in_flight)
-    count = subject.items or min(profile.items, batches * (plan.program.batch or 1))
-    job = Job(pipeline.path, pipeline.overrides, subject.ordinal, subject.options, subject.sources, count)
-    on_gpu = subject.ordinal is not None
+    count = workload.items or min(profile.items, batches * (plan.program.batch or 1))
+    job = Job(pipeline.path, pipeline.overrides, workload.ordinal, workload.options, workload.sources, count)
+    on_gpu = workload.ordinal is not None
     with tempfile.TemporaryDirectory(prefix="gpuflow-") as folder:
         made, database, order = (Path(folder, name) for name in ("run.nsys-rep", "run.sqlite", "job"))
         order.write_bytes(pickle.dumps(job))

@@ -12,13 +12,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from gpuflow import ops, tracing
+from gpuflow.data.ports import Item
 from gpuflow.errors import GpuflowError
 from gpuflow.plan.options import Options
 from gpuflow.runtime.executor import Executor
-from gpuflow.runtime.feeding import Defaults
 from gpuflow.runtime.pipeline import Pipeline
+from gpuflow.runtime.staging import Defaults
 from gpuflow.tools import pace
-from gpuflow.tools.subject import Item, Subject
+from gpuflow.tools.workload import Workload
 
 #: The ranges around the two parts of a report.
 RUN = "run"
@@ -36,16 +37,16 @@ class Job(NamedTuple):
 
 
 def run(job: Job) -> None:
-    subject = Subject(Pipeline(job.path, job.params), job.ordinal, job.options, job.sources)
-    program, options = subject.as_run
-    with subject.endless() as given, contextlib.ExitStack() as stack:
+    workload = Workload(Pipeline(job.path, job.params), job.ordinal, job.options, job.sources)
+    program, options = workload.as_run
+    with workload.endless() as given, contextlib.ExitStack() as stack:
         items = _with_defaults(program, given)
         # Nsight draws no node's range over the replay of a graph, so a few items also run without one.
         with tracing.muted():
-            plain = subject.machine(program, replace(options, graph=False, streams=1, in_flight=1))
+            plain = workload.machine(program, replace(options, graph=False, streams=1, in_flight=1))
             alone = stack.enter_context(Executor(plain))
             pace.warm_up(alone, items)
-        executor = stack.enter_context(Executor(subject.machine(program, options)))
+        executor = stack.enter_context(Executor(workload.machine(program, options)))
         with tracing.span("first items"):
             pace.run_for(executor, items, 0.0, turns=1)
         with tracing.span(RUN):

@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
 
+from gpuflow.data.ports import Item
 from gpuflow.runtime.executor import Executor
-from gpuflow.tools.subject import Item, Subject
 from gpuflow.tools.verify import overreach, undefined
 from gpuflow.tools.verify.agreement import Agreement, Results
 from gpuflow.tools.verify.findings import Finding
@@ -23,6 +23,7 @@ from gpuflow.tools.verify.probe import (
 )
 from gpuflow.tools.verify.references import References
 from gpuflow.tools.verify.schedule import explain_schedule
+from gpuflow.tools.workload import Workload
 
 T = TypeVar("T")
 #: How often single or default data is run, so that every slot is used again and again.
@@ -43,12 +44,12 @@ class Report:
     inexact: tuple[str, ...] = ()
 
 
-def verify(subject: Subject, progress: Callable[[int], None] = lambda done: None) -> Report:
-    program, options = subject.as_run
+def verify(workload: Workload, progress: Callable[[int], None] = lambda done: None) -> Report:
+    program, options = workload.as_run
     batch = program.batch or 1
     with (
-        subject.once(_REPEATS * batch) as samples,
-        contextlib.closing(Probe(subject, program)) as probe,
+        workload.once(_REPEATS * batch) as samples,
+        contextlib.closing(Probe(workload, program)) as probe,
         contextlib.ExitStack() as later,
     ):
         report = Report(probe.executor.description, expected=tuple(program.expect))
@@ -67,13 +68,13 @@ def verify(subject: Subject, progress: Callable[[int], None] = lambda done: None
 
             # Only now: on the CPU, a kernel that writes out of bounds would damage an unguarded process.
             optimised = optimised or later.enter_context(
-                Executor(subject.machine(program, options, shuffle=0))
+                Executor(workload.machine(program, options, shuffle=0))
             )
             got = list(_groups(optimised.stream(itertools.chain.from_iterable(items)), batch))
             got[-1][-1] |= read_written_state(optimised)
             for position, (own, other) in enumerate(zip(got, expected, strict=True)):
                 if wrong := serial.agreement.mismatches(own, other):
-                    context = subject, optimised.plan, probe, serial.agreement
+                    context = workload, optimised.plan, probe, serial.agreement
                     report.findings = [explain_schedule(*context, items, before, wrong[0])]
                     report.items = start + position * batch
                     return report

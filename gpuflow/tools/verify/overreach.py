@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 
 from gpuflow import ops
+from gpuflow.data.ports import Item
 from gpuflow.driver.access import memory_access
 from gpuflow.tensor import Buffer, Region
-from gpuflow.tools.subject import Item
 from gpuflow.tools.verify.agreement import Agreement, Mismatch, Results
 from gpuflow.tools.verify.extents import bytes_in
 from gpuflow.tools.verify.findings import Finding

@@ -12,16 +12,17 @@ import numpy as np
 
 from gpuflow import ops
 from gpuflow.backends.protocol import Machine, Site
+from gpuflow.data.ports import Item
 from gpuflow.driver.access import memory_access
 from gpuflow.errors import RunError
 from gpuflow.plan.options import Options
 from gpuflow.runtime.executor import Executor
 from gpuflow.tensor import ALIGNMENT, Array, Buffer, Region, align
-from gpuflow.tools.subject import Item, Subject
 from gpuflow.tools.verify.agreement import Results
 from gpuflow.tools.verify.extents import elements, extent
 from gpuflow.tools.verify.findings import Finding
 from gpuflow.tools.verify.strays import StrayWrites
+from gpuflow.tools.workload import Workload
 
 #: As a float NaN, and as an integer -1.
 USUAL_POISON = 0xFF
@@ -74,9 +75,9 @@ def restore_state(machine: Machine, state: State) -> None:
 class Probe:
     """Owns a serial executor until ``close``. A run moves its state on, as any item does."""
 
-    def __init__(self, subject: Subject, program: ops.Program) -> None:
+    def __init__(self, workload: Workload, program: ops.Program) -> None:
         self.program = program
-        self._memory = memory_access(subject.ordinal)
+        self._memory = memory_access(workload.ordinal)
         self._guard = align(max(min(_WIDEST_GUARD, _ALL_GUARDS // (len(program.endpoints) or 1)), ALIGNMENT))
         #: The usual poison, and the one for the areas that ``run`` names.
         self.poisons = USUAL_POISON, OTHER_POISONS[0]
@@ -86,7 +87,7 @@ class Probe:
         self._wanted: Callable[[ops.Use], bool] | None = None
         self._passes: Counter[ops.Op] = Counter()
         self.executor = Executor(
-            subject.machine(program, Options(serial=True, guard=self._guard), self._around)
+            workload.machine(program, Options(serial=True, guard=self._guard), self._around)
         )
         self.machine = self.executor.machine
         self._addresses = self.machine.slots[0].addresses

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 
-from gpuflow.data.ports import Sample
+from gpuflow.data.ports import Item, Sample
 from gpuflow.errors import RunError
 from gpuflow.ops import node_of
 from gpuflow.runtime.expect import Expectations, item_values
 from gpuflow.tensor import Array
-from gpuflow.tools.subject import Item
 from gpuflow.tools.verify.agreement import Results
 from gpuflow.tools.verify.findings import Finding
 from gpuflow.tools.verify.probe import Probe, State, restore_state, save_state

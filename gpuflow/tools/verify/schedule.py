@@ -11,19 +11,20 @@ import numpy as np
 
 from gpuflow import ops
 from gpuflow.backends.protocol import Site
+from gpuflow.data.ports import Item
 from gpuflow.driver import device
 from gpuflow.driver.access import memory_access
 from gpuflow.plan.model import Plan
 from gpuflow.runtime.executor import Executor
 from gpuflow.runtime.expect import difference
 from gpuflow.tensor import Array, Region
-from gpuflow.tools.observed import Phase, observed
-from gpuflow.tools.subject import Item, Subject
+from gpuflow.tools.observed import ObservedMachine, Phase
 from gpuflow.tools.verify.agreement import Agreement, Mismatch, close
 from gpuflow.tools.verify.extents import elements, extent
 from gpuflow.tools.verify.findings import Finding
 from gpuflow.tools.verify.probe import Probe, State, restore_state, save_state
 from gpuflow.tools.verify.undefined import writer_of, writes
+from gpuflow.tools.workload import Workload
 
 _ATTEMPTS = 3
 _REMEDY = "a node reads or writes more than it declares; name all that it touches in 'reads' and 'writes'"
@@ -73,7 +74,7 @@ class _Taps:
 
 
 def explain_schedule(
-    subject: Subject,
+    workload: Workload,
     plan: Plan,
     probe: Probe,
     agreement: Agreement,
@@ -83,7 +84,7 @@ def explain_schedule(
 ) -> Finding:
     """``items`` run from ``state`` again, with taps. These change the timing, and may hide the fault."""
     for attempt in range(_ATTEMPTS):
-        if found := _replay(subject, plan, probe, agreement, items, state, attempt):
+        if found := _replay(workload, plan, probe, agreement, items, state, attempt):
             return found
     problem = f"'{mismatch.name}' is not as in a serial run: {mismatch.problem}; {_REMEDY}"
     writer = writer_of(plan.program, mismatch)
@@ -95,7 +96,7 @@ def explain_schedule(
 
 
 def _replay(
-    subject: Subject,
+    workload: Workload,
     plan: Plan,
     probe: Probe,
     agreement: Agreement,
@@ -104,11 +105,11 @@ def _replay(
     seed: int,
 ) -> Finding | None:
     options = replace(plan.options, disable=plan.options.disable | {"programmatic-launch", "merge-copies"})
-    taps = _Taps(subject.ordinal, plan.program)
+    taps = _Taps(workload.ordinal, plan.program)
     with (
         contextlib.closing(taps),
-        contextlib.closing(subject.machine(plan.program, options, taps.instrument, seed)) as machine,
-        Executor(observed(machine, taps)) as executor,
+        contextlib.closing(workload.machine(plan.program, options, taps.instrument, seed)) as machine,
+        Executor(ObservedMachine(machine, taps)) as executor,
     ):
         restore_state(machine, state)
         # A few items at a time run back to back, with no serial run between them.

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from gpuflow import ops
+from gpuflow.data.ports import Item
 from gpuflow.runtime.expect import Difference, difference
 from gpuflow.tensor import Array, Buffer, Region
-from gpuflow.tools.subject import Item
 from gpuflow.tools.verify.agreement import Agreement, Mismatch, Results, close
 from gpuflow.tools.verify.findings import Fault, Finding, element_at, kind_of
 from gpuflow.tools.verify.probe import Area, Probe, Snapshot, State

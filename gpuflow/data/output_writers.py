@@ -13,9 +13,9 @@ from typing import IO
 
 from gpuflow.data import formats
 from gpuflow.data.atomic import PendingFile, write_error, writing
-from gpuflow.data.destinations import Destination
 from gpuflow.data.formats.base import Contents, reading
 from gpuflow.data.listing import index_stem
+from gpuflow.data.output_paths import Destination
 from gpuflow.data.ports import bytes_of
 from gpuflow.data.shapes import shape_fits
 from gpuflow.errors import InputError, RunError, notice

@@ -9,13 +9,13 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Self
 
-from gpuflow.data import destinations
+from gpuflow.data import output_paths
 from gpuflow.data.atomic import PendingFile, writing
 from gpuflow.data.background import WriteBehind
-from gpuflow.data.destinations import Destination
+from gpuflow.data.output_paths import Destination
+from gpuflow.data.output_writers import Column, FileWriter, FolderWriter, open_stdout
 from gpuflow.data.ports import Port
 from gpuflow.data.sources import Inputs
-from gpuflow.data.writers import Column, FileWriter, FolderWriter, open_stdout
 from gpuflow.errors import RunError, UsageError, notice, suggest
 from gpuflow.tensor import Array
 
@@ -35,12 +35,12 @@ def open_outputs(
     for name in bindings:
         if name not in ports:
             raise UsageError(f"the pipeline has no output '{name}'{suggest(name, ports)}")
-    places = [destinations.parse(text, ports[name], name in final) for name, text in bindings.items()]
+    places = [output_paths.parse(text, ports[name], name in final) for name, text in bindings.items()]
     if resume and inputs.count is None:
         raise UsageError("--resume cannot skip items on stdin; give the input as a file or a folder")
     if resume and all(place.final for place in places):
         raise UsageError("--resume needs a folder that holds the finished items, as in -o NAME=out/")
-    destinations.check(places, inputs, protected, resume)
+    output_paths.check(places, inputs, protected, resume)
     return Outputs(places, inputs, resume)
 
 

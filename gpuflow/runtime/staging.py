@@ -54,7 +54,7 @@ def _zero_beyond(array: Array, used: Shape) -> None:
             array[(slice(None),) * axis + (slice(length, None),)] = 0
 
 
-class Feeder:
+class Stager:
     def __init__(self, program: ops.Program, slot: Slot, defaults: Defaults, copier: Copier) -> None:
         self._program = program
         self._slot = slot

@@ -50,7 +50,7 @@ void copy_past_the_cache(char* to, const char* from, size_t bytes) {
     memcpy(to + done, from + done, bytes - done);
 }
 
-struct Crew {
+struct ThreadPool {
     // The job. It stays as it is while any of its chunks is unfinished.
     char* to;
     const char* from;
@@ -110,8 +110,8 @@ struct Crew {
     }
 };
 
-void* serve(void* crew) {
-    ((Crew*)crew)->serve();
+void* serve(void* pool) {
+    ((ThreadPool*)pool)->serve();
     return nullptr;
 }
 
@@ -120,44 +120,44 @@ void* serve(void* crew) {
 #pragma GCC visibility push(default)
 extern "C" {
 
-Crew* crew_open() { return new Crew; }
+ThreadPool* pool_open() { return new ThreadPool; }
 
 // Starts threads until there are this many, if the system allows it.
-void crew_grow(Crew* crew, int helpers) {
-    if (crew->process != getpid()) return;
-    while (crew->thread_count < helpers && crew->thread_count < MOST_THREADS &&
-           pthread_create(&crew->threads[crew->thread_count], nullptr, serve, crew) == 0)
-        ++crew->thread_count;
+void pool_grow(ThreadPool* pool, int helpers) {
+    if (pool->process != getpid()) return;
+    while (pool->thread_count < helpers && pool->thread_count < MOST_THREADS &&
+           pthread_create(&pool->threads[pool->thread_count], nullptr, serve, pool) == 0)
+        ++pool->thread_count;
 }
 
 // Copies from `from`, or if that is null reads from `file`. One caller at a time. False if a read fell short.
-bool crew_move(Crew* crew, char* to, const char* from, int file, int64_t offset, size_t bytes) {
-    crew->to = to, crew->from = from, crew->file = file, crew->offset = offset, crew->bytes = bytes;
-    size_t share = (bytes / (crew->thread_count + 1) + PAGE_BYTES - 1) / PAGE_BYTES * PAGE_BYTES;
-    crew->chunk_bytes = std::clamp(share, LEAST_CHUNK_BYTES, MOST_CHUNK_BYTES);
-    crew->chunks = (bytes + crew->chunk_bytes - 1) / crew->chunk_bytes;
-    crew->failed = false;
-    crew->unfinished = crew->chunks;
-    crew->unclaimed = crew->chunks;
-    bool in_a_burst = now() - crew->last_job_end < ALERT_NANOSECONDS;
+bool pool_move(ThreadPool* pool, char* to, const char* from, int file, int64_t offset, size_t bytes) {
+    pool->to = to, pool->from = from, pool->file = file, pool->offset = offset, pool->bytes = bytes;
+    size_t share = (bytes / (pool->thread_count + 1) + PAGE_BYTES - 1) / PAGE_BYTES * PAGE_BYTES;
+    pool->chunk_bytes = std::clamp(share, LEAST_CHUNK_BYTES, MOST_CHUNK_BYTES);
+    pool->chunks = (bytes + pool->chunk_bytes - 1) / pool->chunk_bytes;
+    pool->failed = false;
+    pool->unfinished = pool->chunks;
+    pool->unclaimed = pool->chunks;
+    bool in_a_burst = now() - pool->last_job_end < ALERT_NANOSECONDS;
     bool worth_waking = in_a_burst || bytes >= WORTH_WAKING_BYTES;
-    if (worth_waking && crew->sleeping > 0 && crew->process == getpid()) crew->wake();
-    while (crew->do_one_chunk()) {
+    if (worth_waking && pool->sleeping > 0 && pool->process == getpid()) pool->wake();
+    while (pool->do_one_chunk()) {
     }
     // A helper may be waiting for a disk, or for this very core.
-    for (int64_t start = now(); crew->unfinished > 0;) {
+    for (int64_t start = now(); pool->unfinished > 0;) {
         if (now() - start < ALERT_NANOSECONDS) relax();
         else usleep(50);
     }
-    crew->last_job_end = now();
-    return !crew->failed;
+    pool->last_job_end = now();
+    return !pool->failed;
 }
 
-void crew_close(Crew* crew) {
-    if (crew->process != getpid()) return;  // a forked child has none of the threads
-    crew->closing = true;
-    crew->wake();
-    for (int index = 0; index < crew->thread_count; ++index) pthread_join(crew->threads[index], nullptr);
-    delete crew;
+void pool_close(ThreadPool* pool) {
+    if (pool->process != getpid()) return;  // a forked child has none of the threads
+    pool->closing = true;
+    pool->wake();
+    for (int index = 0; index < pool->thread_count; ++index) pthread_join(pool->threads[index], nullptr);
+    delete pool;
 }
 }

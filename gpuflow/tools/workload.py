@@ -11,22 +11,20 @@ from dataclasses import dataclass, field
 
 from gpuflow import ops
 from gpuflow.backends.protocol import Instrument, Machine
-from gpuflow.data.feeds import Item as Value
-from gpuflow.data.ports import Sample
+from gpuflow.data.ports import Item, Sample
 from gpuflow.data.sources import Inputs, open_inputs
 from gpuflow.errors import InputError, notice
 from gpuflow.plan.options import Options
 from gpuflow.runtime import machines, tuned
-from gpuflow.runtime.feeding import Defaults
 from gpuflow.runtime.pipeline import Pipeline
+from gpuflow.runtime.staging import Defaults
 
-Item = Mapping[str, Value]
 _HELD_BYTES = 256 * 2**20
 _HELD_ITEMS = 10_000
 
 
 @dataclass(frozen=True, eq=False)
-class Subject:
+class Workload:
     pipeline: Pipeline
     #: The GPU, or None for the CPU back end.
     ordinal: int | None = None

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 
 @contextlib.contextmanager
-def growing() -> Iterator[None]:
+def collection_paused() -> Iterator[None]:
     """Nearly all that is made within is kept, so collections would only walk an ever larger heap."""
     enabled = gc.isenabled()
     gc.disable()

@@ -1,4 +1,4 @@
-"""Builds and loads ``crew.cpp``."""
+"""Builds and loads ``thread_pool.cpp``."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from gpuflow import cache
 from gpuflow.backends.toolchain import CompilerFailure, Toolchain, find_toolchain, loadable
 from gpuflow.errors import UsageError, notice
 
-_SOURCE = Path(__file__).with_name("crew.cpp")
+_SOURCE = Path(__file__).with_name("thread_pool.cpp")
 
 
 @functools.cache
@@ -21,20 +21,20 @@ def library() -> ctypes.CDLL | None:
         toolchain = find_toolchain()
         key = cache.digest(_SOURCE.read_bytes(), toolchain.fingerprint)
         with loadable(cache.cached("host", key, functools.partial(_build, toolchain))) as path:
-            crew = ctypes.CDLL(path)
+            loaded = ctypes.CDLL(path)
     except (UsageError, CompilerFailure, OSError):
         notice("large arrays are staged more slowly without a C++ compiler; install g++ to speed that up")
         return None
     pointer = ctypes.c_void_p
-    crew.crew_open.restype, crew.crew_open.argtypes = pointer, []
-    crew.crew_grow.restype, crew.crew_grow.argtypes = None, [pointer, ctypes.c_int]
-    crew.crew_move.restype = ctypes.c_bool
-    crew.crew_move.argtypes = [pointer, pointer, pointer, ctypes.c_int, ctypes.c_int64, ctypes.c_size_t]
-    crew.crew_close.restype, crew.crew_close.argtypes = None, [pointer]
-    return crew
+    loaded.pool_open.restype, loaded.pool_open.argtypes = pointer, []
+    loaded.pool_grow.restype, loaded.pool_grow.argtypes = None, [pointer, ctypes.c_int]
+    loaded.pool_move.restype = ctypes.c_bool
+    loaded.pool_move.argtypes = [pointer, pointer, pointer, ctypes.c_int, ctypes.c_int64, ctypes.c_size_t]
+    loaded.pool_close.restype, loaded.pool_close.argtypes = None, [pointer]
+    return loaded
 
 
 def _build(toolchain: Toolchain) -> bytes:
     with tempfile.TemporaryDirectory(prefix="gpuflow-") as folder:
-        toolchain.run(["-std=c++17", "-shared", "-pthread", _SOURCE, "-o", "crew.so"], Path(folder))
-        return Path(folder, "crew.so").read_bytes()
+        toolchain.run(["-std=c++17", "-shared", "-pthread", _SOURCE, "-o", "thread_pool.so"], Path(folder))
+        return Path(folder, "thread_pool.so").read_bytes()

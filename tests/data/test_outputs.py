@@ -9,7 +9,7 @@ import pytest
 import safetensors.numpy
 
 from gpuflow.data.background import WriteBehind
-from gpuflow.data.sinks import open_outputs
+from gpuflow.data.outputs import open_outputs
 from gpuflow.data.sources import open_inputs
 from gpuflow.errors import InputError, RunError, UsageError
 from tests.data.support import assert_same, copy, pipe_in, port, ramp
