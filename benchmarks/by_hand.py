@@ -47,14 +47,14 @@ class Graph:
             record(self.stream)
             self._graph = self.stream.end_capture()
         self.handle = cu.CUstream(self.stream.ptr)
-        self._runnable = cu.CUgraphExec(self._graph.graphExec)
+        self.runnable = cu.CUgraphExec(self._graph.graphExec)
 
     def launch(self) -> None:
-        cu.cuGraphLaunch(self._runnable, self.handle)
+        cu.cuGraphLaunch(self.runnable, self.handle)
 
     def wait(self) -> None:
         cu.cuStreamSynchronize(self.handle)
 
     def run(self) -> None:
-        cu.cuGraphLaunch(self._runnable, self.handle)
+        cu.cuGraphLaunch(self.runnable, self.handle)
         cu.cuStreamSynchronize(self.handle)

@@ -6,6 +6,7 @@ import contextlib
 from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import cupy
 import numpy as np
@@ -21,10 +22,14 @@ PIPELINES = Path(__file__).parents[1] / "pipelines"
 BATCHES = 300
 
 
-def classify() -> Iterator[Comparison]:
-    pipeline = gpuflow.load(PIPELINES / "classify/pipeline.yaml")
+def photos() -> list[Any]:
+    """Frames for ``classify``, of coloured squares."""
     coarse = np.random.default_rng(0).integers(0, 256, (64, 8, 8, 3), np.uint8)
-    frames = list(coarse.repeat(32, 1).repeat(32, 2))
+    return list(coarse.repeat(32, 1).repeat(32, 2))
+
+
+def classify() -> Iterator[Comparison]:
+    pipeline, frames = gpuflow.load(PIPELINES / "classify/pipeline.yaml"), photos()
     items = [{"photos": frames[index % len(frames)]} for index in range(8 * BATCHES)]
     (request,) = (op.request for op in pipeline.program.ops if isinstance(op, ops.Infer))
 

@@ -24,7 +24,9 @@ class Comparison:
         ratio = statistics.median(ratios)
         ours, theirs = (f"{1e6 * statistics.median(times):,.1f} µs" for times in (self.ours, self.theirs))
         verdict = (
-            "" if self.target is None else f"{self.target:g}x, {'met' if ratio >= self.target else 'MISSED'}"
+            ""
+            if self.target is None
+            else f"{self.target:.2g}x, {'met' if ratio >= self.target else 'MISSED'}"
         )
         spread = f"**{ratio:.2f}x** ({min(ratios):.2f} to {max(ratios):.2f})"
         return f"| {self.workload} | {ours} | {self.baseline} | {theirs} | {spread} | {verdict} |"
@@ -47,8 +49,17 @@ def compare(
     theirs: Callable[[], object],
     units: int,
 ) -> Comparison:
-    """Each callable does ``units`` items and waits for them. The first round warms up and is dropped."""
-    rounds = [(seconds(ours) / units, seconds(theirs) / units) for _ in range(ROUNDS + 1)][1:]
+    """Each callable does ``units`` items and waits for them."""
+    return compare_times(
+        workload, baseline, target, lambda: seconds(ours) / units, lambda: seconds(theirs) / units
+    )
+
+
+def compare_times(
+    workload: str, baseline: str, target: float | None, ours: Callable[[], float], theirs: Callable[[], float]
+) -> Comparison:
+    """Each callable gives its own time for one item. The first round warms up and is dropped."""
+    rounds = [(ours(), theirs()) for _ in range(ROUNDS + 1)][1:]
     return Comparison(
         workload, baseline, target, [first for first, _ in rounds], [second for _, second in rounds]
     )

@@ -8,7 +8,15 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from gpuflow.errors import GpuflowError, InputError, OutOfMemoryError, RunError, SpecError, UsageError
+from gpuflow.errors import (
+    BusyError,
+    GpuflowError,
+    InputError,
+    OutOfMemoryError,
+    RunError,
+    SpecError,
+    UsageError,
+)
 from gpuflow.version import __version__ as __version__
 
 if TYPE_CHECKING:
@@ -18,8 +26,8 @@ if TYPE_CHECKING:
     from gpuflow.runtime.pipeline import Pipeline, load
 
 __all__ = [
-    "DeviceArray", "Executor", "GpuflowError", "InputError", "OutOfMemoryError", "Pipeline", "RunError",
-    "SpecError", "UsageError", "load", "pinned_empty",
+    "BusyError", "DeviceArray", "Executor", "GpuflowError", "InputError", "OutOfMemoryError", "Pipeline",
+    "RunError", "SpecError", "UsageError", "load", "pinned_empty",
 ]  # fmt: skip
 
 _HOMES = {

@@ -97,6 +97,13 @@ class DeviceArray:
         return capsule
 
 
+@dataclass(frozen=True, repr=False)
+class Borrowed(DeviceArray):
+    """A producer's memory, which is ready for work that is queued behind what ``stream`` now holds."""
+
+    stream: int = 0
+
+
 def _resolve_negation(producer: Any) -> Any:
     """PyTorch can hold a tensor as other values and a pending minus sign, which DLPack leaves behind."""
     return producer.resolve_neg() if hasattr(producer, "resolve_neg") else producer
@@ -131,8 +138,7 @@ def on_gpu(value: Any) -> bool:
     return hasattr(value, "__dlpack_device__") and value.__dlpack_device__()[0] in (CUDA, CUDA_MANAGED)
 
 
-def borrow(value: Any, stream: int) -> DeviceArray:
-    """The GPU memory of a DLPack producer. Work queued on ``stream`` sees the producer's work."""
+def borrow(value: Any, stream: int) -> Borrowed:
     try:
         capsule = _resolve_negation(value).__dlpack__(stream=stream)
     except (BufferError, RuntimeError, TypeError) as error:
@@ -149,4 +155,4 @@ def borrow(value: Any, stream: int) -> DeviceArray:
         strides = tuple(ctypes.c_int64(step * dtype.itemsize).value for step in steps)
     tensor = Tensor((described.data or 0) + described.byte_offset, shape, strides, dtype)
     # A capsule that was never consumed calls the producer's deleter when it is dropped.
-    return DeviceArray(tensor, described.device_id, capsule)
+    return Borrowed(tensor, described.device_id, capsule, stream)

@@ -55,6 +55,10 @@ class UsageError(GpuflowError):
     exit_status = 2
 
 
+class BusyError(GpuflowError):
+    """Every slot is full, and ``submit`` was told not to wait."""
+
+
 class RunError(GpuflowError):
     """A valid pipeline failed while running, or gave a wrong result."""
 

@@ -1,15 +1,59 @@
-"""Keeps the garbage collector out of the way while a large pipeline is built."""
+"""What gpuflow asks of the garbage collector."""
 
 from __future__ import annotations
 
+import _thread
 import contextlib
+import functools
 import gc
+import os
+import weakref
 from collections.abc import Iterator
+from queue import SimpleQueue
+from typing import Any, Self
+
+from gpuflow.threads import Job, serve
+
+_armed: dict[int, tuple[Finalizer, Job]] = {}
+
+
+@functools.cache
+def _dropped() -> SimpleQueue[Job | None]:
+    """Its thread lasts as long as the process, so it is kept out of the program's list of threads."""
+    jobs: SimpleQueue[Job | None] = SimpleQueue()
+    _thread.start_new_thread(serve, (jobs,))
+    return jobs
+
+
+# A forked child frees nothing of its parent's.
+os.register_at_fork(after_in_child=_armed.clear)
+os.register_at_fork(after_in_child=_dropped.cache_clear)
+
+
+class Finalizer(weakref.ref[Any]):
+    """Does ``action`` once: when it is called, or on another thread when ``owner`` has been dropped.
+
+    No Python runs on the thread that drops it. A Ctrl-C that arrived there would be printed and ignored.
+    """
+
+    def __new__(cls, owner: object, action: Job) -> Self:
+        return super().__new__(cls, owner, _dropped().put)
+
+    def __init__(self, owner: object, action: Job) -> None:
+        _armed[id(self)] = self, action
+
+    def __call__(self) -> None:
+        if entry := _armed.pop(id(self), None):
+            entry[1]()
+
+    @property
+    def alive(self) -> bool:
+        return id(self) in _armed
 
 
 @contextlib.contextmanager
 def collection_paused() -> Iterator[None]:
-    """Nearly all that is made within is kept, so collections would only walk an ever larger heap."""
+    """For when nearly all that is made is kept, so that collections would only walk an ever larger heap."""
     enabled = gc.isenabled()
     gc.disable()
     try:

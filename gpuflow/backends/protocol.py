@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from gpuflow.backends.binding import Addresses
-from gpuflow.dlpack import DeviceArray
+from gpuflow.dlpack import Borrowed, DeviceArray
 from gpuflow.errors import GpuflowError
 from gpuflow.plan.model import Plan, Step
 from gpuflow.tensor import Array, Region
@@ -31,10 +31,29 @@ class Site:
 Instrument: TypeAlias = Callable[[Site, Callable[[], None]], Callable[[], None]]
 
 
+class Loan(NamedTuple):
+    """For one item, the part ``place`` of an input's staging comes from pinned or GPU memory instead."""
+
+    name: str
+    source: DeviceArray
+    place: Array
+
+
+class Group(NamedTuple):
+    """Runs several items in one slot, one after the other, with one launch. Each array has a row an item."""
+
+    size: int
+    staging: Mapping[str, Array]
+    results: Mapping[str, Array]
+    submit: Callable[[], None]
+
+
 class Slot(Protocol):
     """The memory and streams of one item in flight: filled, submitted, waited for, and read, over and over.
 
-    Items take the slots in turn. When none is in flight, the next may take any.
+    Items take the slots in turn. When none is in flight, the next may take any. One thread may submit while
+    another waits for an earlier slot. An interrupt may cut any call short: a ``submit`` is then followed by
+    ``recover``, and the other calls are made again.
     """
 
     addresses: Addresses
@@ -47,14 +66,11 @@ class Slot(Protocol):
     def uploaded(self) -> Collection[str]:
         """Inputs that are uploaded from their staging, which stays as it is. The rest are used in place."""
 
-    def borrow(self, name: str, value: Any) -> DeviceArray:
-        """A DLPack producer's GPU memory, ordered before the input's upload."""
+    @property
+    def group(self) -> Group | None: ...
 
-    def lend(self, name: str, source: DeviceArray, place: Array) -> None:
-        """For this item, takes the part ``place`` of the staging from pinned or GPU memory instead."""
-
-    def submit(self, alone: bool = False) -> None:
-        """``alone`` promises that no other item is in flight until this one has been waited for."""
+    def submit(self, loans: Sequence[Loan], alone: bool) -> None:
+        """``alone`` says that no other item is in flight, and that none is expected."""
 
     def done(self) -> bool:
         """Whether ``wait`` would return at once."""
@@ -62,11 +78,14 @@ class Slot(Protocol):
     def wait(self) -> None: ...
 
     def take(self, name: str) -> Array | DeviceArray:
-        """An output in its padded shape, once for each item. It belongs to the caller."""
+        """An output in its padded shape. It belongs to the caller."""
+
+    def recover(self, error: BaseException) -> GpuflowError | None:
+        """Lets a failed item's work end. Returns the error to report if the machine cannot go on."""
 
 
 class Machine(Protocol):
-    """A plan, ready to run. Everything but ``close`` is called within ``context``."""
+    """A plan, ready to run. ``read`` and ``reset`` are called within ``context``."""
 
     plan: Plan
     #: ``cuda`` or ``cpu``; and the same with the hardware, for people.
@@ -79,14 +98,14 @@ class Machine(Protocol):
     slots: Sequence[Slot]
     context: AbstractContextManager[Any]
 
+    def borrow(self, name: str, value: Any) -> Borrowed:
+        """The GPU memory of a DLPack producer, for the input ``name``. Any thread may ask, at any time."""
+
     def read(self, region: Region) -> Array:
         """A copy of a contiguous region of state. No item is in flight."""
 
     def reset(self) -> None:
         """Gives all state its initial value. No item is in flight."""
-
-    def recover(self, error: BaseException) -> GpuflowError | None:
-        """Lets a failed item's work end. Returns the error to report if the machine cannot go on."""
 
     def close(self) -> None: ...
 

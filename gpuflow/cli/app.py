@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import shlex
 from pathlib import Path
 from typing import Annotated
@@ -50,6 +51,7 @@ def run(
     backend: flags.Backend = "auto",
     device: flags.Device = None,
     ray: flags.Ray = None,
+    max_wait: flags.MaxWait = None,
     json: flags.Json = False,
 ) -> None:
     """Run a pipeline. On its default data, its results are checked against 'expect'."""
@@ -61,6 +63,7 @@ def run(
         name: getattr(options, name) for name in ("streams", "in_flight", "graph", "serial", "disable")
     }
     settings |= {"backend": backend, "device": device, "ray": ray}
+    settings["max_wait"] = math.inf if max_wait is None else max_wait
     sources, destinations = flags.assignments(inputs, "--input"), flags.assignments(outputs, "--output")
     dumped = flags.assignments(dumps, "--dump")
     loaded = with_dumps(flags.load(pipeline, params), dumped, destinations)

@@ -44,6 +44,14 @@ Items = Annotated[
 Resume = Annotated[
     bool, Option("--resume", help="Skip the items that the output folders hold.", rich_help_panel=_DATA)
 ]
+MaxWait = Annotated[
+    float | None,
+    Option(
+        metavar="S",
+        help="On stdin, let a batch leave after S seconds, though it is not full.",
+        rich_help_panel=_DATA,
+    ),
+]
 Backend = Annotated[str, Option(metavar="auto|cuda|cpu", help="auto takes the CPU when there is no GPU.")]
 Device = Annotated[str | None, Option(metavar="0[,1...]", help="The GPU, or GPUs to spread items over.")]
 OneDevice = Annotated[str | None, Option("--device", metavar="N", help="The GPU.")]

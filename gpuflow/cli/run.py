@@ -15,15 +15,13 @@ from gpuflow import tracing
 from gpuflow.cli.summary import Summary
 from gpuflow.cli.terminal import Progress, print_json, stdout_to_stderr, writing_stdout
 from gpuflow.data.outputs import Outputs, open_outputs
-from gpuflow.data.ports import Item
 from gpuflow.data.sources import Inputs, open_inputs
 from gpuflow.errors import RunError, UsageError, notice
 from gpuflow.runtime.executor import Executor
 from gpuflow.runtime.expect import Expectations, item_values
+from gpuflow.runtime.inputs import Defaults
 from gpuflow.runtime.pipeline import Pipeline
-from gpuflow.runtime.ray.cluster import ClusterExecutor
 from gpuflow.runtime.results import Result
-from gpuflow.runtime.staging import Defaults
 from gpuflow.tensor import Array
 from gpuflow.tools.wording import counted
 
@@ -77,13 +75,11 @@ def run_job(job: Job, json: bool) -> None:
 
 def _stream(executor: Executor, inputs: Inputs, outputs: Outputs, summary: Summary) -> None:
     pending = outputs.pending()
-    written_there = isinstance(executor, ClusterExecutor) and outputs.folders_only
+    written_there = executor.lanes.remote and outputs.folders_only
     write_here = outputs.takes_items and not written_there
-    if isinstance(executor, ClusterExecutor):
-        writer = outputs.folder_writer() if written_there else None
-        results = executor.stream_files(inputs, pending, writer, lambda: write_here or summary.has_room())
-    else:
-        results = executor.stream(_primed(executor, inputs.items(pending)))
+    writer = outputs.folder_writer() if written_there else None
+    items = executor.lanes.items_from(inputs, pending, writer, lambda: write_here or summary.has_room())
+    results = executor.stream(items, live=inputs.count is None)
     results = _telling_how_far(results, summary)
     progress = Progress(inputs.count if pending is None else len(pending))
     start = time.perf_counter()
@@ -105,15 +101,6 @@ def _telling_how_far(results: Iterator[Result], summary: Summary) -> Iterator[Re
         if summary.items:
             error.message += f" (after {counted(summary.items, 'good item')})"
         raise
-
-
-def _primed(executor: Executor, items: Iterator[Item]) -> Iterator[Item]:
-    """Making default data and opening the first file are not part of the rate."""
-    first = list(itertools.islice(items, 1))
-    for name in executor.plan.program.inputs:
-        if first and name not in first[0]:
-            executor.defaults.sample(name)
-    return itertools.chain(first, items)
 
 
 def _check_default_data(executor: Executor, summary: Summary) -> None:

@@ -50,10 +50,17 @@ def read_ahead(
 class WriteBehind:
     """Hands items to ``write`` on a thread, in order, and calls ``flush`` after each burst.
 
-    Waking a thread costs more than writing a tiny item, so those wait a few milliseconds for company.
+    Waking a thread costs more than writing a tiny item, so those wait a few milliseconds for company, unless
+    it is to be ``prompt``.
     """
 
-    def __init__(self, write: Callable[[int, Mapping[str, Array]], None], flush: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        write: Callable[[int, Mapping[str, Array]], None],
+        flush: Callable[[], None],
+        prompt: bool = False,
+    ) -> None:
+        self._linger = 0.0 if prompt else _LINGER_SECONDS
         self._write, self._flush = write, flush
         self._lock = threading.Lock()
         self._changed = threading.Condition(self._lock)
@@ -102,9 +109,7 @@ class WriteBehind:
         with self._lock:
             self._taken_bytes = 0
             self._changed.wait_for(lambda: self._queue or self._closing)
-            self._changed.wait_for(
-                lambda: self._queued_bytes >= _WAKE_BYTES or self._closing, _LINGER_SECONDS
-            )
+            self._changed.wait_for(lambda: self._queued_bytes >= _WAKE_BYTES or self._closing, self._linger)
             burst, self._queue = self._queue, deque()
             self._taken_bytes, self._queued_bytes = self._queued_bytes, 0
             self._changed.notify_all()

@@ -146,7 +146,8 @@ class StandardInput:
         return []
 
     def items(self) -> Values:
-        stream: io.BufferedReader = sys.stdin.buffer  # type: ignore[assignment]
+        # A thread that waits in the buffered reader would hold its lock, which Python needs as it exits.
+        stream: io.RawIOBase = sys.stdin.buffer.raw  # type: ignore[union-attr]
         with contextlib.suppress(OSError):
             fcntl.fcntl(stream, fcntl.F_SETPIPE_SZ, _BLOCK_BYTES)
         size = (self.port.shape[0], self.port.shape[1]) if is_fitted(self.port) else None
@@ -157,7 +158,7 @@ class StandardInput:
                 memory, filled = bytes_of(block), 0
                 while filled < memory.nbytes:
                     given = filled // self._item_bytes
-                    count = stream.readinto1(memory[filled:])
+                    count = stream.readinto(memory[filled:])
                     if count is None:  # a parent left the pipe non-blocking
                         select.select([stream], [], [])
                         continue

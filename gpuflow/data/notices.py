@@ -14,9 +14,9 @@ _told: dict[tuple[int, str], object] = {}
 
 def notice_for_port(port: Port, topic: str, message: str) -> None:
     """Give ``message`` unless this port has had one on ``topic``. Safe on any thread."""
-    key, ticket = (id(port), topic), object()
+    key = id(port), topic
+    ticket = weakref.ref(port, functools.partial(_told.pop, key))
     if _told.setdefault(key, ticket) is ticket:
-        weakref.finalize(port, _told.pop, key)
         notice(message)
 
 

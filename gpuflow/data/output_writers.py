@@ -22,6 +22,8 @@ from gpuflow.errors import InputError, RunError, notice
 from gpuflow.tensor import Array, describe
 
 _COPY_BYTES = 4 << 20
+#: Each write to the system hands the interpreter to the thread that runs the pipeline, and waits for it back.
+_BUFFER_BYTES = 1 << 20
 #: Below this size, copying an array's bytes is quicker than making a view of them.
 _TINY_BYTES = 16 << 10
 
@@ -116,7 +118,7 @@ class FileWriter:
     ) -> None:
         first = destinations[0]
         self._label, self._format = first.text, first.format
-        self._pending = PendingFile(first.path)
+        self._pending = PendingFile(first.path, _BUFFER_BYTES)
         cleanup.callback(self._pending.close)
         if self._format.header:
             self.columns = [Column(first, self._pending.file, many)]
@@ -124,7 +126,9 @@ class FileWriter:
             return
         self.columns = []
         for destination in destinations:
-            spool = tempfile.TemporaryFile(dir=first.path.parent, prefix=".gpuflow-")  # noqa: SIM115
+            spool = tempfile.TemporaryFile(  # noqa: SIM115
+                buffering=_BUFFER_BYTES, dir=first.path.parent, prefix=".gpuflow-"
+            )
             cleanup.callback(_close_quietly, spool)
             self.columns.append(Column(destination, spool, many))
 

@@ -102,7 +102,9 @@ class Outputs:
         if not self._names:
             return
         if self._behind is None:
-            self._behind = WriteBehind(self._write_now, self._flush)
+            self._behind = WriteBehind(
+                self._write_now, self._flush, prompt=self._count is None and self.uses_stdout
+            )
         bound, nbytes = {}, 0
         for name in self._names:
             array = bound[name] = results[name]

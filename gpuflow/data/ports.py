@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import math
 import os
-import weakref
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +13,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import numpy as np
 
 from gpuflow.errors import InputError, Location
+from gpuflow.garbage import Finalizer
 from gpuflow.tensor import Array, DType, Shape
 
 
@@ -51,7 +51,7 @@ class SharedFile:
     @functools.cached_property
     def descriptor(self) -> int:
         descriptor = os.open(self.path, os.O_RDONLY)
-        weakref.finalize(self, os.close, descriptor)
+        Finalizer(self, functools.partial(os.close, descriptor))
         return descriptor
 
     def __reduce__(self) -> tuple[type[SharedFile], tuple[Path]]:

@@ -1,17 +1,32 @@
-"""The driver calls whose signatures differ between CUDA 12 and 13."""
+"""The driver calls that differ between CUDA 12 and 13."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 from gpuflow.driver.api import call, cu
-from gpuflow.driver.device import driver_version
+from gpuflow.driver.device import Context, driver_version
+
+T = TypeVar("T")
 
 
 def latest(name: str, suffix: str) -> Any:
     """CUDA 13 gives a call's plain name to the form that has ``suffix`` in CUDA 12."""
     return getattr(cu, name if cu.CUDA_VERSION >= 13000 else name + suffix)
+
+
+def in_context(context: Context, work: Callable[[], T]) -> Callable[[], T]:
+    def within() -> T:
+        with context:
+            return work()
+
+    return within
+
+
+def for_stream(context: Context, work: Callable[[], T]) -> Callable[[], T]:
+    """For graph launches, events and waits, whose context a CUDA 13 driver takes from their stream."""
+    return work if driver_version() >= (13, 0) else in_context(context, work)
 
 
 def has_batch_copy() -> bool:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import threading
-import weakref
 from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal
@@ -14,9 +14,13 @@ import numpy as np
 from gpuflow.driver import device
 from gpuflow.driver.api import check, cu
 from gpuflow.errors import UsageError, format_bytes
+from gpuflow.garbage import Finalizer
 from gpuflow.tensor import DTYPES, Array, Tensor
+from gpuflow.threads import Job
 
 Space = Literal["device", "pinned", "managed"]
+#: Other threads, and engines on this one, may use CUDA while such a capture is open.
+RELAXED = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
 
 
 class _Releases:
@@ -25,19 +29,23 @@ class _Releases:
     def __init__(self) -> None:
         self._lock = threading.RLock()
         self._captures = 0
-        self._waiting: deque[tuple[device.Context, Space, int]] = deque()
+        self._waiting: deque[tuple[device.Context, Job]] = deque()
 
-    def add(self, context: device.Context, space: Space, address: int) -> None:
-        self._waiting.append((context, space, address))
+    def add(self, context: device.Context, release: Job) -> None:
+        self._waiting.append((context, release))
         self._flush()
 
     def _flush(self) -> None:
         with self._lock:
             while self._waiting and not self._captures:
-                context, space, address = self._waiting.popleft()
-                with context:
-                    # This fails only in a context that a kernel fault has already lost.
-                    (cu.cuMemFreeHost if space == "pinned" else cu.cuMemFree)(address)
+                context, release = self._waiting.popleft()
+                # In any other mode, the driver refuses the calls while the program itself captures.
+                _, mode = cu.cuThreadExchangeStreamCaptureMode(RELAXED)
+                try:
+                    with context:
+                        release()
+                finally:
+                    cu.cuThreadExchangeStreamCaptureMode(mode)
 
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
@@ -69,8 +77,9 @@ class Allocation:
             else:
                 result = cu.cuMemAlloc(size)
         self.address = int(check(result, f"cannot allocate {format_bytes(nbytes)} of {space} memory"))
-        self.free = weakref.finalize(self, releases.add, context, space, self.address)
-        self.free.atexit = False
+        # This fails only in a context that a kernel fault has already lost.
+        release = functools.partial(cu.cuMemFreeHost if space == "pinned" else cu.cuMemFree, self.address)
+        self.free = Finalizer(self, functools.partial(releases.add, context, release))
 
 
 def pinned_empty(shape: int | Sequence[int], dtype: Any = "float32") -> Array:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from gpuflow.driver.api import call, cu
+from gpuflow.driver.memory import RELAXED, releases
 from gpuflow.errors import RunError, log
 from gpuflow.tensor import Tensor
 
@@ -19,11 +20,12 @@ def can_replay(enqueue: Callable[[], None], stream: int, bound: Sequence[Tensor]
     if not succeeds(enqueue):
         return False
     call(cu.cuStreamSynchronize, stream)
-    call(cu.cuStreamBeginCapture, stream, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
-    try:
-        recorded = succeeds(enqueue)
-    finally:
-        status, graph = cu.cuStreamEndCapture(stream)
+    with releases.held():
+        call(cu.cuStreamBeginCapture, stream, RELAXED)
+        try:
+            recorded = succeeds(enqueue)
+        finally:
+            status, graph = cu.cuStreamEndCapture(stream)
     if status:
         # The CUDA runtime keeps the error of a broken recording, and would report it at the first item.
         succeeds(enqueue)

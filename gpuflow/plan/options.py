@@ -8,7 +8,13 @@ from typing import Literal, TypeAlias
 from gpuflow.errors import UsageError, suggest
 
 Rewrite: TypeAlias = Literal[
-    "merge-copies", "gather-kernel", "small-copies", "programmatic-launch", "graph-loop", "lone-item"
+    "merge-copies",
+    "gather-kernel",
+    "small-copies",
+    "programmatic-launch",
+    "graph-loop",
+    "lone-item",
+    "item-groups",
 ]
 REWRITES: dict[Rewrite, str] = {
     "merge-copies": "a run of small independent copies becomes one batch",
@@ -17,6 +23,7 @@ REWRITES: dict[Rewrite, str] = {
     "programmatic-launch": "a small kernel is launched while the one before it runs, and waits on the GPU",
     "graph-loop": "a repeat becomes a conditional graph node",
     "lone-item": "an item that runs alone replays graphs without the events between items",
+    "item-groups": "a fast stream of small items launches one graph for several of them",
 }
 MOST_STREAMS = 32
 MOST_IN_FLIGHT = 64

@@ -8,7 +8,7 @@ from typing import Any
 from gpuflow import ops, tracing
 from gpuflow.errors import format_bytes
 from gpuflow.plan.model import Plan, Schedule, Step
-from gpuflow.plan.rewrites import lone_segments
+from gpuflow.plan.rewrites import group_size, lone_segments
 from gpuflow.tensor import align, describe
 
 
@@ -24,6 +24,8 @@ def rewrites_of(step: Step) -> list[str]:
 def as_json(plan: Plan) -> dict[str, Any]:
     layout = plan.layout
     rewrites = {name for step in plan.schedule.walk() for name in rewrites_of(step)}
+    whole = {"lone-item": lone_segments(plan), "item-groups": group_size(plan)}
+    rewrites.update(filter(whole.get, whole))
     buffers = [
         {
             "name": buffer.name,
@@ -41,7 +43,7 @@ def as_json(plan: Plan) -> dict[str, Any]:
         "arch": plan.program.target.arch,
         "in_flight": plan.in_flight,
         "streams": plan.schedule.stream_count,
-        "rewrites": sorted(rewrites | {"lone-item"} if lone_segments(plan) else rewrites),
+        "rewrites": sorted(rewrites),
         "steps": _Listing(plan.schedule).entries,
         "memory": {
             "device_bytes": plan.device_bytes(),
@@ -121,6 +123,8 @@ def as_text(plan: Plan) -> str:
     lines += _text_steps(schedule, "")
     if lone_segments(plan):
         lines += ["", "lone-item: in executor.run, graphs leave out their waits for the previous item"]
+    if items := group_size(plan):
+        lines += ["", f"item-groups: a fast stream runs {items} items with each launch"]
 
     memory = as_json(plan)["memory"]
     lines += [

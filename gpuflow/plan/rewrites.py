@@ -16,6 +16,10 @@ from gpuflow.plan.model import Plan, Schedule, Step
 #: Fewer copies than this gain too little to give up their separate edges.
 MERGED_COPIES = 8
 _ITEMS_IN_FLIGHT = 4
+_GROUP_ITEMS = 16
+#: A launch counts for little beside an item with more steps, or with more bytes in and out, than these.
+_GROUP_STEPS = 16
+_GROUP_BYTES = 2 * methods.SMALL_COPY_BYTES
 
 
 def _mergeable(op: ops.Op) -> bool:
@@ -108,3 +112,25 @@ def lone_segments(plan: Plan) -> list[int]:
         for number, segment in enumerate(plan.schedule.segments)
         if segment.graph and not tied.isdisjoint(segment.steps)
     ]
+
+
+def group_size(plan: Plan) -> int:
+    """How many items a fast stream may run with one launch; 0 if it may not.
+
+    The stream then takes more items ahead, so they must have no effect but their results, and the user must
+    not have said how many may be in flight.
+    """
+    program, options, steps = plan.program, plan.options, plan.schedule.steps
+    moved = [step.op.region.nbytes for step in steps if isinstance(step.op, ops.Transfer)]
+    suitable = (
+        options.allows("item-groups")
+        and options.in_flight is None
+        and plan.in_flight > 1
+        and not (program.batch or program.written_state)
+        and [segment.graph for segment in plan.schedule.segments] == [True]
+        and len(steps) <= _GROUP_STEPS
+        and not any(step.op.has_runner or step.bodies for step in steps)
+        and len(moved) == len(program.fed) + len(program.fetched)
+        and sum(moved) <= _GROUP_BYTES
+    )
+    return _GROUP_ITEMS if suitable else 0

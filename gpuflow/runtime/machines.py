@@ -54,7 +54,8 @@ def cpu_machine(
     with tracing.span("plan"):
         plan = planner.make_plan(program, options)
     if not (options.in_flight or options.preferred_in_flight) and shuffle is None:
-        plan = replace(plan, in_flight=1)  # each kernel already has every core
+        # Each kernel already has every core. The second slot gathers a shared batch while the first runs.
+        plan = replace(plan, in_flight=2 if program.batch else 1)
     spaces = ("device", "managed", "pinned", "host")
     return CpuMachine(
         planner.fit(plan, spaces, free_host_bytes(), fixed=options.in_flight is not None), shuffle, instrument

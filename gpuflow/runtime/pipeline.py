@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import numbers
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
@@ -9,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from gpuflow.backends.protocol import Machine
 from gpuflow.errors import UsageError
 from gpuflow.plan.options import Options
-from gpuflow.runtime import machines, spread
+from gpuflow.runtime import lifetime, machines, spread
 from gpuflow.runtime.definition import Definition
 from gpuflow.runtime.executor import Executor
 
@@ -43,23 +44,28 @@ class Pipeline(Definition):
         outputs_on: Literal["host", "device"] = "host",
         shuffle: int | None = None,
         items: int | None = None,
+        max_wait: float = 0.0,
     ) -> Executor:
         """Allocates, loads the models and captures the graphs. The keywords are ``gpuflow run``'s flags.
 
         ``disable`` names rewrites to switch off. ``items``, the number to come, spares the memory of
         slots that would stay empty. ``shuffle`` seeds a hostile order of steps on the CPU back end.
+        A shared batch that is not full waits ``max_wait`` seconds for more samples.
         """
+        if isinstance(max_wait, bool) or not (isinstance(max_wait, numbers.Real) and max_wait >= 0):
+            raise UsageError(f"max-wait is a number of seconds, 0 or more, not {max_wait!r}")
+        lifetime.wait_for_dropped()
         disabled = frozenset([disable] if isinstance(disable, str) else disable or ())
         options = Options(streams, in_flight, graph and not no_graph, serial, disabled, outputs_on)
         ordinals = parse_devices(device)
         if ray is not None or len(ordinals) > 1:
             spread.refuse_written_state(self.program)
         if ray is not None:
-            from gpuflow.runtime.ray.cluster import ClusterExecutor
+            from gpuflow.runtime.ray.cluster import RayLanes
 
             if device is not None or shuffle is not None:
                 raise UsageError("Ray chooses the devices; leave out --device (and shuffle), or --ray")
-            return ClusterExecutor(self, ray, backend, options)
+            return Executor(RayLanes(self, ray, backend, options), max_wait)
         backend = machines.choose_backend("cuda" if backend == "auto" and any(ordinals) else backend)
         if backend == "cuda" and shuffle is not None:
             raise UsageError("shuffle is for the cpu back end")
@@ -69,10 +75,10 @@ class Pipeline(Definition):
             return self.machine(backend, options, ordinal, most_in_flight, shuffle)
 
         if len(ordinals) == 1:
-            return Executor(build(ordinals[0]))
+            return Executor(build(ordinals[0]), max_wait)
         if shuffle is not None:
             raise UsageError("shuffle is for one device")
-        return Executor(spread.SpreadMachine(build, ordinals))
+        return Executor(spread.SpreadMachine(build, ordinals), max_wait)
 
 
 def parse_devices(device: int | str | Sequence[int] | None) -> tuple[int, ...]:

@@ -2,23 +2,24 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any, TypeAlias
 
 from gpuflow import ops
-from gpuflow.backends.protocol import Slot
 from gpuflow.dlpack import DeviceArray
 from gpuflow.errors import RunError
 from gpuflow.tensor import Array, Tensor
 
 #: NumPy arrays, or with ``outputs_on="device"`` DLPack producers.
 Result: TypeAlias = dict[str, Any]
+Outcome: TypeAlias = Result | Exception
 
 
-def _part(data: Array | DeviceArray, index: tuple[Any, ...]) -> Array | DeviceArray:
+def part(data: Array | DeviceArray, index: tuple[Any, ...]) -> Array | DeviceArray:
     if isinstance(data, DeviceArray):
         return DeviceArray(Tensor.of(data.tensor.numpy()[index]), data.device, data.owner)
-    part: Array = data[index]
-    return part if part.flags.c_contiguous else part.copy()
+    view: Array = data[index]
+    return view if view.flags.c_contiguous else view.copy()
 
 
 def trimmed(endpoint: ops.Endpoint, data: Array | DeviceArray, count: Any) -> Any:
@@ -32,23 +33,18 @@ def trimmed(endpoint: ops.Endpoint, data: Array | DeviceArray, count: Any) -> An
                 endpoint.region.buffer.location,
             )
         shape = (length, *shape[1:])
-    return data if shape == data.shape else _part(data, tuple(map(slice, shape)))
+    return data if shape == data.shape else part(data, tuple(map(slice, shape)))
 
 
-class Collector:
-    def __init__(self, program: ops.Program) -> None:
-        self._fetched = program.fetched
-        self._outputs = {name: program.endpoints[name] for name in program.outputs}
-        self._plain = all(e.storage is e.region and not e.count for e in self._outputs.values())
+def needs_trimming(program: ops.Program) -> bool:
+    outputs = (program.endpoints[name] for name in program.outputs)
+    return any(end.storage is not end.region or end.count for end in outputs)
 
-    def whole(self, slot: Slot) -> Result:
-        taken = {}
-        for name in self._fetched:
-            taken[name] = slot.take(name)
-        if self._plain:
-            return taken
-        return {name: trimmed(e, taken[name], taken.get(e.count or "")) for name, e in self._outputs.items()}
 
-    def samples(self, slot: Slot, count: int) -> list[Result]:
-        batch = self.whole(slot).items()
-        return [{name: _part(data, (row, ...)) for name, data in batch} for row in range(count)]
+def outcome_of(program: ops.Program, fetched: Mapping[str, Any]) -> Outcome:
+    """From all that was fetched for an item, in its padded shapes."""
+    outputs = ((name, program.endpoints[name]) for name in program.outputs)
+    try:
+        return {name: trimmed(end, fetched[name], fetched.get(end.count or "")) for name, end in outputs}
+    except RunError as error:
+        return error

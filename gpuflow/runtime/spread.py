@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any, TypeAlias
 
 from gpuflow import ops
-from gpuflow.backends.protocol import Machine, Slot
+from gpuflow.backends.protocol import Group, Loan, Machine, Slot
 from gpuflow.data.ports import Port
-from gpuflow.dlpack import DeviceArray
+from gpuflow.dlpack import Borrowed, DeviceArray
 from gpuflow.errors import GpuflowError, UsageError
+from gpuflow.runtime.lanes import as_failure
 from gpuflow.tensor import Array, Region
+from gpuflow.threads import JobThread, Sleepers
 
 #: All that the side which feeds a device and reads its results relies on.
 Interface: TypeAlias = tuple[int | None, Mapping[str, tuple[Port, tuple[int, ...]]]]
@@ -55,21 +57,28 @@ class SpreadMachine:
     def __init__(self, build: Callable[[int], Machine], ordinals: Sequence[int]) -> None:
         self.context: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
         self._machines: list[Machine] = []
+        self.threads: set[int | None] = set()
         groups = []
         with contextlib.ExitStack() as cleanup:
             for ordinal in ordinals:
                 machine = cleanup.enter_context(contextlib.closing(build(ordinal)))
                 self._machines.append(machine)
                 require_same(interface_of(self._machines[0].plan.program), interface_of(machine.plan.program))
-                thread = cleanup.enter_context(ThreadPoolExecutor(1, f"gpuflow-device-{ordinal}"))
-                groups.append([_DeviceSlot(slot, machine, thread) for slot in machine.slots])
+                thread = cleanup.enter_context(contextlib.closing(JobThread(f"device-{ordinal}")))
+                self.threads.add(thread.ident)
+                groups.append([_DeviceSlot(slot, thread) for slot in machine.slots])
             self._cleanup = cleanup.pop_all()
         first = self._machines[0]
         self.plan, self.backend, self.engines = first.plan, first.backend, first.engines
         self.ordinal = first.ordinal
         self.description = describe_all(machine.description for machine in self._machines)
-        self._slots = [slot for turn in itertools.zip_longest(*groups) for slot in turn if slot]
-        self.slots: Sequence[Slot] = self._slots
+        self.slots: Sequence[Slot] = [
+            slot for turn in itertools.zip_longest(*groups) for slot in turn if slot
+        ]
+
+    def borrow(self, name: str, value: Any) -> Borrowed:
+        there = (machine for machine in self._machines if machine.ordinal == value.__dlpack_device__()[1])
+        return next(there, self._machines[0]).borrow(name, value)
 
     def read(self, region: Region) -> Array:
         """No state is written, so every device has the same."""
@@ -81,51 +90,47 @@ class SpreadMachine:
             with machine.context:
                 machine.reset()
 
-    def recover(self, error: BaseException) -> GpuflowError | None:
-        wait([slot.submission for slot in self._slots])
-        faults = []
-        for machine in self._machines:
-            with machine.context:
-                faults.append(machine.recover(error))
-        return next(filter(None, faults), None)
-
     def close(self) -> None:
         self._cleanup.close()
 
 
 class _DeviceSlot:
-    """A slot that enters its own machine's context."""
+    """A slot that is submitted on its device's thread."""
 
-    def __init__(self, slot: Slot, machine: Machine, thread: ThreadPoolExecutor) -> None:
-        self._slot, self._context, self._thread = slot, machine.context, thread
+    group: Group | None = None
+
+    def __init__(self, slot: Slot, thread: JobThread) -> None:
+        self._slot, self._thread = slot, thread
         self.addresses, self.staging, self.uploaded = slot.addresses, slot.staging, slot.uploaded
-        self.submission: Future[None] = Future()
-        self.submission.set_result(None)
+        self._submitted = True
+        self._error: GpuflowError | None = None
+        self._sleepers = Sleepers()
 
-    def borrow(self, name: str, value: Any) -> DeviceArray:
-        with self._context:
-            return self._slot.borrow(name, value)
+    def submit(self, loans: Sequence[Loan], alone: bool) -> None:
+        job = functools.partial(self._submit, loans, alone)
+        self._submitted, self._error = False, None
+        self._thread.put(job)
 
-    def lend(self, name: str, source: DeviceArray, place: Array) -> None:
-        with self._context:
-            self._slot.lend(name, source, place)
-
-    def submit(self, alone: bool = False) -> None:
-        self.submission = self._thread.submit(self._submit, alone)
-
-    def _submit(self, alone: bool) -> None:
-        with self._context:
-            self._slot.submit(alone)
+    def _submit(self, loans: Sequence[Loan], alone: bool) -> None:
+        try:
+            self._slot.submit(loans, alone)
+        except BaseException as error:
+            self._error = as_failure(error)
+        self._submitted = True
+        self._sleepers.wake()
 
     def done(self) -> bool:
-        with self._context:
-            return self.submission.done() and self._slot.done()
+        return self._submitted and self._slot.done()
 
     def wait(self) -> None:
-        self.submission.result()
-        with self._context:
-            self._slot.wait()
+        self._sleepers.sleep_until(lambda: self._submitted)
+        if self._error:
+            raise self._error
+        self._slot.wait()
 
     def take(self, name: str) -> Array | DeviceArray:
-        with self._context:
-            return self._slot.take(name)
+        return self._slot.take(name)
+
+    def recover(self, error: BaseException) -> GpuflowError | None:
+        self._sleepers.sleep_until(lambda: self._submitted)
+        return self._slot.recover(error)

@@ -1,51 +1,18 @@
-"""Puts an item's inputs into a slot."""
+"""Copies prepared inputs into a slot's staging."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
-import numpy as np
-
-from gpuflow import dlpack, ops
+from gpuflow import ops
 from gpuflow.backends.copier import Copier
-from gpuflow.backends.protocol import Slot
-from gpuflow.data.convert import conform
+from gpuflow.backends.protocol import Loan
 from gpuflow.data.ports import FileSlice, Sample
-from gpuflow.data.shapes import check_shape
-from gpuflow.driver.memory import is_pinned
-from gpuflow.errors import InputError, located, suggest
+from gpuflow.dlpack import DeviceArray
 from gpuflow.plan.methods import SMALL_COPY_BYTES
-from gpuflow.tensor import Array, Shape, Tensor
-
-
-class Defaults:
-    """Each input's ``init``, made when it is first missed."""
-
-    def __init__(self, program: ops.Program) -> None:
-        self._program = program
-        self._rows: dict[str, list[Sample]] = {}
-
-    def require(self, names: Iterable[str]) -> None:
-        for name in names:
-            buffer = self._program.endpoints[name].region.buffer
-            if buffer.init is None:
-                raise InputError(
-                    f"the input '{name}' has no data; give it some (-i {name}=FILE), or a default 'init'",
-                    buffer.location,
-                )
-
-    def sample(self, name: str, row: int = 0) -> Sample:
-        if name not in self._rows:
-            endpoint = self._program.endpoints[name]
-            buffer = endpoint.region.buffer
-            self.require([name])
-            assert buffer.init
-            with located(buffer.location):
-                data = buffer.init()
-            rows = [data[index, ...] for index in range(len(data))] if self._program.batch else [data]
-            self._rows[name] = [Sample(array, array.shape[:2] if endpoint.size else None) for array in rows]
-        return self._rows[name][row]
+from gpuflow.runtime.inputs import Checked, Defaults, Prepared
+from gpuflow.tensor import Array, Shape
 
 
 def _zero_beyond(array: Array, used: Shape) -> None:
@@ -55,134 +22,107 @@ def _zero_beyond(array: Array, used: Shape) -> None:
 
 
 class Stager:
-    def __init__(self, program: ops.Program, slot: Slot, defaults: Defaults, copier: Copier) -> None:
-        self._program = program
-        self._slot = slot
-        self._defaults = defaults
-        self._copier = copier
+    """With ``rows``, each array of the staging has that many samples or items along its leading axis.
+
+    ``lasting`` are the inputs whose staging no step writes.
+    """
+
+    def __init__(
+        self,
+        program: ops.Program,
+        staging: Mapping[str, Array],
+        rows: int | None,
+        lasting: Collection[str],
+        defaults: Defaults,
+        copier: Copier,
+    ) -> None:
+        self._program, self._staging, self._defaults, self._copier = program, staging, defaults, copier
         self._endpoints = {name: program.endpoints[name] for name in program.inputs}
-        #: For each row of a batch (or the one row there is), where each input's sample goes.
+        self._lasting = () if rows else lasting
+        #: For each row, where each input goes, and its count and size.
         self._places = [
             {
-                name: slot.staging[name][row, ...] if program.batch else slot.staging[name]
-                for name in program.inputs
+                name: array[row, ...] if rows else array
+                for name, array in staging.items()
+                if name != program.batch_count
             }
-            for row in range(program.batch or 1)
+            for row in range(rows or 1)
         ]
-        self._batched = [
-            *program.inputs,
-            *filter(None, (endpoint.size for endpoint in self._endpoints.values())),
+        self._plain = [
+            [(name, places[name], places[name].nbytes > SMALL_COPY_BYTES) for name in program.inputs]
+            for places in self._places
         ]
         copier.expect(max((place.nbytes for place in self._places[0].values()), default=0))
         #: Repeated data that the staging still holds.
         self._held: dict[str, Sample] = {}
-        #: For each row, what an array must be to go straight into its place; and whether it could be lent.
-        self._quick = [
-            [(name, it, it.shape, it.dtype, it.nbytes > SMALL_COPY_BYTES) for name, it in row.items()]
-            for row in (self._places if self._takes_plain_copies() else ())
-        ]
+        #: By row. Filling a row replaces its own, so none outlives a fill that was cut short.
+        self.loans: dict[int, list[Loan]] = {}
 
-    def _takes_plain_copies(self) -> bool:
-        """Outside a batch, larger inputs have more to gain from not being copied again when they repeat."""
-        return all(
-            endpoint.storage is endpoint.region
-            and not (endpoint.count or endpoint.size)
-            and (self._program.batch or self._places[0][name].nbytes <= SMALL_COPY_BYTES)
-            for name, endpoint in self._endpoints.items()
-        )
-
-    def put(self, item: Mapping[str, Any], row: int = 0) -> None:
-        """Ordinary arrays are copied by the time this returns."""
-        if self._quick and type(item) is dict and len(item) == len(quick := self._quick[row]):
-            for name, place, shape, dtype, lendable in quick:
-                value = item.get(name)
-                if type(value) is Sample:
-                    value = value.array
-                if type(value) is not np.ndarray or value.shape != shape or value.dtype != dtype:
-                    break
-                if not lendable:
-                    place[...] = value
-                elif is_pinned(value):
-                    break
-                else:
-                    self._copier.copy(place, value)
+    def fill(self, inputs: Prepared, row: int) -> None:
+        if self.loans:
+            self.loans.pop(row, None)
+        if type(inputs) is not dict:
+            for name in self._endpoints:
+                self._place(name, inputs.get(name) or self._default(name, row), row)
+            return
+        if self._held:
+            self._held.clear()
+        for name, place, large in self._plain[row]:
+            if type(value := inputs[name]) is Sample:
+                value = value.array
+            if large:
+                self._copier.copy(place, value)
             else:
-                return
-        self._check_names(item)
-        # Everything is checked before anything is lent.
-        values = {name: self._checked(name, item, row) for name in self._endpoints}
-        counts: dict[str, tuple[int, str]] = {}
-        for name, value in values.items():
-            if count := self._endpoints[name].count:
-                length = (value.array if isinstance(value, Sample) else value).shape[0]
-                first, other = counts.setdefault(count, (length, name))
-                if length != first:
-                    raise InputError(
-                        f"'{other}' and '{name}' share '{count}', but have {first} and {length} rows"
-                    )
-                self._slot.staging[count][...] = length
-        for name, value in values.items():
-            self._place(name, value, row)
+                place[...] = value
+
+    def loans_in(self, rows: int) -> list[Loan]:
+        return [loan for row in range(rows) for loan in self.loans.get(row, ())]
 
     def finish_batch(self, samples: int) -> None:
-        program, staging = self._program, self._slot.staging
-        for name in self._batched:
-            if samples < len(staging[name]):
-                staging[name][samples:] = 0
-        if program.batch_count:
-            staging[program.batch_count][...] = samples
+        if samples < len(self._places):
+            for name in self._places[0]:
+                self._staging[name][samples:] = 0
+        if count := self._program.batch_count:
+            self._staging[count][...] = samples
 
-    def _check_names(self, item: Mapping[str, Any]) -> None:
-        if not isinstance(item, Mapping):
-            example = next(iter(self._endpoints), "name")
-            raise InputError(
-                f"an item is a mapping such as {{'{example}': array}}, not {type(item).__name__}"
-            )
-        for name in item:
-            if name not in self._endpoints:
-                raise InputError(f"the pipeline has no input '{name}'{suggest(name, self._endpoints)}")
+    def unload(self, rows: int) -> list[Prepared]:
+        """Copies of what the first rows were filled with."""
+        return [self._unloaded(row) for row in range(rows)]
 
-    def _checked(
-        self, name: str, item: Mapping[str, Any], row: int
-    ) -> Sample | FileSlice | dlpack.DeviceArray:
-        if name not in item:
-            return self._defaults.sample(name, row)
-        value, port, what = item[name], self._endpoints[name].port, f"input '{name}'"
-        if isinstance(value, Sample | FileSlice):
-            return value
-        if isinstance(value, np.ndarray) or not dlpack.on_gpu(value):
-            return conform(value, port, what)
-        borrowed = self._slot.borrow(name, value)
-        check_shape(borrowed.shape, borrowed.dtype, port, what)
-        if borrowed.dtype != port.dtype or (port.fit and borrowed.shape != port.shape):
-            raise InputError(
-                f"{what} is {borrowed!r}, where it is not converted or resized; it must match exactly"
-            )
-        return borrowed
+    def _unloaded(self, row: int) -> Checked:
+        places, inputs = self._places[row], Checked()
+        for name, end in self._endpoints.items():
+            shape = (places[end.count].item(), *end.port.shape[1:]) if end.count else end.port.shape
+            size = tuple(places[end.size][:2]) if end.size else None
+            used: Any = (*map(slice, shape), ...)
+            inputs[name] = Sample(places[name][used].copy(), size)
+        inputs.update((loan.name, loan.source) for loan in self.loans.get(row, ()))
+        return inputs
 
-    def _place(self, name: str, value: Sample | FileSlice | dlpack.DeviceArray, row: int) -> None:
+    def _default(self, name: str, row: int) -> Sample:
+        return self._defaults.sample(name, row if self._program.batch else 0)
+
+    def _place(self, name: str, value: Sample | FileSlice | DeviceArray, row: int) -> None:
+        places, endpoint = self._places[row], self._endpoints[name]
+        shape = value.array.shape if isinstance(value, Sample) else value.shape
+        if endpoint.count:
+            places[endpoint.count][...] = shape[0]
+        if endpoint.size:
+            places[endpoint.size][:2] = (isinstance(value, Sample) and value.original_size) or shape[:2]
         if self._held.pop(name, None) is value:
             self._held[name] = value
             return
-        slot, place = self._slot, self._places[row][name]
-        shape = value.array.shape if isinstance(value, Sample) else value.shape
-        if size := self._endpoints[name].size:
-            original = value.original_size if isinstance(value, Sample) else None
-            slot.staging[size][(row, slice(2)) if self._program.batch else slice(2)] = original or shape[:2]
-        if shape != place.shape:
+        if shape != (place := places[name]).shape:
             _zero_beyond(place, shape)
             place = place[tuple(map(slice, shape))]
 
         if isinstance(value, FileSlice):
             self._copier.read(place, value)
-        elif isinstance(value, dlpack.DeviceArray):
-            slot.lend(name, value, place)
-        elif (
-            (array := value.array).nbytes > SMALL_COPY_BYTES and array.flags.c_contiguous and is_pinned(array)
-        ):
-            slot.lend(name, dlpack.DeviceArray(Tensor.of(array), None, array), place)
+        elif isinstance(value, DeviceArray):
+            if place.size:
+                self.loans.setdefault(row, []).append(Loan(name, value, place))
         else:
-            self._copier.copy(place, array)
+            self._copier.copy(place, value.array)
             # Only gpuflow makes a Sample, so the same one again has the same content.
-            if name in slot.uploaded and not (self._quick or self._program.batch):
+            if name in self._lasting:
                 self._held[name] = value

@@ -16,8 +16,8 @@ from gpuflow.data.sources import Inputs, open_inputs
 from gpuflow.errors import InputError, notice
 from gpuflow.plan.options import Options
 from gpuflow.runtime import machines, tuned
+from gpuflow.runtime.inputs import Defaults
 from gpuflow.runtime.pipeline import Pipeline
-from gpuflow.runtime.staging import Defaults
 
 _HELD_BYTES = 256 * 2**20
 _HELD_ITEMS = 10_000

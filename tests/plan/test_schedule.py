@@ -143,7 +143,8 @@ def test_each_rewrite_shows_in_the_plan_and_can_be_switched_off(rewrite):
     copies = {"for": {"i": "range(8)"}, "nodes": [{"copy": "c{i}", "from": "x[i]", "to": "a[7 - i]"}]}
     loop = {"repeat": 2, "nodes": [mix("k1", "a", "a", "y"), mix("k2", "y", "y", "a")]}
     state = buffer("t", init=0), fold("sum", "y", "t")
-    pipeline = load(*map(buffer, "xay"), copies, loop, *state, inputs=["x"], outputs=["y"])
+    nodes = [mix("k", "a", "a", "y")] if rewrite == "item-groups" else [loop, *state]
+    pipeline = load(*map(buffer, "xay"), copies, *nodes, inputs=["x"], outputs=["y"])
     assert (
         rewrite in render.as_text(pipeline.plan()) and rewrite in render.as_json(pipeline.plan())["rewrites"]
     )

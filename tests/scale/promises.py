@@ -1,6 +1,8 @@
 """What every executor promises, whatever it spreads over. Each takes an executor of `pipeline`."""
 
+import asyncio
 import itertools
+import queue
 import threading
 
 import numpy as np
@@ -92,7 +94,48 @@ def threads_share_it(executor):
         assert_right(found[first], 200, first)
 
 
+def futures_resolve_by_themselves_and_fail_alone(executor):
+    futures = list(map(executor.submit, numbered(range(150))))
+    bad = executor.submit({"x": np.zeros(3)})
+    futures += map(executor.submit, numbered(range(150, 300)))
+    assert_right([future.result(100) for future in futures], 300)
+    assert isinstance(bad.exception(100), gpuflow.InputError)
+
+
+def coroutines_share_it(executor):
+    async def main():
+        return await asyncio.gather(*(executor.arun({"x": [number] * 8}) for number in range(100)))
+
+    assert_right(asyncio.run(main()), 100)
+
+
+def a_live_source_may_wait_for_each_result(executor):
+    def source():
+        for item in numbered(range(20)):
+            yield item
+            replies.get(timeout=100)
+
+    replies = queue.Queue()
+    assert_right([replies.put(None) or result for result in executor.stream(source(), live=True)], 20)
+
+
+def errors_can_be_given_in_their_places(executor):
+    items = [{"z": 1} if number % 7 == 3 else {"x": [number] * 8} for number in range(50)]
+    for live in (False, True):
+        for number, outcome in zip(
+            range(50), executor.stream(items, live=live, errors="return"), strict=True
+        ):
+            if number % 7 == 3:
+                assert isinstance(outcome, gpuflow.InputError)
+            else:
+                assert_right([outcome], 1, number)
+
+
 ALL = [
+    futures_resolve_by_themselves_and_fail_alone,
+    coroutines_share_it,
+    a_live_source_may_wait_for_each_result,
+    errors_can_be_given_in_their_places,
     results_come_in_order_and_belong_to_the_caller,
     a_stream_is_lazy_and_can_be_abandoned,
     results_before_a_bad_item_are_given_first,

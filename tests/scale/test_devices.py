@@ -36,6 +36,13 @@ def test_promises(backend, promise, batch):
         promise(executor)
 
 
+@pytest.mark.parametrize("batch", [None, 4])
+@pytest.mark.parametrize("promise", promises.ALL)
+def test_one_device_keeps_them_too(backend, promise, batch):
+    with promises.pipeline(batch).compile(backend) as executor:
+        promise(executor)
+
+
 def test_devices_work_at_once_even_when_a_node_blocks_the_host(backend):
     with meeting_pipeline().compile(backend, device="0,0") as executor:
         assert [result["y"][0] for result in executor.stream(promises.numbered(range(6)))] == [*range(6)]

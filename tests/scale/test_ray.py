@@ -86,6 +86,12 @@ def test_workers_that_lack_the_files_fail_and_die(address, caplog):
         with pytest.raises(gpuflow.RunError, match="3 workers in turn died while running item 0"):
             executor.run({"x": np.full(8, 1_000_002)})
 
+        # Items that travel with such a one, or with one that raises, are not failed by it.
+        given = [*items[:200], np.full(8, 1_000_002), np.full(8, 1_000_001), *items[200:]]
+        outcomes = list(executor.stream(({"x": x} for x in given), errors="return"))
+        assert "workers in turn died" in str(outcomes.pop(200)) and "unlucky" in str(outcomes.pop(200))
+        assert_array_equal([result["y"] for result in outcomes], project.expected(items))
+
         error = failure(executor, 1_000_001)
         assert (type(error), error.message, error.location) == (
             type(at_home),
@@ -139,13 +145,13 @@ def test_files_that_are_not_shared_are_reported(batched, caplog):
         open_outputs({"y": "out/"}, ports, (), inputs) as to,
     ):
         writer = to.folder_writer()
-        assert list(batched.stream_files(inputs, None, writer, lambda: False)) == [{}] * 6
+        assert list(batched.stream(batched.lanes.items_from(inputs, None, writer, lambda: False))) == [{}] * 6
         os.unlink("out/000002.npy")
         writer.report_missing(6)
         assert "holds 5 of 6 results" in caplog.text
         os.unlink("x.npy")
         with pytest.raises(gpuflow.UsageError, match=r"does not see .*x\.npy"):
-            list(batched.stream_files(inputs, None, writer, lambda: False))
+            list(batched.stream(batched.lanes.items_from(inputs, None, writer, lambda: False)))
 
 
 def test_stdin_to_stdout(address):

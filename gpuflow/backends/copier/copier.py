@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any
 
 import numpy as np
 
 from gpuflow.data.ports import FileSlice
 from gpuflow.tensor import Array
+from gpuflow.threads import JobThread, flush
 
 #: Less than this is copied on the calling thread, which leaves it in the cache for the host to use.
 _THREADED_BYTES = 2**20
@@ -32,7 +33,7 @@ class Copier:
         cores = len(os.sched_getaffinity(0))
         self._helpers = min(cores - cores // 4, _MOST_NATIVE_THREADS) - 1
         self._shares = min(cores, _MOST_PYTHON_THREADS)
-        self._pool = ThreadPoolExecutor(max(self._shares - 1, 1), "gpuflow-copy")
+        self._threads: list[JobThread] = []
         self._library: Any = None
         self._native_pool: int | None = None
 
@@ -91,17 +92,30 @@ class Copier:
     def _split(self, length: int, nbytes: int, work: Callable[[slice], object]) -> None:
         count = max(min(self._shares, nbytes // _THREADED_BYTES, length), 1)
         parts = [slice(length * share // count, length * (share + 1) // count) for share in range(count)]
-        others = [self._pool.submit(work, part) for part in parts[1:]]
+        while len(self._threads) < count - 1:
+            self._threads.append(JobThread("copy"))
+        helpers, errors = self._threads[: count - 1], list[Exception]()
+
+        def help_with(part: slice) -> None:
+            try:
+                work(part)
+            except Exception as error:
+                errors.append(error)
+
         try:
+            for helper, part in zip(helpers, parts[1:], strict=True):
+                helper.put(functools.partial(help_with, part))
             work(parts[0])
-            for other in others:
-                other.result()
+            flush(helpers)
         except BaseException:
-            wait(others)  # they write into memory that the caller may now free
+            flush(helpers)  # they write into memory that the caller may now use again
             raise
+        if errors:
+            raise errors[0]
 
     def close(self) -> None:
-        self._pool.shutdown()
+        while self._threads:
+            self._threads.pop().close()
         if self._native_pool:
             self._library.pool_close(self._native_pool)
         self._native_pool = 0

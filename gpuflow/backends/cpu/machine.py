@@ -16,8 +16,8 @@ from gpuflow.backends import binding
 from gpuflow.backends.cpu.host import HostModule
 from gpuflow.backends.cpu.memory import fenced
 from gpuflow.backends.cpu.order import QueuedStep, Shuffler
-from gpuflow.backends.protocol import Instrument, Site, Slot
-from gpuflow.dlpack import DeviceArray
+from gpuflow.backends.protocol import Group, Instrument, Loan, Site, Slot
+from gpuflow.dlpack import Borrowed, DeviceArray
 from gpuflow.errors import GpuflowError, InputError, SpecError
 from gpuflow.kernels.model import Module
 from gpuflow.plan.model import Arena, Plan, Schedule, Step
@@ -79,6 +79,9 @@ class CpuMachine:
     def arenas(self, state: bool) -> dict[Arena, Array]:
         return {arena: fenced(size) for arena, size in self.plan.layout.sizes.items() if arena.state == state}
 
+    def borrow(self, name: str, value: Any) -> Borrowed:
+        raise InputError(f"input '{name}' is on a GPU, but the back end is cpu; copy it to the host")
+
     def read(self, region: Region) -> Array:
         return self._slots[0].view(region).copy()
 
@@ -89,12 +92,6 @@ class CpuMachine:
             if not np.array_equal(current := self._slots[0].view(buffer.region()), data):
                 current[...] = data
 
-    def recover(self, error: BaseException) -> GpuflowError | None:
-        if self.shuffler:
-            with contextlib.suppress(GpuflowError):
-                self.shuffler.finish(self.last_item)
-        return None
-
     def close(self) -> None:
         self.cleanup.close()
         self.state.clear()
@@ -103,6 +100,8 @@ class CpuMachine:
 
 
 class CpuSlot:
+    group: Group | None = None
+
     def __init__(self, machine: CpuMachine, number: int) -> None:
         self._machine = machine
         self._number = number
@@ -179,13 +178,9 @@ class CpuSlot:
             if stop is not None and stop.any():
                 break
 
-    def borrow(self, name: str, value: Any) -> DeviceArray:
-        raise InputError(f"input '{name}' is on a GPU, but the back end is cpu; copy it to the host")
-
-    def lend(self, name: str, source: DeviceArray, place: Array) -> None:
-        place[...] = source.tensor.numpy()
-
-    def submit(self, alone: bool = False) -> None:
+    def submit(self, loans: Sequence[Loan], alone: bool) -> None:
+        for loan in loans:
+            loan.place[...] = loan.source.tensor.numpy()
         machine = self._machine
         if machine.shuffler is None:
             _in_order(self._actions)
@@ -212,6 +207,11 @@ class CpuSlot:
         if options.outputs_on == "device" and name not in program.output_counts:
             return DeviceArray(Tensor.of(result), None, result)
         return result
+
+    def recover(self, error: BaseException) -> GpuflowError | None:
+        with contextlib.suppress(GpuflowError):
+            self.wait()
+        return None
 
 
 def _in_order(actions: Sequence[Action]) -> None:

@@ -6,6 +6,7 @@ import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
+from gpuflow.errors import GpuflowError, RunError
 from gpuflow.plan.model import Schedule
 
 
@@ -21,13 +22,17 @@ class QueuedStep:
 
     def run(self) -> None:
         """As on a GPU, nothing that would be queued behind a step that raised is run."""
-        self.done = True
-        self.after.clear()
-        if all(self.index < failed for failed in self.errors):
-            try:
+        try:
+            if all(self.index < failed for failed in self.errors):
                 self.action()
-            except Exception as error:
-                self.errors[self.index] = error
+        except GpuflowError as error:
+            self.errors[self.index] = error
+        except BaseException:
+            self.errors[self.index] = RunError("the item was interrupted")
+            raise
+        finally:
+            self.done = True
+            self.after.clear()
 
 
 class Shuffler:
@@ -71,7 +76,10 @@ class Shuffler:
             ready = [task for task in self._pending if all(other.done for other in task.after)]
             # What was queued last is the likeliest to overtake something that it should wait for.
             task = ready[-1] if self._random.random() < 0.5 else self._random.choice(ready)
-            self._pending.remove(task)
-            task.run()
+            try:
+                task.run()
+            finally:
+                if task.done:
+                    self._pending.remove(task)
         if tasks and (errors := tasks[0].errors):
             raise errors[min(errors)]

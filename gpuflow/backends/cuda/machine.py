@@ -8,17 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from gpuflow import ops, tracing
+from gpuflow import dlpack, ops, tracing
 from gpuflow.backends import binding
 from gpuflow.backends.copier import Copier
 from gpuflow.backends.cuda.copies import Copies
+from gpuflow.backends.cuda.loans import wrong_device
 from gpuflow.backends.cuda.queue import Carried
 from gpuflow.backends.cuda.resources import Resources
 from gpuflow.backends.cuda.slot import CudaSlot, Shared
 from gpuflow.backends.protocol import Instrument, NotCapturable, Slot
 from gpuflow.driver import compat, device
-from gpuflow.driver.api import CudaError, call, cu, failure
-from gpuflow.errors import GpuflowError, RunError
+from gpuflow.driver.api import call, cu, failure
 from gpuflow.plan.model import Arena, Plan
 from gpuflow.tensor import ALIGNMENT, Array, Region, align
 
@@ -45,6 +45,7 @@ class CudaMachine:
     def _build(self, instrument: Instrument | None) -> None:
         plan, resources = self.plan, self._resources
         self._stream = resources.stream("state")
+        self._lenders = resources.stream("borrowed inputs")
         self._pageable: list[Array] = []
         resources.cleanup.callback(self._pageable.clear)
         with tracing.span("load"):
@@ -80,8 +81,8 @@ class CudaMachine:
                 if refused := slot.warm_up():
                     raise NotCapturable(refused)
         with tracing.span("capture"):
-            for slot in self._slots:
-                slot.prepare()
+            for number, slot in enumerate(self._slots):
+                slot.prepare(self._slots[number - 1])
                 self._attach_managed(slot)
             if any(step.op.has_runner for step in plan.schedule.walk()):
                 self.reset()  # warming up ran them
@@ -127,6 +128,12 @@ class CudaMachine:
                     single,
                 )
 
+    def borrow(self, name: str, value: Any) -> dlpack.Borrowed:
+        if (found := value.__dlpack_device__()[1]) != self.ordinal:
+            raise wrong_device(name, found, self._resources.device.ordinal)
+        with self.context:
+            return dlpack.borrow(value, int(self._lenders))
+
     def read(self, region: Region) -> Array:
         source = self._locate(region)
         if region.buffer.on_host:
@@ -156,22 +163,6 @@ class CudaMachine:
             self._write(buffer.storage(), data)
         for buffer, data in self._initial_variables.items():
             self._write(buffer.region(), data)
-
-    def recover(self, error: BaseException) -> GpuflowError | None:
-        status = self._resources.drain()
-        for slot in self._slots:
-            slot.end_loans()
-        if not status:
-            return None
-        if isinstance(error, CudaError) and error.location:
-            return error
-        suspects = [op for op in ops.flatten(self.plan.program.ops) if op.runs_user_code]
-        if len(suspects) != 1:
-            found = failure(status, "a kernel failed on the GPU").message
-            return RunError(f"{found}; run with --serial to learn which node it is in")
-        fault = failure(status, "it failed on the GPU")
-        binding.blame(fault, suspects[0])
-        return fault
 
     def close(self) -> None:
         self._resources.close()

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import weakref
 from collections import deque
 from typing import Any
 
 from gpuflow.backends.cuda.resources import Resources
 from gpuflow.driver.api import call, cu
-from gpuflow.driver.memory import Allocation
+from gpuflow.driver.memory import Allocation, Space
 from gpuflow.errors import OutOfMemoryError
 
 #: What a caller who keeps every result can pin, for each output; at least two results.
@@ -17,47 +18,64 @@ _MOST_COOLING = 8
 
 
 class Lease:
-    """Owns a block for as long as any array views it."""
+    """Owns a block for as long as any array views it. It has no finaliser: its pool looks for dead ones."""
 
-    __slots__ = ("_block", "_returned")
+    __slots__ = ("__weakref__", "_block")
 
-    def __init__(self, block: Allocation, returned: deque[Allocation]) -> None:
+    def __init__(self, block: Allocation) -> None:
         self._block = block
-        self._returned = returned
-
-    def __del__(self) -> None:
-        self._returned.append(self._block)
 
 
-class _Returned(deque[Allocation]):
-    """Once closed it keeps nothing, and a block is freed with its lease."""
+class _Pool:
+    space: Space
 
-    closed = False
-
-    def append(self, block: Allocation) -> None:
-        if not self.closed:
-            super().append(block)
-
-    def close(self) -> None:
-        self.closed = True
-        self.clear()
-
-
-class PinnedPool:
     def __init__(self, resources: Resources, nbytes: int) -> None:
-        self._context = resources.context
+        self._resources = resources
         self._nbytes = nbytes
-        self.returned = _Returned(self.new() for _ in range(2))
-        self._room = min(_PINNED_BYTES // nbytes, _MOST_PINNED_BLOCKS) - len(self.returned)
-        resources.cleanup.callback(self.returned.close)
+        self._blocks: list[Allocation] = []
+        self._leases: dict[Allocation, weakref.ref[Lease]] = {}
+        resources.cleanup.callback(self._close)
 
     def new(self) -> Allocation:
-        return Allocation(self._context, "pinned", self._nbytes)
+        self._blocks.append(block := Allocation(self._resources.context, self.space, self._nbytes))
+        return block
+
+    def lease(self, block: Allocation) -> Lease:
+        lease = self._lease_on(block) or Lease(block)
+        self._leases[block] = weakref.ref(lease)
+        return lease
+
+    def _lease_on(self, block: Allocation) -> Lease | None:
+        return self._leases[block]() if block in self._leases else None
+
+    def _returned(self) -> Allocation | None:
+        for block, lease in self._leases.items():
+            if lease() is None:
+                del self._leases[block]
+                return block
+        return None
+
+    def _close(self) -> None:
+        """A block that the caller still holds is freed with its lease."""
+        while self._blocks:
+            if not self._lease_on(block := self._blocks.pop()):
+                block.free()
+        self._leases.clear()
+
+
+class PinnedPool(_Pool):
+    space = "pinned"
+
+    def __init__(self, resources: Resources, nbytes: int) -> None:
+        super().__init__(resources, nbytes)
+        self._unused = [self.new() for _ in range(2)]
+        self._room = min(_PINNED_BYTES // nbytes, _MOST_PINNED_BLOCKS) - len(self._unused)
+        resources.cleanup.callback(self._unused.clear)
 
     def spare(self) -> Allocation | None:
         """None when the caller holds as much as it may."""
-        if self.returned:
-            return self.returned.pop()
+        if block := self._returned() or (self._unused.pop() if self._unused else None):
+            return block
         if self._room <= 0:
             return None
         self._room -= 1
@@ -68,32 +86,27 @@ class PinnedPool:
             return None
 
 
-class DevicePool:
+class DevicePool(_Pool):
     """A dropped result may still be read by work that its consumer queued, so it cools off before reuse."""
 
+    space = "device"
+
     def __init__(self, resources: Resources, nbytes: int) -> None:
-        self._resources = resources
-        self._nbytes = nbytes
-        self.returned = _Returned()
+        super().__init__(resources, nbytes)
         self._cooling: deque[tuple[Allocation, Any]] = deque()
         self._events: list[Any] = []
-        resources.cleanup.callback(self.returned.close)
-        resources.cleanup.callback(self._cooling.clear)
-
-    def new(self) -> Allocation:
-        return Allocation(self._resources.context, "device", self._nbytes)
 
     def spare(self) -> Allocation:
-        while self.returned:
-            block = self.returned.popleft()
-            event = self._events.pop() if self._events else self._resources.event()
-            call(cu.cuCtxRecordEvent, self._resources.context.handle, event)
-            self._cooling.append((block, event))
-        if not self._cooling or (
-            len(self._cooling) < _MOST_COOLING and cu.cuEventQuery(self._cooling[0][1])[0]
-        ):
-            return self.new()
-        block, event = self._cooling.popleft()
-        call(cu.cuEventSynchronize, event)
+        with self._resources.context:
+            while block := self._returned():
+                event = self._events.pop() if self._events else self._resources.event()
+                call(cu.cuCtxRecordEvent, self._resources.context.handle, event)
+                self._cooling.append((block, event))
+            if not self._cooling or (
+                len(self._cooling) < _MOST_COOLING and cu.cuEventQuery(self._cooling[0][1])[0]
+            ):
+                return self.new()
+            block, event = self._cooling.popleft()
+            call(cu.cuEventSynchronize, event)
         self._events.append(event)
         return block

@@ -4,21 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeAlias
 
 from gpuflow import garbage, tracing
 from gpuflow.backends import binding
 from gpuflow.backends.cuda.launching import Action, driver_action, in_order
 from gpuflow.backends.cuda.resources import Resources
 from gpuflow.driver.api import CudaError, call, cu
-from gpuflow.driver.memory import releases
+from gpuflow.driver.memory import RELAXED, releases
 from gpuflow.errors import GpuflowError
 from gpuflow.plan.model import Schedule, Segment, Step
 
-#: Other threads, and engines on this one, may use CUDA while a capture is open.
-_RELAXED = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
 _WAIT_EXTERNAL = int(cu.CUevent_wait_flags.CU_EVENT_WAIT_EXTERNAL)
 _RECORD_EXTERNAL = int(cu.CUevent_record_flags.CU_EVENT_RECORD_EXTERNAL)
 
@@ -41,14 +39,17 @@ class Carried:
 
 
 _UNTIED = Carried()
+#: By step, the actions that take the place of the bound ones.
+Replaced: TypeAlias = Mapping[int, Action]
+_NONE: Replaced = {}
 
 
 @contextlib.contextmanager
 def capturing(stream: Any, graph: Any) -> Iterator[None]:
     """Adds what is queued on ``stream`` to ``graph``. A capture that fails is ended all the same."""
-    # A collection could close an executor that was dropped, which waits for the device.
+    # A collection could free another library's arrays, which waits for the device.
     with releases.held(), garbage.collection_paused():
-        call(cu.cuStreamBeginCaptureToGraph, stream, graph, None, None, 0, _RELAXED)
+        call(cu.cuStreamBeginCaptureToGraph, stream, graph, None, None, 0, RELAXED)
         try:
             yield
         except BaseException:
@@ -132,7 +133,9 @@ class Queue:
                 binding.blame(error, step.op)
             raise
 
-    def record(self, segment: Segment, origin: Any, carried: Carried = _UNTIED) -> None:
+    def record(
+        self, segment: Segment, origin: Any, carried: Carried = _UNTIED, own: Replaced = _NONE
+    ) -> None:
         """Queues a segment's steps behind ``origin``, which is capturing, and joins them back into it."""
         steps, event = self.schedule.steps, self._resources.event
         awaited = {wait for index in segment.steps for wait in steps[index].waits if wait in segment.steps}
@@ -145,7 +148,7 @@ class Queue:
             for earlier in waits or ([] if int(stream) in joined else [start]):
                 call(cu.cuStreamWaitEvent, stream, earlier, 0)
             joined[int(stream)] = stream
-            self._wrapped(index, carried)()
+            (own.get(index) or self._wrapped(index, carried))()
             if index in events:
                 call(cu.cuEventRecord, events[index], stream)
         for stream in list(joined.values())[1:]:
@@ -155,11 +158,15 @@ class Queue:
     def origin(self, segment: Segment) -> Any:
         return self.stream(self.schedule.steps[segment.steps.start].stream, capture=True)
 
-    def _instantiate(self, segment: Segment, carried: Carried) -> Action:
+    def instantiate(
+        self, segment: Segment, carried: Carried = _UNTIED, passes: Sequence[Replaced] = (_NONE,)
+    ) -> Action:
+        """One graph that runs the segment once for each of ``passes``."""
         resources, origin, stream = self._resources, self.origin(segment), self.stream(segment.stream)
         graph = call(cu.cuGraphCreate, 0)
         with capturing(origin, graph):
-            self.record(segment, origin, carried)
+            for replaced in passes:
+                self.record(segment, origin, carried, replaced)
         resources.own(graph, cu.cuGraphDestroy)  # the driver destroys the graph of a capture that failed
         runnable = resources.own(call(cu.cuGraphInstantiate, graph, 0), cu.cuGraphExecDestroy)
         call(cu.cuGraphUpload, runnable, stream)
@@ -170,7 +177,7 @@ class Queue:
         """Captures the graphs and lists the actions. The segments in ``lone`` get a second, untied graph."""
         segments, event = self.schedule.segments, self._resources.event
         # These come first, because ``graphs`` and the uploads' nodes are those of the last capture.
-        untied = {number: self._instantiate(segments[number], _UNTIED) for number in lone}
+        untied = {number: self.instantiate(segments[number]) for number in lone}
         stand_ins: dict[int, Action] = {}
         awaited = {wait for segment in segments for wait in segment.waits} | set(self.schedule.joins)
         events = {number: event() for number in awaited}
@@ -187,7 +194,7 @@ class Queue:
             if number in untied:
                 stand_ins[len(self.actions)] = untied[number]
             self.actions.append(
-                self._instantiate(segment, self._carried)
+                self.instantiate(segment, self._carried)
                 if segment.graph
                 else self._wrapped(segment.steps.start, self._carried)
             )

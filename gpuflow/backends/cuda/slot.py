@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, assert_never
+from typing import assert_never
 
 import numpy as np
 
@@ -14,25 +14,27 @@ from gpuflow.backends import binding
 from gpuflow.backends.copier import Copier
 from gpuflow.backends.cuda import launching, repeats, textures
 from gpuflow.backends.cuda.copies import Copies
+from gpuflow.backends.cuda.groups import capture_group
 from gpuflow.backends.cuda.launching import Action
+from gpuflow.backends.cuda.loans import Loans
 from gpuflow.backends.cuda.pools import DevicePool, PinnedPool
 from gpuflow.backends.cuda.queue import Carried, Placement, Queue
 from gpuflow.backends.cuda.resources import Resources
 from gpuflow.backends.cuda.transfers import PooledDownload, StagedDownload, Upload
-from gpuflow.backends.protocol import Instrument, Site
-from gpuflow.driver.api import call, cu, failure
-from gpuflow.driver.memory import pinned_empty
+from gpuflow.backends.protocol import Group, Instrument, Loan, Site
+from gpuflow.driver import compat
+from gpuflow.driver.api import CudaError, cu, failure
 from gpuflow.engines.protocol import Model, Runner
-from gpuflow.errors import InputError
+from gpuflow.errors import GpuflowError, RunError
 from gpuflow.plan.methods import SMALL_COPY_BYTES
 from gpuflow.plan.model import Plan, Schedule, Step
-from gpuflow.plan.rewrites import lone_segments
-from gpuflow.tensor import Array, Tensor
+from gpuflow.plan.rewrites import group_size, lone_segments
+from gpuflow.tensor import Array
 
 _NOT_READY = cu.CUresult.CUDA_ERROR_NOT_READY
 
 
-@dataclass(frozen=True)
+@dataclass
 class Shared:
     """What all the slots of a machine use."""
 
@@ -42,6 +44,8 @@ class Shared:
     copier: Copier
     instrument: Instrument | None
     pools: dict[str, PinnedPool | DevicePool] = field(default_factory=dict)
+    #: The slot that was submitted last.
+    latest: CudaSlot | None = None
 
 
 class CudaSlot:
@@ -57,9 +61,9 @@ class CudaSlot:
         self._takers: dict[str, Callable[[], Array | dlpack.DeviceArray]] = {}
         self._runners: list[tuple[ops.Op, Runner, bool]] = []
         self._host_loops: list[Queue] = []
-        #: Uploads that have a loan for this item, and those whose graph node is switched off.
-        self._lent: set[Upload] = set()
-        self._disabled: set[Upload] = set()
+        self.group: Group | None = None
+        #: Whether its work may still be running; and whether that records the events for the next slot.
+        self._running = self._tied = False
 
         plan, program = shared.plan, shared.plan.program
         self.queue = Queue(
@@ -166,66 +170,72 @@ class CudaSlot:
                     raise failure(status, "warming up failed")
         return {op.name for op, runner, in_graph in self._runners if in_graph and not runner.capturable}
 
-    def prepare(self) -> None:
-        for queue in self._host_loops:
-            queue.prepare()
-        # Lone items take the first slot. The tools that watch steps know each by its one place in a graph.
+    def prepare(self, previous: CudaSlot) -> None:
+        plan, queue, context = self._shared.plan, self.queue, self._resources.context
+        self._previous = previous
+        for loop in self._host_loops:
+            loop.prepare()
+        # The tools that watch steps know each by its one place in a graph.
         watched = self._shared.instrument or tracing.active()
-        self.queue.prepare(() if self._number or watched else lone_segments(self._shared.plan))
+        if not watched and (items := group_size(plan)):
+            group = capture_group(queue, self._resources, self.addresses, items)
+            self.group = group._replace(submit=compat.for_stream(context, group.submit))
+        # Lone items take the first slot.
+        lone = () if self._number or watched else lone_segments(plan)
+        queue.prepare(lone)
+        only_graphs = all(segment.graph for segment in plan.schedule.segments)
+        within = functools.partial(compat.for_stream if only_graphs else compat.in_context, context)
+        self._queue_all = within(launching.in_order(queue.actions))
+        self._queue_alone = within(launching.in_order(queue.lone_actions)) if lone else None
+        self._query = compat.for_stream(context, functools.partial(cu.cuStreamQuery, self._main))
+        self._synchronize = compat.for_stream(context, functools.partial(cu.cuStreamSynchronize, self._main))
+        graphs = {
+            step.op.port: queue.graphs[index]
+            for index, step in enumerate(plan.schedule.steps)
+            if isinstance(step.op, ops.Upload) and index in queue.graphs
+        }
+        self._loans = Loans(self.uploaded, graphs, Copies(self._resources, self._main))
 
-    def borrow(self, name: str, value: Any) -> dlpack.DeviceArray:
-        stream = self.uploaded[name].stream if name in self.uploaded else self._main
-        borrowed = dlpack.borrow(value, int(stream))
-        if borrowed.device != self._resources.device.ordinal:
-            ordinal = self._resources.device.ordinal
-            raise InputError(
-                f"input '{name}' is on GPU {borrowed.device}, but the pipeline runs on GPU {ordinal}"
-            )
-        return borrowed
-
-    def lend(self, name: str, source: dlpack.DeviceArray, place: Array) -> None:
-        if not place.size:
-            return
-        if name in self.uploaded:
-            self.uploaded[name].lend(source, place)
-            self._lent.add(self.uploaded[name])
-        elif source.device is None:
-            self._shared.copier.copy(place, source.tensor.numpy())
-        else:  # the buffer itself is in host memory, which may be pageable
-            middle = pinned_empty(place.shape, place.dtype)
-            Copies(self._resources, self._main).by_kernel(source.tensor, Tensor.of(middle))()
-            call(cu.cuStreamSynchronize, self._main)
-            place[...] = middle
-
-    def submit(self, alone: bool = False) -> None:
-        if self._lent or self._disabled:
-            self._replace_graph_uploads()
+    def submit(self, loans: Sequence[Loan], alone: bool) -> None:
+        latest = self._shared.latest
+        if latest and latest._running and not (latest._tied and latest is self._previous):
+            # After a lone or a failed item, no event would hold this one back.
+            with self._resources.context:
+                self._resources.drain()
+        self._shared.latest, self._running, self._tied = self, True, False
+        if loans or self._loans.any:
+            with self._resources.context:
+                self._loans.apply(loans)
         # Uploads are switched off only in the ordinary graphs.
-        for action in self.queue.lone_actions if alone and not self._disabled else self.queue.actions:
-            action()
-
-    def _replace_graph_uploads(self) -> None:
-        wanted = {upload for upload in self._lent if upload.in_graph}
-        for index, step in enumerate(self.queue.schedule.steps if wanted != self._disabled else ()):
-            if isinstance(step.op, ops.Upload) and (upload := self.uploaded[step.op.port]).in_graph:
-                upload.enable(self.queue.graphs[index], upload not in wanted)
-        self._disabled = wanted
-        for upload in wanted:
-            upload.copy()
+        if alone and self._queue_alone and not loans:
+            self._queue_alone()
+        else:
+            self._queue_all()
+            self._tied = True
 
     def done(self) -> bool:
-        return bool(cu.cuStreamQuery(self._main)[0] != _NOT_READY)
+        return bool(self._query()[0] != _NOT_READY)
 
     def wait(self) -> None:
-        if status := cu.cuStreamSynchronize(self._main)[0]:
+        if status := self._synchronize()[0]:
             raise failure(status, "the item failed")
-        if self._lent:
-            self.end_loans()
-
-    def end_loans(self) -> None:
-        for upload in self._lent:
-            upload.loans.clear()
-        self._lent.clear()
+        self._running = False
 
     def take(self, name: str) -> Array | dlpack.DeviceArray:
         return self._takers[name]()
+
+    def recover(self, error: BaseException) -> GpuflowError | None:
+        with self._resources.context:
+            status = self._resources.drain()
+        self._running = False
+        if not status:
+            return None
+        if isinstance(error, CudaError) and error.location:
+            return error
+        suspects = [op for op in ops.flatten(self._shared.plan.program.ops) if op.runs_user_code]
+        if len(suspects) != 1:
+            found = failure(status, "a kernel failed on the GPU").message
+            return RunError(f"{found}; run with --serial to learn which node it is in")
+        fault = failure(status, "it failed on the GPU")
+        binding.blame(fault, suspects[0])
+        return fault

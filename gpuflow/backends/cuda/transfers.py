@@ -10,10 +10,11 @@ from gpuflow import ops
 from gpuflow.backends.copier import Copier
 from gpuflow.backends.cuda.copies import Copies, on_host
 from gpuflow.backends.cuda.launching import Action
-from gpuflow.backends.cuda.pools import DevicePool, Lease, PinnedPool
+from gpuflow.backends.cuda.pools import DevicePool, PinnedPool
 from gpuflow.dlpack import DeviceArray
 from gpuflow.driver import compat
 from gpuflow.driver.api import call, cu
+from gpuflow.driver.memory import Allocation
 from gpuflow.plan.model import Method
 from gpuflow.tensor import Array, Tensor
 
@@ -29,7 +30,7 @@ class Upload:
     ) -> None:
         self.staging = copies.resources.pinned(op.region.shape, op.region.dtype)
         self.stream = queued.stream
-        self.loans: list[tuple[DeviceArray, Tensor]] = []
+        self.loans: list[tuple[Tensor, Tensor]] = []
         self._queued = queued
         self._source = Tensor.of(self.staging)
         self._destination = destination
@@ -37,9 +38,11 @@ class Upload:
         self._kernel = copies.by_kernel(self._source, destination) if method.name == "kernel" else None
         self._capture_stream = copies.stream
         self._node: Any = None
+        #: Whether that node is switched on. None while it is being switched.
+        self._enabled: bool | None = True
         self.enqueue: Action = self._record if self._kernel else self.copy
 
-    def lend(self, source: DeviceArray, place: Array) -> None:
+    def lend(self, source: Tensor, place: Array) -> None:
         part = Tensor.of(place)
         address = self._destination.address + part.address - self._source.address
         self.loans.append((source, part._replace(address=address)))
@@ -48,21 +51,22 @@ class Upload:
         if sum(place.nbytes for _, place in self.loans) < self._source.nbytes:
             self._from_staging()
         for source, place in self.loans:
-            dense = source.tensor.contiguous and place.contiguous
-            (self._queued.linear if dense else self._queued.by_kernel)(source.tensor, place)()
-
-    @property
-    def in_graph(self) -> bool:
-        return self._kernel is not None
+            dense = source.contiguous and place.contiguous
+            (self._queued.linear if dense else self._queued.by_kernel)(source, place)()
 
     def _record(self) -> None:
         assert self._kernel
         self._kernel()
         (self._node,) = compat.capture_position(self._capture_stream)[1]
 
-    def enable(self, graph: Any, enabled: bool) -> None:
-        """The graph's own upload is switched off for an item whose data is lent."""
-        call(cu.cuGraphNodeSetEnabled, graph, self._node, int(enabled))
+    def choose_source(self, graph: Any) -> None:
+        """The graph's own upload is switched off for an item whose data is lent, which is copied now."""
+        if self._enabled != (wanted := not self.loans):
+            self._enabled = None
+            call(cu.cuGraphNodeSetEnabled, graph, self._node, int(wanted))
+            self._enabled = wanted
+        if self.loans:
+            self.copy()
 
 
 class StagedDownload:
@@ -84,9 +88,13 @@ class PooledDownload:
         self._copies = copies
         self._copier = copier
         self._block = pool.new()
-        copies.resources.cleanup.callback(lambda: self._block.free())
+        #: Takes its place at the next item. Until then, ``take`` can be repeated.
+        self._next: Allocation | None = None
+        copies.resources.cleanup.callback(delattr, self, "_block")
 
     def enqueue(self) -> None:
+        if self._next:
+            self._block, self._next = self._next, None
         call(
             cu.cuMemcpyAsync,
             self._block.address,
@@ -97,10 +105,10 @@ class PooledDownload:
 
     def take(self) -> Array | DeviceArray:
         result = self._source._replace(address=self._block.address)
-        spare = self._pool.spare()
-        if spare is None:
+        self._next = self._next or self._pool.spare()
+        if self._next is None:
             return self._copier.duplicate(result.numpy())
-        lease, self._block = Lease(self._block, self._pool.returned), spare
+        lease = self._pool.lease(self._block)
         if isinstance(self._pool, DevicePool):
             return DeviceArray(result, self._copies.resources.device.ordinal, lease)
         return result.numpy(lease)

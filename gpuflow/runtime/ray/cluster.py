@@ -1,183 +1,137 @@
-"""An executor whose items run on a Ray cluster, a chunk at a time."""
+"""Lanes whose items run on a Ray cluster."""
 
 from __future__ import annotations
 
 import contextlib
 import itertools
-import math
-import time
-import weakref
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from gpuflow.data.convert import conform
 from gpuflow.data.output_writers import FolderWriter
-from gpuflow.data.ports import FileSlice, Item, Sample
+from gpuflow.data.ports import Item
 from gpuflow.data.sources import Inputs
-from gpuflow.errors import InputError, UsageError, notice
+from gpuflow.errors import GpuflowError, UsageError, notice
 from gpuflow.plan.options import Options
 from gpuflow.plan.planner import make_plan
 from gpuflow.runtime import machines, spread
 from gpuflow.runtime.definition import Definition
-from gpuflow.runtime.executor import Executor
+from gpuflow.runtime.inputs import Checker, Prepared, detached
+from gpuflow.runtime.lanes import Lanes
 from gpuflow.runtime.ray import shipping
 from gpuflow.runtime.ray.connection import connected
-from gpuflow.runtime.ray.pool import TASKS_A_WORKER, Pool, Task
+from gpuflow.runtime.ray.pool import CALLS_A_WORKER, Pool, Task
 from gpuflow.runtime.ray.worker import Chunk, Order, WorkerFiles
-from gpuflow.runtime.results import Result
-from gpuflow.runtime.staging import Defaults
+from gpuflow.runtime.results import Outcome
 from gpuflow.tensor import Array
 from gpuflow.version import __version__
 
-#: A chunk grows until it takes this long to run or to gather, so that the cost of sending it is small.
-_CHUNK_SECONDS = 0.1
 _CHUNK_BYTES = 32 * 2**20
 _CHUNK_ITEMS = 1024
 #: A kernel has all of a node's cores, so the second is there to read and write meanwhile.
 _CPU_WORKERS_A_NODE = 2
 
 
-class ClusterExecutor(Executor):
-    """It owns its actors until ``close``. It has no machine of its own, so it overrides all that uses one."""
+class _FileItem(dict[str, Any]):
+    """An item of a run from files. It is empty if the worker reads it."""
+
+    index: int
+    files: list[Any]
+    send_back: bool
+
+
+class RayLanes(Lanes):
+    """It owns its actors until ``close``, which also ends the cluster if that is a private one."""
+
+    launch_is_quick = remote = True
 
     def __init__(self, pipeline: Definition, address: str, backend: str, options: Options) -> None:
         if options.outputs_on == "device":
             raise UsageError("results from a cluster come to the host; leave out outputs_on")
         if backend != "auto":
             machines.choose_backend(backend)
-        program = self._program = pipeline.program
+        program, batch = pipeline.program, pipeline.program.batch or 1
         self.plan = make_plan(program, options)
-        self.defaults = Defaults(program)
+        self.checker = Checker(program, None)
+        self.prepare = self._prepare
+        regions = [program.endpoints[name].region for name in (*program.inputs, *program.outputs)]
+        affordable = _CHUNK_BYTES // max(sum(region.nbytes for region in regions), 1)
+        most_tasks = max(1, min(affordable, _CHUNK_ITEMS // batch))
         shipment = shipping.pack(pipeline)
         with contextlib.ExitStack() as cleanup:
             self._ray = cleanup.enter_context(connected(address))
             self.backend, count, resources = _workforce(self._ray, backend)
             target = program.target if self.backend == "cpu" else None
             order = Order(__version__, shipment, target, self.backend, options, spread.interface_of(program))
-            self._pool = Pool(self._ray, order, resources)
+            self._pool = Pool(self._ray, order, resources, batch, most_tasks)
             cleanup.callback(self._pool.close)
             facts = self._pool.start(count)
-            self._disband = weakref.finalize(self, cleanup.pop_all().close)
+            self._cleanup = cleanup.pop_all()
         self.description = spread.describe_all(each.description for each in facts) + " on Ray"
         self.engines = facts[0].engines
-        self._window = count * TASKS_A_WORKER + 1
-        regions = [program.endpoints[name].region for name in (*program.inputs, *program.outputs)]
-        affordable = _CHUNK_BYTES // max(sum(region.nbytes for region in regions), 1)
-        self._most_batches = max(1, min(affordable, _CHUNK_ITEMS // (program.batch or 1)))
-        self._batches = 1
+        self._chunks = count * CALLS_A_WORKER + 1
+        numbers = itertools.count()
+        self.lanes = [_RayLane(self._pool, numbers) for _ in range(self._chunks * most_tasks)]
 
-    def close(self) -> None:
-        """Ends the workers, and the cluster if it is a private one. Results stay valid."""
-        self._disband()
+    @property
+    def depth(self) -> int:  # type: ignore[override]
+        return self._chunks * self._pool.chunk_tasks
 
-    def run(self, inputs: Item | None = None) -> Result:
-        (result,) = self.stream([{} if inputs is None else inputs])
-        return result
-
-    def stream(self, items: Iterable[Item]) -> Iterator[Result]:
-        if isinstance(items, Mapping):
-            raise UsageError("stream takes an iterable of items; for one item, use run")
-        self._pool.check_open()
-        return self._results(enumerate(map(self._copied, items)), WorkerFiles(), lambda: True)
-
-    def stream_files(
+    def items_from(
         self,
         inputs: Inputs,
         indexes: Sequence[int] | None,
         writer: FolderWriter | None,
         send_back: Callable[[], bool],
-    ) -> Iterator[Result]:
-        """As ``stream`` over ``inputs.items(indexes)``, but workers read what they can, and use ``writer``.
-
-        Results are empty once ``send_back`` says that they are not needed here.
-        """
-        self._pool.check_open()
-        numbers = itertools.count() if indexes is None else indexes
-        if inputs.random_access:
-            unread: Iterator[tuple[int, Item]] = zip(
-                itertools.islice(numbers, inputs.count), itertools.repeat({})
-            )
-            return self._results(unread, WorkerFiles(inputs, writer), send_back)
-        items = zip(numbers, map(self._copied, inputs.items(indexes)), strict=False)
-        return self._results(items, WorkerFiles(None, writer), send_back)
+    ) -> Iterator[Item]:
+        there = inputs.random_access
+        files = [self._ray.put(WorkerFiles(inputs if there else None, writer))]
+        items: Iterator[Item] = itertools.repeat({}, inputs.count or 0) if there else inputs.items(indexes)
+        for index, given in zip(itertools.count() if indexes is None else indexes, items, strict=False):
+            item = _FileItem(detached(given) if given else ())  # type: ignore[arg-type]
+            item.index, item.files, item.send_back = index, files, send_back()
+            yield item
 
     def read(self, name: str) -> Array:
-        self._pool.check_open()
-        reply = self._pool.wait(self._pool.submit(Task("read", (name,), f"reading '{name}'")))
-        if reply.failure:
-            raise reply.failure.error()
-        state: Array = reply.values[0]
-        return state
+        self._pool.submit(task := Task(name))
+        (state,) = self._pool.wait(task)
+        if isinstance(state, Exception):
+            raise state
+        return state  # type: ignore[no-any-return]
 
     def reset(self) -> None:
         """No state is written, so there is none to put back."""
-        self._pool.check_open()
 
-    def _copied(self, item: Any) -> Any:
-        """A name that is no input goes on without its data, for the worker to refuse."""
-        if not isinstance(item, Mapping):
-            raise InputError(f"an item is a mapping from input names to arrays, not {type(item).__name__}")
-        copied: dict[str, Sample | None] = dict.fromkeys(item)
-        for name in item.keys() & set(self._program.inputs):
-            value = item[name].load() if isinstance(item[name], FileSlice) else item[name]
-            if not isinstance(value, Sample):
-                value = conform(value, self._program.endpoints[name].port, f"input '{name}'")
-            copied[name] = Sample(value.array.copy(), value.original_size)
-        return copied
+    def close(self) -> None:
+        self._cleanup.close()
 
-    def _results(
-        self, items: Iterator[tuple[int, Item]], files: WorkerFiles, send_back: Callable[[], bool]
-    ) -> Iterator[Result]:
-        self._pool.check_open()
-        stored = [self._ray.put(files)]
-        tasks: deque[Task] = deque()
-        problem: Exception | None = None
-        more = True
-        try:
-            while more or tasks:
-                if tasks and (not more or len(tasks) >= self._window or self._pool.is_done(tasks[0])):
-                    yield from self._finish(tasks[0])
-                    tasks.popleft()
-                    continue
-                taken: dict[int, Item] = {}
-                try:
-                    more = self._gather(items, taken)
-                except Exception as error:
-                    more, problem = False, error
-                if taken:
-                    chunk = Chunk(list(taken), None if files.inputs else list(taken.values()), send_back())
-                    subject = f"running {_span(chunk.indexes)}"
-                    tasks.append(self._pool.submit(Task("process", (chunk, stored), subject)))
-            if problem:
-                raise problem
-        finally:
-            for task in tasks:
-                self._pool.withdraw(task)
-
-    def _gather(self, items: Iterator[tuple[int, Item]], taken: dict[int, Item]) -> bool:
-        """False when there are no more."""
-        batch, due = self._program.batch or 1, time.monotonic() + _CHUNK_SECONDS
-        size = self._batches * batch
-        for index, item in items:
-            taken[index] = item
-            if len(taken) == size or (not len(taken) % batch and time.monotonic() > due):
-                return True
-        return False
-
-    def _finish(self, task: Task) -> Iterator[Result]:
-        reply = self._pool.wait(task)
-        if reply.values and reply.seconds:
-            batches = math.ceil(len(reply.values) / (self._program.batch or 1))
-            fitting = int(batches * _CHUNK_SECONDS / reply.seconds)
-            self._batches = max(1, min(fitting, 2 * self._batches, self._most_batches))
-        yield from reply.values
-        if reply.failure:
-            raise reply.failure.error()
+    def _prepare(self, item: Item) -> Prepared:
+        return item if isinstance(item, _FileItem) else detached(self.checker.prepare(item))
 
 
-def _span(indexes: Sequence[int]) -> str:
-    return f"item {indexes[0]}" if len(indexes) == 1 else f"items {indexes[0]} to {indexes[-1]}"
+class _RayLane:
+    def __init__(self, pool: Pool, numbers: Iterator[int]) -> None:
+        self._pool, self._numbers = pool, numbers
+        self._rows: list[Prepared] = []
+        self._task = Task("")
+
+    def fill(self, inputs: Prepared, row: int) -> None:
+        self._rows[row:] = [inputs]
+
+    def unload(self, rows: int) -> list[Prepared]:
+        return self._rows[:rows]
+
+    def launch(self, rows: int, alone: bool) -> None:
+        items, self._rows, first = self._rows[:rows], [], self._rows[0]
+        indexes = [it.index if isinstance(it, _FileItem) else next(self._numbers) for it in items]
+        files, send_back = (first.files, first.send_back) if isinstance(first, _FileItem) else (None, True)
+        self._task = Task(Chunk(indexes, list(map(dict, items)), files, send_back))
+        self._pool.submit(self._task)
+
+    def done(self) -> bool:
+        return self._task.values is not None
+
+    def collect(self, rows: int, failure: GpuflowError | None) -> list[Outcome]:
+        return [failure] * rows if failure else self._pool.wait(self._task)
 
 
 def _workforce(ray: Any, backend: str) -> tuple[str, int, dict[str, Any]]:

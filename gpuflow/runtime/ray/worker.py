@@ -7,7 +7,7 @@ import logging
 import pickle
 import socket
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -65,12 +65,19 @@ class WorkerFiles(NamedTuple):
 
 
 class Chunk(NamedTuple):
-    """Whole batches, but for the last of a stream."""
+    """Whole batches, but for the last."""
 
-    indexes: Sequence[int]
-    #: None when the worker reads them.
-    items: Sequence[Item] | None
+    indexes: list[int]
+    #: Empty ones, if the worker reads them.
+    items: list[Item]
+    #: A reference to `WorkerFiles`, which may be large. Within a list, Ray does not fetch it each time.
+    files: list[Any] | None
     send_back: bool
+
+    @property
+    def span(self) -> str:
+        first, last = self.indexes[0], self.indexes[-1]
+        return f"item {first}" if first == last else f"items {first} to {last}"
 
 
 class Failure(NamedTuple):
@@ -93,7 +100,7 @@ class Reply:
     """It travels pickled: Ray's own arrays would be read-only views of its store."""
 
     values: list[Any] = field(default_factory=list)
-    #: What stopped the work, after ``values``.
+    #: What stopped the work, after ``values``. An item that failed by itself has its own among those.
     failure: Failure | None = None
     notices: list[str] = field(default_factory=list)
     seconds: float = 0.0
@@ -135,22 +142,27 @@ class Worker:
             reply.values.append(self._executor.read(name))
         return pickle.dumps(reply)
 
-    def process(self, chunk: Chunk, stored_files: list[Any]) -> bytes:
-        """``stored_files`` holds a reference to `WorkerFiles`, which may be large, and is fetched only once."""
+    def process(self, chunk: Chunk) -> bytes:
         import ray
 
-        (reference,) = stored_files
         with self._replying() as reply, contextlib.ExitStack() as cleanup:
-            if reference != self._files[0]:
-                self._files = reference, ray.get(reference).checked()
+            if chunk.files != self._files[0]:
+                self._files = chunk.files, ray.get(chunk.files[0]).checked() if chunk.files else WorkerFiles()
             inputs, writer = self._files[1]
             if inputs:
                 cleanup.callback(inputs.close)
-            items = inputs.items(chunk.indexes) if inputs else chunk.items or ()
-            for result, index in zip(self._executor.stream(items), chunk.indexes, strict=True):
+            outcomes = self._executor.stream(
+                inputs.items(chunk.indexes) if inputs else chunk.items, errors="return"
+            )
+            for outcome, index in zip(outcomes, chunk.indexes, strict=True):
+                if isinstance(outcome, GpuflowError):
+                    reply.values.append(self._failure(outcome))
+                    continue
+                if isinstance(outcome, Exception):
+                    raise outcome
                 if writer:
-                    writer.write(index, result)
-                reply.values.append(result if chunk.send_back else {})
+                    writer.write(index, outcome)
+                reply.values.append(outcome if chunk.send_back else {})
         return pickle.dumps(reply, pickle.HIGHEST_PROTOCOL)
 
     @contextlib.contextmanager

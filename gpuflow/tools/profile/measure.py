@@ -33,12 +33,12 @@ def measure(workload: Workload, seconds: float = 1.0) -> Profile:
     """``seconds`` is the length of the pass that gives the rate, unless the workload counts its items."""
     brief = seconds / 4
     with workload.endless() as items:
-        with Executor(workload.machine(*workload.as_run)) as executor:
+        with Executor(machine := workload.machine(*workload.as_run)) as executor:
             plan, batch = executor.plan, executor.plan.program.batch or 1
             pace.warm_up(executor, items, brief)
             plain = pace.run_for(executor, items, seconds, workload.items)
             lone = _lone_latency(executor, items, brief)
-            host = _host_times(executor.machine, items, brief)
+            host = _host_times(machine, items, brief)
         costs, spans = _step_times(workload, plan, items, brief)
     median, worst = np.percentile(plain.latencies, [50, 99]) * 1e6
     # The host's pass is a little slower for its timers, most of whose cost falls between the phases.

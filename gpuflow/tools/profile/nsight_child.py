@@ -16,8 +16,8 @@ from gpuflow.data.ports import Item
 from gpuflow.errors import GpuflowError
 from gpuflow.plan.options import Options
 from gpuflow.runtime.executor import Executor
+from gpuflow.runtime.inputs import Defaults
 from gpuflow.runtime.pipeline import Pipeline
-from gpuflow.runtime.staging import Defaults
 from gpuflow.tools import pace
 from gpuflow.tools.workload import Workload
 

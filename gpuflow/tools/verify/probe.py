@@ -86,10 +86,8 @@ class Probe:
         self._watching = False
         self._wanted: Callable[[ops.Use], bool] | None = None
         self._passes: Counter[ops.Op] = Counter()
-        self.executor = Executor(
-            workload.machine(program, Options(serial=True, guard=self._guard), self._around)
-        )
-        self.machine = self.executor.machine
+        self.machine = workload.machine(program, Options(serial=True, guard=self._guard), self._around)
+        self.executor = Executor(self.machine)
         self._addresses = self.machine.slots[0].addresses
         self._strays = StrayWrites(self.machine.plan, self._addresses, self._memory)
         buffers = self.machine.plan.layout.places

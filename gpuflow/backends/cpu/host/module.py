@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import math
 import os
 import threading
-import weakref
 from collections.abc import Callable, Sequence
 
 from gpuflow.backends.cpu.host import build, diagnostics, native, variables
 from gpuflow.backends.cpu.host.native import Outcome
 from gpuflow.backends.toolchain import find_toolchain, loadable
 from gpuflow.errors import RunError, SpecError, UsageError, suggest
+from gpuflow.garbage import Finalizer
 from gpuflow.kernels.model import Module
 from gpuflow.tensor import align
 
@@ -46,8 +47,7 @@ class HostModule:
             raise UsageError(f"cannot compile kernels for the CPU: {error}; check TMPDIR") from None
         if not self._library:
             raise UsageError(f"cannot load the compiled kernels: {self._message()}")
-        # At exit, daemon threads may still be calling it.
-        weakref.finalize(self, self._runtime.gpuflow_free, self._library).atexit = False
+        Finalizer(self, functools.partial(self._runtime.gpuflow_free, self._library))
 
     def prepare(
         self, function: str, grid: Sizes, block: Sizes, shared: int, arguments: Sequence[bytes]

@@ -1,0 +1,383 @@
+"""Owns the lanes, and takes each flight through them in order: reserve, fill, launch, collect.
+
+Callers do this work themselves where they can, since waking a thread takes longer than a small item. Locks
+cover only bookkeeping and the copy into a lane. Launching and collecting are roles, which one thread at a
+time claims; whoever needs one that is taken sleeps, or leaves the work to the core's own thread.
+
+CPython runs signal handlers only where a function starts, a call returns or a loop turns. So each change of
+state here is a run of assignments with no call among them, and roles are given up by assignment in a
+``finally``. An interrupt can then lose the caller's own item, and nothing else.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable
+from queue import Empty, SimpleQueue
+from threading import get_ident
+from typing import NoReturn, TypeAlias, TypeVar
+
+from gpuflow.errors import BusyError, GpuflowError, RunError, UsageError
+from gpuflow.runtime.inputs import Prepared, detached
+from gpuflow.runtime.lanes import Lane, Lanes, as_failure
+from gpuflow.runtime.results import Outcome
+from gpuflow.threads import Sleepers, sleep_on
+
+T = TypeVar("T")
+CLOSED = UsageError("the executor is closed")
+_INTERRUPTED = RunError("the item was interrupted")
+
+
+class Flight:
+    """What one lane runs in one go: an item, a batch or a group."""
+
+    __slots__ = ("awaited", "due", "failure", "grouped", "lane", "number", "outcomes", "parked", "rows")
+    lane: Lane
+
+    def __init__(self, parked: list[Prepared] | None = None, awaited: bool = False) -> None:
+        #: Rows that are in no lane yet, or whose lane another caller has needed.
+        self.parked = parked
+        #: Closing waits for it.
+        self.awaited = awaited
+        #: Its place among all flights, once it has a lane.
+        self.number = -1
+        self.rows = 0
+        self.grouped = False
+        #: It takes anyone's samples until this time, by ``perf_counter``. None for one caller's own.
+        self.due: float | None = None
+        #: What stopped its launch.
+        self.failure: GpuflowError | None = None
+        self.outcomes: list[Outcome] | None = None
+
+
+#: Is told the flight and the row that a sample has gone into. It must not wait.
+Receipt: TypeAlias = Callable[[Flight, int], None]
+
+
+class Core:
+    def __init__(self, lanes: Lanes, max_wait: float) -> None:
+        self.lanes, self._max_wait = lanes, max_wait
+        self._batch = lanes.plan.program.batch or 1
+        self._size = len(lanes.lanes)
+        self._ring: list[Flight | None] = [None] * self._size
+        #: How many flights have been sealed, launched and collected; and the last to start on lane 0.
+        self._sealed = self._launched = self._collected = self._first = 0
+        #: The flight that is being filled. It is the next to be sealed.
+        self._open: Flight | None = None
+        self._filling, self._claiming = threading.RLock(), threading.Lock()
+        #: The thread that has each role, or 0.
+        self._filler = self._launcher = self._collector = 0
+        #: Callers that wait for a lane, first come first served.
+        self._line: list[tuple[int, SimpleQueue[None]]] = []
+        self._sleepers = Sleepers()
+        #: Why no more work is taken.
+        self.refusal: GpuflowError | None = None
+        #: For the core's thread: None asks it to look for work, and anything else to stop. Safe anywhere.
+        self.notes: SimpleQueue[object] = SimpleQueue()
+
+    def add(self, flight: Flight, inputs: Prepared) -> None:
+        """Copies a row into the caller's own batch or group. It never waits for a lane."""
+        if self.refusal or (me := get_ident()) in (self._filler, self._launcher, self._collector):
+            self._refuse()
+        with self._filling:
+            try:
+                self._filler = me
+                if self.refusal:
+                    self._refuse()
+                if self._open is flight or (not flight.parked and self._reserve(flight, me)):
+                    flight.lane.fill(inputs, flight.rows)
+                    flight.rows += 1
+                else:
+                    flight.parked = [*(flight.parked or ()), detached(inputs)]
+            finally:
+                self._filler = 0
+
+    def send(self, flight: Flight, alone: bool = False) -> None:
+        """Seals the caller's own flight, and launches it on this thread if it is next."""
+        if self.refusal or (me := get_ident()) in (self._filler, self._launcher, self._collector):
+            self._refuse()
+        if not self._try_to_seal(flight, me):
+            self._in_line(me, self._try_to_seal, flight, me)
+        self._launch(flight, me, alone and self._sealed - self._collected == 1)
+
+    def share(self, inputs: Prepared, receipt: Receipt, awaited: bool, block: bool, may_launch: bool) -> None:
+        """Copies a sample into the batch that all callers share. The core's thread sends that off."""
+        if self.refusal or (me := get_ident()) in (self._filler, self._launcher, self._collector):
+            self._refuse()
+        arguments = inputs, receipt, awaited, me
+        flight = self._try_to_share(*arguments)
+        if not flight and not block and self.poll(self._collected):
+            flight = self._try_to_share(*arguments)
+        if not flight and not block:
+            raise BusyError("every slot is full; try again when a result has come, or leave out block=False")
+        flight = flight or self._in_line(me, self._try_to_share, *arguments)
+        # An interrupt fails the flight that it strikes, so a caller launches none with another's sample.
+        if may_launch and flight.number < self._sealed and flight.rows == 1:
+            self._launch(flight, me, False)
+        elif flight.number < self._sealed or (flight.rows == 1 and self._max_wait):
+            self.notes.put(None)
+
+    def flush(self) -> None:
+        """Lets the shared batch leave as it is."""
+        with self._filling:
+            if shared := self._open and self._open.due is not None:
+                self._open, self._sealed = None, self._sealed + 1
+        if shared:
+            self.notes.put(None)
+
+    @property
+    def capacity(self) -> int:
+        """How many items or samples the lanes hold."""
+        return self.lanes.depth * self._batch
+
+    def has_failed(self, flight: Flight) -> bool:
+        return flight.number < self._launched and flight.failure is not None
+
+    def outcomes(self, flight: Flight) -> list[Outcome]:
+        while flight.outcomes is None:
+            if not self._collect(flight.number, get_ident(), True):
+                self._sleep_on_flight(flight.number)
+        return flight.outcomes
+
+    def wait(self, number: int) -> None:
+        """Until every flight up to this number has been collected."""
+        me = get_ident()
+        while self._collected <= number:
+            if not self._collect(number, me, True):
+                self._sleep_on_flight(number)
+
+    def poll(self, number: int) -> bool:
+        """As ``wait``, but only as far as that needs no waiting."""
+        while self._collected <= number and self._collect(number, get_ident(), False):
+            pass
+        return self._collected > number
+
+    def settle(self) -> None:
+        """Waits for every flight so far, unless this thread is one that they depend on."""
+        if not self.is_inside():
+            self.flush()
+            self.wait(self._sealed - 1)
+
+    def when_idle(self, action: Callable[[], T]) -> T:
+        """Does ``action`` after every flight so far, and before any later one."""
+        if self.refusal or self.is_inside():
+            self._refuse()
+
+        def attempt() -> tuple[T]:
+            self.flush()
+            self.wait(self._sealed - 1)
+            self.check()
+            return (action(),)
+
+        return self._in_line(get_ident(), attempt)[0]
+
+    def is_inside(self) -> bool:
+        """Whether this call comes from a node, a signal handler or a finaliser in the middle of another."""
+        waiting = (thread for thread, _ in self._line.copy())
+        return get_ident() in (self._filler, self._launcher, self._collector, *waiting, *self.lanes.threads)
+
+    def check(self) -> None:
+        if self.refusal:
+            self._refuse()
+
+    def _refuse(self) -> NoReturn:
+        if self.refusal:
+            raise type(self.refusal)(self.refusal.message)
+        raise UsageError(
+            "a node or a signal handler cannot use the executor that it interrupts, but to close it"
+        )
+
+    def _must_queue(self, me: int) -> bool:
+        return any(thread != me for thread, _ in self._line[:1])
+
+    def _reserve(self, flight: Flight, me: int) -> bool:
+        """Makes ``flight`` the open one, if a lane is free and it is this caller's turn."""
+        if self._line and self._must_queue(me):
+            return False
+        if other := self._open:
+            if other.due is not None:
+                self.flush()
+            else:  # its owner is away, asking its source for the next sample
+                other.parked, other.rows, self._open = other.lane.unload(other.rows), 0, None
+        number, lanes = self._sealed, self.lanes
+        if number == self._collected:
+            self._first = number
+        elif number - self._collected >= lanes.depth:
+            return False
+        flight.lane = (lanes.groups if flight.grouped else lanes.lanes)[(number - self._first) % self._size]
+        flight.number, flight.rows = number, 0
+        self._open = self._ring[number % self._size] = flight
+        return True
+
+    def _try_to_seal(self, flight: Flight, me: int) -> bool:
+        with self._filling:
+            try:
+                self._filler = me
+                if self.refusal:
+                    self._refuse()
+                if self._open is not flight or (self._line and self._must_queue(me)):
+                    if not self._reserve(flight, me):
+                        return False
+                    for inputs in flight.parked or ():
+                        flight.lane.fill(inputs, flight.rows)
+                        flight.rows += 1
+                flight.parked, self._open, self._sealed = None, None, self._sealed + 1
+                return True
+            finally:
+                self._filler = 0
+
+    def _try_to_share(self, inputs: Prepared, receipt: Receipt, awaited: bool, me: int) -> Flight | None:
+        with self._filling:
+            try:
+                self._filler = me
+                self.check()
+                flight = self._open
+                if not flight or flight.due is None or (self._line and self._must_queue(me)):
+                    flight = Flight()
+                    if not self._reserve(flight, me):
+                        return None
+                due = flight.due or time.perf_counter() + self._max_wait
+                flight.lane.fill(inputs, row := flight.rows)
+                flight.rows, flight.due, flight.awaited = row + 1, due, flight.awaited or awaited
+                idle = self._sealed == self._collected and len(self._line) < 2
+                if flight.rows == self._batch or (idle and not self._max_wait):
+                    self._open, self._sealed = None, self._sealed + 1
+                receipt(flight, row)
+                return flight
+            finally:
+                self._filler = 0
+
+    def _in_line(self, me: int, attempt: Callable[..., T | None], *arguments: object) -> T:
+        """At the head of the line, collects the oldest flight until ``attempt`` succeeds."""
+        if self.is_inside():
+            self._refuse()
+        place = me, SimpleQueue[None]()
+        try:
+            self._line.append(place)
+            while self._line[0] is not place:
+                sleep_on(place[1])
+            while True:
+                oldest = self._collected
+                if success := attempt(*arguments):
+                    return success
+                self.wait(oldest)
+        finally:
+            self._line.remove(place)
+            for _, bell in self._line[:1]:
+                bell.put(None)
+            if not self._line and (self._open or self.refusal):
+                self.notes.put(None)
+                self._sleepers.wake()
+
+    def _launch(self, flight: Flight, me: int, alone: bool) -> None:
+        try:
+            with self._claiming:
+                if not self._launcher and self._launched == flight.number < self._sealed:
+                    self._launcher, flight.failure = me, _INTERRUPTED
+            if self._launcher == me:
+                flight.lane.launch(flight.rows, alone)
+                flight.failure = None
+        except BaseException as error:
+            if self._launcher == me:
+                flight.failure = as_failure(error)
+            if flight.failure is not error:
+                raise
+        finally:
+            if self._launcher == me:
+                self._launched, self._launcher = self._launched + 1, 0
+        if self._launched < self._sealed and not self._launcher:
+            self.notes.put(None)
+        if self._sleepers:
+            self._sleepers.wake()
+
+    def _collect(self, number: int, me: int, block: bool) -> bool:
+        """The oldest flight, unless it comes after ``number``, is not launched, or another thread has it."""
+        try:
+            with self._claiming:
+                if self._collector or self._collected > number or self._collected == self._launched:
+                    return False
+                self._collector = me
+            flight = self._ring[place := self._collected % self._size]
+            assert flight
+            if collecting := block or flight.lane.done():
+                flight.outcomes = flight.lane.collect(flight.rows, flight.failure)
+                self._ring[place], self._collected = None, self._collected + 1
+                self.refusal = self.refusal or self.lanes.fault
+        finally:
+            if self._collector == me:
+                self._collector = 0
+        if (gathering := self._open) and gathering.due is not None and self._collected == self._sealed:
+            self.notes.put(None)
+        if self._sleepers:
+            self._sleepers.wake()
+        return collecting
+
+    def _sleep_on_flight(self, number: int) -> None:
+        if get_ident() in (self._filler, self._launcher, self._collector):
+            self._refuse()
+        self._sleepers.sleep_until(
+            lambda: self._collected > number or (self._collected < self._launched and not self._collector),
+            lambda: self.notes.put(None),
+        )
+
+    def serve(self) -> None:
+        """The core's thread. It launches what callers leave, and returns once the lanes may be closed."""
+        patience = None
+        while not self._told_to_stop(patience):
+            self._launch_next()
+            patience = self._send_off_if_due() if self._open and self._sealed == self._collected else None
+        self.refusal = CLOSED
+        self.flush()
+        last = max(
+            (it.number for it in self._ring if it and it.awaited and it.number < self._sealed), default=-1
+        )
+        while self._collected <= last:
+            self._launch_next()
+            self._sleepers.sleep_until(lambda: not self._launcher)
+            self.wait(min(last, self._launched - 1))
+        self._sleepers.sleep_until(self._fail_the_rest)
+        self._sleepers.wake()
+        self._sleepers.sleep_until(lambda: not self._line)
+
+    def disown(self, reason: GpuflowError) -> None:
+        """In a forked child, where no other thread exists and no lane may be touched."""
+        self.refusal, self._filling, self._claiming = reason, threading.RLock(), threading.Lock()
+        self._launcher = self._collector = 0
+        self._fail_the_rest()
+
+    def _told_to_stop(self, patience: float | None) -> bool:
+        with contextlib.suppress(Empty):
+            note = self.notes.get(timeout=patience)
+            while note is None and not self.notes.empty():
+                note = self.notes.get()
+            return note is not None
+        return False
+
+    def _send_off_if_due(self) -> float | None:
+        """Seals the shared batch if nothing runs and no sample is about to join; or says how soon."""
+        with self._filling:
+            if not self._open or self._open.due is None or self._sealed > self._collected or self._line:
+                return None
+            if (left := self._open.due - time.perf_counter()) > 0:
+                return min(left, threading.TIMEOUT_MAX)
+            self.flush()
+            return None
+
+    def _launch_next(self) -> None:
+        if flight := self._ring[self._launched % self._size]:
+            with contextlib.suppress(BaseException):  # it has become the flight's failure
+                self._launch(flight, get_ident(), False)
+        self._sleepers.wake()
+
+    def _fail_the_rest(self) -> bool:
+        with self._claiming:
+            if self._launcher or self._collector:
+                return False
+            assert self.refusal
+            for flight in filter(None, self._ring):
+                flight.outcomes = [type(self.refusal)(self.refusal.message)] * flight.rows
+            self._open, self._ring = None, [None] * self._size
+            self._sealed = self._launched = self._collected = self._sealed + 1
+            return True

@@ -1,0 +1,92 @@
+"""How an executor ends: closed, dropped, at exit, or in a forked child."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import os
+import threading
+import time
+import weakref
+
+from gpuflow.errors import UsageError
+from gpuflow.runtime.core import CLOSED, Core
+from gpuflow.runtime.futures import Futures
+from gpuflow.threads import Sleepers
+
+_FORKED = UsageError(
+    "this executor belongs to the parent process, and a forked child cannot use it; "
+    "start processes with 'spawn', and compile in each"
+)
+#: How long ``compile`` waits for a dropped executor's memory.
+_DROPPED_SECONDS = 5.0
+#: Those that are not freed yet. A forked child keeps its parent's for good, so that it frees nothing of them.
+_living: set[Lifetime] = set()
+
+
+class Lifetime:
+    """Everything is freed on the core's thread, which no signal reaches. Others only leave it a note."""
+
+    def __init__(self, owner: object, core: Core, futures: Futures) -> None:
+        self._core, self._futures = core, futures
+        self._owner = weakref.ref(owner, core.notes.put)
+        self._ended = False
+        self._error: Exception | None = None
+        self._sleepers = Sleepers()
+        self._thread = threading.Thread(target=self._serve, name="gpuflow-launch", daemon=True)
+        _living.add(self)
+        atexit.register(self._at_exit)
+        self._thread.start()
+
+    def close(self) -> None:
+        core = self._core
+        if core.refusal is _FORKED:
+            return
+        core.refusal = CLOSED
+        core.notes.put(CLOSED)
+        if core.is_inside() or threading.get_ident() == self._thread.ident:
+            return
+        self._sleepers.sleep_until(lambda: self._ended)
+        self._futures.join()
+        self._thread.join(1.0)
+        error, self._error = self._error, None
+        if error:
+            raise error
+
+    def _serve(self) -> None:
+        try:
+            with contextlib.closing(self._core.lanes), contextlib.closing(self._futures):
+                self._core.serve()
+        except Exception as error:
+            self._error = error
+        finally:
+            _living.discard(self)
+            atexit.unregister(self._at_exit)
+            self._ended = True
+            self._sleepers.wake()
+
+    def _at_exit(self) -> None:
+        """Otherwise the process takes all with it, and need not wait for a kernel that never ends."""
+        if (
+            self._futures.outstanding
+            or self._core.lanes.remote
+            or self._owner() is None
+            or self._core.refusal
+        ):
+            self.close()
+
+
+def wait_for_dropped() -> None:
+    """Lets executors that were dropped without ``close`` give their memory back."""
+    due = time.monotonic() + _DROPPED_SECONDS
+    for each in _living.copy():
+        if each._owner() is None:
+            each._thread.join(max(due - time.monotonic(), 0))
+
+
+def _disown_all() -> None:
+    for each in _living:
+        each._core.disown(_FORKED)
+
+
+os.register_at_fork(after_in_child=_disown_all)

@@ -1,0 +1,195 @@
+"""A machine's slots as lanes."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+
+from gpuflow import ops, tracing
+from gpuflow.backends.copier import Copier
+from gpuflow.backends.protocol import Group, Machine, Slot
+from gpuflow.data.output_writers import FolderWriter
+from gpuflow.data.ports import Item
+from gpuflow.data.sources import Inputs
+from gpuflow.errors import GpuflowError, OutOfMemoryError, RunError
+from gpuflow.runtime.inputs import Checker, Prepared
+from gpuflow.runtime.lanes import Lane, Lanes
+from gpuflow.runtime.results import Outcome, needs_trimming, outcome_of, part, trimmed
+from gpuflow.runtime.spread import SpreadMachine
+from gpuflow.runtime.staging import Stager
+from gpuflow.tensor import Array
+
+
+class LocalLanes(Lanes):
+    """It owns ``machine``."""
+
+    def __init__(self, machine: Machine) -> None:
+        self._machine = machine
+        self.plan = plan = machine.plan
+        self.backend, self.description, self.engines = machine.backend, machine.description, machine.engines
+        self.checker = Checker(plan.program, machine.borrow)
+        self.prepare = self.checker.prepare
+        self.copier = Copier(for_gpu=self.backend == "cuda")
+        plain = [_SlotLane(self, slot) for slot in machine.slots]
+        numbers = [0]
+        self.lanes = [_TracedLane(lane, numbers) for lane in plain] if tracing.active() else plain
+        self.depth = len(plain)
+        groups = [_GroupLane(self, lane, lane.slot.group) for lane in plain if lane.slot.group]
+        self.groups, self.group_size = groups, groups[0].size if groups else 0
+        self.threads = machine.threads if isinstance(machine, SpreadMachine) else ()
+        self.launch_is_quick = (
+            self.backend == "cuda"
+            and not plan.options.serial
+            and all(
+                (segment.graph or isinstance(step.op, ops.Transfer)) and not step.method.blocking
+                for segment in plan.schedule.segments
+                for step in [plan.schedule.steps[segment.steps.start]]
+            )
+        )
+
+    def items_from(
+        self,
+        inputs: Inputs,
+        indexes: Sequence[int] | None,
+        writer: FolderWriter | None,
+        send_back: Callable[[], bool],
+    ) -> Iterator[Item]:
+        """Makes default data and opens the first file now, so that they are not part of the rate."""
+        items = inputs.items(indexes)
+        first = list(itertools.islice(items, 1))
+        for name in self.plan.program.inputs:
+            if first and name not in first[0]:
+                self.checker.defaults.sample(name)
+        return itertools.chain(first, items)
+
+    def read(self, name: str) -> Array:
+        machine, endpoints = self._machine, self.plan.program.endpoints
+        endpoint, count = endpoints[name], None
+        with machine.context:
+            if endpoint.count and endpoints[endpoint.count].region.buffer.role == "state":
+                count = machine.read(endpoints[endpoint.count].storage)
+            state: Array = trimmed(endpoint, machine.read(endpoint.storage), count)
+        return state
+
+    def reset(self) -> None:
+        with self._machine.context:
+            self._machine.reset()
+
+    def close(self) -> None:
+        self.copier.close()
+        self._machine.close()
+
+    def recover(self, slot: Slot, error: GpuflowError) -> GpuflowError:
+        """The error that the slot's item is to fail with."""
+        if fatal := slot.recover(error):
+            self.fault = RunError(f"a fault has made the GPU unusable for this process: {fatal}")
+        return fatal or error
+
+
+class _SlotLane:
+    """One item, or one batch."""
+
+    def __init__(self, owner: LocalLanes, slot: Slot) -> None:
+        self._owner, self.slot = owner, slot
+        self._program = program = owner.plan.program
+        self._batch, self._fetched, self._trims = program.batch, program.fetched, needs_trimming(program)
+        self._stager = Stager(
+            program, slot.staging, program.batch, slot.uploaded, owner.checker.defaults, owner.copier
+        )
+        self._loans = self._stager.loans
+        self.fill, self.unload, self.done = self._stager.fill, self._stager.unload, slot.done
+
+    def launch(self, rows: int, alone: bool) -> None:
+        if self._batch:
+            self._stager.finish_batch(rows)
+        self.slot.submit(self._stager.loans_in(rows) if self._loans else (), alone)
+
+    def collect(self, rows: int, failure: GpuflowError | None) -> list[Outcome]:
+        slot, fetched = self.slot, {}
+        if failure is None:
+            try:
+                slot.wait()
+                for name in self._fetched:
+                    fetched[name] = slot.take(name)
+            except GpuflowError as error:
+                failure = error
+            except MemoryError as error:
+                failure = OutOfMemoryError(f"out of host memory for a result: {error}")
+        outcome: Outcome = fetched
+        if failure:
+            outcome = self._owner.recover(slot, failure)
+        elif self._trims:
+            outcome = outcome_of(self._program, fetched)
+        if self._loans:
+            self._loans.clear()
+        return _samples(outcome, rows) if self._batch else [outcome]
+
+
+def _samples(batch: Outcome, rows: int) -> list[Outcome]:
+    if isinstance(batch, Exception):
+        return [batch] * rows
+    return [{name: part(data, (row, ...)) for name, data in batch.items()} for row in range(rows)]
+
+
+class _GroupLane:
+    """Several items in the slot of ``single``. Too few, or any with a borrowed input, run one by one."""
+
+    def __init__(self, owner: LocalLanes, single: _SlotLane, group: Group) -> None:
+        self._owner, self._single, self._group, self.size = owner, single, group, group.size
+        self._program = program = owner.plan.program
+        self._trims = needs_trimming(program)
+        self._stager = Stager(program, group.staging, group.size, (), owner.checker.defaults, owner.copier)
+        self._results = [
+            [(name, array[row, ...]) for name, array in group.results.items()] for row in range(group.size)
+        ]
+        self._one_by_one: list[Outcome] = []
+        self.fill, self.unload, self.done = self._stager.fill, self._stager.unload, single.done
+
+    def launch(self, rows: int, alone: bool) -> None:
+        self._one_by_one = []
+        if rows == self.size and not self._stager.loans:
+            self._group.submit()
+            return
+        for inputs in self.unload(rows):
+            self._single.fill(inputs, 0)
+            self._single.launch(1, False)
+            self._one_by_one += self._single.collect(1, None)
+        self._stager.loans.clear()
+
+    def collect(self, rows: int, failure: GpuflowError | None) -> list[Outcome]:
+        try:
+            self._single.slot.wait()
+        except GpuflowError as error:
+            failure = error
+        if failure:
+            return [self._owner.recover(self._single.slot, failure)] * rows
+        if self._one_by_one:
+            return self._one_by_one
+        outcomes: list[Outcome] = []
+        for results in self._results:
+            fetched = {}
+            for name, array in results:
+                fetched[name] = array.copy()
+            outcomes.append(outcome_of(self._program, fetched) if self._trims else fetched)
+        return outcomes
+
+
+class _TracedLane:
+    """With NVTX ranges. ``launched`` holds the number of items so far, for all lanes."""
+
+    def __init__(self, lane: Lane, launched: list[int]) -> None:
+        self._lane, self._launched, self._number = lane, launched, 0
+        self.unload, self.done = lane.unload, lane.done
+
+    def fill(self, inputs: Prepared, row: int) -> None:
+        with tracing.span("stage", "upload", self._launched[0]):
+            self._lane.fill(inputs, row)
+
+    def launch(self, rows: int, alone: bool) -> None:
+        self._number, self._launched[0] = self._launched[0], self._launched[0] + 1
+        with tracing.span("item", "item", self._number):
+            self._lane.launch(rows, alone)
+
+    def collect(self, rows: int, failure: GpuflowError | None) -> list[Outcome]:
+        with tracing.span("wait", "download", self._number):
+            return self._lane.collect(rows, failure)
