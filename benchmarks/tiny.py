@@ -18,7 +18,7 @@ import numpy as np
 
 import gpuflow
 from benchmarks.by_hand import BLOCK, KERNELS, Graph, floats, node, pinned
-from benchmarks.measure import Comparison, compare
+from benchmarks.measure import Comparison, compare, compare_times, seconds
 from gpuflow.cli.run import Job, run_job
 
 N = 1024
@@ -47,13 +47,15 @@ def run() -> Iterator[Comparison]:
         source, destination = Path(folder, "x.npy"), Path(folder, "y.npy")
         np.save(source, np.resize(data, (ITEMS, N)))
 
-        def command() -> None:
+        def command() -> float:
             """All of ``gpuflow run`` once the pipeline is loaded: it compiles, runs, and commits the file."""
             job = Job(pipeline, {"x": str(source)}, {"y": str(destination)}, None, False, {"backend": "cuda"})
+            destination.unlink(missing_ok=True)
             with contextlib.redirect_stdout(io.StringIO()):
-                run_job(job, json=False)
+                return seconds(lambda: run_job(job, json=False)) / ITEMS
 
-        yield compare("4 KiB items from one .npy to another", BASELINE, 1 / 3, command, loop, ITEMS)
+        name = "4 KiB items from one .npy to another"
+        yield compare_times(name, BASELINE, 1 / 3, command, lambda: seconds(loop) / ITEMS)
         np.testing.assert_array_equal(np.load(destination), 2 * np.load(source) + 1)
 
 

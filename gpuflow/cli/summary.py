@@ -81,10 +81,10 @@ class Summary:
 def _described(arrays: list[Array]) -> dict[str, Any]:
     """Of complex numbers, the range is that of their magnitudes."""
     first = arrays[0]
-    values = np.concatenate([array.reshape(-1) for array in arrays])
+    values = np.concatenate(arrays, axis=None)
     if first.dtype.kind not in "iuf":
         values = np.abs(values) if first.dtype.kind == "c" else values.astype(np.float32)
-    finite = values[np.isfinite(values)]
+    finite = values if (mask := np.isfinite(values)).all() else values[mask]
     low, high = (finite.min().item(), finite.max().item()) if finite.size else (None, None)
     shown = len(arrays) == 1 and 1 < finite.size == first.size <= _SHOWN_ELEMENTS and first.dtype.kind != "c"
     sizes = zip(*(array.shape for array in arrays), strict=True)

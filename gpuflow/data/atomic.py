@@ -36,13 +36,13 @@ class PendingFile:
     Elsewhere it has a hidden one.
     """
 
-    def __init__(self, path: Path, buffering: int = -1) -> None:
+    def __init__(self, path: Path) -> None:
         self.path = path
         self._hidden: Path | None = None
         descriptor = _open_unnamed(path.parent)
         if descriptor is None:
             descriptor = os.open(self._hide(), os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
-        self.file = os.fdopen(descriptor, "wb", buffering)
+        self.file = os.fdopen(descriptor, "wb")
 
     def sync(self) -> None:
         """Put the data on the disk. Some file systems report that they are full only now."""

@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import threading
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Mapping
+from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
-
-from gpuflow.tensor import Array
+from typing import Generic, TypeVar
 
 Job = TypeVar("Job")
 Result = TypeVar("Result")
@@ -47,7 +45,7 @@ def read_ahead(
         pool.shutdown(cancel_futures=True)
 
 
-class WriteBehind:
+class WriteBehind(Generic[Result]):
     """Hands items to ``write`` on a thread, in order, and calls ``flush`` after each burst.
 
     Waking a thread costs more than writing a tiny item, so those wait a few milliseconds for company, unless
@@ -56,7 +54,7 @@ class WriteBehind:
 
     def __init__(
         self,
-        write: Callable[[int, Mapping[str, Array]], None],
+        write: Callable[[int, Result], None],
         flush: Callable[[], None],
         prompt: bool = False,
     ) -> None:
@@ -64,14 +62,14 @@ class WriteBehind:
         self._write, self._flush = write, flush
         self._lock = threading.Lock()
         self._changed = threading.Condition(self._lock)
-        self._queue: deque[tuple[int, Mapping[str, Array]]] = deque()
+        self._queue: deque[tuple[int, Result]] = deque()
         self._queued_bytes = self._taken_bytes = 0
         self._closing = False
         self._failure: BaseException | None = None
         self._thread = threading.Thread(target=self._run, name="gpuflow-write", daemon=True)
         self._thread.start()
 
-    def put(self, index: int, results: Mapping[str, Array], nbytes: int) -> None:
+    def put(self, index: int, results: Result, nbytes: int) -> None:
         """Waits while the queue is full. Raises the error of an earlier write."""
         with self._lock:
             while self._queue and self._queued_bytes + self._taken_bytes > _QUEUE_BYTES and not self._failure:
@@ -105,7 +103,7 @@ class WriteBehind:
                 self._failure = error
                 self._changed.notify_all()
 
-    def _take(self) -> deque[tuple[int, Mapping[str, Array]]]:
+    def _take(self) -> deque[tuple[int, Result]]:
         with self._lock:
             self._taken_bytes = 0
             self._changed.wait_for(lambda: self._queue or self._closing)

@@ -22,8 +22,6 @@ from gpuflow.errors import InputError, RunError, notice
 from gpuflow.tensor import Array, describe
 
 _COPY_BYTES = 4 << 20
-#: Each write to the system hands the interpreter to the thread that runs the pipeline, and waits for it back.
-_BUFFER_BYTES = 1 << 20
 #: Below this size, copying an array's bytes is quicker than making a view of them.
 _TINY_BYTES = 16 << 10
 
@@ -83,20 +81,24 @@ class Column:
         self._item_axis = many and not destination.final and destination.format.holds_many
         self._item_shape, self._dtype = destination.port.shape, destination.port.dtype
 
-    def append(self, array: Array) -> None:
-        if array.shape != self._item_shape or array.dtype != self._dtype:
-            if self.count or array.dtype != self._dtype or not shape_fits(array.shape, self.destination.port):
-                raise RunError(
-                    f"result {self.count} of '{self.destination.port.name}' is "
-                    f"{describe(array.shape, array.dtype)}; "
-                    f"expected {describe(self._item_shape, self._dtype)}"
-                )
-            self._item_shape = array.shape
+    def extend(self, arrays: Sequence[Array]) -> None:
+        for number, array in enumerate(arrays, self.count):
+            if array.shape != self._item_shape or array.dtype != self._dtype:
+                if number or array.dtype != self._dtype or not shape_fits(array.shape, self.destination.port):
+                    raise RunError(
+                        f"result {number} of '{self.destination.port.name}' is "
+                        f"{describe(array.shape, array.dtype)}; "
+                        f"expected {describe(self._item_shape, self._dtype)}"
+                    )
+                self._item_shape = array.shape
         try:
-            self.stream.write(array.tobytes() if array.nbytes < _TINY_BYTES else bytes_of(array))
+            if arrays[0].nbytes < _TINY_BYTES:
+                self.stream.write(b"".join([array.tobytes() for array in arrays]))
+            else:
+                self.stream.writelines(map(bytes_of, arrays))
         except OSError as error:
             raise write_error(self.destination.text, error) from None
-        self.count += 1
+        self.count += len(arrays)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -118,7 +120,7 @@ class FileWriter:
     ) -> None:
         first = destinations[0]
         self._label, self._format = first.text, first.format
-        self._pending = PendingFile(first.path, _BUFFER_BYTES)
+        self._pending = PendingFile(first.path)
         cleanup.callback(self._pending.close)
         if self._format.header:
             self.columns = [Column(first, self._pending.file, many)]
@@ -126,9 +128,7 @@ class FileWriter:
             return
         self.columns = []
         for destination in destinations:
-            spool = tempfile.TemporaryFile(  # noqa: SIM115
-                buffering=_BUFFER_BYTES, dir=first.path.parent, prefix=".gpuflow-"
-            )
+            spool = tempfile.TemporaryFile(dir=first.path.parent, prefix=".gpuflow-")  # noqa: SIM115
             cleanup.callback(_close_quietly, spool)
             self.columns.append(Column(destination, spool, many))
 

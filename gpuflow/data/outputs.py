@@ -7,7 +7,7 @@ import itertools
 import os
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Self
+from typing import Self, TypeAlias
 
 from gpuflow.data import output_paths
 from gpuflow.data.atomic import PendingFile, writing
@@ -21,6 +21,9 @@ from gpuflow.tensor import Array
 
 #: How long a failed run waits for a reader of stdout, which may never read again.
 _STDOUT_PATIENCE_SECONDS = 2.0
+_BURST_BYTES = 1 << 20
+#: The results of consecutive items.
+Burst: TypeAlias = list[Mapping[str, Array]]
 
 
 def open_outputs(
@@ -63,7 +66,11 @@ class Outputs:
         self._folder_writer = FolderWriter(folders, inputs.file_stems if folders else ())
         self._files: list[FileWriter] = []
         self._columns: dict[str, Column] = {}
-        self._behind: WriteBehind | None = None
+        self._behind: WriteBehind[Burst] | None = None
+        #: A single file appears only at the end, so its items can wait for each other.
+        self._seen_early = any(place.kind != "file" for place in per_item)
+        self._burst: Burst = []
+        self._first = self._burst_items = self._item_bytes = 0
         self._new_folders: list[Path] = []
         with contextlib.ExitStack() as cleanup:
             cleanup.callback(_remove_empty, self._new_folders)
@@ -76,6 +83,8 @@ class Outputs:
 
     def __exit__(self, kind: type[BaseException] | None, *exception: object) -> None:
         with self._cleanup:
+            if kind is None:
+                self._hand_over()
             if self._behind:
                 self._behind.close(_STDOUT_PATIENCE_SECONDS if kind and self.uses_stdout else None)
             if kind is None:
@@ -101,20 +110,16 @@ class Outputs:
         """
         if not self._names:
             return
-        if self._behind is None:
-            self._behind = WriteBehind(
-                self._write_now, self._flush, prompt=self._count is None and self.uses_stdout
-            )
-        bound, nbytes = {}, 0
-        for name in self._names:
-            array = bound[name] = results[name]
-            nbytes += array.nbytes
-        self._behind.put(index, bound, nbytes)
+        if not self._burst or index != self._first + len(self._burst):
+            self._start_burst(index, results)
+        self._burst.append(results)
+        if len(self._burst) == self._burst_items:
+            self._hand_over()
 
     def write_final(self, name: str, array: Array) -> None:
         """Write a ``final`` buffer, if it has a destination."""
         if name in self._columns:
-            self._columns[name].append(array)
+            self._columns[name].extend([array])
 
     def folder_writer(self) -> FolderWriter:
         return self._folder_writer
@@ -135,12 +140,27 @@ class Outputs:
         for file in self._files:
             self._columns |= {column.destination.port.name: column for column in file.columns}
 
-    def _write_now(self, index: int, results: Mapping[str, Array]) -> None:
-        self._folder_writer.write(index, results)
+    def _start_burst(self, index: int, results: Mapping[str, Array]) -> None:
+        self._hand_over()
+        self._first, self._item_bytes = index, sum(array.nbytes for array in results.values())
+        self._burst_items = 1 if self._seen_early else max(_BURST_BYTES // max(self._item_bytes, 1024), 1)
+
+    def _hand_over(self) -> None:
+        burst, self._burst = self._burst, []
+        if burst:
+            if self._behind is None:
+                prompt = self._count is None and self.uses_stdout
+                self._behind = WriteBehind(self._write_now, self._flush, prompt)
+            self._behind.put(self._first, burst, len(burst) * self._item_bytes)
+
+    def _write_now(self, first: int, burst: Burst) -> None:
+        if self._folder_writer.paths:
+            for index, results in enumerate(burst, first):
+                self._folder_writer.write(index, results)
         for name, column in self._streams:
-            if index != column.count:
-                raise RunError(f"item {index} of '{name}' came out of order; expected item {column.count}")
-            column.append(results[name])
+            if first != column.count:
+                raise RunError(f"item {first} of '{name}' came out of order; expected item {column.count}")
+            column.extend([results[name] for results in burst])
 
     def _flush(self) -> None:
         for column in self._columns.values():
