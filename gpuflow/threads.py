@@ -6,7 +6,7 @@ their lock. These are built on ``SimpleQueue``, which signal handlers and finali
 
 from __future__ import annotations
 
-import contextlib
+import math
 import threading
 from collections.abc import Callable, Collection
 from queue import Empty, SimpleQueue
@@ -19,12 +19,13 @@ RECHECK_SECONDS = 0.05
 Job: TypeAlias = Callable[[], object]
 
 
-def sleep_on(bell: SimpleQueue[None]) -> bool:
-    """False if it was not rung."""
-    with contextlib.suppress(Empty):
-        bell.get(timeout=RECHECK_SECONDS)
-        return True
-    return False
+def sleep_on(bell: SimpleQueue[None], seconds: float = math.inf) -> bool:
+    """False if it was not rung in that time, or before it is time to look again."""
+    try:
+        bell.get(timeout=min(seconds, RECHECK_SECONDS))
+    except Empty:
+        return False
+    return True
 
 
 class Sleepers(list[SimpleQueue[None]]):

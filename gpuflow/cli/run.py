@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from gpuflow import tracing
+from gpuflow.cli.piped import stream_piped
 from gpuflow.cli.summary import Summary
 from gpuflow.cli.terminal import Progress, print_json, stdout_to_stderr, writing_stdout
 from gpuflow.data.outputs import Outputs, open_outputs
@@ -79,7 +80,7 @@ def _stream(executor: Executor, inputs: Inputs, outputs: Outputs, summary: Summa
     write_here = outputs.takes_items and not written_there
     writer = outputs.folder_writer() if written_there else None
     items = executor.lanes.items_from(inputs, pending, writer, lambda: write_here or summary.has_room())
-    results = executor.stream(items, live=inputs.count is None)
+    results = stream_piped(executor, items, inputs.has) if inputs.count is None else executor.stream(items)
     results = _telling_how_far(results, summary)
     progress = Progress(inputs.count if pending is None else len(pending))
     start = time.perf_counter()

@@ -5,11 +5,11 @@ from __future__ import annotations
 import contextlib
 import fcntl
 import io
-import itertools
 import math
 import os
 import select
 import sys
+import termios
 from collections.abc import Generator, Iterable, Iterator
 from pathlib import Path
 from typing import NoReturn, TypeAlias
@@ -129,6 +129,8 @@ class StandardInput:
     def __init__(self, port: Port) -> None:
         self.port = port
         self._item_bytes = math.prod(port.shape) * port.dtype.itemsize
+        #: Read, but not yet given.
+        self._unused_bytes = 0
         if sys.stdin is None or sys.stdin.isatty():
             raise UsageError(f"'{port.name}' is to come from stdin, but nothing is piped in")
         if not self._item_bytes:
@@ -144,6 +146,16 @@ class StandardInput:
             if path.is_file():
                 return [path.resolve()]
         return []
+
+    def has(self, count: int) -> bool:
+        """Whether that many more items can be read without waiting."""
+        if (missing := count * self._item_bytes - self._unused_bytes) <= 0:
+            return True
+        try:
+            waiting = fcntl.ioctl(sys.stdin, termios.FIONREAD, bytes(4))
+        except OSError:  # a device, which cannot tell
+            return False
+        return int.from_bytes(waiting, sys.byteorder, signed=True) >= missing
 
     def items(self) -> Values:
         # A thread that waits in the buffered reader would hold its lock, which Python needs as it exits.
@@ -171,9 +183,10 @@ class StandardInput:
                             f"instead: -i {self.port.name}=FILE.npy"
                         )
                     filled += count
-                    yield from map(
-                        Sample, _split(block[given : filled // self._item_bytes]), itertools.repeat(size)
-                    )
+                    self._unused_bytes += count
+                    for row in _split(block[given : filled // self._item_bytes]):
+                        self._unused_bytes -= self._item_bytes
+                        yield Sample(row, size)
                 total += per_block
 
     def _check_end(self, items: int, spare_bytes: int) -> None:

@@ -50,6 +50,7 @@ class Inputs:
         self._feeds, self._limit = feeds, limit
         self._sized = {name: feed for name, feed in feeds.items() if isinstance(feed, Rows | FilePerItem)}
         self._piped = {name: feed for name, feed in feeds.items() if isinstance(feed, StandardInput)}
+        self._pipe = next(iter(self._piped.values()), None)
         self._length = self._agreed_length()
         self._iterators: weakref.WeakSet[Generator[Any, None, None]] = weakref.WeakSet()
         #: Folders of which every data file is an item.
@@ -91,6 +92,10 @@ class Inputs:
         """Whether another process can read any item without a pass over those before it."""
         rows = [feed for feed in self._feeds.values() if isinstance(feed, Rows)]
         return not self._piped and all(feed.stored.file_offset is not None for feed in rows)
+
+    def has(self, count: int) -> bool:
+        """Whether that many more items can be read without waiting for stdin."""
+        return self._pipe is None or self._pipe.has(count)
 
     def name(self, index: int) -> str:
         """The stem of the item's output files. No two items share one."""

@@ -25,7 +25,7 @@ def in_context(context: Context, work: Callable[[], T]) -> Callable[[], T]:
 
 
 def for_stream(context: Context, work: Callable[[], T]) -> Callable[[], T]:
-    """For graph launches, events and waits, whose context a CUDA 13 driver takes from their stream."""
+    """For graphs, copies, events and waits, whose context a CUDA 13 driver takes from their stream."""
     return work if driver_version() >= (13, 0) else in_context(context, work)
 
 

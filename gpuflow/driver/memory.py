@@ -23,6 +23,17 @@ Space = Literal["device", "pinned", "managed"]
 RELAXED = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
 
 
+@contextlib.contextmanager
+def beside_captures(context: device.Context) -> Iterator[None]:
+    """Waiting or freeing would otherwise spoil a capture that the program has open on another thread."""
+    with context:
+        _, mode = cu.cuThreadExchangeStreamCaptureMode(RELAXED)
+        try:
+            yield
+        finally:
+            cu.cuThreadExchangeStreamCaptureMode(mode)
+
+
 class _Releases:
     """Freeing waits for the whole device, which would break a capture on any thread; it waits its turn."""
 
@@ -39,13 +50,8 @@ class _Releases:
         with self._lock:
             while self._waiting and not self._captures:
                 context, release = self._waiting.popleft()
-                # In any other mode, the driver refuses the calls while the program itself captures.
-                _, mode = cu.cuThreadExchangeStreamCaptureMode(RELAXED)
-                try:
-                    with context:
-                        release()
-                finally:
-                    cu.cuThreadExchangeStreamCaptureMode(mode)
+                with beside_captures(context):
+                    release()
 
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:

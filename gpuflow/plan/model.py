@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, TypeAlias
 
-from gpuflow.ops import Op, Program
+from gpuflow.ops import Op, Program, Transfer
 from gpuflow.plan.options import Options, Rewrite
 from gpuflow.tensor import Buffer
 
@@ -132,6 +132,15 @@ class Plan:
     schedule: Schedule
     layout: Layout
     in_flight: int
+
+    @property
+    def is_replayed(self) -> bool:
+        """Whether all that the host does for an item is to queue graphs and transfers, with no wait."""
+        steps = self.schedule.steps
+        direct = (steps[segment.steps.start] for segment in self.schedule.segments if not segment.graph)
+        return not self.options.serial and all(
+            isinstance(step.op, Transfer) and not step.method.blocking for step in direct
+        )
 
     def device_bytes(self, items: int = 1) -> int:
         shared, own = (self.layout.bytes_in("device", "managed", state=state) for state in (True, False))

@@ -52,8 +52,10 @@ class Flight:
         self.outcomes: list[Outcome] | None = None
 
 
-#: Is told the flight and the row that a sample has gone into. It must not wait.
-Receipt: TypeAlias = Callable[[Flight, int], None]
+#: The flight and the row that a sample has gone into.
+Seat: TypeAlias = tuple[Flight, int]
+#: Is told the seat, in the order of the samples, and must not wait. Closing then waits for that flight.
+Promise: TypeAlias = Callable[[Flight, int], None]
 
 
 class Core:
@@ -69,6 +71,8 @@ class Core:
         self._filling, self._claiming = threading.RLock(), threading.Lock()
         #: The thread that has each role, or 0.
         self._filler = self._launcher = self._collector = 0
+        #: The core's own.
+        self.thread = 0
         #: Callers that wait for a lane, first come first served.
         self._line: list[tuple[int, SimpleQueue[None]]] = []
         self._sleepers = Sleepers()
@@ -102,22 +106,24 @@ class Core:
             self._in_line(me, self._try_to_seal, flight, me)
         self._launch(flight, me, alone and self._sealed - self._collected == 1)
 
-    def share(self, inputs: Prepared, receipt: Receipt, awaited: bool, block: bool, may_launch: bool) -> None:
-        """Copies a sample into the batch that all callers share. The core's thread sends that off."""
+    def share(self, inputs: Prepared, promise: Promise | None, block: bool, may_launch: bool) -> Seat:
+        """Copies a sample into the batch that all callers share, which leaves when it is full or due."""
         if self.refusal or (me := get_ident()) in (self._filler, self._launcher, self._collector):
             self._refuse()
-        arguments = inputs, receipt, awaited, me
-        flight = self._try_to_share(*arguments)
-        if not flight and not block and self.poll(self._collected):
-            flight = self._try_to_share(*arguments)
-        if not flight and not block:
+        arguments = inputs, promise, me
+        seat = self._try_to_share(*arguments)
+        if not seat and self.poll(self._collected):
+            seat = self._try_to_share(*arguments)
+        if not seat and not block:
             raise BusyError("every slot is full; try again when a result has come, or leave out block=False")
-        flight = flight or self._in_line(me, self._try_to_share, *arguments)
-        # An interrupt fails the flight that it strikes, so a caller launches none with another's sample.
-        if may_launch and flight.number < self._sealed and flight.rows == 1:
+        flight, row = seat or self._in_line(me, self._try_to_share, *arguments)
+        sealed = flight.number < self._sealed
+        # An interrupt of this call must not fail the samples of others.
+        if sealed and may_launch and (flight.rows == 1 or self.lanes.launch_can_repeat):
             self._launch(flight, me, False)
-        elif flight.number < self._sealed or (flight.rows == 1 and self._max_wait):
+        elif sealed or (not row and self._max_wait):
             self.notes.put(None)
+        return flight, row
 
     def flush(self) -> None:
         """Lets the shared batch leave as it is."""
@@ -176,7 +182,14 @@ class Core:
     def is_inside(self) -> bool:
         """Whether this call comes from a node, a signal handler or a finaliser in the middle of another."""
         waiting = (thread for thread, _ in self._line.copy())
-        return get_ident() in (self._filler, self._launcher, self._collector, *waiting, *self.lanes.threads)
+        return get_ident() in (
+            self._filler,
+            self._launcher,
+            self._collector,
+            self.thread,
+            *waiting,
+            *self.lanes.threads,
+        )
 
     def check(self) -> None:
         if self.refusal:
@@ -228,24 +241,27 @@ class Core:
             finally:
                 self._filler = 0
 
-    def _try_to_share(self, inputs: Prepared, receipt: Receipt, awaited: bool, me: int) -> Flight | None:
+    def _try_to_share(self, inputs: Prepared, promise: Promise | None, me: int) -> Seat | None:
         with self._filling:
             try:
                 self._filler = me
-                self.check()
+                if self.refusal:
+                    self._refuse()
                 flight = self._open
-                if not flight or flight.due is None or (self._line and self._must_queue(me)):
+                if not flight or flight.due is None:
                     flight = Flight()
                     if not self._reserve(flight, me):
                         return None
                 due = flight.due or time.perf_counter() + self._max_wait
                 flight.lane.fill(inputs, row := flight.rows)
-                flight.rows, flight.due, flight.awaited = row + 1, due, flight.awaited or awaited
+                flight.rows, flight.due = row + 1, due
                 idle = self._sealed == self._collected and len(self._line) < 2
                 if flight.rows == self._batch or (idle and not self._max_wait):
                     self._open, self._sealed = None, self._sealed + 1
-                receipt(flight, row)
-                return flight
+                if promise:
+                    flight.awaited = True
+                    promise(flight, row)
+                return flight, row
             finally:
                 self._filler = 0
 
@@ -280,9 +296,12 @@ class Core:
                 flight.lane.launch(flight.rows, alone)
                 flight.failure = None
         except BaseException as error:
-            if self._launcher == me:
+            if self._launcher == me and flight.due and self.lanes.launch_can_repeat and me != self.thread:
+                self._launcher = 0
+                self.notes.put(None)
+            elif self._launcher == me:
                 flight.failure = as_failure(error)
-            if flight.failure is not error:
+            if not isinstance(error, GpuflowError):
                 raise
         finally:
             if self._launcher == me:
@@ -324,7 +343,7 @@ class Core:
 
     def serve(self) -> None:
         """The core's thread. It launches what callers leave, and returns once the lanes may be closed."""
-        patience = None
+        self.thread, patience = get_ident(), None
         while not self._told_to_stop(patience):
             self._launch_next()
             patience = self._send_off_if_due() if self._open and self._sealed == self._collected else None

@@ -56,6 +56,8 @@ class Lanes(ABC):
     group_size = 0
     #: Whether ``launch`` only queues work, and neither waits nor runs the user's code.
     launch_is_quick = False
+    #: Whether a launch that was cut short can simply be made again.
+    launch_can_repeat = False
     #: Threads of its own that run the user's code.
     threads: Collection[int | None] = ()
     #: Set when no further item can run.

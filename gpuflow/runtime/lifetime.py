@@ -44,7 +44,7 @@ class Lifetime:
             return
         core.refusal = CLOSED
         core.notes.put(CLOSED)
-        if core.is_inside() or threading.get_ident() == self._thread.ident:
+        if core.is_inside():
             return
         self._sleepers.sleep_until(lambda: self._ended)
         self._futures.join()
@@ -87,6 +87,7 @@ def wait_for_dropped() -> None:
 def _disown_all() -> None:
     for each in _living:
         each._core.disown(_FORKED)
+        each._futures.relay.refusal = _FORKED
 
 
 os.register_at_fork(after_in_child=_disown_all)

@@ -8,7 +8,7 @@ from queue import Empty, SimpleQueue
 
 from gpuflow.data.ports import Item
 from gpuflow.errors import InputError, UsageError
-from gpuflow.runtime.core import Core, Flight
+from gpuflow.runtime.core import Core, Seat
 from gpuflow.runtime.results import Outcome
 from gpuflow.threads import RECHECK_SECONDS, JobThread, sleep_on
 
@@ -40,7 +40,7 @@ class LiveStream:
             if stateful and checker.has_borrowed:
                 core.settle()
 
-    def _next_receipt(self) -> tuple[Flight, int] | Exception | None:
+    def _next_receipt(self) -> Seat | Exception | None:
         receipts = self._reader.receipts
         while True:
             try:
@@ -55,7 +55,7 @@ class _Reader:
     def __init__(self, core: Core, raising: bool) -> None:
         self._core, self.raising = core, raising
         #: For each item, where its result will be or why it has none. None ends them.
-        self.receipts: SimpleQueue[tuple[Flight, int] | Exception | None] = SimpleQueue()
+        self.receipts: SimpleQueue[Seat | Exception | None] = SimpleQueue()
         #: An entry for each that the caller has taken.
         self.given: SimpleQueue[None] = SimpleQueue()
         self.problem: BaseException | None = None
@@ -89,7 +89,7 @@ class _Reader:
                 self._refuse(error)
             else:
                 try:
-                    core.share(inputs, self._receive, awaited=False, block=True, may_launch=may_launch)
+                    self.receipts.put(core.share(inputs, None, block=True, may_launch=may_launch))
                 except InputError as error:
                     self._refuse(error)
             ahead += 1
@@ -100,9 +100,6 @@ class _Reader:
                 ahead -= given
             if self.stopped:
                 return
-
-    def _receive(self, flight: Flight, row: int) -> None:
-        self.receipts.put((flight, row))
 
     def _refuse(self, error: Exception) -> None:
         if self.raising:

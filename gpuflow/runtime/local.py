@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
-from gpuflow import ops, tracing
+import numpy as np
+
+from gpuflow import tracing
 from gpuflow.backends.copier import Copier
 from gpuflow.backends.protocol import Group, Machine, Slot
 from gpuflow.data.output_writers import FolderWriter
@@ -37,14 +40,11 @@ class LocalLanes(Lanes):
         groups = [_GroupLane(self, lane, lane.slot.group) for lane in plain if lane.slot.group]
         self.groups, self.group_size = groups, groups[0].size if groups else 0
         self.threads = machine.threads if isinstance(machine, SpreadMachine) else ()
-        self.launch_is_quick = (
-            self.backend == "cuda"
-            and not plan.options.serial
-            and all(
-                (segment.graph or isinstance(step.op, ops.Transfer)) and not step.method.blocking
-                for segment in plan.schedule.segments
-                for step in [plan.schedule.steps[segment.steps.start]]
-            )
+        self.launch_is_quick = self.backend == "cuda" and plan.is_replayed
+        # A step may write an input that is used in place.
+        uploaded = all(name in slot.uploaded for slot in machine.slots for name in plan.program.fed)
+        self.launch_can_repeat = (
+            self.launch_is_quick and uploaded and not (plan.program.written_state or self.threads)
         )
 
     def items_from(
@@ -128,7 +128,12 @@ class _SlotLane:
 def _samples(batch: Outcome, rows: int) -> list[Outcome]:
     if isinstance(batch, Exception):
         return [batch] * rows
-    return [{name: part(data, (row, ...)) for name, data in batch.items()} for row in range(rows)]
+    samples: list[Any] = [{} for _ in range(rows)]
+    for name, data in batch.items():
+        plain = isinstance(data, np.ndarray)  # and contiguous, as every result is
+        for row, sample in enumerate(samples):
+            sample[name] = data[row, ...] if plain else part(data, (row, ...))
+    return samples
 
 
 class _GroupLane:

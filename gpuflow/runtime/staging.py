@@ -10,7 +10,6 @@ from gpuflow.backends.copier import Copier
 from gpuflow.backends.protocol import Loan
 from gpuflow.data.ports import FileSlice, Sample
 from gpuflow.dlpack import DeviceArray
-from gpuflow.plan.methods import SMALL_COPY_BYTES
 from gpuflow.runtime.inputs import Checked, Defaults, Prepared
 from gpuflow.tensor import Array, Shape
 
@@ -49,10 +48,8 @@ class Stager:
             for row in range(rows or 1)
         ]
         self._plain = [
-            [(name, places[name], places[name].nbytes > SMALL_COPY_BYTES) for name in program.inputs]
-            for places in self._places
+            [(name, copier.into(places[name])) for name in program.inputs] for places in self._places
         ]
-        copier.expect(max((place.nbytes for place in self._places[0].values()), default=0))
         #: Repeated data that the staging still holds.
         self._held: dict[str, Sample] = {}
         #: By row. Filling a row replaces its own, so none outlives a fill that was cut short.
@@ -67,13 +64,9 @@ class Stager:
             return
         if self._held:
             self._held.clear()
-        for name, place, large in self._plain[row]:
-            if type(value := inputs[name]) is Sample:
-                value = value.array
-            if large:
-                self._copier.copy(place, value)
-            else:
-                place[...] = value
+        for name, copy in self._plain[row]:
+            value = inputs[name]
+            copy(value.array if type(value) is Sample else value)
 
     def loans_in(self, rows: int) -> list[Loan]:
         return [loan for row in range(rows) for loan in self.loans.get(row, ())]

@@ -69,6 +69,21 @@ def test_an_interrupt_harms_no_other_item(backend, way, batch, n):
     assert point > 10
 
 
+@pytest.mark.parametrize("n", [8, N])
+def test_an_interrupt_of_the_submit_that_fills_a_batch_spares_the_samples_before(backend, n):
+    nodes = buffer("x", [2, n]), buffer("y", [2, n]), mix("k", "x", "x", "y", 2 * n)
+    with load(*nodes, inputs=["x"], outputs=["y"], batch=True).compile(backend, max_wait=1000) as executor:
+        for point in itertools.count():
+            future = executor.submit(item(point, n))
+            try:
+                if not struck(point, interrupt, lambda: executor.submit(victims(n)[0])):
+                    break
+            except KeyboardInterrupt:
+                pass
+            assert number_of(executor.run(item(5, n))) == 5 and number_of(future.result(100)) == point
+    assert point > 10
+
+
 @pytest.mark.parametrize("way", ["run", "stream", "submit"])
 def test_an_interrupt_harms_no_other_item_on_several_devices(backend, way):
     nodes = buffer("x", [N]), buffer("y", [N]), mix("k", "x", "x", "y", N)

@@ -192,9 +192,6 @@ def signalled(chooser, handler):
         yield
     except KeyboardInterrupt:
         pass
-    except RuntimeError as error:  # threading.Condition.wait turns an interrupt at its start into this
-        if not isinstance(error.__context__, KeyboardInterrupt):
-            raise
     finally:
         signal.setitimer(signal.ITIMER_REAL, 0)
         signal.signal(signal.SIGALRM, previous)

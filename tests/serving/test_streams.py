@@ -1,6 +1,7 @@
 """Live streams, slow and waiting sources, and errors in an item's place."""
 
 import itertools
+import json
 import math
 import queue
 import select
@@ -13,7 +14,7 @@ import pytest
 import gpuflow
 from tests.failures.support import copying, started
 from tests.serving.support import FAILING, batch_size, eventually, item, ledger, number_of
-from tests.support import buffer, load
+from tests.support import buffer, load, write
 
 
 def test_a_live_source_has_a_thread_of_its_own_and_an_ordinary_one_has_the_callers(backend):
@@ -123,6 +124,21 @@ def test_a_busy_stream_does_not_keep_others_out(backend):
         stop.set()
         busy.join()
     assert found == list(range(50))
+
+
+@pytest.mark.parametrize("batch", [None, 3])
+def test_stdin_in_floods_and_trickles_keeps_its_order_and_its_batches(backend, batch, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write(tmp_path, json.dumps(ledger(batch).document.value))
+    with started("-i", "x=-", "-o", "about=-", backend=backend) as process:
+        sent = answered = 0
+        for count in (1000, 1, 2, 700, 1, 3, 500):
+            process.stdin.write(bytes(32 * count))
+            process.stdin.flush()
+            sent += count
+            owed = range(answered, answered := sent - sent % (batch or 1))
+            replies = np.frombuffer(process.stdout.read(8 * len(owed)), np.int32).reshape(-1, 2)
+            assert replies.tolist() == [[place, batch or 1] for place in owed]
 
 
 @pytest.mark.parametrize(

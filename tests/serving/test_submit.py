@@ -3,6 +3,7 @@ import concurrent.futures
 import math
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -126,6 +127,18 @@ def test_a_stuck_callback_holds_back_submit_and_nothing_else(backend, gate):
         release.set()
         flood.join()
     assert [number_of(future.result(0)) for future in futures] == [1] * 500
+
+
+def test_many_threads_wait_on_futures_in_every_usual_way(backend, gate):
+    with ledger(4, guarded=True).compile(backend, in_flight=4) as executor, ThreadPoolExecutor(20) as pool:
+        futures = [executor.submit(item(number)) for number in (HELD, *range(1, 10))]
+        waiters = [pool.submit(future.result) for future in futures * 2]
+        with pytest.raises(TimeoutError):
+            futures[0].result(0.05)
+        assert "running" in repr(futures[0])
+        gate.open.set()
+        assert set(concurrent.futures.as_completed(futures, 100)) == set(futures)
+        assert [number_of(waiter.result(100)) for waiter in waiters] == [HELD, *range(1, 10)] * 2
 
 
 def test_arun_leaves_the_loop_free_keeps_the_order_and_can_be_cancelled(backend, gate):

@@ -22,6 +22,7 @@ _SHARE_BYTES = 48 * 2**10
 _MOST_NATIVE_THREADS = 12
 #: More of Python's threads only queue for the interpreter's lock.
 _MOST_PYTHON_THREADS = 6
+_BRIEF_BYTES = 2**20
 
 
 class Copier:
@@ -65,6 +66,24 @@ class Copier:
                 return
             destination, source = (array.reshape(-1).view(np.uint8) for array in (destination, source))
         self._split(len(source), nbytes, lambda part: np.copyto(destination[part], source[part]))
+
+    def into(self, destination: Array) -> Callable[[Array], None]:
+        """``copy`` to one contiguous place, with what does not change worked out beforehand."""
+        nbytes, address = destination.nbytes, destination.ctypes.data
+        if nbytes < self._least:
+            return functools.partial(destination.__setitem__, ...)
+        if not self.expect(nbytes):
+            return functools.partial(self.copy, destination)
+        # A short copy is over sooner than another thread could take the interpreter's lock and give it back.
+        move = self._library.pool_move_briefly if nbytes <= _BRIEF_BYTES else self._library.pool_move
+
+        def copy(source: Array) -> None:
+            if source.flags.c_contiguous:
+                move(self._native_pool, address, source.ctypes.data, -1, 0, nbytes)
+            else:
+                self.copy(destination, source)
+
+        return copy
 
     def duplicate(self, source: Array) -> Array:
         result = np.empty(source.shape, source.dtype)

@@ -30,6 +30,9 @@ def library() -> ctypes.CDLL | None:
     loaded.pool_grow.restype, loaded.pool_grow.argtypes = None, [pointer, ctypes.c_int]
     loaded.pool_move.restype = ctypes.c_bool
     loaded.pool_move.argtypes = [pointer, pointer, pointer, ctypes.c_int, ctypes.c_int64, ctypes.c_size_t]
+    # The same function, called without letting go of the interpreter's lock.
+    briefly = ctypes.PYFUNCTYPE(ctypes.c_bool, *loaded.pool_move.argtypes)(("pool_move", loaded))
+    loaded.pool_move_briefly = briefly  # type: ignore[attr-defined]
     loaded.pool_close.restype, loaded.pool_close.argtypes = None, [pointer]
     return loaded
 

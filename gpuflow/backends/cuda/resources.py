@@ -10,7 +10,7 @@ from typing import Any
 from gpuflow import tracing
 from gpuflow.driver.api import call, cu
 from gpuflow.driver.device import Context
-from gpuflow.driver.memory import Allocation, Space, releases
+from gpuflow.driver.memory import Allocation, Space, beside_captures, releases
 from gpuflow.kernels.compile import compile_module
 from gpuflow.kernels.model import Module, Source
 from gpuflow.kernels.programmatic import programmatic_cubin
@@ -94,7 +94,7 @@ class Resources:
         return next(filter(None, statuses), None)
 
     def close(self) -> None:
-        with self.context:
+        with beside_captures(self.context):
             self.drain()
         self.streams.clear()
         releases.add(self.context, self.cleanup.close)

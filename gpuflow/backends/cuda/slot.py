@@ -183,8 +183,8 @@ class CudaSlot:
         # Lone items take the first slot.
         lone = () if self._number or watched else lone_segments(plan)
         queue.prepare(lone)
-        only_graphs = all(segment.graph for segment in plan.schedule.segments)
-        within = functools.partial(compat.for_stream if only_graphs else compat.in_context, context)
+        bare = plan.is_replayed and not watched
+        within = functools.partial(compat.for_stream if bare else compat.in_context, context)
         self._queue_all = within(launching.in_order(queue.actions))
         self._queue_alone = within(launching.in_order(queue.lone_actions)) if lone else None
         self._query = compat.for_stream(context, functools.partial(cu.cuStreamQuery, self._main))
@@ -209,9 +209,13 @@ class CudaSlot:
         # Uploads are switched off only in the ordinary graphs.
         if alone and self._queue_alone and not loans:
             self._queue_alone()
+            return
+        if loans:  # a strided one is copied by a kernel
+            with self._resources.context:
+                self._queue_all()
         else:
             self._queue_all()
-            self._tied = True
+        self._tied = True
 
     def done(self) -> bool:
         return bool(self._query()[0] != _NOT_READY)
