@@ -6,7 +6,6 @@ their lock. These are built on ``SimpleQueue``, which signal handlers and finali
 
 from __future__ import annotations
 
-import math
 import threading
 from collections.abc import Callable, Collection
 from queue import Empty, SimpleQueue
@@ -19,10 +18,10 @@ RECHECK_SECONDS = 0.05
 Job: TypeAlias = Callable[[], object]
 
 
-def sleep_on(bell: SimpleQueue[None], seconds: float = math.inf) -> bool:
-    """False if it was not rung in that time, or before it is time to look again."""
+def sleep_on(bell: SimpleQueue[None]) -> bool:
+    """False if it was not rung before it is time to look again."""
     try:
-        bell.get(timeout=min(seconds, RECHECK_SECONDS))
+        bell.get(timeout=RECHECK_SECONDS)
     except Empty:
         return False
     return True

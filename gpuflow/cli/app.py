@@ -12,7 +12,7 @@ import typer
 import gpuflow
 from gpuflow.cli import flags, groups
 from gpuflow.cli.terminal import print_json
-from gpuflow.errors import UsageError
+from gpuflow.errors import UsageError, notice
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -67,6 +67,8 @@ def run(
     sources, destinations = flags.assignments(inputs, "--input"), flags.assignments(outputs, "--output")
     dumped = flags.assignments(dumps, "--dump")
     loaded = with_dumps(flags.load(pipeline, params), dumped, destinations)
+    if max_wait is not None and not (loaded.program.batch and "-" in sources.values()):
+        notice("--max-wait has no effect here; it is for a pipeline with 'batch' that reads stdin")
     run_job(Job(loaded, sources, destinations | dumped, items, resume, settings), json)
 
 

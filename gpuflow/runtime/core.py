@@ -15,47 +15,20 @@ import contextlib
 import threading
 import time
 from collections.abc import Callable
-from queue import Empty, SimpleQueue
+from queue import SimpleQueue
 from threading import get_ident
-from typing import NoReturn, TypeAlias, TypeVar
+from typing import NoReturn, TypeVar
 
 from gpuflow.errors import BusyError, GpuflowError, RunError, UsageError
+from gpuflow.runtime.flight import Flight, Promise, Seat
 from gpuflow.runtime.inputs import Prepared, detached
-from gpuflow.runtime.lanes import Lane, Lanes, as_failure
+from gpuflow.runtime.lanes import Lanes, as_failure
 from gpuflow.runtime.results import Outcome
 from gpuflow.threads import Sleepers, sleep_on
 
 T = TypeVar("T")
 CLOSED = UsageError("the executor is closed")
 _INTERRUPTED = RunError("the item was interrupted")
-
-
-class Flight:
-    """What one lane runs in one go: an item, a batch or a group."""
-
-    __slots__ = ("awaited", "due", "failure", "grouped", "lane", "number", "outcomes", "parked", "rows")
-    lane: Lane
-
-    def __init__(self, parked: list[Prepared] | None = None, awaited: bool = False) -> None:
-        #: Rows that are in no lane yet, or whose lane another caller has needed.
-        self.parked = parked
-        #: Closing waits for it.
-        self.awaited = awaited
-        #: Its place among all flights, once it has a lane.
-        self.number = -1
-        self.rows = 0
-        self.grouped = False
-        #: It takes anyone's samples until this time, by ``perf_counter``. None for one caller's own.
-        self.due: float | None = None
-        #: What stopped its launch.
-        self.failure: GpuflowError | None = None
-        self.outcomes: list[Outcome] | None = None
-
-
-#: The flight and the row that a sample has gone into.
-Seat: TypeAlias = tuple[Flight, int]
-#: Is told the seat, in the order of the samples, and must not wait. Closing then waits for that flight.
-Promise: TypeAlias = Callable[[Flight, int], None]
 
 
 class Core:
@@ -68,6 +41,9 @@ class Core:
         self._sealed = self._launched = self._collected = self._first = 0
         #: The flight that is being filled. It is the next to be sealed.
         self._open: Flight | None = None
+        self._first_lane = lanes.lanes[0]
+        #: Made ahead, for ``send_at_once``.
+        self._spare: Flight | None = None
         self._filling, self._claiming = threading.RLock(), threading.Lock()
         #: The thread that has each role, or 0.
         self._filler = self._launcher = self._collector = 0
@@ -105,6 +81,37 @@ class Core:
         if not self._try_to_seal(flight, me):
             self._in_line(me, self._try_to_seal, flight, me)
         self._launch(flight, me, alone and self._sealed - self._collected == 1)
+
+    def send_at_once(self, inputs: Prepared) -> Flight | None:
+        """A short way to ``send`` one row where a launch only queues work. None unless the core is idle.
+
+        The bookkeeping comes after the launch, where the GPU's time hides it.
+        """
+        me, lane, begun = get_ident(), self._first_lane, False
+        failure: GpuflowError | None = _INTERRUPTED
+        with self._filling:
+            number, flight = self._sealed, self._spare
+            if number > self._collected or self._open or self._line or self._filler or self.refusal:
+                return None
+            try:
+                self._filler = me
+                flight = flight or Flight(awaited=True)
+                lane.fill(inputs, 0)
+                begun = True
+                lane.launch(1, True)
+                failure = None
+            except GpuflowError as error:
+                if not begun:
+                    raise
+                failure = error
+            finally:
+                if flight and begun:
+                    flight.lane, flight.number, flight.rows, flight.failure = lane, number, 1, failure
+                    self._ring[number % self._size], self._first, self._spare = flight, number, None
+                    self._launched = self._sealed = number + 1
+                self._filler = 0
+        self._spare = Flight(awaited=True)
+        return flight
 
     def share(self, inputs: Prepared, promise: Promise | None, block: bool, may_launch: bool) -> Seat:
         """Copies a sample into the batch that all callers share, which leaves when it is full or due."""
@@ -181,15 +188,8 @@ class Core:
 
     def is_inside(self) -> bool:
         """Whether this call comes from a node, a signal handler or a finaliser in the middle of another."""
-        waiting = (thread for thread, _ in self._line.copy())
-        return get_ident() in (
-            self._filler,
-            self._launcher,
-            self._collector,
-            self.thread,
-            *waiting,
-            *self.lanes.threads,
-        )
+        roles = self._filler, self._launcher, self._collector, self.thread
+        return get_ident() in (*roles, *self.lanes.threads, *(thread for thread, _ in self._line.copy()))
 
     def check(self) -> None:
         if self.refusal:
@@ -198,9 +198,7 @@ class Core:
     def _refuse(self) -> NoReturn:
         if self.refusal:
             raise type(self.refusal)(self.refusal.message)
-        raise UsageError(
-            "a node or a signal handler cannot use the executor that it interrupts, but to close it"
-        )
+        raise UsageError("a node or a signal handler may only close the executor that it runs in")
 
     def _must_queue(self, me: int) -> bool:
         return any(thread != me for thread, _ in self._line[:1])
@@ -313,6 +311,8 @@ class Core:
 
     def _collect(self, number: int, me: int, block: bool) -> bool:
         """The oldest flight, unless it comes after ``number``, is not launched, or another thread has it."""
+        if self._collector:  # perhaps this very thread, under a signal handler, whose role must stay
+            return False
         try:
             with self._claiming:
                 if self._collector or self._collected > number or self._collected == self._launched:
@@ -341,12 +341,13 @@ class Core:
             lambda: self.notes.put(None),
         )
 
-    def serve(self) -> None:
-        """The core's thread. It launches what callers leave, and returns once the lanes may be closed."""
-        self.thread, patience = get_ident(), None
-        while not self._told_to_stop(patience):
-            self._launch_next()
-            patience = self._send_off_if_due() if self._open and self._sealed == self._collected else None
+    def tend(self) -> float | None:
+        """For the core's thread: launches what callers have left. Gives the time after which to ask again."""
+        self._launch_next()
+        return self._send_off_if_due() if self._open and self._sealed == self._collected else None
+
+    def shut_down(self) -> None:
+        """For the core's thread. When it returns, no one will touch a lane again."""
         self.refusal = CLOSED
         self.flush()
         last = max(
@@ -365,14 +366,6 @@ class Core:
         self.refusal, self._filling, self._claiming = reason, threading.RLock(), threading.Lock()
         self._launcher = self._collector = 0
         self._fail_the_rest()
-
-    def _told_to_stop(self, patience: float | None) -> bool:
-        with contextlib.suppress(Empty):
-            note = self.notes.get(timeout=patience)
-            while note is None and not self.notes.empty():
-                note = self.notes.get()
-            return note is not None
-        return False
 
     def _send_off_if_due(self) -> float | None:
         """Seals the shared batch if nothing runs and no sample is about to join; or says how soon."""

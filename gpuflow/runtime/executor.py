@@ -9,7 +9,8 @@ from typing import Any, Literal, Self, overload
 from gpuflow.backends.protocol import Machine
 from gpuflow.data.ports import Item
 from gpuflow.errors import UsageError, suggest
-from gpuflow.runtime.core import Core, Flight
+from gpuflow.runtime.core import Core
+from gpuflow.runtime.flight import Flight
 from gpuflow.runtime.futures import Futures
 from gpuflow.runtime.lanes import Lanes
 from gpuflow.runtime.lifetime import Lifetime
@@ -30,7 +31,7 @@ class Executor:
         self.plan, self.defaults = lanes.plan, lanes.checker.defaults
         #: ``cuda`` or ``cpu``; the same with the hardware; and the engine of each ``infer`` node.
         self.backend, self.description, self.engines = lanes.backend, lanes.description, lanes.engines
-        self._prepare = lanes.prepare
+        self._prepare, self._quick = lanes.prepare, lanes.launch_is_quick
         self._core = Core(lanes, max_wait)
         self._futures = Futures(self._core)
         self._lifetime = Lifetime(self, self._core, self._futures)
@@ -53,12 +54,14 @@ class Executor:
         core = self._core
         if core.refusal:
             core.check()
-        flight = Flight([self._prepare(_NO_INPUTS if inputs is None else inputs)], True)
+        prepared, flight = self._prepare(_NO_INPUTS if inputs is None else inputs), None
         try:
-            core.send(flight, True)
+            if not (self._quick and type(prepared) is dict and (flight := core.send_at_once(prepared))):
+                core.send(flight := Flight([prepared], awaited=True), alone=True)
             (outcome,) = core.outcomes(flight)
         except BaseException:
-            flight.awaited = False
+            if flight:
+                flight.awaited = False
             if self.lanes.checker.has_borrowed:
                 core.settle()
             raise

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import _thread
-import math
-import time
+import threading
 from concurrent.futures import Future, _base
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 
 from gpuflow.errors import GpuflowError
 from gpuflow.runtime.results import Result
-from gpuflow.threads import sleep_on
 
 
 class Relay(list[SimpleQueue[None]]):
@@ -27,38 +25,34 @@ class Relay(list[SimpleQueue[None]]):
 class _Condition(_thread.RLock):  # type: ignore[misc]
     """All that a future asks of its condition. ``with`` runs no Python, so Ctrl-C cannot leave it locked."""
 
-    __slots__ = ("bells", "notified", "relay")
-    bells: list[SimpleQueue[None]]
-    notified: bool
+    __slots__ = ("bells", "relay")
+    #: Of those who wait, with whether each is the main thread. An interrupt there would break the relay.
+    bells: dict[SimpleQueue[None], bool]
     relay: Relay
 
     def wait(self, timeout: float | None) -> None:
         bell: SimpleQueue[None] = SimpleQueue()
-        relay, left = self.relay, math.inf if timeout is None else timeout
-        if relay.refusal:
+        if (relay := self.relay).refusal:
             raise type(relay.refusal)(relay.refusal.message)
-        due = time.monotonic() + left
-        self.bells.append(bell)
+        self.bells[bell] = threading.get_ident() == threading.main_thread().ident
         try:
             self.release()
-            while left > 0 and not sleep_on(bell, left):
-                left = due - time.monotonic()
-                if self.notified:  # an interrupt may have broken the chain, so the first is passed over
-                    del relay[:1]
-                    break
+            bell.get(timeout=None if timeout is None else max(timeout, 0))
+        except Empty:
+            pass
         finally:
             self.acquire()
-            self.bells.remove(bell)
+            del self.bells[bell]
             if bell in relay:
                 relay.remove(bell)
                 for following in relay[:1]:
                     following.put(None)
 
     def notify_all(self) -> None:
-        self.notified = True
-        for bell in self.bells:
-            self.relay.append(bell)
-            if len(self.relay) == 1:
+        for bell, is_main in self.bells.items():
+            if not is_main:
+                self.relay.append(bell)
+            if is_main or len(self.relay) == 1:
                 bell.put(None)
 
 
@@ -68,7 +62,7 @@ class ResultFuture(Future[Result]):
     def __init__(self, relay: Relay, running: bool) -> None:
         # As in the base class, which would build a far costlier condition first.
         self._condition = condition = _Condition()  # type: ignore[assignment]
-        condition.relay, condition.bells, condition.notified = relay, [], False
+        condition.relay, condition.bells = relay, {}
         self._state = _base.RUNNING if running else _base.PENDING
         self._result = self._exception = None
         self._waiters, self._done_callbacks = [], []  # type: ignore[var-annotated]

@@ -8,7 +8,8 @@ from concurrent.futures import Future
 
 from gpuflow.data.ports import Item
 from gpuflow.errors import BusyError, InputError
-from gpuflow.runtime.core import Core, Flight
+from gpuflow.runtime.core import Core
+from gpuflow.runtime.flight import Flight
 from gpuflow.runtime.future import Relay, ResultFuture
 from gpuflow.runtime.results import Result
 from gpuflow.threads import JobThread, Sleepers

@@ -1,4 +1,4 @@
-"""How an executor ends: closed, dropped, at exit, or in a forked child."""
+"""The core's thread, and how an executor ends: closed, dropped, at exit, or in a forked child."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import os
 import threading
 import time
 import weakref
+from queue import Empty
 
 from gpuflow.errors import UsageError
 from gpuflow.runtime.core import CLOSED, Core
@@ -56,7 +57,10 @@ class Lifetime:
     def _serve(self) -> None:
         try:
             with contextlib.closing(self._core.lanes), contextlib.closing(self._futures):
-                self._core.serve()
+                self._core.thread, patience = threading.get_ident(), None
+                while not self._told_to_stop(patience):
+                    patience = self._core.tend()
+                self._core.shut_down()
         except Exception as error:
             self._error = error
         finally:
@@ -64,6 +68,15 @@ class Lifetime:
             atexit.unregister(self._at_exit)
             self._ended = True
             self._sleepers.wake()
+
+    def _told_to_stop(self, patience: float | None) -> bool:
+        notes = self._core.notes
+        with contextlib.suppress(Empty):
+            note = notes.get(timeout=patience)
+            while note is None and not notes.empty():
+                note = notes.get()
+            return note is not None
+        return False
 
     def _at_exit(self) -> None:
         """Otherwise the process takes all with it, and need not wait for a kernel that never ends."""

@@ -8,7 +8,8 @@ from queue import Empty, SimpleQueue
 
 from gpuflow.data.ports import Item
 from gpuflow.errors import InputError, UsageError
-from gpuflow.runtime.core import Core, Seat
+from gpuflow.runtime.core import Core
+from gpuflow.runtime.flight import Seat
 from gpuflow.runtime.results import Outcome
 from gpuflow.threads import RECHECK_SECONDS, JobThread, sleep_on
 

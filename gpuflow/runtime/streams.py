@@ -9,7 +9,8 @@ from time import perf_counter
 
 from gpuflow.data.ports import Item
 from gpuflow.errors import InputError, UsageError
-from gpuflow.runtime.core import Core, Flight
+from gpuflow.runtime.core import Core
+from gpuflow.runtime.flight import Flight
 from gpuflow.runtime.results import Outcome
 
 #: A source is slow if it takes this long, and several times as long as the pipeline.
@@ -48,10 +49,8 @@ class _Patience:
         while not self._core.poll(number) and (waited := perf_counter() - start) < budget:
             time.sleep(waited / 32)
         self._proven = perf_counter() - start < budget
-        self._to_skip, self._skipped = (0, 0) if self._proven else (self._skipped, self._longer())
-
-    def _longer(self) -> int:
-        return min(2 * self._skipped + 1, _MOST_SKIPPED)
+        self._to_skip = 0 if self._proven else self._skipped
+        self._skipped = 0 if self._proven else min(2 * self._skipped + 1, _MOST_SKIPPED)
 
 
 class Stream:

@@ -165,7 +165,7 @@ def test_a_node_that_uses_its_own_executor_is_refused(backend, gate):
     with ledger(guarded=True).compile(backend) as executor:
         for gate.action in (lambda: executor.run(item(1)), lambda: executor.read("ledger")):
             for way in (executor.run, lambda given: executor.submit(given).result()):
-                with pytest.raises(gpuflow.RunError, match="cannot use the executor"):
+                with pytest.raises(gpuflow.RunError, match="may only close the executor"):
                     way(item(HELD))
         assert number_of(executor.run(item(2))) == 2
 
