@@ -6,7 +6,10 @@ their lock. These are built on ``SimpleQueue``, which signal handlers and finali
 
 from __future__ import annotations
 
+import inspect
+import signal
 import threading
+import traceback
 from collections.abc import Callable, Collection
 from queue import Empty, SimpleQueue
 from typing import TypeAlias
@@ -43,6 +46,15 @@ class Sleepers(list[SimpleQueue[None]]):
     def wake(self) -> None:
         for bell in self.copy():
             bell.put(None)
+
+
+def in_signal_handler() -> bool:
+    """A handler must wait for no other thread, which may need a lock that the interrupted code holds."""
+    if threading.get_ident() != threading.main_thread().ident:
+        return False
+    handlers = map(signal.getsignal, signal.valid_signals())
+    codes = {getattr(getattr(handler, "func", handler), "__code__", None) for handler in handlers}
+    return any(frame.f_code in codes for frame, _ in traceback.walk_stack(inspect.currentframe()))
 
 
 def serve(jobs: SimpleQueue[Job | None]) -> None:

@@ -59,8 +59,7 @@ class Core:
 
     def add(self, flight: Flight, inputs: Prepared) -> None:
         """Copies a row into the caller's own batch or group. It never waits for a lane."""
-        if self.refusal or (me := get_ident()) in (self._filler, self._launcher, self._collector):
-            self._refuse()
+        me = self._enter()
         with self._filling:
             try:
                 self._filler = me
@@ -76,8 +75,7 @@ class Core:
 
     def send(self, flight: Flight, alone: bool = False) -> None:
         """Seals the caller's own flight, and launches it on this thread if it is next."""
-        if self.refusal or (me := get_ident()) in (self._filler, self._launcher, self._collector):
-            self._refuse()
+        me = self._enter()
         if not self._try_to_seal(flight, me):
             self._in_line(me, self._try_to_seal, flight, me)
         self._launch(flight, me, alone and self._sealed - self._collected == 1)
@@ -115,8 +113,7 @@ class Core:
 
     def share(self, inputs: Prepared, promise: Promise | None, block: bool, may_launch: bool) -> Seat:
         """Copies a sample into the batch that all callers share, which leaves when it is full or due."""
-        if self.refusal or (me := get_ident()) in (self._filler, self._launcher, self._collector):
-            self._refuse()
+        me = self._enter()
         arguments = inputs, promise, me
         seat = self._try_to_share(*arguments)
         if not seat and self.poll(self._collected):
@@ -194,6 +191,12 @@ class Core:
     def check(self) -> None:
         if self.refusal:
             self._refuse()
+
+    def _enter(self) -> int:
+        me = get_ident()
+        if self.refusal or me in (self._filler, self._launcher, self._collector) or me in self.lanes.threads:
+            self._refuse()
+        return me
 
     def _refuse(self) -> NoReturn:
         if self.refusal:

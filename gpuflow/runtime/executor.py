@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import AsyncIterable, Iterable, Iterator, Mapping
 from concurrent.futures import Future
 from typing import Any, Literal, Self, overload
 
@@ -45,7 +45,7 @@ class Executor:
     def close(self) -> None:
         """Finishes what was submitted, and frees everything. Results stay valid.
 
-        In a signal handler or a node that interrupts this executor, it only asks for that, and returns.
+        In a signal handler or in one of its own nodes, it only asks for that, and returns.
         """
         self._lifetime.close()
 
@@ -98,6 +98,8 @@ class Executor:
         """
         if isinstance(items, Mapping):
             raise UsageError("stream takes an iterable of items; for one item, use run")
+        if isinstance(items, AsyncIterable) and not isinstance(items, Iterable):
+            raise UsageError("stream takes an ordinary iterable; with an asynchronous one, await arun")
         if errors not in ("raise", "return"):
             raise UsageError(f"errors is 'raise' or 'return', not {errors!r}")
         self._core.check()

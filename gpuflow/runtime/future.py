@@ -7,7 +7,7 @@ import threading
 from concurrent.futures import Future, _base
 from queue import Empty, SimpleQueue
 
-from gpuflow.errors import GpuflowError
+from gpuflow.errors import GpuflowError, UsageError
 from gpuflow.runtime.results import Result
 
 
@@ -20,6 +20,8 @@ class Relay(list[SimpleQueue[None]]):
 
     #: Set in a forked child, where no result will come.
     refusal: GpuflowError | None = None
+    #: The thread that gives the results, and so cannot wait for one.
+    resolver: int | None = None
 
 
 class _Condition(_thread.RLock):  # type: ignore[misc]
@@ -34,7 +36,9 @@ class _Condition(_thread.RLock):  # type: ignore[misc]
         bell: SimpleQueue[None] = SimpleQueue()
         if (relay := self.relay).refusal:
             raise type(relay.refusal)(relay.refusal.message)
-        self.bells[bell] = threading.get_ident() == threading.main_thread().ident
+        if (me := threading.get_ident()) == relay.resolver:
+            raise UsageError("a callback cannot wait for a later future, which resolves after it; use run")
+        self.bells[bell] = me == threading.main_thread().ident
         try:
             self.release()
             bell.get(timeout=None if timeout is None else max(timeout, 0))

@@ -14,9 +14,6 @@ from gpuflow.runtime.future import Relay, ResultFuture
 from gpuflow.runtime.results import Result
 from gpuflow.threads import JobThread, Sleepers
 
-#: How long ``close`` waits for one callback, which may be waiting for the thread that closes.
-_CALLBACK_SECONDS = 2.0
-
 
 class Futures:
     """One thread resolves the futures, in order. Another does the waiting that an event loop must not."""
@@ -25,6 +22,8 @@ class Futures:
         self._core, self._lanes = core, core.lanes
         self._resolver, self.intake = JobThread("results"), JobThread("intake")
         self.relay = Relay()
+        self.relay.resolver = self._resolver.ident
+        self._late: dict[ResultFuture, None] = {}
         self._promised = self._resolved = 0
         self._sleepers = Sleepers()
 
@@ -51,7 +50,9 @@ class Futures:
         """Returns at once. Until its turn comes, the item is not read, and can be cancelled."""
         self._core.check()
         future = ResultFuture(self.relay, running=False)
-        self.intake.put(functools.partial(self._submit_late, future, self._lanes.checker.borrow(item)))
+        job = functools.partial(self._submit_late, future, self._lanes.checker.borrow(item))
+        self._late[future] = None
+        self.intake.put(job)
         self._core.check()  # closing may have ended the thread first
         return future
 
@@ -59,12 +60,21 @@ class Futures:
         self._resolver.put(None)
         self.intake.put(None)
 
+    @property
+    def used(self) -> bool:
+        return bool(self._promised or self._late)
+
+    def in_callback(self) -> bool:
+        return threading.get_ident() in (self._resolver.ident, self.intake.ident)
+
+    def await_late(self) -> None:
+        """Until the items that ``submit_later`` has taken so far are submitted."""
+        last = list(self._late)[-1:]
+        self._sleepers.sleep_until(lambda: not last or last[0] not in self._late or self._core.refusal)
+
     def join(self) -> None:
-        for thread in (self._resolver, self.intake):
-            before = None
-            while thread.is_alive() and thread.ident != threading.get_ident() and before != self._resolved:
-                before = self._resolved
-                thread.join(_CALLBACK_SECONDS)
+        self._resolver.join()
+        self.intake.join()
 
     def _submit_late(self, future: ResultFuture, item: Item) -> None:
         try:
@@ -72,13 +82,16 @@ class Futures:
                 self.submit(item, True, future)
         except Exception as error:
             future.set_exception(error)
+        finally:
+            del self._late[future]
+            self._sleepers.wake()
 
     def _catch_up(self, block: bool) -> None:
         """Callers free lanes themselves, so without this bound a slow callback would let results pile up."""
         core = self._core
         if not core.refusal and threading.get_ident() != self._resolver.ident and not core.is_inside():
             if not block:
-                raise BusyError("earlier results are still waiting for their futures' callbacks")
+                raise BusyError("too many earlier futures are unresolved; try again when a result has come")
             self._sleepers.sleep_until(lambda: self.outstanding < 2 * core.capacity or core.refusal)
         core.check()
 

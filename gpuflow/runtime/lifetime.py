@@ -13,7 +13,7 @@ from queue import Empty
 from gpuflow.errors import UsageError
 from gpuflow.runtime.core import CLOSED, Core
 from gpuflow.runtime.futures import Futures
-from gpuflow.threads import Sleepers
+from gpuflow.threads import Sleepers, in_signal_handler
 
 _FORKED = UsageError(
     "this executor belongs to the parent process, and a forked child cannot use it; "
@@ -43,16 +43,27 @@ class Lifetime:
         core = self._core
         if core.refusal is _FORKED:
             return
-        core.refusal = CLOSED
-        core.notes.put(CLOSED)
-        if core.is_inside():
+        may_wait = not (core.is_inside() or in_signal_handler())
+        may_join = may_wait and not self._futures.in_callback()
+        try:
+            if may_join:
+                self._futures.await_late()
+        finally:
+            core.refusal = CLOSED
+            core.notes.put(CLOSED)
+        if may_wait:
+            self._sleepers.sleep_until(lambda: self._ended)
+        if not may_join:
             return
-        self._sleepers.sleep_until(lambda: self._ended)
-        self._futures.join()
-        self._thread.join(1.0)
+        self._thread.join()
         error, self._error = self._error, None
         if error:
             raise error
+
+    def wait_if_dropped(self) -> None:
+        if self._owner() is None and self._core.refusal is not _FORKED:
+            due = time.monotonic() + _DROPPED_SECONDS
+            self._sleepers.sleep_until(lambda: self._ended or time.monotonic() > due)
 
     def _serve(self) -> None:
         try:
@@ -64,10 +75,11 @@ class Lifetime:
         except Exception as error:
             self._error = error
         finally:
-            _living.discard(self)
-            atexit.unregister(self._at_exit)
             self._ended = True
             self._sleepers.wake()
+            self._futures.join()
+            _living.discard(self)
+            atexit.unregister(self._at_exit)
 
     def _told_to_stop(self, patience: float | None) -> bool:
         notes = self._core.notes
@@ -80,21 +92,14 @@ class Lifetime:
 
     def _at_exit(self) -> None:
         """Otherwise the process takes all with it, and need not wait for a kernel that never ends."""
-        if (
-            self._futures.outstanding
-            or self._core.lanes.remote
-            or self._owner() is None
-            or self._core.refusal
-        ):
+        if self._futures.used or self._core.lanes.remote or self._owner() is None or self._core.refusal:
             self.close()
 
 
 def wait_for_dropped() -> None:
     """Lets executors that were dropped without ``close`` give their memory back."""
-    due = time.monotonic() + _DROPPED_SECONDS
     for each in _living.copy():
-        if each._owner() is None:
-            each._thread.join(max(due - time.monotonic(), 0))
+        each.wait_if_dropped()
 
 
 def _disown_all() -> None:

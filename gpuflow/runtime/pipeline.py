@@ -53,7 +53,7 @@ class Pipeline(Definition):
         A shared batch that is not full waits ``max_wait`` seconds for more samples.
         """
         if isinstance(max_wait, bool) or not (isinstance(max_wait, numbers.Real) and max_wait >= 0):
-            raise UsageError(f"max-wait is a number of seconds, 0 or more, not {max_wait!r}")
+            raise UsageError(f"max_wait (--max-wait) is a number of seconds, 0 or more, not {max_wait!r}")
         lifetime.wait_for_dropped()
         disabled = frozenset([disable] if isinstance(disable, str) else disable or ())
         options = Options(streams, in_flight, graph and not no_graph, serial, disabled, outputs_on)

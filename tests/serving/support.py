@@ -68,6 +68,12 @@ def ledger(batch=None, n=8, guarded=False, delay=0):
     )
 
 
+def only_guarded():
+    """With no state, so that it can be spread over devices."""
+    call = {"call": "guard", "function": f"{__name__}:guard", "args": ["x"]}
+    return load(buffer("x"), call, inputs=["x"], outputs=["x"])
+
+
 def item(number, n=8):
     return {"x": np.full(n, number, np.uint32)}
 

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import signal
 import subprocess
 import sys
 import threading
@@ -11,7 +12,7 @@ import numpy as np
 import pytest
 
 import gpuflow
-from tests.serving.support import HELD, eventually, item, ledger, number_of
+from tests.serving.support import HELD, eventually, item, ledger, number_of, only_guarded
 from tests.support import ROOT
 
 
@@ -41,24 +42,40 @@ def test_a_stream_keeps_its_executor(backend, live):
 
 @pytest.mark.parametrize("device", [0, [0, 0]])
 def test_a_node_may_close_its_own_executor(backend, device, gate):
-    call = {"call": "guard", "function": "tests.serving.support:guard", "args": ["x"]}
-    nodes = [{"allocate": "x", "shape": [8], "dtype": "uint32"}, call]
-    pipeline = gpuflow.load({"version": 1, "inputs": ["x"], "outputs": ["x"], "nodes": nodes})
-    with pipeline.compile(backend, device=device) as executor:
+    with only_guarded().compile(backend, device=device) as executor:
         gate.action = lambda: executor.close() or True
         assert executor.run(item(HELD))["x"][0] == HELD
         with pytest.raises(gpuflow.UsageError, match="closed"):
             executor.submit(item(1))
 
 
-def test_futures_are_finished_before_the_process_ends(backend):
+@pytest.mark.parametrize("ending", ["", "del executor", "executor.close(); os._exit(0)"])
+def test_futures_and_their_slow_callbacks_are_finished_before_the_process_ends(backend, ending):
     program = f"""
+import os
 from tests.serving.support import *
+def save(future):
+    time.sleep(2.5 * (number_of(future.result()) == 4))
+    print(number_of(future.result()), flush=True)
 executor = ledger(4).compile({backend!r}, max_wait=1000)
 for number in range(6):
-    executor.submit(item(number)).add_done_callback(lambda future: print(number_of(future.result())))
+    executor.submit(item(number)).add_done_callback(save)
+{ending}
 """
     assert sorted(python(program).stdout.split()) == list("012345")
+
+
+def test_a_handler_closes_without_waiting_for_what_the_code_that_it_interrupts_holds(backend, gate):
+    with ledger(guarded=True).compile(backend) as executor:
+        future = executor.submit(item(HELD))
+        previous = signal.signal(signal.SIGUSR1, lambda *_: executor.close())
+        signal.raise_signal(signal.SIGUSR1)
+        signal.signal(signal.SIGUSR1, previous)
+        with pytest.raises(gpuflow.UsageError, match="closed"):
+            executor.run(item(1))
+        assert not future.done()
+        gate.open.set()
+    assert number_of(future.result(0)) == HELD
 
 
 def test_a_forked_child_is_refused_and_frees_nothing(backend):

@@ -73,9 +73,15 @@ def test_a_long_run_of_bad_items_does_not_hold_a_batch_back_for_ever(backend, li
         assert number_of(next(outcomes)) == 7 and isinstance(next(outcomes), gpuflow.InputError)
 
 
-def test_an_unknown_way_with_errors():
-    with ledger().compile("cpu") as executor, pytest.raises(gpuflow.UsageError, match="'raise' or 'return'"):
-        executor.stream([], errors="ignore")
+def test_wrong_arguments_get_their_remedy():
+    async def source():
+        yield item(1)
+
+    with ledger().compile("cpu") as executor:
+        with pytest.raises(gpuflow.UsageError, match="'raise' or 'return'"):
+            executor.stream([], errors="ignore")
+        with pytest.raises(gpuflow.UsageError, match="await arun"):
+            executor.stream(source())
 
 
 @pytest.mark.parametrize("batch", [None, 2])

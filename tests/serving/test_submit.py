@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import gpuflow
-from tests.serving.support import FAILING, HELD, batch_size, item, ledger, number_of
+from tests.serving.support import FAILING, HELD, batch_size, item, ledger, number_of, only_guarded
 
 pytestmark = pytest.mark.usefixtures("no_rechecks")
 
@@ -84,7 +84,7 @@ def test_a_batch_waits_for_max_wait_unless_it_fills(backend):
 
 @pytest.mark.parametrize("given", [-1, math.nan, "1", None, True])
 def test_a_bad_max_wait(given):
-    with pytest.raises(gpuflow.UsageError, match="max-wait is a number of seconds"):
+    with pytest.raises(gpuflow.UsageError, match=r"max_wait .* is a number of seconds"):
         ledger().compile("cpu", max_wait=given)
 
 
@@ -161,13 +161,40 @@ def test_arun_leaves_the_loop_free_keeps_the_order_and_can_be_cancelled(backend,
         asyncio.run(executor.arun(item(1)))
 
 
-def test_a_node_that_uses_its_own_executor_is_refused(backend, gate):
-    with ledger(guarded=True).compile(backend) as executor:
-        for gate.action in (lambda: executor.run(item(1)), lambda: executor.read("ledger")):
+def test_closing_finishes_the_calls_of_arun_that_wait_for_a_slot(backend, gate):
+    async def main():
+        tasks = [asyncio.create_task(executor.arun(item(number))) for number in (HELD, *range(1, 9))]
+        await asyncio.sleep(0)
+        threading.Timer(0.1, gate.open.set).start()
+        executor.close()
+        return list(map(number_of, await asyncio.gather(*tasks)))
+
+    executor = ledger(guarded=True).compile(backend, in_flight=1)
+    assert asyncio.run(main()) == [HELD, *range(1, 9)]
+
+
+def test_a_callback_that_waits_for_a_later_future_is_refused(backend, gate):
+    def impatient(_):
+        with pytest.raises(gpuflow.UsageError, match="cannot wait for a later future"):
+            later.result()
+        refused.append(True)
+
+    refused = []
+    with ledger(guarded=True).compile(backend, in_flight=2) as executor:
+        executor.submit(item(HELD)).add_done_callback(impatient)
+        later = executor.submit(item(1))
+        gate.open.set()
+    assert refused and number_of(later.result(0)) == 1
+
+
+@pytest.mark.parametrize("device", [0, [0, 0]])
+def test_a_node_that_uses_its_own_executor_is_refused(backend, device, gate):
+    with only_guarded().compile(backend, device=device) as executor:
+        for gate.action in (lambda: executor.run(item(1)), lambda: executor.submit(item(1)), executor.reset):
             for way in (executor.run, lambda given: executor.submit(given).result()):
                 with pytest.raises(gpuflow.RunError, match="may only close the executor"):
                     way(item(HELD))
-        assert number_of(executor.run(item(2))) == 2
+        assert executor.run(item(2))["x"][0] == 2
 
 
 @pytest.mark.gpu
