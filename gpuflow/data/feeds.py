@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
+import functools
 import io
 import math
 import os
@@ -87,6 +88,19 @@ class Rows:
                         yield from map(Sample, _split(block))
                     else:
                         yield from map(self._conform, zip(wanted, _split(block), strict=True))
+
+    @property
+    def chunk_rows(self) -> int:
+        """How many rows one read takes; 0 unless they lie in the file just as the port holds them."""
+        exact = (self._shape, self.stored.dtype) == (self.port.shape, self.port.dtype)
+        plain = exact and not (self.port.fit or self.stored.fortran_order)
+        return plain * min(_BLOCK_BYTES // max(self._item_bytes, 1), _BLOCK_ITEMS)
+
+    def chunks(self, rows: int, count: int) -> Generator[Array, None, None]:
+        """The first ``count`` rows, that many at a time."""
+        spans = (range(start, min(start + rows, count)) for start in range(0, count, rows))
+        with reading(self.stored.path), self.stored.open() as stream:
+            yield from read_ahead(functools.partial(self.stored.rows, stream), spans, threads=1, depth=2)
 
     def _conform(self, row: tuple[int, Array]) -> Sample:
         return conform(row[1], self.port, f"item {row[0]} of {subject(self.port)}")

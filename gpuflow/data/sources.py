@@ -7,7 +7,7 @@ import functools
 import itertools
 import os
 import weakref
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Generator, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self, TypeAlias
 
@@ -19,6 +19,7 @@ from gpuflow.data.formats.base import reading
 from gpuflow.data.formats.image import StoredImage
 from gpuflow.data.ports import Port, Value
 from gpuflow.data.shapes import check_shape
+from gpuflow.data.table import Table
 from gpuflow.errors import InputError, UsageError, notice, suggest
 
 Feed: TypeAlias = OneItem | Rows | FilePerItem | StandardInput
@@ -114,6 +115,16 @@ class Inputs:
         iterator = self._items(indexes)
         self._iterators.add(iterator)
         return iterator
+
+    def table(self, names: Collection[str]) -> Table | None:
+        """All the items, if they consist of these inputs and need nothing done to them."""
+        feeds = {name: feed for name, feed in self._feeds.items() if isinstance(feed, Rows)}
+        rows = min((feed.chunk_rows for feed in feeds.values()), default=0)
+        if not rows or feeds.keys() != set(names):
+            return None
+        columns = [feed.chunks(rows, self.count or 0) for feed in feeds.values()]
+        self._iterators.update(columns)
+        return Table(dict(zip(feeds, chunk, strict=True)) for chunk in zip(*columns, strict=True))
 
     def _items(self, indexes: Iterable[int]) -> Generator[dict[str, Value], None, None]:
         singles = {name: feed for name, feed in self._feeds.items() if isinstance(feed, OneItem)}

@@ -14,7 +14,7 @@ from __future__ import annotations
 import contextlib
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from queue import SimpleQueue
 from threading import get_ident
 from typing import NoReturn, TypeVar
@@ -52,6 +52,8 @@ class Core:
         #: Callers that wait for a lane, first come first served.
         self._line: list[tuple[int, SimpleQueue[None]]] = []
         self._sleepers = Sleepers()
+        #: Callers that are being woken with their results. Until they have them, those count as running.
+        self.waking: Sized = ()
         #: Why no more work is taken.
         self.refusal: GpuflowError | None = None
         #: For the core's thread: None asks it to look for work, and anything else to stop. Safe anywhere.
@@ -137,6 +139,11 @@ class Core:
         if shared:
             self.notes.put(None)
 
+    def review(self) -> None:
+        """Has the core's thread look at the shared batch, if nothing is running."""
+        if (gathering := self._open) and gathering.due is not None and self._collected == self._sealed:
+            self.notes.put(None)
+
     @property
     def capacity(self) -> int:
         """How many items or samples the lanes hold."""
@@ -220,7 +227,7 @@ class Core:
             self._first = number
         elif number - self._collected >= lanes.depth:
             return False
-        flight.lane = (lanes.groups if flight.grouped else lanes.lanes)[(number - self._first) % self._size]
+        flight.lane = (flight.via or lanes.lanes)[(number - self._first) % self._size]
         flight.number, flight.rows = number, 0
         self._open = self._ring[number % self._size] = flight
         return True
@@ -256,7 +263,7 @@ class Core:
                 due = flight.due or time.perf_counter() + self._max_wait
                 flight.lane.fill(inputs, row := flight.rows)
                 flight.rows, flight.due = row + 1, due
-                idle = self._sealed == self._collected and len(self._line) < 2
+                idle = self._sealed == self._collected and len(self._line) < 2 and not self.waking
                 if flight.rows == self._batch or (idle and not self._max_wait):
                     self._open, self._sealed = None, self._sealed + 1
                 if promise:
@@ -330,8 +337,8 @@ class Core:
         finally:
             if self._collector == me:
                 self._collector = 0
-        if (gathering := self._open) and gathering.due is not None and self._collected == self._sealed:
-            self.notes.put(None)
+        if self._open:
+            self.review()
         if self._sleepers:
             self._sleepers.wake()
         return collecting
@@ -373,7 +380,8 @@ class Core:
     def _send_off_if_due(self) -> float | None:
         """Seals the shared batch if nothing runs and no sample is about to join; or says how soon."""
         with self._filling:
-            if not self._open or self._open.due is None or self._sealed > self._collected or self._line:
+            busy = self._sealed > self._collected or self._line or self.waking
+            if busy or not self._open or self._open.due is None:
                 return None
             if (left := self._open.due - time.perf_counter()) > 0:
                 return min(left, threading.TIMEOUT_MAX)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 from gpuflow.errors import GpuflowError
@@ -14,7 +14,7 @@ from gpuflow.runtime.results import Outcome
 class Flight:
     """What one lane runs in one go: an item, a batch or a group."""
 
-    __slots__ = ("awaited", "due", "failure", "grouped", "lane", "number", "outcomes", "parked", "rows")
+    __slots__ = ("awaited", "due", "failure", "lane", "number", "outcomes", "parked", "rows", "via")
     lane: Lane
 
     def __init__(self, parked: list[Prepared] | None = None, awaited: bool = False) -> None:
@@ -25,7 +25,8 @@ class Flight:
         #: Its place among all flights, once it has a lane.
         self.number = -1
         self.rows = 0
-        self.grouped = False
+        #: The lanes that it takes one of, if not the usual ones.
+        self.via: Sequence[Lane] | None = None
         #: It takes anyone's samples until this time, by ``perf_counter``. None for one caller's own.
         self.due: float | None = None
         #: What stopped its launch.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import _thread
 import threading
+from collections.abc import Callable
 from concurrent.futures import Future, _base
 from queue import Empty, SimpleQueue
 
@@ -22,6 +23,8 @@ class Relay(list[SimpleQueue[None]]):
     refusal: GpuflowError | None = None
     #: The thread that gives the results, and so cannot wait for one.
     resolver: int | None = None
+    #: Is called when the last has woken.
+    ended: Callable[[], None]
 
 
 class _Condition(_thread.RLock):  # type: ignore[misc]
@@ -51,6 +54,8 @@ class _Condition(_thread.RLock):  # type: ignore[misc]
                 relay.remove(bell)
                 for following in relay[:1]:
                     following.put(None)
+                if not relay:
+                    relay.ended()
 
     def notify_all(self) -> None:
         for bell, is_main in self.bells.items():

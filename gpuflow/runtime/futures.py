@@ -22,7 +22,7 @@ class Futures:
         self._core, self._lanes = core, core.lanes
         self._resolver, self.intake = JobThread("results"), JobThread("intake")
         self.relay = Relay()
-        self.relay.resolver = self._resolver.ident
+        self.relay.resolver, self.relay.ended, core.waking = self._resolver.ident, core.review, self.relay
         self._late: dict[ResultFuture, None] = {}
         self._promised = self._resolved = 0
         self._sleepers = Sleepers()
@@ -57,6 +57,7 @@ class Futures:
         return future
 
     def close(self) -> None:
+        self.relay.ended = lambda: None  # futures outlive the core, and must not keep it
         self._resolver.put(None)
         self.intake.put(None)
 

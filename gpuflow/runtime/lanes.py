@@ -54,6 +54,8 @@ class Lanes(ABC):
     #: The same slots, as lanes that take ``group_size`` items each, if there are such.
     groups: Sequence[Lane] = ()
     group_size = 0
+    #: The same again, but filled in one go, from a block of a ``Table``.
+    blocks: Sequence[Lane] = ()
     #: Whether ``launch`` only queues work, and neither waits nor runs the user's code.
     launch_is_quick = False
     #: Whether a launch that was cut short can simply be made again.

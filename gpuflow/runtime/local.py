@@ -39,6 +39,9 @@ class LocalLanes(Lanes):
         self.depth = len(plain)
         groups = [_GroupLane(self, lane, lane.slot.group) for lane in plain if lane.slot.group]
         self.groups, self.group_size = groups, groups[0].size if groups else 0
+        ends = [plan.program.endpoints[name] for name in (*plan.program.inputs, *plan.program.outputs)]
+        if all(end.storage is end.region and not (end.count or end.size) for end in ends):
+            self.blocks = [_BlockLane(self, slot, slot.group) for slot in machine.slots if slot.group]
         self.threads = machine.threads if isinstance(machine, SpreadMachine) else ()
         self.launch_is_quick = self.backend == "cuda" and plan.is_replayed
         # A step may write an input that is used in place.
@@ -55,6 +58,8 @@ class LocalLanes(Lanes):
         send_back: Callable[[], bool],
     ) -> Iterator[Item]:
         """Makes default data and opens the first file now, so that they are not part of the rate."""
+        if self.blocks and indexes is None and (table := inputs.table(self.plan.program.inputs)):
+            return table
         items = inputs.items(indexes)
         first = list(itertools.islice(items, 1))
         for name in self.plan.program.inputs:
@@ -78,6 +83,14 @@ class LocalLanes(Lanes):
     def close(self) -> None:
         self.copier.close()
         self._machine.close()
+
+    def finish(self, slot: Slot, failure: GpuflowError | None) -> GpuflowError | None:
+        """Waits for a group, and gives the error that its items are to fail with, if any."""
+        try:
+            slot.wait()
+        except GpuflowError as error:
+            failure = error
+        return failure and self.recover(slot, failure)
 
     def recover(self, slot: Slot, error: GpuflowError) -> GpuflowError:
         """The error that the slot's item is to fail with."""
@@ -162,12 +175,8 @@ class _GroupLane:
         self._stager.loans.clear()
 
     def collect(self, rows: int, failure: GpuflowError | None) -> list[Outcome]:
-        try:
-            self._single.slot.wait()
-        except GpuflowError as error:
-            failure = error
-        if failure:
-            return [self._owner.recover(self._single.slot, failure)] * rows
+        if failure := self._owner.finish(self._single.slot, failure):
+            return [failure] * rows
         if self._one_by_one:
             return self._one_by_one
         outcomes: list[Outcome] = []
@@ -177,6 +186,29 @@ class _GroupLane:
                 fetched[name] = array.copy()
             outcomes.append(outcome_of(self._program, fetched) if self._trims else fetched)
         return outcomes
+
+
+class _BlockLane:
+    """A whole group, whose inputs come as one array each and count as one row."""
+
+    def __init__(self, owner: LocalLanes, slot: Slot, group: Group) -> None:
+        self._owner, self._slot, self._group, self.done = owner, slot, group, slot.done
+
+    def fill(self, inputs: Prepared, row: int) -> None:
+        for name, block in inputs.items():
+            self._group.staging[name][...] = block
+
+    def unload(self, rows: int) -> list[Prepared]:
+        return [{name: block.copy() for name, block in self._group.staging.items()}][:rows]
+
+    def launch(self, rows: int, alone: bool) -> None:
+        self._group.submit()
+
+    def collect(self, rows: int, failure: GpuflowError | None) -> list[Outcome]:
+        failure = self._owner.finish(self._slot, failure)
+        return _samples(
+            failure or {name: it.copy() for name, it in self._group.results.items()}, self._group.size
+        )
 
 
 class _TracedLane:

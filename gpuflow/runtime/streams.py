@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from time import perf_counter
 
 from gpuflow.data.ports import Item
+from gpuflow.data.table import Table
 from gpuflow.errors import InputError, UsageError
 from gpuflow.runtime.core import Core
 from gpuflow.runtime.flight import Flight
@@ -60,6 +61,7 @@ class Stream:
         self._owner, self._core, self._items, self._raising = owner, core, items, raising
         self._lanes = lanes = core.lanes
         self._prepare, self._batch = lanes.prepare, lanes.plan.program.batch
+        self._table = items if isinstance(items, Table) and lanes.blocks else None
         self._patience = _Patience(core)
         self._more = True
         #: What ended the source. It is raised after the results before it.
@@ -95,11 +97,8 @@ class Stream:
 
     def _send(self, flight: _Taken) -> None:
         core = self._core
-        flight.grouped = self._grouping
         try:
-            source_seconds = self._take(
-                flight, self._lanes.group_size if self._grouping else self._batch or 1
-            )
+            source_seconds = self._take(flight)
         except Exception as error:
             self._more, self._problem = False, error
         try:
@@ -118,15 +117,21 @@ class Stream:
             return
         if self._raising and core.has_failed(flight):
             self._more = False
-        elif self._more and source_seconds > _SLOW_SECONDS * (flight.rows if flight.grouped else 1):
+        elif self._more and source_seconds > _SLOW_SECONDS * (flight.rows if flight.via else 1):
             self._patience.wait(flight.number, source_seconds)
         elif not self._lanes.launch_is_quick:
             core.poll(flight.number)
         if self._lanes.group_size:
-            self._choose_grouping(flight.rows)
+            self._choose_grouping(self._lanes.group_size if flight.via is self._lanes.blocks else flight.rows)
 
-    def _take(self, flight: _Taken, count: int) -> float:
+    def _take(self, flight: _Taken) -> float:
         """Gives the time that the source took."""
+        lanes, count = self._lanes, self._batch or 1
+        if self._grouping:
+            flight.via, count = lanes.groups, lanes.group_size
+            if self._table and (block := self._table.block(count)):
+                flight.via, flight.parked = lanes.blocks, [block]
+                return 0.0
         items, prepare, add, seconds = self._items, self._prepare, self._core.add, 0.0
         for place in range(count):
             start = perf_counter()
@@ -148,7 +153,7 @@ class Stream:
                 add(flight, inputs)
             except InputError as error:
                 self._refuse(flight, place, error)
-            if seconds > _STALL_SECONDS and flight.grouped:
+            if seconds > _STALL_SECONDS and flight.via:
                 self._grouping = False
                 break
         return seconds

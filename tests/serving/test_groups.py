@@ -6,6 +6,9 @@ import numpy as np
 import pytest
 
 import gpuflow
+from gpuflow.cli.run import Job, run_job
+from gpuflow.data.ports import Port
+from gpuflow.data.sources import open_inputs
 from gpuflow.driver.api import cu
 from gpuflow.plan.options import Options
 from gpuflow.plan.rewrites import group_size
@@ -28,6 +31,23 @@ def test_only_small_items_with_no_effect_but_their_results_are_grouped():
         (load(buffer("x"), call, inputs=["x"]), None),
     ):
         assert group_size(pipeline.plan(options)) == 0
+
+
+def test_a_table_gives_every_row_once_in_any_mix_of_items_and_blocks(tmp_path):
+    ports = {"x": Port("x", (1000,), np.dtype("int32")), "z": Port("z", (), np.dtype("int32"))}
+    np.save(x := tmp_path / "x.npy", np.arange(700, dtype=np.int32).repeat(1000).reshape(700, -1))
+    np.save(z := tmp_path / "z.npy", -np.arange(700, dtype=np.int32))
+    with open_inputs({"x": str(x), "z": str(z)}, ports, 690) as inputs:
+        assert inputs.table(["x", "z", "other"]) is None
+        table, seen = inputs.table(["x", "z"]), []
+        for item in table:
+            seen.append((item["x"][-1], item["z"].item()))
+            if block := table.block(16):
+                seen += zip(block["x"][:, -1], block["z"], strict=True)
+    assert seen == [(number, -number) for number in range(690)]
+    np.save(z, np.arange(700, dtype=np.int64))
+    with open_inputs({"z": str(z)}, ports, None) as inputs:
+        assert inputs.table(["z"]) is None
 
 
 @pytest.fixture
@@ -71,6 +91,18 @@ def test_counts_defaults_bad_items_gpu_arrays_and_other_callers_in_the_middle_of
                 assert isinstance(outcome, gpuflow.InputError)
             else:
                 assert outcome["y"].tolist() == [4 * number] * (number % 10)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", [[], [700]])
+def test_rows_of_a_file_go_through_in_blocks(shape, launches, tmp_path):
+    x = np.random.default_rng(0).integers(0, 999, (20_003, *shape), np.uint32)
+    np.save(tmp_path / "x.npy", x)
+    nodes = buffer("x", shape), buffer("y", shape), mix("k", "x", "x", "y", x[0].size)
+    files = {"x": str(tmp_path / "x.npy")}, {"y": str(tmp_path / "y.npy")}
+    run_job(Job(load(*nodes, inputs=["x"], outputs=["y"]), *files, None, False, {"backend": "cuda"}), False)
+    np.testing.assert_array_equal(np.load(tmp_path / "y.npy"), 4 * x)
+    assert len(launches) < len(x) // 2
 
 
 @pytest.mark.gpu
