@@ -124,8 +124,9 @@ class Core:
             raise BusyError("every slot is full; try again when a result has come, or leave out block=False")
         flight, row = seat or self._in_line(me, self._try_to_share, *arguments)
         sealed = flight.number < self._sealed
-        # An interrupt of this call must not fail the samples of others.
-        if sealed and may_launch and (flight.rows == 1 or self.lanes.launch_can_repeat):
+        # An interrupt of this call must not fail the samples of others. While callers queue for the
+        # interpreter, the core's thread launches sooner than one of them.
+        if sealed and may_launch and not self.waking and (flight.rows == 1 or self.lanes.launch_can_repeat):
             self._launch(flight, me, False)
         elif sealed or (not row and self._max_wait):
             self.notes.put(None)

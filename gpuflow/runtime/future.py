@@ -23,6 +23,7 @@ class Relay(list[SimpleQueue[None]]):
     refusal: GpuflowError | None = None
     #: The thread that gives the results, and so cannot wait for one.
     resolver: int | None = None
+    main: int | None = None
     #: Is called when the last has woken.
     ended: Callable[[], None]
 
@@ -41,7 +42,7 @@ class _Condition(_thread.RLock):  # type: ignore[misc]
             raise type(relay.refusal)(relay.refusal.message)
         if (me := threading.get_ident()) == relay.resolver:
             raise UsageError("a callback cannot wait for a later future, which resolves after it; use run")
-        self.bells[bell] = me == threading.main_thread().ident
+        self.bells[bell] = me == relay.main
         try:
             self.release()
             bell.get(timeout=None if timeout is None else max(timeout, 0))

@@ -23,13 +23,10 @@ class Futures:
         self._resolver, self.intake = JobThread("results"), JobThread("intake")
         self.relay = Relay()
         self.relay.resolver, self.relay.ended, core.waking = self._resolver.ident, core.review, self.relay
+        self.relay.main = threading.main_thread().ident
         self._late: dict[ResultFuture, None] = {}
         self._promised = self._resolved = 0
         self._sleepers = Sleepers()
-
-    @property
-    def outstanding(self) -> int:
-        return self._promised - self._resolved
 
     def submit(self, item: Item, block: bool, future: ResultFuture | None = None) -> Future[Result]:
         core, lanes, future = self._core, self._lanes, future or ResultFuture(self.relay, running=True)
@@ -93,7 +90,9 @@ class Futures:
         if not core.refusal and threading.get_ident() != self._resolver.ident and not core.is_inside():
             if not block:
                 raise BusyError("too many earlier futures are unresolved; try again when a result has come")
-            self._sleepers.sleep_until(lambda: self.outstanding < 2 * core.capacity or core.refusal)
+            self._sleepers.sleep_until(
+                lambda: self._promised - self._resolved < 2 * core.capacity or core.refusal
+            )
         core.check()
 
     def _promise(self, future: ResultFuture, flight: Flight, row: int) -> None:
