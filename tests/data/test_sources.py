@@ -2,6 +2,7 @@ import os
 import pickle
 import sys
 import threading
+import time
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -9,6 +10,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from gpuflow.data import background
+from gpuflow.data.output_writers import Column
 from gpuflow.data.outputs import open_outputs
 from gpuflow.data.ports import FileSlice
 from gpuflow.data.sources import open_inputs
@@ -187,7 +190,14 @@ def test_leaving_early_ends_threads_and_closes_files():
 
 
 @pytest.mark.parametrize("name", ["a.npy", "packed.npz"])
-def test_memory_is_far_below_the_size_of_the_data(name):
+def test_memory_is_far_below_the_size_of_the_data_even_on_a_slow_disk(name, monkeypatch):
+    def slowly(column, arrays, extend=Column.extend):
+        time.sleep(0.02)
+        extend(column, arrays)
+
+    monkeypatch.setattr(Column, "extend", slowly)
+    # At its usual size, the queue would hold all the data of this test.
+    monkeypatch.setattr(background, "_QUEUE_BYTES", 4 << 20)
     SAVERS[name](name, np.zeros((16_000, 1024), np.float32))
     ports = {"x": port([1024])}
     tracemalloc.start()
