@@ -34,7 +34,7 @@ class GpuflowError(Exception):
         self.location = location
 
     def __str__(self) -> str:
-        return f"{self.location}: {self.message}" if self.location else self.message
+        return printable(f"{self.location}: {self.message}" if self.location else self.message)
 
 
 class SpecError(GpuflowError):
@@ -101,9 +101,16 @@ def abridged(names: Iterable[str], most: int) -> str:
     return ", ".join(first if len(first) <= most else [*first[:most], "..."])
 
 
+def printable(text: str) -> str:
+    """Text comes from pipelines, models and file names, and must not be able to steer a terminal."""
+    return "".join(
+        letter if letter.isprintable() or letter in "\n\t" else repr(letter)[1:-1] for letter in text
+    )
+
+
 def notice(message: str) -> None:
     """Tell the user of a choice made for them. Reaches stderr unless logging is set up otherwise."""
-    log.warning("%s", message)
+    log.warning("%s", printable(message))
 
 
 def format_bytes(count: float) -> str:

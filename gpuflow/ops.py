@@ -298,6 +298,8 @@ class Program:
     files: tuple[Path, ...]
     #: What could not be checked without running.
     unchecked: tuple[str, ...]
+    #: For ``check``: what is allowed, but may not be what was meant.
+    hints: tuple[str, ...]
 
     def find(self, kind: type[_Kind]) -> list[_Kind]:
         """The ops of one kind, inside bodies too, in the order written."""

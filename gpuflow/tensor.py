@@ -96,6 +96,8 @@ class Buffer:
     role: Role = "scratch"
     init: Callable[[], Array] | None = field(default=None, repr=False)
     location: Location | None = field(default=None, repr=False)
+    #: ``init`` reads a file, so two calls may differ.
+    from_file: bool = False
 
     @property
     def nbytes(self) -> int:

@@ -90,14 +90,32 @@ def bind_runner(
     return calls.bind_call(function, op.arrays, arguments, writable, device, stream, op.capture, op.name)
 
 
-def initial_state(layout: Layout) -> Iterator[tuple[Buffer, Array]]:
-    """Each state buffer, with its initial value in its padded shape."""
-    for buffer in layout.places:
-        if buffer.role == "state" and buffer.init and buffer.nbytes:
-            with located(buffer.location):
-                data = buffer.init()
-            if buffer.shape != buffer.storage_shape:
-                padded = np.zeros(buffer.storage_shape, buffer.dtype)
-                padded[tuple(map(slice, buffer.shape))] = data
-                data = padded
+class InitialState:
+    """Gives the state buffers that a machine must set, with their first values in their padded shapes.
+
+    A file is read once, as it may change: state that nothing writes is not given again, and the rest is kept.
+    """
+
+    def __init__(self, plan: Plan) -> None:
+        self._buffers = [it for it in plan.layout.places if it.role == "state" and it.init and it.nbytes]
+        self._written = set(plan.program.written_state)
+        self._kept: dict[Buffer, Array] = {}
+
+    def __iter__(self) -> Iterator[tuple[Buffer, Array]]:
+        for buffer in self._buffers:
+            data = self._kept[buffer] if buffer in self._kept else _padded_init(buffer)
+            if buffer.from_file and buffer in self._written:
+                self._kept[buffer] = data
             yield buffer, data
+        self._buffers = [it for it in self._buffers if not it.from_file or it in self._kept]
+
+
+def _padded_init(buffer: Buffer) -> Array:
+    assert buffer.init
+    with located(buffer.location):
+        data = buffer.init()
+    if buffer.shape == buffer.storage_shape:
+        return data
+    padded = np.zeros(buffer.storage_shape, buffer.dtype)
+    padded[tuple(map(slice, buffer.shape))] = data
+    return padded

@@ -12,7 +12,7 @@ from typing import NoReturn
 
 from gpuflow.cli.app import app
 from gpuflow.cli.terminal import flush_stdout, report, show_notices
-from gpuflow.errors import GpuflowError, notice
+from gpuflow.errors import GpuflowError, OutOfMemoryError, notice
 
 INTERRUPTED = 130
 _STOPPING_SECONDS = 3.0
@@ -29,6 +29,9 @@ def main() -> NoReturn:
     except GpuflowError as error:
         report(error)
         sys.exit(error.exit_status)
+    except MemoryError as error:
+        report(OutOfMemoryError(f"the host has run out of memory{f': {error}' if error.args else ''}"))
+        sys.exit(OutOfMemoryError.exit_status)
     except KeyboardInterrupt:
         sys.exit(INTERRUPTED)
     except BrokenPipeError:

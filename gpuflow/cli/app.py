@@ -11,7 +11,7 @@ import typer
 
 import gpuflow
 from gpuflow.cli import flags, groups
-from gpuflow.cli.terminal import print_json
+from gpuflow.cli.terminal import print_json, say
 from gpuflow.errors import UsageError, notice
 
 app = typer.Typer(
@@ -24,7 +24,7 @@ app = typer.Typer(
 
 def _show_version(wanted: bool) -> None:
     if wanted:
-        print(f"gpuflow {gpuflow.__version__}")
+        say(f"gpuflow {gpuflow.__version__}")
         raise typer.Exit
 
 
@@ -107,14 +107,13 @@ def plan(
     made = flags.load(pipeline, params, arch).plan(options)
     if why:
         from gpuflow.tools.why import why as explain
-        from gpuflow.tools.wording import printable
 
         answer = explain(made, *why)
-        print_json(answer.as_json()) if json else print(printable(answer.as_text()))
+        print_json(answer.as_json()) if json else say(answer.as_text())
     elif json:
         print_json(render.as_json(made))
     else:
-        print(render.as_dot(made) if dot else render.as_text(made))
+        say(render.as_dot(made) if dot else render.as_text(made))
 
 
 @app.command()
@@ -164,9 +163,9 @@ def new(
     if json:
         print_json({"files": list(map(str, files))})
     else:
-        print(
-            *(f"wrote {file}" for file in files), f"next: gpuflow run {shlex.quote(str(files[0]))}", sep="\n"
-        )
+        for file in files:
+            say(f"wrote {file}")
+        say(f"next: gpuflow run {shlex.quote(str(files[0]))}")
 
 
 @app.command()
@@ -182,4 +181,4 @@ def schema() -> None:
     """Print the JSON Schema of the pipeline format, for editors."""
     from gpuflow.spec.validation import json_schema
 
-    print(json_schema(), end="")
+    say(json_schema().removesuffix("\n"))

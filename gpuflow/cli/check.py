@@ -8,10 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from gpuflow.cli import flags
-from gpuflow.cli.terminal import print_json, report
+from gpuflow.cli.terminal import print_json, report, say
 from gpuflow.errors import GpuflowError, notice
 from gpuflow.tools.hints import missing_const
-from gpuflow.tools.wording import printable
 
 
 def check_all(paths: Sequence[Path], params: Sequence[str] | None, arch: str | None, json: bool) -> int:
@@ -28,13 +27,13 @@ def check_all(paths: Sequence[Path], params: Sequence[str] | None, arch: str | N
             continue
         for line in program.unchecked:
             notice(line)
-        hints = list(map(str, missing_const(program)))
+        hints = [*program.hints, *map(str, missing_const(program))]
         for hint in hints:
-            print(printable(hint), file=sys.stderr)
+            say(hint, sys.stderr)
         found = {"nodes": len(program.nodes), "unchecked": program.unchecked, "hints": hints}
         results.append({"pipeline": str(path), "ok": True, **found})
         if not json:
-            print(f"{path}: ok ({len(program.nodes)} nodes, for {program.target.arch})")
+            say(f"{path}: ok ({len(program.nodes)} nodes, for {program.target.arch})")
     if json:
         print_json(results)
     return status

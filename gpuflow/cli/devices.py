@@ -7,7 +7,7 @@ from importlib import metadata
 from typing import Any
 
 from gpuflow import cache
-from gpuflow.cli.terminal import print_json
+from gpuflow.cli.terminal import print_json, say
 from gpuflow.driver import device
 from gpuflow.engines import registry
 from gpuflow.errors import format_bytes
@@ -42,15 +42,13 @@ def show(json: bool) -> None:
         print_json(found)
         return
     for gpu in found["gpus"]:
-        print(
+        say(
             f"GPU {gpu['index']}: {gpu['name']}, compute capability {gpu['compute_capability']}, "
             f"{gpu['sm_count']} SMs, {format_bytes(gpu['memory_bytes'])}"
         )
     if not found["gpus"]:
-        print(f"no GPU: {found['no_gpu_because']}")
-    print(f"CPU: {found['cpu_cores']} cores")
+        say(f"no GPU: {found['no_gpu_because']}")
+    say(f"CPU: {found['cpu_cores']} cores")
     for group in ("libraries", "engines"):
-        print(
-            f"{group}: {', '.join(f'{name} {version}' for name, version in found[group].items()) or 'none'}"
-        )
-    print(f"cache: {found['cache']}")
+        say(f"{group}: {', '.join(f'{name} {version}' for name, version in found[group].items()) or 'none'}")
+    say(f"cache: {found['cache']}")

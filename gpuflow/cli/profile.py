@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from gpuflow.cli import reports
-from gpuflow.cli.terminal import print_json, stdout_to_stderr
+from gpuflow.cli.terminal import print_json, say, stdout_to_stderr
 from gpuflow.errors import UsageError, notice
 from gpuflow.tools.profile import nsight, page, text
 from gpuflow.tools.profile.measure import measure
@@ -31,7 +31,7 @@ def show(
         if program and nsys:
             profile = replace(profile, nsight=nsight.record(program, workload, profile, nsys))
     finally:  # what was measured is worth having even if Nsight fails
-        print_json(text.as_json(profile, verdict)) if json else print(text.as_text(profile, verdict))
+        print_json(text.as_json(profile, verdict)) if json else say(text.as_text(profile, verdict))
         if trace:
             reports.write(trace, as_trace(profile))
         if html:

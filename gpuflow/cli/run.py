@@ -14,7 +14,7 @@ from typing import Any
 from gpuflow import tracing
 from gpuflow.cli.piped import stream_piped
 from gpuflow.cli.summary import Summary
-from gpuflow.cli.terminal import Progress, print_json, stdout_to_stderr, writing_stdout
+from gpuflow.cli.terminal import Progress, print_json, say, stdout_to_stderr, writing_stdout
 from gpuflow.data.outputs import Outputs, open_outputs
 from gpuflow.data.sources import Inputs, open_inputs
 from gpuflow.errors import RunError, UsageError, notice
@@ -71,7 +71,7 @@ def run_job(job: Job, json: bool) -> None:
         if not job.sources and not job.resume:
             _check_default_data(executor, summary)
     with writing_stdout(), contextlib.redirect_stdout(sys.stderr if outputs.uses_stdout else sys.stdout):
-        print_json(summary.as_json()) if json else print(summary.as_text())
+        print_json(summary.as_json()) if json else say(summary.as_text())
 
 
 def _stream(executor: Executor, inputs: Inputs, outputs: Outputs, summary: Summary) -> None:

@@ -10,10 +10,10 @@ import os
 import sys
 import time
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TextIO
 
 from gpuflow.data.atomic import write_error
-from gpuflow.errors import GpuflowError, log
+from gpuflow.errors import GpuflowError, log, printable
 from gpuflow.runtime.tracebacks import users_traceback
 
 _PROGRESS_AFTER_SECONDS = 1.0
@@ -28,12 +28,16 @@ def show_notices() -> None:
 
 def report(error: GpuflowError) -> None:
     """An exception from the user's own Python is shown with their part of its traceback."""
-    sys.stderr.write(users_traceback(error))
-    print(error if error.location else f"gpuflow: {error}", file=sys.stderr)
+    say(f"{users_traceback(error)}{'' if error.location else 'gpuflow: '}{error}", sys.stderr)
+
+
+def say(text: str, stream: TextIO | None = None) -> None:
+    """All that the commands print passes here."""
+    print(printable(text), file=stream)
 
 
 def print_json(value: Any) -> None:
-    print(json.dumps(value, indent=1))
+    say(json.dumps(value, indent=1))
 
 
 @contextlib.contextmanager

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from gpuflow.cli import reports
-from gpuflow.cli.terminal import print_json, stdout_to_stderr
+from gpuflow.cli.terminal import print_json, say, stdout_to_stderr
 from gpuflow.errors import UsageError, notice
 from gpuflow.runtime import tuned
 from gpuflow.tools.tune import Trial, tune
-from gpuflow.tools.wording import counted, printable
+from gpuflow.tools.wording import counted
 from gpuflow.tools.workload import Workload
 
 
@@ -40,15 +40,15 @@ def show(workload: Workload, seconds: float, json: bool) -> None:
         notice("there is nothing to try; give a kernel candidates, as in 'tune: {block: [[128], [256]]}'")
     tried = f"{counted(len(outcome.trials), 'candidate')} tried on {outcome.description}"
     if outcome.settings == tuned.Settings():
-        print(f"{tried}; none beats the defaults ({outcome.rate:,.1f} items/s) by more than the noise")
+        say(f"{tried}; none beats the defaults ({outcome.rate:,.1f} items/s) by more than the noise")
     else:
         gain = outcome.rate / outcome.default_rate
-        print(f"{tried}: {outcome.default_rate:,.1f} -> {outcome.rate:,.1f} items/s ({gain:.2f}x), with")
+        say(f"{tried}: {outcome.default_rate:,.1f} -> {outcome.rate:,.1f} items/s ({gain:.2f}x), with")
         # Of the changes to one kernel or flag, the last one kept stands.
         kept = [trial.change for trial in outcome.trials if trial.outcome == "kept"]
         for change in {_topic(change): change for change in kept}.values():
-            print(printable(f"  {change}"))
-    print(printable(f"wrote {file}"))
+            say(f"  {change}")
+    say(f"wrote {file}")
 
 
 def _topic(change: str) -> str:
@@ -57,4 +57,4 @@ def _topic(change: str) -> str:
 
 def _tell(trial: Trial) -> None:
     detail = f": {trial.reason}" if trial.ratio is None else f" ({trial.ratio:.2f}x)"
-    notice(printable(f"{trial.change}: {trial.outcome}{detail}"))
+    notice(f"{trial.change}: {trial.outcome}{detail}")

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import contextlib
 
-from gpuflow.cli.terminal import Progress, print_json, report, stdout_to_stderr
+from gpuflow.cli.terminal import Progress, print_json, report, say, stdout_to_stderr
 from gpuflow.errors import RunError
 from gpuflow.tools.verify.checks import verify
-from gpuflow.tools.wording import counted, printable
+from gpuflow.tools.wording import counted
 from gpuflow.tools.workload import Workload
 
 
@@ -16,7 +16,7 @@ def show(workload: Workload, json: bool) -> int:
     with stdout_to_stderr(), contextlib.closing(Progress(workload.items)) as progress:
         found = verify(workload, progress.update)
     for finding in found.findings:
-        report(RunError(printable(f"item {found.items}: {finding.message}"), finding.location))
+        report(RunError(f"item {found.items}: {finding.message}", finding.location))
     if json:
         findings = [
             {**vars(finding), "item": found.items, "location": finding.location and str(finding.location)}
@@ -33,5 +33,5 @@ def show(workload: Workload, json: bool) -> int:
             f"schedule  exactly the serial results{loose}",
             f"{workload.program.name}: ok ({counted(found.items, 'item')} on {found.description})",
         ]
-        print(printable("\n".join(lines)))
+        say("\n".join(lines))
     return 1 if found.findings else 0

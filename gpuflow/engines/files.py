@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import posixpath
 from pathlib import Path
 from typing import Literal, TypeAlias
@@ -34,7 +35,7 @@ def locate(model: str, folder: Path) -> Path:
         return _download(model)
     if "://" in model:
         raise SpecError(f"cannot fetch '{model}': give a file, or hf://OWNER/REPO/FILE")
-    path = (folder / Path(model).expanduser()).absolute()
+    path = (folder / os.path.expanduser(model)).absolute()
     try:
         with path.open("rb") as file:
             start = file.read(len(_LFS_POINTER))

@@ -3,29 +3,25 @@
 from __future__ import annotations
 
 import ast
-import contextlib
 import importlib
 import importlib.machinery
 import importlib.util
+import os
 import symtable
 import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
-from gpuflow import cache
+from gpuflow.engines.neighbours import importing_from
 from gpuflow.errors import SpecError, suggest
-
-#: Set on a module that was found beside a user's file, to that folder.
-_FOUND_IN = "__gpuflow_folder__"
 
 
 def function_file(reference: str, folder: Path) -> Path | None:
     """The file that a reference names; None for a module."""
     source, _ = _split(reference)
-    return (folder / Path(source).expanduser()).resolve() if source.endswith(".py") else None
+    return Path(os.path.realpath(folder / os.path.expanduser(source))) if source.endswith(".py") else None
 
 
 def check_function(reference: str, folder: Path) -> None:
@@ -47,13 +43,13 @@ def check_function(reference: str, folder: Path) -> None:
 
 
 def load_function(reference: str, folder: Path) -> Callable[..., Any]:
-    """Imports the function. A file is run once, and again only after it has changed."""
+    """Imports the function. A file is run once, and again only after it or a neighbour has changed."""
     source, name = _split(reference)
     path = function_file(reference, folder)
     text = _read(path) if path else b""
     try:
-        with _importing_from(path.parent if path else folder):
-            found: Any = _run_file(path, text) if path else importlib.import_module(source)
+        with importing_from(path.parent if path else folder) as home:
+            found: Any = home.run_file(path, text) if path else importlib.import_module(source)
     except (Exception, SystemExit) as error:
         raise SpecError(f"importing {source} raised {summary(error)}") from error
     for part in name.split("."):
@@ -102,7 +98,7 @@ def _read(path: Path) -> bytes:
 def _find_module(name: str, folder: Path) -> Path | None:
     """A module's source, found without importing its packages. None where only importing would tell."""
     first, *rest = name.split(".")
-    with _importing_from(folder):
+    with importing_from(folder):
         if first in sys.modules:
             return None
         spec = importlib.util.find_spec(first)
@@ -123,56 +119,3 @@ def _may_define_any_name(tree: ast.AST) -> bool:
         or (isinstance(node, ast.Name) and node.id in ("globals", "vars", "exec", "setattr"))
         for node in ast.walk(tree)
     )
-
-
-@contextlib.contextmanager
-def _importing_from(folder: Path) -> Iterator[None]:
-    """Lets a file import its neighbours. They come last, so that none hides an installed package."""
-    entry = str(folder.resolve())
-    if entry in sys.path:  # the program itself imports from there
-        yield
-        return
-    _forget_namesakes(entry)
-    known = set(sys.modules)
-    sys.path.append(entry)
-    importlib.invalidate_caches()
-    try:
-        yield
-    finally:
-        sys.path.remove(entry)
-        for name in set(sys.modules) - known:
-            variables = _variables(name)
-            if variables.get("__file__") in (f"{entry}/{name}.py", f"{entry}/{name}/__init__.py"):
-                variables[_FOUND_IN] = entry
-
-
-def _forget_namesakes(folder: str) -> None:
-    """Frees the names under which another pipeline's neighbours would hide this folder's."""
-    for name in list(sys.modules):
-        is_foreign = _variables(name).get(_FOUND_IN, folder) != folder
-        if is_foreign and importlib.machinery.PathFinder.find_spec(name, [folder]):
-            for part in [part for part in sys.modules if part.partition(".")[0] == name]:
-                del sys.modules[part]
-
-
-def _variables(name: str) -> dict[str, Any]:
-    """A module's variables, read without waking one that loads lazily."""
-    module = sys.modules.get(name)
-    return object.__getattribute__(module, "__dict__") if issubclass(type(module), ModuleType) else {}
-
-
-def _run_file(path: Path, text: bytes) -> ModuleType:
-    name = f"gpuflow_user_{cache.digest(str(path), text)[:16]}"
-    if name in sys.modules:
-        return sys.modules[name]
-    module = ModuleType(name)
-    module.__spec__ = importlib.util.spec_from_file_location(name, path)
-    module.__file__ = str(path)
-    # Dataclasses, pickle and Triton look a module up by name, also while it is being run.
-    sys.modules[name] = module
-    try:
-        exec(compile(text, str(path), "exec", dont_inherit=True), module.__dict__)
-    except BaseException:
-        del sys.modules[name]
-        raise
-    return module

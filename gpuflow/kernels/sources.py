@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import codecs
+import json
 import os
 import re
 from collections.abc import Iterator
@@ -20,7 +20,7 @@ _HEADER_MACRO = re.compile(rf"#[ \t]*define[ \t]+(\w+)[ \t]+({_HEADER}|\w.*)")
 
 
 def read_source(path: Path) -> str:
-    """The text of a file in UTF-8, UTF-16 or Latin-1, with plain line ends. Errors have no location."""
+    """The text of a file with plain line ends. Errors have no location."""
     try:
         data = path.read_bytes()
     except FileNotFoundError:
@@ -35,14 +35,8 @@ def read_source(path: Path) -> str:
 
 
 def _decode(data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        text = data.decode("utf-16", errors="replace")
-    else:
-        data = data.removeprefix(codecs.BOM_UTF8)
-        try:
-            text = data.decode()
-        except UnicodeDecodeError:
-            text = data.decode("latin-1")
+    """Bytes of a legacy code page, which stand in comments and messages, become U+FFFD."""
+    text = data.decode(json.detect_encoding(data), errors="replace")
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 

@@ -10,7 +10,7 @@ from gpuflow.nodes.scope import Common, Named, Scope
 from gpuflow.ops import Op
 from gpuflow.spec import limits
 from gpuflow.spec.cursor import Cursor
-from gpuflow.spec.models import Allocate, Fit
+from gpuflow.spec.models import Allocate, FileData, Fit
 from gpuflow.tensor import Buffer, DType, Memory, Region, Shape, align, dense_strides, describe, dtype_named
 
 _MEMORY: dict[str, Memory] = {kind: kind for kind in ("device", "pinned", "mapped", "managed", "host")}
@@ -49,6 +49,7 @@ def lower(node: Allocate, where: Cursor, scope: Scope, common: Common) -> list[O
     if node.init is not None:
         with where["init"]:
             buffer.init = initial_data(node.init, named, where["init"], scope)
+        buffer.from_file = isinstance(node.init, FileData)
     return []
 
 

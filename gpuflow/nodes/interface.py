@@ -13,7 +13,7 @@ from gpuflow.errors import SpecError, UsageError, suggest
 from gpuflow.nodes.call import function_named
 from gpuflow.nodes.initial import file_with_key
 from gpuflow.nodes.scope import Scope
-from gpuflow.spec import expressions
+from gpuflow.spec import expressions, limits
 from gpuflow.spec.cursor import Cursor
 from gpuflow.spec.models import Batch, Derived, Expectation, FileData, Spec
 from gpuflow.tensor import DTYPES, DType, describe
@@ -113,7 +113,10 @@ def batch_size(names: Sequence[str], where: Cursor, scope: Scope) -> int:
                 "with 'batch', the leading axis is the batch, so it has no 'count'; use 'batch: {count: BUF}'"
             )
             raise SpecError(message, named.where["count"].key_location)
-    return shapes[names[0]][0]
+    if (rows := shapes[names[0]][0]) > limits.BATCH_ROWS:
+        message = f"a batch is limited to {limits.BATCH_ROWS:,} samples, not {rows:,}"
+        raise SpecError(message, scope.buffers[names[0]].where["shape"].location)
+    return rows
 
 
 def endpoints(spec: Spec, where: Cursor, scope: Scope, batched: Sequence[str]) -> dict[str, ops.Endpoint]:

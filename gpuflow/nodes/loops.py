@@ -3,21 +3,17 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Sequence
 from typing import Any
 
 from gpuflow.errors import SpecError
 from gpuflow.spec import expressions, limits
 from gpuflow.spec.cursor import Cursor
+from gpuflow.spec.limits import Excess, Tally
 from gpuflow.spec.models import For, Node, Repeat
 
 _WORD = re.compile(r"[\w./-]+")
-
-
-class TooManyNodes(SpecError):
-    pass
 
 
 def _value(expression: Any, names: dict[str, Any]) -> Any:
@@ -35,58 +31,114 @@ def _value(expression: Any, names: dict[str, Any]) -> Any:
     return value.name if isinstance(value, expressions.Sized) else value
 
 
-def _values(expression: Any, where: Cursor, names: dict[str, Any]) -> Sequence[Any]:
-    with where:
-        listed = isinstance(expression, list)
-        values = _value(expression, names) if listed else expressions.evaluate(expression, names)
-        if not isinstance(values, range | tuple):
-            raise SpecError(f"a loop runs over range(...) or a list, not {expression!r}")
-        if values[limits.NODES :]:
-            raise TooManyNodes(limits.TOO_MANY_NODES)
-        return values
+def _values(expression: Any, names: dict[str, Any]) -> Sequence[Any]:
+    listed = isinstance(expression, list)
+    values = _value(expression, names) if listed else expressions.evaluate(expression, names)
+    if not isinstance(values, range | tuple):
+        raise SpecError(f"a loop runs over range(...) or a list, not {expression!r}")
+    if values[limits.NODES :]:
+        raise Excess(limits.TOO_MANY_NODES)
+    return values
 
 
-def passes(node: For, where: Cursor, names: dict[str, Any], first: int = 0) -> Iterator[None]:
-    """Sets the loop's variables in ``names`` for each pass. Several variables nest, the first outermost."""
-    if first == len(node.variables):
-        yield
-        return
-    name, expression = next(itertools.islice(node.variables.items(), first, None))
-    place = where["for"][name]
-    if name in names or not name.isidentifier():
-        problem = "is taken" if name in names else "must be made of letters, digits and _"
-        raise SpecError(f"the loop variable '{name}' {problem}", place.key_location)
-    try:
-        for value in _values(expression, place, names):
-            names[name] = value
-            yield from passes(node, where, names, first + 1)
-    finally:
-        names.pop(name, None)
+def _size(value: Any) -> tuple[int, int]:
+    """How many scalars a part of the document holds, and how many characters."""
+    values = characters = 0
+    pending = [value]
+    while pending:
+        if isinstance(value := pending.pop(), dict):
+            pending += value.values()
+            characters += sum(len(key) for key in value if isinstance(key, str))
+        elif isinstance(value, list):
+            pending += value
+            values += not value
+        else:
+            values += 1
+            characters += len(value) if isinstance(value, str) else 1
+    return values, characters
 
 
-def refuse_too_many(nodes: Sequence[Node], where: Cursor, names: dict[str, Any], room: int) -> int:
-    """Returns the room that is left. What depends on buffers that do not exist yet is not counted."""
-    for position, node in enumerate(nodes):
-        if not isinstance(node, For | Repeat):
-            room -= 1
-            continue
-        place = where[position]
+class Unroller:
+    """Runs loops over ``names``, and keeps the tally of the work."""
+
+    def __init__(self, names: dict[str, Any], tally: Tally) -> None:
+        self._names, self._tally = names, tally
+        #: By the identity of a part of the spec, which outlives this.
+        self._sizes: dict[int, tuple[int, int]] = {}
+
+    def passes(self, node: For, where: Cursor, tally: Tally) -> Generator[None, None, None]:
+        """Sets the loop's variables for each pass. Several variables nest, the first outermost."""
+        if len(node.variables) > limits.NESTING:
+            raise Excess(f"a loop is limited to {limits.NESTING} variables", where["for"].location)
+        return self._passes(list(node.variables.items()), where["for"], tally)
+
+    def count(self, node: Node, where: Cursor, after: int, tally: Tally) -> None:
+        """Of a node that is no loop, with how many names it gets in ``after`` from the loops around it."""
+        values, characters = self._size_of(node, where.value)
+        tally.add("nodes", 1)
+        tally.add("values", values + after)
+        tally.add("characters", characters)
+
+    def count_loop(self, node: For | Repeat, tally: Tally) -> None:
+        tally.add("passes", 1)
+        tally.add("loop text", self._size_of(node, [node.when, node.after, node.stream])[1])
+
+    def refuse_excess(self, nodes: Sequence[Node], where: Cursor) -> None:
+        """Counts ahead. What depends on buffers that do not exist yet is left out."""
+        self._count_all(nodes, where, 0, self._tally.copy())
+
+    def refuse_excess_in(self, node: For, where: Cursor) -> None:
+        """As `refuse_excess`, once the buffers above a loop exist."""
+        self._count_inside(node, where, 0, self._tally.copy())
+
+    def _passes(
+        self, variables: list[tuple[str, Any]], where: Cursor, tally: Tally
+    ) -> Generator[None, None, None]:
+        (name, expression), *inner = variables
+        with where[name] as place:
+            if name in self._names or not name.isidentifier():
+                problem = "is taken" if name in self._names else "must be made of letters, digits and _"
+                raise SpecError(f"the loop variable '{name}' {problem}", place.key_location)
+            tally.add("loop text", self._size_of(expression, expression)[1])
+            values = _values(expression, self._names)
+            tally.add("passes", len(values))
         try:
-            if not expressions.truth(node.when, names):
-                continue
-            with contextlib.closing(each_pass(node, place, names)) as each:
+            for self._names[name] in values:
+                if inner:
+                    yield from self._passes(inner, where, tally)
+                else:
+                    yield
+        finally:
+            self._names.pop(name, None)
+
+    def _count_all(self, nodes: Sequence[Node], where: Cursor, after: int, tally: Tally) -> None:
+        for position, node in enumerate(nodes):
+            with where[position] as place:
+                if isinstance(node, For | Repeat):
+                    self._count_inside(node, place, after + len(node.after), tally)
+                else:
+                    self.count(node, place, after, tally)
+
+    def _count_inside(self, node: For | Repeat, where: Cursor, after: int, tally: Tally) -> None:
+        self.count_loop(node, tally)
+        if id(node) in tally.uncounted:
+            return
+        try:
+            if not expressions.truth(node.when, self._names):
+                return
+            if isinstance(node, Repeat):
+                self._count_all(node.nodes, where["nodes"], after, tally)
+                return
+            with contextlib.closing(self.passes(node, where, tally)) as each:
                 for _ in each:
-                    left = refuse_too_many(node.nodes, place["nodes"], names, room)
-                    if (room := min(left, room - 1)) < 0:
-                        raise TooManyNodes(limits.TOO_MANY_NODES, place.location)
-        except TooManyNodes:
+                    self._count_all(node.nodes, where["nodes"], after, tally)
+        except Excess:
             raise
         except SpecError:
-            continue
-    if room < 0:
-        raise TooManyNodes(limits.TOO_MANY_NODES, where.location)
-    return room
+            # It will be counted when it is reached. Trying again in each pass of an outer loop would be slow.
+            tally.uncounted.add(id(node))
 
-
-def each_pass(node: For | Repeat, where: Cursor, names: dict[str, Any]) -> Any:
-    return passes(node, where, names) if isinstance(node, For) else (None for _ in range(1))
+    def _size_of(self, part: object, value: Any) -> tuple[int, int]:
+        if id(part) not in self._sizes:
+            self._sizes[id(part)] = _size(value)
+        return self._sizes[id(part)]

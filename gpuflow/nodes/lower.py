@@ -9,13 +9,12 @@ from typing import Any
 
 from gpuflow import garbage, ops
 from gpuflow.errors import SpecError, notice, suggest
-from gpuflow.nodes import interface, loops
+from gpuflow.nodes import interface
 from gpuflow.nodes.dataflow import Dataflow
 from gpuflow.nodes.kernel import Draft
 from gpuflow.nodes.linking import Linker
 from gpuflow.nodes.scope import Scope, Tuning
 from gpuflow.nodes.walk import Loop, Pending, Walker, drafts_in
-from gpuflow.spec import limits
 from gpuflow.spec.cursor import Cursor
 from gpuflow.spec.models import Batch, Spec
 from gpuflow.tensor import Access, Region
@@ -36,8 +35,8 @@ def lower(
     interface.check_requirements(spec, where, scope, early=True)
     scope.inputs = [scope.text(name, where["inputs"][position]) for position, name in enumerate(spec.inputs)]
     scope.batched = bool(spec.batch)
-    loops.refuse_too_many(spec.nodes, where["nodes"], scope.names, limits.NODES)
     walker = Walker(scope)
+    walker.unroller.refuse_excess(spec.nodes, where["nodes"])
     pending = walker.walk(spec.nodes, where["nodes"])
     interface.check_requirements(spec, where, scope, early=False)
 
@@ -93,6 +92,7 @@ def lower(
         expect=expect,
         files=tuple(dict.fromkeys([*scope.files, *headers])),
         unchecked=tuple(scope.unchecked),
+        hints=tuple(scope.hints),
     )
 
 

@@ -10,7 +10,7 @@ from typing import Any, Literal, TypedDict
 
 from gpuflow.errors import Location, SpecError, did_you_mean
 from gpuflow.ops import Target
-from gpuflow.spec import expressions, regions
+from gpuflow.spec import expressions, limits, regions
 from gpuflow.spec.cursor import Cursor
 from gpuflow.tensor import DTYPES, Buffer, Region, describe
 
@@ -61,11 +61,19 @@ class Scope:
         self.left_out: set[str] = set()
         self.files: dict[Path, None] = {}
         self.unchecked: list[str] = []
+        self.hints: dict[str, None] = {}
+        self.tally = limits.Tally()
         self.memo: dict[Any, Any] = {}
 
     def text(self, template: str, where: Cursor) -> str:
-        with where:
-            return expressions.fill_in(template, self.names)
+        text = template
+        if "{" in template:
+            with where:
+                text = expressions.fill_in(template, self.names)
+                self.tally.add("filled text", len(text))
+        if "\0" in text:
+            raise SpecError("no name or path can hold the character NUL; remove it", where.location)
+        return text
 
     def integer(self, expression: Any, where: Cursor, least: int = 0) -> int:
         with where:
@@ -136,7 +144,7 @@ class Scope:
     def region(self, template: str, where: Cursor, padded: bool = False) -> Region:
         """With ``padded``, a buffer's bare name stands for its whole storage."""
         with where:
-            text = expressions.fill_in(template, self.names).strip()
+            text = self.text(template, where).strip()
             if text in self.buffers or "[" not in text:
                 return self.named(text).storage if padded else self.named(text).region
             name, bracket, rest = text.partition("[")

@@ -11,7 +11,7 @@ from gpuflow import ops
 from gpuflow.errors import SpecError, suggest
 from gpuflow.nodes import allocate, call, copy, infer, kernel, loops
 from gpuflow.nodes.scope import Common, Scope
-from gpuflow.spec import expressions, limits, models
+from gpuflow.spec import expressions, models
 from gpuflow.spec.cursor import Cursor
 from gpuflow.tensor import Region
 
@@ -62,7 +62,7 @@ class Walker:
     def __init__(self, scope: Scope) -> None:
         self.scope = scope
         self.nodes: dict[str, ops.NodeInfo] = {}
-        self._visited = 0
+        self.unroller = loops.Unroller(scope.names, scope.tally)
         self._loops = 0
 
     def walk(
@@ -78,6 +78,7 @@ class Walker:
                 with contextlib.suppress(SpecError) if left_out else contextlib.nullcontext():
                     stream = node.stream and self.scope.text(node.stream, place["stream"])
                     after = outer.after + self._after(node, place)
+                    self.scope.tally.add("values", len(after))
                     own = _Inherited(after, stream or outer.stream, left_out, outer.idle)
                     pending += self._node(node, place, own)
         return pending
@@ -90,24 +91,26 @@ class Walker:
             if name not in self.scope.stands_for:
                 message = f"'after' needs an earlier node, and there is no '{name}' above"
                 raise SpecError(message + suggest(name, self.scope.stands_for), place.location)
+            self.scope.tally.add("values", len(self.scope.stands_for[name]))
             names += [name] if name in self.nodes else self.scope.stands_for[name]
-        return tuple(names)
-
-    def _count(self) -> None:
-        self._visited += 1
-        if self._visited > 2 * limits.NODES:
-            raise loops.TooManyNodes(limits.TOO_MANY_NODES)
+        return tuple(dict.fromkeys(names))
 
     def _node(self, node: models.Node, where: Cursor, own: _Inherited) -> list[Pending]:
+        tally = self.scope.tally
+        if not isinstance(node, models.For | models.Repeat):
+            if own.left_out:
+                tally.add("passes", 1)
+            else:
+                self.unroller.count(node, where, 0, tally)
+            return self._named(node, where, own)
+        if isinstance(node, models.For) and not own.left_out:
+            self.unroller.refuse_excess_in(node, where)
+        self.unroller.count_loop(node, tally)
         if isinstance(node, models.Repeat):
             return self._repeat(node, where, own)
-        if not isinstance(node, models.For):
-            self._count()
-            return self._named(node, where, own)
         pending = []
-        with contextlib.closing(loops.each_pass(node, where, self.scope.names)) as each:
+        with contextlib.closing(self.unroller.passes(node, where, tally)) as each:
             for _ in each:
-                self._count()
                 pending += self.walk(node.nodes, where["nodes"], own)
         return pending
 

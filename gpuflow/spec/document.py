@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import codecs
 import itertools
+import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -28,12 +28,6 @@ _SPECIAL_FLOAT = re.compile(r"[-+]?\.(inf|Inf|INF)|\.(nan|NaN|NAN)")
 _NEEDS_QUOTES = re.compile(r"""(?<![\w"'])[\w.]+(\[[^\]]*\]|\{[^}]*\})[^\s,\]}]*""")
 _KIND_KEY = re.compile(r"[\s{,](?:allocate|copy|kernel|infer|call): ")
 _STANDARD_TAG = re.compile(r"!|tag:yaml\.org,2002:(str|int|float|bool|null|seq|map|merge)")
-_BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 
 
 def scalar(text: str) -> Any:
@@ -77,11 +71,8 @@ def read(path: Path) -> Cursor:
 
 
 def _decode(data: bytes, file: str) -> str:
-    encoding = next((name for mark, name in _BYTE_ORDER_MARKS if data.startswith(mark)), "utf-8-sig")
-    if encoding == "utf-8-sig" and data[:2].count(0) == 1:
-        encoding = "utf-16-le" if data[0] else "utf-16-be"
     try:
-        return data.decode(encoding)
+        return data.decode(json.detect_encoding(data))  # YAML tells encodings apart as JSON does
     except UnicodeDecodeError as error:
         before = data[: error.start]
         place = Location(file, before.count(b"\n") + 1, error.start - before.rfind(b"\n"))

@@ -109,6 +109,8 @@ def as_number(value: Any) -> Any:
     found = scalar(value.strip()) if isinstance(value, str) else value
     if isinstance(found, int | float):
         return _bounded(found)
+    if isinstance(value, Sized) and value.size == 1:
+        raise SpecError(_unknown_content(value))
     if isinstance(value, Sized):
         raise SpecError(
             f"'{value.name}' is a buffer, but a number is needed; did you mean {value.name}.size?"
@@ -116,6 +118,13 @@ def as_number(value: Any) -> Any:
     derived = isinstance(value, str) and re.search(r"[-+*/%(]", value) and is_expression(value)
     hint = f'; a param that is computed is written {{expr: "{value}"}}' if derived else ""
     raise SpecError(f"a number is needed, not {value!r}{hint}")
+
+
+def _unknown_content(buffer: Sized) -> str:
+    return (
+        f"the content of '{buffer.name}' is not known before the run; use a param, or have a kernel "
+        "take the buffer by pointer"
+    )
 
 
 def as_integer(value: Any, least: int | None = None) -> int:
@@ -143,7 +152,13 @@ def fill_in(template: str, names: Names) -> str:
     """Replaces each ``{EXPR}`` by its value."""
     if "{" not in template:
         return template
-    return _TEMPLATE.sub(lambda match: spell(evaluate(match[1], names)), template)
+    parts, length = _TEMPLATE.split(template), 0
+    for position, part in enumerate(parts):
+        if position % 2:
+            parts[position] = spell(evaluate(part, names))
+        if (length := length + len(parts[position])) > limits.FILLED_CHARACTERS:
+            raise limits.Excess(f"text with {{...}} is limited to {limits.FILLED_CHARACTERS:,} characters")
+    return "".join(parts)
 
 
 def subscripts(text: str, names: Names) -> list[list[Any]]:
@@ -290,7 +305,7 @@ class _Walker:
 
     def element(self, owner: Any, index: int) -> Any:
         if isinstance(owner, Sized):
-            raise SpecError(f"the content of '{owner.name}' is not known before the run; pass it by pointer")
+            raise SpecError(_unknown_content(owner))
         if not isinstance(owner, tuple):
             raise SpecError(f"in '{self.text}', only .shape and .stride can be indexed")
         if not -len(owner) <= index < len(owner):

@@ -1,5 +1,11 @@
 """How large a pipeline may be. Each is far above real use, and keeps a bad file from hanging a machine."""
 
+from __future__ import annotations
+
+from typing import Literal, TypeAlias
+
+from gpuflow.errors import SpecError
+
 FILE_BYTES = 8 * 2**20
 #: Counted as lines and commas, which needs no parsing.
 VALUES = 500_000
@@ -11,6 +17,46 @@ NODES = 50_000
 TOO_MANY_NODES = f"a pipeline is limited to {NODES:,} nodes after unrolling; 'repeat' loops without unrolling"
 EXPRESSION_CHARACTERS = 2_000
 EXPRESSION_DEPTH = 100
+#: Of one text in which ``{EXPR}`` is replaced.
+FILLED_CHARACTERS = 10_000
 INTEGER_BITS = 128
 AXES = 16
 BUFFER_BYTES = 2**48
+BATCH_ROWS = 2**20
+
+Work: TypeAlias = Literal["nodes", "passes", "values", "characters", "loop text", "filled text"]
+#: For each kind of work, how much of it there may be after unrolling, and what messages call it.
+_TOTALS: dict[Work, tuple[int, str]] = {
+    "nodes": (NODES, "nodes"),
+    "passes": (150_000, "loops and passes"),
+    "values": (2_000_000, "values in its nodes (copy items, arguments and so on)"),
+    "characters": (200_000_000, "characters in its nodes"),
+    "loop text": (1_000_000, "characters in the heads of its loops"),
+    "filled text": (20_000_000, "characters of text with {...} filled in"),
+}
+
+
+class Excess(SpecError):
+    """The pipeline is past a limit."""
+
+
+class Tally:
+    """The work of unrolling so far."""
+
+    def __init__(self) -> None:
+        self._done = dict.fromkeys(_TOTALS, 0)
+        #: The identities of the loops that a count ahead had to leave out.
+        self.uncounted: set[int] = set()
+
+    def copy(self) -> Tally:
+        other = Tally()
+        other._done.update(self._done)
+        return other
+
+    def add(self, work: Work, amount: int) -> None:
+        most, what = _TOTALS[work]
+        self._done[work] += amount
+        if self._done[work] > most:
+            raise Excess(
+                f"a pipeline is limited to {most:,} {what} after unrolling; 'repeat' loops without unrolling"
+            )

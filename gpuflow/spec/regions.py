@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from gpuflow.errors import SpecError
+from gpuflow.spec import limits
 from gpuflow.spec.expressions import Names, subscripts
 from gpuflow.tensor import Region, describe
 
@@ -31,6 +32,8 @@ def _index(region: Region, indexes: list[Any]) -> Region:
     missing = len(region.shape) - len(indexes) + indexes.count(...) + indexes.count(None)
     if missing < 0:
         raise SpecError(f"{label} has too many indexes: {whole}")
+    if missing + sum(index is None or isinstance(index, slice) for index in indexes) > limits.AXES:
+        raise SpecError(f"a region of '{region.buffer.name}' is limited to {limits.AXES} axes")
     gap = indexes.index(...) if ... in indexes else len(indexes)
     indexes = [*indexes[:gap], *[slice(None)] * missing, *indexes[gap + 1 :]]
 

@@ -1,5 +1,7 @@
 import inspect
+import os
 import re
+import sys
 
 import pytest
 
@@ -13,6 +15,46 @@ def test_files_of_one_name_do_not_collide_nor_do_their_neighbours(tmp_path):
         (tmp_path / name / "shared_part.py").write_text(f"NAME = '{name}'")
         (tmp_path / name / "ops.py").write_text("import shared_part\ndef name(): return shared_part.NAME")
     assert [load_function("ops.py:name", tmp_path / name)() for name in "aba"] == ["a", "b", "a"]
+
+
+def project(folder, gain, package=False):
+    (folder / "lib").mkdir(parents=True, exist_ok=True)
+    if package:
+        (folder / "lib/__init__.py").touch()
+    (folder / "lib/consts.py").write_text(f"GAIN = {gain}\nseen = []")
+    (folder / "ops.py").write_text("from lib.consts import GAIN, seen\ndef gain(): return GAIN")
+    return load_function("ops.py:gain", folder)
+
+
+@pytest.mark.parametrize("packages", [(False, False), (True, True), (True, False), (False, True)])
+def test_neighbouring_folders_of_one_name_do_not_collide(tmp_path, packages):
+    first, second = project(tmp_path / "a", 2, packages[0]), project(tmp_path / "b", 7, packages[1])
+    (tmp_path / "a/more.py").write_text("from lib.consts import seen\ndef get(): return seen")
+    assert (first(), second()) == (2, 7)
+    assert load_function("more.py:get", tmp_path / "a")() is first.__globals__["seen"]
+
+
+def test_a_neighbour_that_only_another_pipeline_has_is_not_found(tmp_path):
+    project(tmp_path / "a", 2)
+    (tmp_path / "ops.py").write_text("from lib.consts import GAIN")
+    with pytest.raises(SpecError, match="No module named 'lib'"):
+        load_function("ops.py:GAIN", tmp_path)
+    with pytest.raises(SpecError, match="no module 'lib'"):
+        check_function("lib.consts:GAIN", tmp_path)
+    assert sys.modules["lib.consts"].GAIN == 2
+
+
+@pytest.mark.parametrize("on_the_path", [False, True])
+def test_an_edit_to_a_neighbour_counts_even_if_its_size_and_time_stay(tmp_path, monkeypatch, on_the_path):
+    monkeypatch.setattr(sys, "dont_write_bytecode", False)
+    if on_the_path:
+        monkeypatch.syspath_prepend(tmp_path)
+    before = project(tmp_path, 2)
+    file = tmp_path / "lib/consts.py"
+    status = file.stat()
+    file.write_text(file.read_text().replace("2", "3"))
+    os.utime(file, ns=(status.st_atime_ns, status.st_mtime_ns))
+    assert (before(), load_function("ops.py:gain", tmp_path)()) == (2, 3)
 
 
 def test_files_in_one_folder_share_their_neighbours(tmp_path):

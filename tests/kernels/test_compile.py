@@ -148,10 +148,15 @@ def test_versions(with_nvcc):
     }
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "latin-1", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_read_source(tmp_path, encoding):
     (tmp_path / "k.cu").write_bytes("// µs\r\nint a;\r\n".encode(encoding))
     assert read_source(tmp_path / "k.cu") == "// µs\nint a;\n"
+
+
+def test_a_source_in_a_legacy_code_page_keeps_its_code(tmp_path):
+    (tmp_path / "k.cu").write_bytes('// Größe\nauto a = "°C";\n'.encode("latin-1"))
+    assert read_source(tmp_path / "k.cu") == '// Gr\ufffd\ufffde\nauto a = "\ufffdC";\n'
 
 
 @pytest.mark.parametrize(

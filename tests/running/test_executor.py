@@ -266,3 +266,16 @@ def test_a_torch_tensor_with_a_pending_minus_sign_keeps_it(backend):
 def test_disable_takes_nothing_a_name_or_a_list(disable, names):
     with quadrupling().compile("cpu", disable=disable) as executor:
         assert executor.plan.options.disable == names
+
+
+@pytest.mark.parametrize("change", ["rewritten", "deleted"])
+def test_reset_gives_the_values_that_files_had_at_the_start(backend, tmp_path, change):
+    np.save(file := tmp_path / "w.npy", np.arange(8, dtype=np.uint32))
+    state = (buffer(name, init={"file": str(file)}) for name in ("weights", "total"))
+    with load(*state, fold("add", "weights", "total")).compile(backend) as executor:
+        np.save(file, np.full(8, 9, np.uint32)) if change == "rewritten" else file.unlink()
+        for _ in range(2):
+            executor.run()
+            assert executor.read("total").tolist() != list(range(8))
+            executor.reset()
+            assert executor.read("total").tolist() == executor.read("weights").tolist() == list(range(8))

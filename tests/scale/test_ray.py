@@ -15,7 +15,7 @@ from numpy.testing import assert_array_equal
 import gpuflow
 from gpuflow.data.outputs import open_outputs
 from gpuflow.data.sources import open_inputs
-from gpuflow.runtime.ray import connection
+from gpuflow.runtime.ray import connection, pool
 from tests.conftest import has_gpu
 from tests.failures.support import (
     folder_items,
@@ -37,6 +37,8 @@ def ray():
     with pytest.MonkeyPatch.context() as patch:
         for name, value in (connection.PRIVATE | {"RAY_AUTH_TOKEN": secrets.token_hex(32)}).items():
             patch.setenv(name, value)
+        # On a busy machine, an executor would go ahead without its second worker.
+        patch.setattr(pool, "_PATIENCE_SECONDS", 3600)
         yield pytest.importorskip("ray")
 
 

@@ -67,6 +67,17 @@ def loops(*sizes, body="{allocate: 'x{i0}', shape: [], dtype: bool}"):
     return f"version: 1\nnodes: [{body}]"
 
 
+def looped(variables, body="", more=""):
+    first = (
+        f"version: 1\nparams: {{word: {'w' * 4000}}}\nnodes:\n- {{allocate: x, shape: [4000], dtype: bool}}"
+    )
+    return f"{first}\n- {{for: {{{variables}}}, {more} nodes: [{body}]}}"
+
+
+PAIRS = "{from: x, to: x}, " * 2000
+NAMED = "{allocate: '{word}{word}{i}', like: x}"
+
+
 def shaped(expression):
     return f"version: 1\nnodes: [{{allocate: x, dtype: bool, shape: ['{expression}']}}]"
 
@@ -81,7 +92,19 @@ EXCESSES = {
     "written out": (lambda: "nodes:\n" + "- {copy: c}\n" * 50_001, "limited to 50,000 nodes"),
     "one loop": (lambda: loops("10**30"), "limited to 50,000 nodes"),
     "nested loops": (lambda: loops(999, 999, 999), "limited to 50,000 nodes"),
-    "empty loops": (lambda: loops(999, 999, 999, body=""), "limited to 50,000 nodes"),
+    "empty loops": (lambda: loops(999, 999, 999, body=""), "limited to 150,000 loops and passes"),
+    "empty variable": (lambda: looped("i: range(40000), j: range(40000), k: range(0)"), "loops and passes"),
+    "skipped loops": (lambda: looped("i: range(9999)", "{repeat: 1, when: false, nodes: []}," * 99), "passes"),
+    "variables": (lambda: looped(", ".join(f"i{n}: [0]" for n in range(2000))), "limited to 64 variables"),
+    "long head": (lambda: looped(f"i: range(9999), j: 'range(min({'i,' * 900}0))'"), "heads of its loops"),
+    "loop over a size": (lambda: looped("i: range(999), j: range(x.size)", "{copy: c}"), "50,000 nodes"),
+    "copy items": (lambda: looped("i: range(20000)", f"{{copy: c, items: [{PAIRS}]}}"), "2,000,000 values"),
+    "inherited after": (lambda: looped("i: range(40000)", "{copy: c}", f"after: [{'x,' * 99}],"), "values"),
+    "long code": (lambda: looped("i: range(40000)", f"{{kernel: k, code: {'a' * 9999}}}"), "characters in"),
+    "filled text": (lambda: looped("i: [0]", f"{{copy: '{'{word}' * 10**6}'}}"), "10,000 characters"),
+    "filled names": (lambda: looped("i: range(9999)", NAMED), "filled in"),
+    "view": (lambda: looped("i: [0]", f"{{allocate: v, view: 'x[{'None,' * 16}]'}}"), "limited to 16 axes"),
+    "batch": (lambda: shaped("2**40") + "\nbatch: true\ninputs: [x]", "limited to 1,048,576 samples"),
     "long expression": (lambda: shaped("1+" * 5000 + "1"), "limited to 2,000 characters"),
     "deep expression": (lambda: shaped("-" * 1500 + "1"), "limited to 100 levels|cannot read"),
     "power": (lambda: shaped("9**9**9"), "too large"),
@@ -96,6 +119,19 @@ def test_a_pipeline_past_a_limit_is_refused_before_it_is_built(tmp_path, name):
     with pytest.raises(gpuflow.SpecError, match=message) as caught:
         gpuflow.load(write(tmp_path, make()))
     assert caught.value.location.line
+
+
+def test_a_loop_that_is_left_out_costs_little_however_long_it_is(tmp_path):
+    for variables in ("i: range(10**9)", "i: range(40000), j: range(40000), k: range(0)"):
+        text = looped(variables, "{copy: 'c{i}'}", "when: false,")
+        assert list(gpuflow.load(write(tmp_path, text)).graph) == ["x"]
+
+
+def test_after_does_not_multiply_as_it_passes_through_nodes_that_are_left_out(tmp_path):
+    skipped = "{copy: 'c{i + 1}', when: false, after: ['c{i}', 'c{i}']}"
+    text = looped("i: range(99)", skipped).replace("- {for", "- {copy: c0, fill: 0, to: x}\n- {for")
+    text += "\n- {allocate: y, like: x}\n- {copy: last, fill: 0, to: y, after: c99}"
+    assert gpuflow.load(write(tmp_path, text)).graph.has_edge("c0", "last")
 
 
 def test_the_schema_file_matches_the_models():

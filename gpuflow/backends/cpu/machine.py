@@ -36,6 +36,7 @@ class CpuMachine:
 
     def __init__(self, plan: Plan, shuffle: int | None = None, instrument: Instrument | None = None) -> None:
         self.plan = plan
+        self._initial_state = binding.InitialState(plan)
         self.instrument = instrument
         self.description = f"cpu ({len(os.sched_getaffinity(0))} cores)"
         self.context: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
@@ -86,7 +87,7 @@ class CpuMachine:
         return self._slots[0].view(region).copy()
 
     def reset(self) -> None:
-        for buffer, data in binding.initial_state(self.plan.layout):
+        for buffer, data in self._initial_state:
             self._slots[0].view(buffer.storage())[...] = data
         for buffer, data in self._initial_variables.items():
             if not np.array_equal(current := self._slots[0].view(buffer.region()), data):

@@ -28,6 +28,7 @@ class CudaMachine:
 
     def __init__(self, plan: Plan, ordinal: int, instrument: Instrument | None = None) -> None:
         self.plan = plan
+        self._initial_state = binding.InitialState(plan)
         self.ordinal: int | None = ordinal
         context = device.context(ordinal)
         self.context: contextlib.AbstractContextManager[Any] = context
@@ -159,7 +160,7 @@ class CudaMachine:
         call(cu.cuStreamSynchronize, self._stream)
 
     def reset(self) -> None:
-        for buffer, data in binding.initial_state(self.plan.layout):
+        for buffer, data in self._initial_state:
             self._write(buffer.storage(), data)
         for buffer, data in self._initial_variables.items():
             self._write(buffer.region(), data)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import lzma
 import math
 import zipfile
 import zlib
@@ -33,7 +34,7 @@ def reading(label: object) -> Iterator[None]:
             raise InputError(f"cannot read it: {error.strerror or error}") from None
         except MemoryError as error:
             raise InputError(f"it does not fit in memory: {error}") from None
-        except (EOFError, zipfile.BadZipFile, zlib.error) as error:
+        except (EOFError, zipfile.BadZipFile, zlib.error, lzma.LZMAError) as error:
             raise InputError(f"the file is damaged or truncated ({error}); copy or save it again") from None
 
 

@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
-from gpuflow.errors import format_bytes
+from gpuflow.errors import format_bytes, printable
 from gpuflow.tools.profile.model import Profile, Row, bytes_moved, resource_of
 from gpuflow.tools.profile.verdict import Verdict
-from gpuflow.tools.wording import counted, duration, printable
+from gpuflow.tools.wording import counted, duration
 
 _MOST_ROWS = 40
 _MOST_ON_PATH = 8
@@ -91,7 +91,7 @@ def as_text(profile: Profile, verdict: Verdict) -> str:
     lines += (f"  - {advice}" for advice in verdict.advice)
     if profile.backend == "cpu":
         lines.append("These are the CPU's times, which say little about a GPU's.")
-    return printable("\n".join(lines))
+    return "\n".join(lines)
 
 
 def as_json(profile: Profile, verdict: Verdict) -> dict[str, Any]:
