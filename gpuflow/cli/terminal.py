@@ -9,6 +9,7 @@ import logging
 import os
 import sys
 import time
+import warnings
 from collections.abc import Iterator
 from typing import Any, TextIO
 
@@ -24,6 +25,8 @@ def show_notices() -> None:
     handler.setFormatter(logging.Formatter("gpuflow: %(message)s"))
     log.addHandler(handler)
     log.propagate = False
+    # Pillow warns of odd metadata and large sizes, for which gpuflow has its own notices and limit.
+    warnings.filterwarnings("ignore", module=r"PIL\.")
 
 
 def report(error: GpuflowError) -> None:

@@ -5,10 +5,11 @@ from __future__ import annotations
 from pathlib import Path
 
 from gpuflow.data import casting, formats
-from gpuflow.data.convert import check_numeric, conform
+from gpuflow.data.convert import check_numeric, conform, conform_picture
 from gpuflow.data.formats.base import Stored, reading
 from gpuflow.data.formats.image import StoredImage
-from gpuflow.data.ports import Port, Sample
+from gpuflow.data.images.picture import check_image
+from gpuflow.data.ports import Port, Sample, subject
 from gpuflow.data.shapes import check_shape
 from gpuflow.tensor import Array
 
@@ -36,23 +37,20 @@ def load_stored(spec: str, port: Port) -> Array:
         return stored.load()
 
 
-def subject(port: Port) -> str:
-    """What messages call a port's data, after the name of its file."""
-    return f"the data for '{port.name}'"
-
-
 def check_item(stored: Stored, port: Port) -> None:
     """What the header can tell of whether ``stored`` is one item for the port."""
     check_numeric(stored.dtype, port.dtype, subject(port))
     if isinstance(stored, StoredImage):
-        from gpuflow.data.pixels import check_image
-
-        check_image(stored.shape[0], stored.shape[1], port, subject(port))
+        check_image(stored.shape, port, subject(port))
     check_shape(stored.shape, stored.dtype, port, subject(port))
 
 
 def load_item(stored: Stored, port: Port) -> Sample:
     check_item(stored, port)
+    if isinstance(stored, StoredImage):
+        with stored.picture() as picture:
+            check_image(picture.shape, port, subject(port))
+            return conform_picture(picture, port, subject(port))
     return conform(stored.load(), port, subject(port))
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from gpuflow.data import casting
+from gpuflow.data.images.picture import Picture
 from gpuflow.data.notices import notice_for_port, notice_once
 from gpuflow.data.ports import Port, Sample
 from gpuflow.data.shapes import check_shape, describe_port, is_fitted
@@ -41,18 +42,33 @@ def conform(value: object, port: Port, what: str) -> Sample:
     if isinstance(value, Sample):
         array, size = conform(value.array, port, what)
         return Sample(array, value.original_size or size)
+    pillow = sys.modules.get("PIL.Image")  # there is no image unless its maker has imported this
+    if pillow and isinstance(value, pillow.Image):
+        from gpuflow.data.images.reading import from_image
+
+        return conform_picture(from_image(value, port, what), port, what)
     array = _as_array(value, port, what)
     check_shape(array.shape, array.dtype, port, what)
     if not is_fitted(port):
         return Sample(convert_for_port(array, port, what))
+    return conform_picture(Picture(array.shape, lambda start, stop: array[start:stop]), port, what)
 
-    from gpuflow.data.fit import fit_image
 
-    size = (array.shape[0], array.shape[1])
-    # Bytes are resized as they are, so that a photo gives the same pixels whatever the port's dtype.
-    if array.dtype != np.uint8:
-        array = convert_for_port(array, port, what)
-    return Sample(convert_for_port(fit_image(array, port), port, what), size)
+def conform_picture(picture: Picture, port: Port, what: str) -> Sample:
+    """Its shape has been checked."""
+    if not is_fitted(port):
+        return Sample(convert_for_port(picture.array(), port, what))
+
+    from gpuflow.data.images.fit import fit_image
+
+    def rows(start: int, stop: int) -> Array:
+        # Bytes are resized as they are, so that a photo gives the same pixels whatever the port's dtype.
+        if (band := picture.rows(start, stop)).dtype == np.uint8:
+            return band
+        return convert_for_port(band, port, f"{what}, from row {start}," if start else what)
+
+    fitted = fit_image(Picture(picture.shape, rows), port)
+    return Sample(convert_for_port(fitted, port, what), (picture.shape[0], picture.shape[1]))
 
 
 def exact_scalar(value: object, dtype: DType, what: str) -> Array:
@@ -108,11 +124,6 @@ def _as_array(value: Any, port: Port, what: str) -> Array:
         if hasattr(value, "mask") and np.any(value.mask):
             raise InputError(f"{what} has masked values; give them a number with .filled()")
         return np.asarray(value)
-    pillow = sys.modules.get("PIL.Image")  # there is no image unless its maker has imported this
-    if pillow and isinstance(value, pillow.Image):
-        from gpuflow.data.pixels import pixels
-
-        return pixels(value, port, what)
     try:
         if hasattr(value, "__dlpack__"):
             return _from_dlpack(value, what)

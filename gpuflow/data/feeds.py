@@ -19,11 +19,11 @@ import numpy as np
 from numpy.lib.format import MAGIC_PREFIX
 
 from gpuflow.data import formats
-from gpuflow.data.arrays import check_item, load_item, subject
+from gpuflow.data.arrays import check_item, load_item
 from gpuflow.data.background import read_ahead
 from gpuflow.data.convert import conform, convert_for_port
 from gpuflow.data.formats.base import Stored, reading
-from gpuflow.data.ports import FileSlice, Port, Sample, SharedFile, Value, bytes_of
+from gpuflow.data.ports import FileSlice, Port, Sample, SharedFile, Value, bytes_of, subject
 from gpuflow.data.shapes import is_fitted
 from gpuflow.errors import InputError, UsageError, notice
 from gpuflow.tensor import Array, Shape, describe

@@ -8,7 +8,8 @@ import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 
-from gpuflow.data.formats import FORMATS, suffix_of
+from gpuflow.data.formats import FORMATS, HEIC_SUFFIXES, suffix_of
+from gpuflow.data.images.picture import HEIC_REMEDY
 from gpuflow.errors import InputError, abridged, notice
 
 _DIGITS = re.compile(r"([0-9]+)")
@@ -78,11 +79,14 @@ def _data_files(paths: list[str], source: str, when_empty: str) -> list[str]:
         elif "**" not in source:
             strays.append(path)
     shown = abridged(map(os.path.basename, strays), 3)
+    heic = f". {HEIC_REMEDY}" * any(suffix_of(path) in HEIC_SUFFIXES for path in strays)
     if not found and not strays:
         raise InputError(f"{when_empty}; expected one file an item")
     if not found:
         nested = "; a glob such as 'DIR/**/*.jpg' looks into subfolders" * any(map(os.path.isdir, strays))
-        raise InputError(f"found only {shown}; expected files that end in {' '.join(FORMATS)}{nested}")
+        raise InputError(f"found only {shown}; expected files that end in {' '.join(FORMATS)}{nested}{heic}")
     if strays:
-        notice(f"{source}: skipped {len(strays)} of {len(paths)} entries, not being data files: {shown}")
+        notice(
+            f"{source}: skipped {len(strays)} of {len(paths)} entries, not being data files: {shown}{heic}"
+        )
     return [os.path.join(os.getcwd(), path) for path in found]

@@ -95,3 +95,8 @@ class FileSlice:
 Value: TypeAlias = Sample | FileSlice
 #: The data for one run of a pipeline (under ``batch``, for one sample), by input name.
 Item: TypeAlias = Mapping[str, Any]
+
+
+def subject(port: Port) -> str:
+    """What messages call a port's data, after the name of its file."""
+    return f"the data for '{port.name}'"

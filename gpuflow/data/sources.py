@@ -12,12 +12,11 @@ from pathlib import Path
 from typing import Any, Self, TypeAlias
 
 from gpuflow.data import formats, listing
-from gpuflow.data.arrays import subject
 from gpuflow.data.convert import check_numeric
 from gpuflow.data.feeds import FilePerItem, OneItem, Rows, StandardInput
 from gpuflow.data.formats.base import reading
 from gpuflow.data.formats.image import StoredImage
-from gpuflow.data.ports import Port, Value
+from gpuflow.data.ports import Port, Value, subject
 from gpuflow.data.shapes import check_shape
 from gpuflow.data.table import Table
 from gpuflow.errors import InputError, UsageError, notice, suggest

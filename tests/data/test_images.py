@@ -1,4 +1,6 @@
 import struct
+import subprocess
+import sys
 import zlib
 from pathlib import Path
 
@@ -7,6 +9,7 @@ import pytest
 from PIL import Image, ImageOps
 
 from gpuflow.data.convert import conform
+from gpuflow.data.images import picture
 from gpuflow.data.sources import open_inputs
 from gpuflow.errors import InputError, UsageError
 from tests.data.support import assert_same, copy, port, ramp, read
@@ -203,3 +206,117 @@ def test_a_pgm_of_another_range_is_scaled_with_a_notice(tmp_path, caplog, most, 
     with Image.open(path) as image:
         assert conform(image, port([1, 2], "uint16"), "it").array.tolist() == [[0, 65535]]
     assert ("runs from 0 to 1023" in caplog.text) == scaled
+
+
+def write_png(rows, width, depth, colour_type, *before, after=()):
+    head = (b"IHDR", struct.pack(">IIBBBBB", width, len(rows), depth, colour_type, 0, 0, 0))
+    pixels = (b"IDAT", zlib.compress(b"".join(b"\0" + row for row in rows)))
+    chunks = (
+        it if isinstance(it, bytes) else png_chunk(*it)
+        for it in (head, *before, pixels, *after, (b"IEND", b""))
+    )
+    Path("a.png").write_bytes(b"\x89PNG\r\n\x1a\n" + b"".join(chunks))
+
+
+@pytest.mark.parametrize(("depth", "channels"), [(1, 1), (2, 1), (4, 1), (8, 1), (16, 1), (8, 3), (16, 3)])
+def test_the_transparent_level_of_a_png_at_every_depth(depth, channels, caplog):
+    key = 2**depth - 1
+    # At 16 bits, the opaque pixel differs only in its lower byte.
+    bits = "".join(f"{level:0{depth}b}" * channels for level in (key, key - 1)).ljust(8, "0")
+    transparent = (b"tRNS", struct.pack(">H", key) * channels)
+    write_png([int(bits, 2).to_bytes(len(bits) // 8)], 2, depth, channels - 1, transparent)
+    got = read("a.png", port([1, 2, 4], "uint8"))[0]
+    assert got[0, 0].tolist() == [255, 255, 255, 0] and got[0, 1, 3] == 255
+    assert "alpha" not in caplog.text
+    read("a.png", port([1, 2, 3], "uint8"))
+    assert "alpha channel is dropped" in caplog.text
+
+
+ODD_CHUNKS = {
+    "large text": png_chunk(b"zTXt", b"note\0\0" + zlib.compress(bytes(5 << 20))),
+    "large profile": png_chunk(b"iCCP", b"name\0\0" + zlib.compress(bytes(5 << 20))),
+    "short density": png_chunk(b"pHYs", b"\1"),
+    "wrong checksum": png_chunk(b"tEXt", b"a\0b")[:-4] + b"oops",
+}
+
+
+@pytest.mark.parametrize("name", ODD_CHUNKS)
+@pytest.mark.parametrize("late", [False, True])
+def test_sound_pixels_beside_odd_png_metadata(name, late):
+    chunks = [ODD_CHUNKS[name], (b"eXIf", exif_with(6).tobytes()[6:])]
+    write_png([row.tobytes() for row in GREY], 6, 8, 0, *chunks * (not late), after=chunks * late)
+    assert_same(read("a.png", port([6, 4], "uint8"))[0], np.rot90(GREY, -1))
+
+
+@pytest.mark.parametrize(
+    ("marker", "content"),
+    [
+        (0xE0, b"JFIF\0"),
+        (0xE2, b"ICC_PROFILE\0"),
+        (0xE2, b"MPF\0junk"),
+        (0xEE, b"Adobe"),
+        (0xED, b"Photoshop 3.0\08BIM\4\4"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_sound_pixels_beside_odd_jpeg_metadata(marker, content):
+    Image.fromarray(COLOURS).save("a.jpg", exif=exif_with(6))
+    expected, data = read("a.jpg", port([6, 4, 3], "uint8"))[0], Path("a.jpg").read_bytes()
+    Path("a.jpg").write_bytes(
+        data[:2] + struct.pack(">BBH", 255, marker, len(content) + 2) + content + data[2:]
+    )
+    assert_same(read("a.jpg", port([6, 4, 3], "uint8"))[0], expected)
+
+
+@pytest.mark.parametrize("name", ["a.jpg", "a.png", "a.webp"])
+def test_damaged_exif_is_ignored_with_a_notice(name, caplog):
+    Image.new("L", (6, 4), 90).save(name, exif=b"Exif\0\0not a header", dpi=(72, 72), lossless=True)
+    assert (read(name, rgb())[0] == 90).all() and "damaged EXIF" in caplog.text
+
+
+@pytest.mark.parametrize("name", ["a.avif", "a.jfif"])
+def test_formats_that_browsers_save(name):
+    np.save("one.npy", np.full((4, 6, 3), (200, 90, 30), np.uint8))
+    copy("one.npy", name, rgb())
+    np.testing.assert_allclose(read(name, rgb())[0].astype(int), np.load("one.npy"), atol=2)
+
+
+@pytest.mark.parametrize(("name", "source"), [("a.HEIC", "a.HEIC"), ("a.heic", "."), ("a.jpg", "a.jpg")])
+def test_heic_is_refused_by_name(name, source):
+    Path(name).write_bytes(b"\0\0\0\x18ftypheic" + bytes(64))
+    with pytest.raises(InputError, match=r"HEIC .*convert them"):
+        read(source, rgb())
+
+
+def test_a_picture_past_the_limit_is_refused_before_it_is_decoded():
+    write_png([b""], 2**28 + 1, 1, 0)
+    with pytest.raises(InputError, match="limit of 268,435,456 pixels"):
+        read("a.png", rgb(fit="crop"))
+
+
+@pytest.mark.parametrize("fit", [None, "stretch", "crop", "letterbox"])
+@pytest.mark.parametrize("orientation", range(1, 9))
+@pytest.mark.parametrize(
+    ("name", "dtype", "channels"), [("a.png", "uint8", [3]), ("a.png", "uint16", []), ("a.tif", "uint8", [4])]
+)
+def test_bands_give_the_pixels_of_the_whole(monkeypatch, fit, orientation, name, dtype, channels):
+    pixels = np.random.default_rng(0).integers(0, np.iinfo(dtype).max, (37, 50, *channels), dtype)
+    Image.fromarray(pixels).save(name, exif=exif_with(orientation))
+    size = [11, 13] if fit else [50, 37] if orientation > 4 else [37, 50]
+    whole = read(name, into := port([*size, *channels], dtype, fit=fit))[0]
+    monkeypatch.setattr(picture, "_BAND_PIXELS", 400)
+    assert_same(read(name, into)[0], whole)
+
+
+def test_a_large_picture_is_held_once():
+    write_png([bytes(2040)] * 12240, 16320, 1, 0, (b"tRNS", b"\0\1"))
+    program = """if True:
+        import re, numpy, PIL.Image
+        from gpuflow.data.arrays import load_array, Port
+        peak = lambda: int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) * 1024
+        before = peak()
+        assert load_array("a.png", Port("x", (8, 8, 4), numpy.dtype("uint8"), fit="crop"))[..., 3].all()
+        print(peak() - before)
+    """
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert done.stderr == "" and int(done.stdout) < 1.5 * 16320 * 12240

@@ -94,7 +94,7 @@ EXCESSES = {
     "nested loops": (lambda: loops(999, 999, 999), "limited to 50,000 nodes"),
     "empty loops": (lambda: loops(999, 999, 999, body=""), "limited to 150,000 loops and passes"),
     "empty variable": (lambda: looped("i: range(40000), j: range(40000), k: range(0)"), "loops and passes"),
-    "skipped loops": (lambda: looped("i: range(9999)", "{repeat: 1, when: false, nodes: []}," * 99), "passes"),
+    "skipped loops": (lambda: looped("i: range(9999)", "{repeat: 1, when: 0, nodes: []}," * 99), "passes"),
     "variables": (lambda: looped(", ".join(f"i{n}: [0]" for n in range(2000))), "limited to 64 variables"),
     "long head": (lambda: looped(f"i: range(9999), j: 'range(min({'i,' * 900}0))'"), "heads of its loops"),
     "loop over a size": (lambda: looped("i: range(999), j: range(x.size)", "{copy: c}"), "50,000 nodes"),

@@ -11,6 +11,7 @@ from pathlib import Path
 from gpuflow.data.casting import recover
 from gpuflow.data.formats import image, npy, npz, raw, safetensors
 from gpuflow.data.formats.base import Format, Stored
+from gpuflow.data.images.picture import HEIC_REMEDY
 from gpuflow.data.ports import Port
 from gpuflow.errors import InputError, suggest
 
@@ -20,13 +21,15 @@ FORMATS: dict[str, Format] = {
     ".safetensors": safetensors.FORMAT,
     **dict.fromkeys((".bin", ".raw"), raw.FORMAT),
     ".png": image.format_for("PNG"),
-    **dict.fromkeys((".jpg", ".jpeg"), image.format_for("JPEG")),
+    **dict.fromkeys((".jpg", ".jpeg", ".jfif"), image.format_for("JPEG")),
     **dict.fromkeys((".tif", ".tiff"), image.format_for("TIFF")),
     **dict.fromkeys((".ppm", ".pgm"), image.format_for("PPM")),
     ".bmp": image.format_for("BMP"),
     ".gif": image.format_for("GIF"),
+    ".avif": image.format_for("AVIF"),
     ".webp": image.format_for("WEBP"),
 }
+HEIC_SUFFIXES = (".heic", ".heif")
 
 
 def suffix_of(path: str | Path) -> str:
@@ -34,6 +37,8 @@ def suffix_of(path: str | Path) -> str:
 
 
 def unknown_format(path: str | Path, suffixes: Iterable[str] = FORMATS) -> str:
+    if suffix_of(path) in HEIC_SUFFIXES:
+        return HEIC_REMEDY
     found = f"unknown format '{suffix_of(path)}'" if suffix_of(path) else "its name has no suffix"
     return f"{found}; expected one of {' '.join(suffixes)}"
 

@@ -1,34 +1,31 @@
-"""Images, through Pillow, which is imported when the first one is met."""
+"""Image files. Their libraries are imported when the first one is met."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
-import struct
+import threading
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any
+from typing import IO, Any
 
 import numpy as np
 
 from gpuflow.data.formats.base import Contents, Format, Stored
-from gpuflow.data.notices import notice_for_port
-from gpuflow.data.ports import Port
-from gpuflow.errors import InputError
+from gpuflow.data.images.picture import Picture
+from gpuflow.data.ports import Port, subject
 from gpuflow.tensor import Array, describe
 
-if TYPE_CHECKING:
-    from PIL import Image
-
-#: Pillow's names. A file is opened as any of these, whatever its suffix, and as nothing else.
-_CODECS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP")
+_LARGE_PIXELS = 1 << 26
+_TURN = threading.Lock()
 _GREY_DTYPES = {"PNG": ("uint16",), "TIFF": ("uint16", "int32", "float32")}
 _SAVE_OPTIONS: dict[str, dict[str, Any]] = {
     "JPEG": {"quality": 95},
+    "AVIF": {"quality": 95},
     "WEBP": {"lossless": True, "exact": True},
 }
-_WITH_ALPHA = ("PNG", "TIFF", "WEBP")
+_WITH_ALPHA = ("PNG", "TIFF", "WEBP", "AVIF")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,46 +39,22 @@ class StoredImage(Stored):
         return None
 
     def load(self) -> Array:
-        from gpuflow.data.pixels import decode
+        with self.picture() as picture:
+            return picture.array()
 
-        with _opened(self.path) as image:
-            if image.format != "MPO" and getattr(image, "is_animated", False):
-                notice_for_port(
-                    self.port, "frames", f"{self.path} has several frames; only the first is read"
-                )
-            return decode(image, self.port, f"the data for '{self.port.name}'")
+    @contextlib.contextmanager
+    def picture(self) -> Iterator[Picture]:
+        """Readers take turns with very large ones, so that they do not hold one each."""
+        from gpuflow.data.images.reading import from_file
 
-
-@contextlib.contextmanager
-def _opened(path: Path) -> Iterator[Image.Image]:
-    from PIL import Image, UnidentifiedImageError
-
-    from gpuflow.data import tiff
-
-    with path.open("rb") as file:
-        try:
-            with Image.open(file, formats=_CODECS) as image:
-                yield image
-        except UnidentifiedImageError:
-            cause = tiff.why_unopened(file)
-            raise InputError(
-                cause or "it is not an image, despite its name, or its header is damaged"
-            ) from None
-        except Image.DecompressionBombError as error:
-            raise InputError(f"the image is too large to decode: {error}") from None
-        except (LookupError, OSError, SyntaxError, TypeError, ValueError, struct.error) as error:
-            damage = f"the image is damaged or truncated ({error}); copy or save it again"
-            raise InputError(tiff.why_misread(file) or damage) from None
+        with _TURN if self.shape[0] * self.shape[1] > _LARGE_PIXELS else contextlib.nullcontext():
+            yield from_file(self.path, self.port, subject(self.port))
 
 
 def _inspect(path: Path, key: str | None, port: Port) -> Stored:
-    from gpuflow.data.pixels import channels_of, upright_size
+    from gpuflow.data.images.reading import shape_of
 
-    with _opened(path) as image:
-        if image.format == "PNG" and not port.fit and image.size == port.shape[:2] != image.size[::-1]:
-            image.load()  # it fits only if it is turned, and a PNG may say so after its pixels
-        shape = (*upright_size(image), *channels_of(port))
-    return StoredImage(path, shape, np.dtype(np.uint8), port=port)
+    return StoredImage(path, shape_of(path, port, subject(port)), np.dtype(np.uint8), port=port)
 
 
 def _write(codec: str, file: IO[bytes], arrays: Mapping[str, Contents]) -> None:

@@ -1,0 +1,179 @@
+"""TIFF. tifffile reads the tags, and grey, RGB and bands; Pillow has the other colours, and more codecs."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import math
+from collections.abc import Iterator
+from typing import IO, Any
+
+import numpy as np
+import tifffile
+from PIL import Image
+from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC, PLANARCONFIG, TIFF
+
+from gpuflow.data.images import channels, pillow
+from gpuflow.data.images.picture import Picture, channels_of, check_pixels
+from gpuflow.data.notices import notice_for_port
+from gpuflow.data.ports import Port
+from gpuflow.errors import GpuflowError, InputError
+from gpuflow.tensor import Array, Shape
+
+_COLOURS = {PHOTOMETRIC.MINISBLACK: "L", PHOTOMETRIC.MINISWHITE: "L", PHOTOMETRIC.RGB: "RGB"}
+_ALPHA = {EXTRASAMPLE.UNASSALPHA: "A", EXTRASAMPLE.ASSOCALPHA: "a"}
+_EXTRA = "pip install 'gpuflow[tiff]'"
+#: Layouts that Pillow unpacks as big-endian, although libtiff has put them in native order.
+_SWAPPED = ("I;16BS", "I;32BS", "F;32BF")
+_READ_BYTES = 4 << 20
+
+# It logs odd tags, which do not bear on the pixels.
+logging.getLogger("tifffile").addHandler(logging.NullHandler())
+
+
+@contextlib.contextmanager
+def opened(file: IO[bytes], port: Port, what: str, frame: int = 0) -> Iterator[Page]:
+    file.seek(0)
+    try:
+        with tifffile.TiffFile(file, name="a.tif", is_ome=False, is_lsm=False, is_scanimage=False) as tiff:
+            yield Page(tiff, frame, file, port, what)
+    except (GpuflowError, MemoryError, Image.DecompressionBombError):
+        raise
+    except Exception as error:  # those of its codecs share no base
+        raise ValueError(str(error)) from None
+
+
+class Page:
+    def __init__(self, tiff: Any, frame: int, file: IO[bytes], port: Port, what: str) -> None:
+        self._page = page = tiff.pages[frame]
+        self._file, self._frame, self._port, self._what = file, frame, port, what
+        height, width, count = page.imagelength, page.imagewidth, page.samplesperpixel
+        check_pixels(height * page.imagedepth, width, count)
+        check_pixels(page.tilelength * page.tiledepth, page.tilewidth, count)
+        if not height * width * count:
+            raise ValueError("it has no pixels")
+        self.has_more = bool(tiff.pages.is_multipage or page.imagedepth > 1)
+        self._orientation = page.tags.valueof("Orientation", 1)
+        colours = _COLOURS.get(page.photometric, "")
+        alpha = _ALPHA.get(page.extrasamples[0], "") if page.extrasamples else "A" * (colours == "RGB")
+        #: Empty for colours that only Pillow can turn into RGB.
+        self._layout: Any = colours and (colours + alpha)[:count]
+        #: Its samples are more than colours and alpha, and the port has a channel for each.
+        self._as_bands = bool(colours) and len(self._layout) < count and port.shape[2:] == (count,)
+        if self._layout == "L" and count > 1 and not self._as_bands and channels_of(port) not in ((), (1,)):
+            raise InputError(f"{what} is a TIFF with {count} bands; give the buffer a last axis of {count}")
+        size = (width, height) if self._orientation in (5, 6, 7, 8) else (height, width)
+        self.shape: Shape = (*size, *((count,) if self._as_bands else channels_of(port)))
+
+    def decode(self) -> Picture:
+        self._check_whole()
+        if self._tifffile_can():
+            with contextlib.suppress(ImportError):  # it lists some codecs that it then lacks
+                return self._picture(self._read())
+        image, dtype = self._open_in_pillow(), self._page.dtype
+        if image.mode.startswith(("I", "F")) or dtype == np.int8:
+            swapped = image.tile[0].codec_name == "libtiff" and image.tile[0].args[0] in _SWAPPED
+            samples = _samples(image, dtype)
+            return self._picture(samples.byteswap(inplace=True) if swapped else samples)
+        self._report_dropped_bands(f"; for all, {_EXTRA}" * self._as_bands)
+        return pillow.decode(image, self._port, self._what)
+
+    def _read(self) -> Array:
+        planes = self._page.asarray(squeeze=False, maxworkers=1, buffersize=_READ_BYTES)[:, 0]
+        samples = planes[0] if len(planes) == 1 else np.moveaxis(planes[..., 0], 0, 2)
+        if self._page.photometric == PHOTOMETRIC.MINISWHITE and samples.dtype == np.uint8:
+            np.invert(samples[..., 0], out=samples[..., 0])
+        return _upright(samples, self._orientation)
+
+    def _report_dropped_bands(self, remedy: str) -> None:
+        if 0 < (used := len(self._layout)) < (count := self._page.samplesperpixel):
+            dropped = f"{self._what} has {count} bands, and the last {count - used} are dropped{remedy}"
+            notice_for_port(self._port, "bands", dropped)
+
+    def _check_whole(self) -> None:
+        """tifffile would fill what is missing with zeros."""
+        page = self._page
+        ends = [sum(part) for part in zip(page.dataoffsets, page.databytecounts, strict=False)]
+        if page.compression != COMPRESSION.OJPEG and len(ends) < math.prod(page.chunked):
+            raise ValueError("it lists too few strips or tiles")
+        if not all(isinstance(end, int) for end in ends):
+            raise ValueError("the places of its pixels are not whole numbers")
+
+    def _tifffile_can(self) -> bool:
+        page = self._page
+        # Below 8 bits, Pillow scales the levels. It keeps JPEG so that the pixels do not depend on the extra.
+        narrow = page.bitspersample <= 8 and (page.bitspersample < 8 or page.compression == COMPRESSION.JPEG)
+        if not self._layout or page.dtype is None or (narrow and self._pillow_can()):
+            return False
+        whole_bytes = page.bitspersample == 8 * page.dtype.itemsize
+        has_codecs = page.compression in TIFF.DECOMPRESSORS and page.predictor in TIFF.UNPREDICTORS
+        return bool(whole_bytes and has_codecs)
+
+    def _pillow_can(self) -> bool:
+        with contextlib.suppress(InputError):
+            return bool(self._open_in_pillow())
+        return False
+
+    def _open_in_pillow(self) -> Any:
+        """Refuses the layouts that Pillow would misread without a word."""
+        page = self._page
+        count, bits = page.samplesperpixel, page.bitspersample
+        with contextlib.suppress(*pillow.DAMAGE):
+            image = pillow.open_image(self._file)
+            image.seek(self._frame)
+            in_planes = count > 1 and page.planarconfig == PLANARCONFIG.SEPARATE
+            loses_bands = self._as_bands and (self._layout != "RGB" or count != 4)
+            loses_bits = len(image.getbands()) > 1 and bits > 8 and self._port.dtype != np.uint8
+            loses_alpha = image.mode in ("LA", "PA") and channels_of(self._port) == (4,)
+            raw = page.compression == COMPRESSION.NONE
+            mixes_planes = in_planes and (
+                loses_alpha or count > 4 >= len(image.getbands()) > 1 or (raw and bits != 8)
+            )
+            if not (loses_bands or loses_bits or mixes_planes):
+                return image
+        kind = page.dtype.name if page.dtype is not None and bits == 8 * page.dtype.itemsize else None
+        found = (
+            f"{self._what} is a TIFF with {count} channel{'s' * (count != 1)} of {kind or f'{bits} bits'} "
+            f"({_name(page.photometric)}, compression {_name(page.compression)})"
+        )
+        if self._layout and kind and isinstance(page.compression, COMPRESSION):
+            raise InputError(f"{found}, which needs more codecs: {_EXTRA}; or save it with Deflate")
+        raise InputError(f"{found}, which cannot be decoded; save it as grey or RGB, or as .npy")
+
+    def _picture(self, samples: Array) -> Picture:
+        port, what = self._port, self._what
+        if self._page.photometric == PHOTOMETRIC.MINISWHITE and samples.dtype != np.uint8:
+            notice_for_port(port, "white", f"{what} says that 0 is white; its values are kept as they are")
+        if not self._as_bands:
+            self._report_dropped_bands("")
+        if samples.dtype == np.int16 and samples.min() >= 0:
+            samples = samples.view(np.uint16)
+
+        def rows(start: int, stop: int) -> Array:
+            if self._as_bands:
+                return channels.narrowed(samples[start:stop], port, what)
+            return channels.from_samples(
+                samples[start:stop, :, : len(self._layout)], self._layout, port, what
+            )
+
+        return Picture(self.shape, rows)
+
+
+def _name(code: object) -> str:
+    return str(getattr(code, "name", code))
+
+
+def _samples(image: Image.Image, dtype: Any) -> Array:
+    """Pillow's modes blur width and sign, but keep the bits. It has turned the image upright."""
+    image.load()
+
+    def rows(start: int, stop: int) -> Array:
+        return np.atleast_3d(np.asarray(image.crop((0, start, image.width, stop))).astype(dtype))
+
+    return Picture((image.height, image.width), rows).array()
+
+
+def _upright(samples: Array, orientation: object) -> Array:
+    if orientation in (5, 6, 7, 8):
+        samples = samples.swapaxes(0, 1)
+    return samples[:: -1 if orientation in (3, 4, 7, 8) else 1, :: -1 if orientation in (2, 3, 6, 7) else 1]
