@@ -11,7 +11,7 @@ from gpuflow.errors import OutOfMemoryError, RunError
 __all__ = ["CudaError", "call", "check", "cu"]
 
 #: After one of these, every call in the process's context fails.
-_FATAL = frozenset({700, 702, 710, 714, 715, 716, 717, 718, 719})
+_FATAL = frozenset({226, 700, 702, 710, 714, 715, 716, 717, 718, 719, 721, 810, 911})
 
 
 class CudaError(RunError):

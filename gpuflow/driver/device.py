@@ -46,6 +46,11 @@ def driver_version() -> tuple[int, int]:
     return version // 1000, version % 1000 // 10
 
 
+def needs_cuda_12() -> bool:
+    """Whether what CUDA 13 builds cannot run here: it needs its own driver, and sm_75 or later."""
+    return bool(devices()) and (driver_version() < (13, 0) or devices()[0].capability < (7, 5))
+
+
 @functools.cache
 def devices() -> tuple[Device, ...]:
     return () if why_no_gpu() else tuple(map(_describe, range(call(cu.cuDeviceGetCount))))

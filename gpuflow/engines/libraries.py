@@ -8,17 +8,25 @@ import importlib.util
 import sys
 from typing import Any
 
+from gpuflow.driver.device import needs_cuda_12
 from gpuflow.errors import UsageError
 
 #: For each module, what to give pip, and the distributions that may hold it.
 _LIBRARIES = {
     "tensorrt": ("tensorrt", ("tensorrt", "tensorrt-cu13", "tensorrt-cu12")),
     "tensorrt_rtx": ("tensorrt-rtx", ("tensorrt-rtx", "tensorrt-rtx-cu13", "tensorrt-rtx-cu12")),
-    "onnxruntime": ("onnxruntime", ("onnxruntime-gpu", "onnxruntime")),
+    "onnxruntime": ("'gpuflow[onnx-gpu]'", ("onnxruntime-gpu", "onnxruntime")),
     "torch": ("torch", ("torch",)),
     "onnx": ("onnx", ("onnx",)),
-    "cupy": ("cupy-cuda13x  (cupy-cuda12x for CUDA 12)", ("cupy-cuda13x", "cupy-cuda12x")),
+    "cupy": ("cupy-cuda13x", ("cupy-cuda13x", "cupy-cuda12x")),
     "huggingface_hub": ("huggingface-hub", ("huggingface-hub",)),
+}
+_FOR_CUDA_12 = {
+    "tensorrt": "'gpuflow[tensorrt-cu12]'",
+    "tensorrt_rtx": "tensorrt-rtx-cu12",
+    "onnxruntime": "'gpuflow[onnx-gpu-cu12]'",
+    "torch": "'gpuflow[torch-cu12]'",
+    "cupy": "cupy-cuda12x",
 }
 
 
@@ -39,8 +47,15 @@ def version(module: str) -> str:
     return "installed"
 
 
-def require(module: str, purpose: str, package: str | None = None) -> Any:
-    remedy = f"pip install {package or _LIBRARIES[module][0]}"
+def package(module: str, on_gpu: bool = False) -> str:
+    """What to give pip for a build that this machine can run."""
+    if module == "onnxruntime" and not on_gpu:
+        return module
+    return _FOR_CUDA_12[module] if module in _FOR_CUDA_12 and needs_cuda_12() else _LIBRARIES[module][0]
+
+
+def require(module: str, purpose: str, on_gpu: bool = False) -> Any:
+    remedy = f"pip install {package(module, on_gpu)}"
     if not installed(module):
         raise UsageError(f"{purpose} needs {module}, which is not installed: {remedy}")
     try:
@@ -54,6 +69,7 @@ def require_torch(purpose: str, device: int | None) -> Any:
     if device is not None and not torch.cuda.is_available():
         raise UsageError(
             f"{purpose} needs PyTorch on the GPU, and torch {torch.__version__} cannot use it: install a "
-            "CUDA build that the driver supports (pip install --force-reinstall torch), or use --backend cpu"
+            f"CUDA build that the driver supports (pip uninstall torch; pip install {package('torch')}), "
+            "or use --backend cpu"
         )
     return torch

@@ -21,7 +21,6 @@ from gpuflow.errors import RunError, SpecError, UsageError, log, notice
 from gpuflow.tensor import Tensor
 
 _CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
-_GPU_PACKAGE = '"onnxruntime-gpu[cuda,cudnn]"'
 _LEVELS = {
     "none": "ORT_DISABLE_ALL", "basic": "ORT_ENABLE_BASIC", "extended": "ORT_ENABLE_EXTENDED",
     "all": "ORT_ENABLE_ALL",
@@ -32,6 +31,10 @@ _FATAL_ONLY = 4
 _ERRORS_ONLY = 3
 
 
+def _gpu_package() -> str:
+    return libraries.package("onnxruntime", on_gpu=True)
+
+
 def load(request: Request, device: int | None) -> OnnxRuntimeModel:
     return OnnxRuntimeModel(request, device)
 
@@ -39,7 +42,7 @@ def load(request: Request, device: int | None) -> OnnxRuntimeModel:
 class OnnxRuntimeModel:
     def __init__(self, request: Request, device: int | None) -> None:
         purpose = f"running {request.model.name}"
-        self.ort = libraries.require("onnxruntime", purpose, None if device is None else _GPU_PACKAGE)
+        self.ort = libraries.require("onnxruntime", purpose, on_gpu=device is not None)
         model_files(request.model)
         from gpuflow.engines import onnx_file
 
@@ -85,10 +88,10 @@ class OnnxRuntimeModel:
         if _CUDA not in self.ort.get_available_providers():
             raise UsageError(
                 f"{self.engine} is a build for the CPU alone: pip uninstall onnxruntime, then "
-                f"pip install {_GPU_PACKAGE}; or use --backend cpu"
+                f"pip install {_gpu_package()}; or use --backend cpu"
             )
         if not hasattr(self.ort.InferenceSession, "get_provider_graph_assignment_info"):
-            raise UsageError(f"{self.engine} is older than 1.24: pip install --upgrade {_GPU_PACKAGE}")
+            raise UsageError(f"{self.engine} is older than 1.24: pip install --upgrade {_gpu_package()}")
         self.ort.set_default_logger_severity(_ERRORS_ONLY)
         # It prints its complaints, and stdout is for results.
         with contextlib.redirect_stdout(io.StringIO()) as complaints:
@@ -109,7 +112,7 @@ class OnnxRuntimeModel:
         if session.get_providers()[0] != provider:
             raise UsageError(
                 f"{self.engine} could not start its CUDA provider, and would run {path.name} on the CPU. "
-                f"It needs the CUDA and cuDNN that it was built for: pip install {_GPU_PACKAGE}"
+                f"It needs the CUDA and cuDNN that it was built for: pip install {_gpu_package()}"
             )
         return session
 

@@ -7,6 +7,7 @@ import os
 from pathlib import Path
 
 from gpuflow import cache
+from gpuflow.driver.device import needs_cuda_12
 from gpuflow.kernels import nvrtc
 from gpuflow.kernels.toolkit import OWN_HEADERS, find_nvcc, wheel_roots
 
@@ -21,7 +22,7 @@ def _installed() -> str:
     if not any("nvrtc" in name for name in wheels):
         wheels.append(nvrtc.version())
     own = sorted([*Path(__file__).parent.glob("*.py"), *OWN_HEADERS.glob("**/*.h")])
-    return cache.digest(wheels, *(path.read_bytes() for path in own))
+    return cache.digest(wheels, needs_cuda_12(), *(path.read_bytes() for path in own))
 
 
 def fingerprint(with_nvcc: bool) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import json
 import re
@@ -9,10 +10,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from gpuflow.driver.device import needs_cuda_12
 from gpuflow.errors import UsageError
 from gpuflow.kernels import shims, toolkit
 from gpuflow.kernels.limits import generation
 from gpuflow.kernels.unit import GENERATED_FILE, CompilerFailure, Output, Unit
+
+_OLD_GPU_REMEDY = "pip install 'gpuflow[cu12]', or use --backend cpu"
 
 
 @functools.cache
@@ -20,9 +24,13 @@ def _library() -> Any:
     from cuda.bindings import nvrtc
 
     try:
+        # The bindings take the one that is loaded, else the newest. Wheels of both can be installed at once.
+        if needs_cuda_12() and (path := toolkit.nvrtc_12()):
+            ctypes.CDLL(str(path), ctypes.RTLD_GLOBAL)
         nvrtc.nvrtcVersion()
-    except RuntimeError:
-        raise UsageError("cannot load NVRTC; install it with: pip install 'cuda-toolkit[nvrtc]'") from None
+    except (OSError, RuntimeError):
+        extra = "cu12" if needs_cuda_12() else "cu13"
+        raise UsageError(f"cannot load NVRTC; install it with: pip install 'gpuflow[{extra}]'") from None
     return nvrtc
 
 
@@ -52,7 +60,8 @@ def _flags(unit: Unit, with_cubin: bool) -> list[str]:
     supported = _call("nvrtcGetSupportedArchs")
     if generation(unit.arch) not in supported:
         known = ", ".join(f"sm_{number}" for number in supported)
-        raise UsageError(f"NVRTC {version()} cannot compile for {unit.arch}, only for {known}")
+        remedy = f"; {_OLD_GPU_REMEDY}" if generation(unit.arch) < min(supported) else ""
+        raise UsageError(f"NVRTC {version()} cannot compile for {unit.arch}, only for {known}{remedy}")
     flags = [f"--include-path={folder}" for folder in (*unit.include, *toolkit.include_folders(major))]
     if (major, minor) >= (12, 9):
         flags.append("--no-cache")  # NVRTC's own cache starts the driver, and drops the assembler's log

@@ -8,6 +8,8 @@ import os
 import shutil
 from pathlib import Path
 
+from gpuflow.driver.device import needs_cuda_12
+
 #: The package's own headers: the type probe, and the C and C++ library for NVRTC.
 OWN_HEADERS = Path(__file__).parent / "include"
 _CUDA_12_WHEELS = ("cuda_runtime", "cuda_cccl", "cuda_nvcc")
@@ -39,10 +41,17 @@ def include_folders(major: int) -> list[Path]:
     return [path for folder in folders for path in (folder / "cccl", folder) if path.is_dir()]
 
 
+def nvrtc_12() -> Path | None:
+    paths = (root / "cuda_nvrtc/lib/libnvrtc.so.12" for root in wheel_roots())
+    return next((path for path in paths if path.is_file()), None)
+
+
 def find_nvcc() -> Path | None:
-    """The wheel's nvcc comes first, because it matches the NVRTC and headers installed beside it."""
-    candidates = [path for root in wheel_roots() for path in sorted(root.glob("cu[0-9]*/bin/nvcc"))[::-1]]
+    """The wheel's comes first, as it matches the NVRTC and headers beside it. But CUDA 12 has no wheel."""
+    wheels = [path for root in wheel_roots() for path in sorted(root.glob("cu[0-9]*/bin/nvcc"))[::-1]]
+    candidates = []
     if on_path := shutil.which("nvcc"):
         candidates.append(Path(on_path).absolute())
     candidates += [Path(home, "bin/nvcc") for name in ("CUDA_HOME", "CUDA_PATH") if (home := os.getenv(name))]
+    candidates = [*candidates, *wheels] if needs_cuda_12() else [*wheels, *candidates]
     return next((path for path in candidates if os.access(path, os.X_OK)), None)

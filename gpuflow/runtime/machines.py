@@ -10,6 +10,7 @@ from gpuflow import ops, tracing
 from gpuflow.backends.protocol import Instrument, Machine, NotCapturable
 from gpuflow.driver import device
 from gpuflow.errors import OutOfMemoryError, UsageError, notice, suggest
+from gpuflow.kernels import nvrtc
 from gpuflow.plan import planner
 from gpuflow.plan.options import Options
 
@@ -29,10 +30,16 @@ def choose_backend(backend: str) -> str:
 
 
 def target_of(ordinal: int | None) -> ops.Target:
-    """With None, that of the first GPU, or the stand-in where there is none."""
+    """With None, that of the first GPU, or the stand-in where there is none to compile for."""
     if ordinal is None and device.why_no_gpu():
         return ops.Target()
     found = device.device(ordinal or 0)
+    too_old = found.capability < (7, 0)
+    if ordinal is None and (too_old or (found.capability < (7, 5) and not nvrtc.version().startswith("12"))):
+        notice(f"kernels cannot be compiled for {found.name}, so they are checked for {ops.Target().arch}")
+        return ops.Target()
+    if too_old:
+        raise UsageError(f"{found.name} is {found.arch}, and gpuflow needs sm_70 or later; use --backend cpu")
     return ops.Target(found.arch, found.sm_count)
 
 

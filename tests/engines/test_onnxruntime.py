@@ -149,5 +149,5 @@ def test_a_build_for_the_cpu_never_stands_in_for_the_gpu(bench, engine, model_pa
         pytest.skip("needs the CPU build of onnxruntime")
     inputs, outputs = {"x": bench.tensor((2, 16))}, {"y": bench.tensor((2, 4))}
     bench.device = 0
-    with pytest.raises(UsageError, match=r"pip install .onnxruntime-gpu"):
+    with pytest.raises(UsageError, match=r"pip install .gpuflow\[onnx-gpu"):
         bench.load(models.mlp(model_path), engine, inputs, outputs)

@@ -27,7 +27,7 @@ _PLUGINS = ("Jpeg", "Png", "Bmp", "Gif", "Ppm", "WebP", "Avif", "Tiff")
 _HEIC_BRANDS = (b"heic", b"heix", b"hevc", b"heim", b"heis")
 _SIXTEEN_BIT_LAYOUTS = (";16B", ";16L", ";16N")
 #: What Pillow multiplies the levels of a PNG by, though not the transparent one.
-_LEVEL_STEPS = {"L;2": 85, "L;4": 17}
+_LEVEL_STEPS = {"1": 255, "L;2": 85, "L;4": 17}
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -116,7 +116,7 @@ def _converter(
         dtype = np.uint16 if sixteen else np.int32 if image.mode == "I" else np.float32
         return lambda band: _keyed(np.asarray(band(image)).astype(dtype), key, port, what)
     if key is not None and layout in _LEVEL_STEPS:
-        return lambda band: _keyed(np.asarray(band(image)), key * _LEVEL_STEPS[layout], port, what)
+        return lambda band: _keyed(band(image).convert("L"), min(key * _LEVEL_STEPS[layout], 255), port, what)
     if key is not None and layout == "RGB;16B":
         low = _low_bytes(image)
         return lambda band: _keyed(
