@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol, TypeVar
 
 from gpuflow.driver.access import MemoryAccess, memory_access
+from gpuflow.engines.files import format_of
 from gpuflow.engines.protocol import ModelInfo, Request, Runner, TensorInfo
 from gpuflow.errors import RunError, SpecError, suggest
 from gpuflow.tensor import DTYPES, DType, Shape, Tensor, describe
@@ -50,16 +51,19 @@ def check_request(request: Request, info: ModelInfo) -> dict[str, Shape]:
     """Refuses what does not fit the model, and returns the shapes of the inputs by name."""
     model = request.model.name
     inputs = by_name(request.inputs, info.inputs, "input", model)
-    if missing := [tensor for tensor in info.inputs if tensor.name not in inputs]:
+    if missing := [tensor for tensor in info.inputs if tensor.name not in inputs and not tensor.optional]:
         raise SpecError(f"{model} also needs the input {_listed(missing)}: add it to 'inputs'")
     for tensor in info.inputs:
-        _check_tensor(tensor, *inputs[tensor.name], f"input '{tensor.name}' of {model}", counted=False)
+        if tensor.name in inputs:
+            _check_tensor(tensor, *inputs[tensor.name], f"input '{tensor.name}' of {model}", counted=False)
     outputs = by_name(request.outputs, info.outputs, "output", model)
     counted = by_name(dict.fromkeys(request.counted), info.outputs, "output", model)
     for tensor in info.outputs:
         if tensor.name in outputs:
             what = f"output '{tensor.name}' of {model}"
-            _check_tensor(tensor, *outputs[tensor.name], what, counted=tensor.name in counted)
+            # An ONNX file may declare the shape of the example that it was traced with. A run will tell.
+            stated = replace(tensor, shape=None) if format_of(request.model) == "onnx" else tensor
+            _check_tensor(stated, *outputs[tensor.name], what, counted=tensor.name in counted)
     return {name: shape for name, (shape, _) in inputs.items()}
 
 

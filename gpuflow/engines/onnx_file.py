@@ -2,90 +2,72 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 import onnx
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 
-from gpuflow.engines.binding import packed_info, unpacked_shape
+from gpuflow.engines.binding import packed_info
 from gpuflow.engines.protocol import ModelInfo, TensorInfo
 from gpuflow.errors import SpecError
-from gpuflow.tensor import DTYPES, Shape
+from gpuflow.tensor import DTYPES
 
 _TYPES = onnx.TensorProto
 _FOUR_BIT = ("INT4", "UINT4", "FLOAT4E2M1")
+_NOT_TENSORS = {
+    "sequence_type": "a sequence", "map_type": "a map", "optional_type": "an optional value",
+    "sparse_tensor_type": "a sparse tensor",
+}  # fmt: skip
+#: Before this version of the format, every weight is listed as an input, and none can be given.
+_DEFAULTS_SINCE = 4
 #: Shape inference reads the values of small constants, and of integers.
 _LARGEST_KEPT = 1024
+_SELECTING = frozenset({"NonZero", "NonMaxSuppression", "Unique", "Compress"})
 #: With one of these, what is launched depends on the data or on how often the model has run.
-_UNREPEATABLE = frozenset({
-    "NonZero", "NonMaxSuppression", "Unique", "Compress", "Loop", "Scan", "Bernoulli", "Multinomial",
-    "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike",
-})  # fmt: skip
+_UNREPEATABLE = _SELECTING | {
+    "Loop", "Scan", "Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform",
+    "RandomUniformLike",
+}  # fmt: skip
 
 
 def describe(path: Path) -> ModelInfo:
-    """Outputs that no buffer can hold (text, sequences, maps) are left out."""
-    graph = _outline(path).graph
-    inputs = []
-    for value in _fed_inputs(graph):
-        info = _tensor_info(value)
-        if info is None:
-            kind = onnx.helper.printable_type(value.type) if value.type.HasField("tensor_type") else "a list"
-            raise SpecError(f"input '{value.name}' of {path.name} is {kind}, which no buffer can hold")
-        inputs.append(info)
-    return ModelInfo(tuple(inputs), tuple(filter(None, map(_tensor_info, graph.output))))
-
-
-def output_shapes(
-    path: Path, info: ModelInfo, input_shapes: Mapping[str, Shape]
-) -> dict[str, tuple[int | None, ...] | None]:
-    model = onnx.ModelProto()
-    model.CopyFrom(_outline(path))
-    bound = {tensor.name: tensor for tensor in info.inputs if tensor.name in input_shapes}
-    for value in model.graph.input:
-        if value.name in bound:
-            sizes = unpacked_shape(bound[value.name], input_shapes[value.name])
-            value.type.CopyFrom(onnx.helper.make_tensor_type_proto(value.type.tensor_type.elem_type, sizes))
-    del model.graph.value_info[:]
-    for value in model.graph.output:
-        if value.type.HasField("tensor_type"):
-            value.type.tensor_type.ClearField("shape")
-    # Engines run models that this refuses, which are left with the shapes that they declare.
-    with contextlib.suppress(onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
-        model = onnx.shape_inference.infer_shapes(model, data_prop=True)
-    inferred = {found.name: found.shape for found in map(_tensor_info, model.graph.output) if found}
-    named = axis_sizes(info, input_shapes)
-    return {output.name: _merge(inferred.get(output.name), output.shape, named) for output in info.outputs}
-
-
-def axis_sizes(info: ModelInfo, input_shapes: Mapping[str, Shape]) -> dict[str, int]:
-    """The size of each named input axis. A name that was given two sizes stays free."""
-    seen: dict[str, set[int]] = {}
-    for tensor in info.inputs:
-        for axis, size in zip(tensor.shape or (), input_shapes.get(tensor.name, ()), strict=False):
-            if isinstance(axis, str):
-                seen.setdefault(axis, set()).add(size)
-    return {name: sizes.pop() for name, sizes in seen.items() if len(sizes) == 1}
+    """Inputs that have a default come last, so that a list binds the others first."""
+    model = outline(path)
+    inputs = list(map(tensor_info, _fed_inputs(model.graph)))
+    for info in inputs:
+        if info.unbindable and not info.optional:
+            raise SpecError(
+                f"input '{info.name}' of {path.name} is {info.unbindable}, which no buffer can hold"
+            )
+    if model.ir_version >= _DEFAULTS_SINCE:
+        weights = _weight_names(model.graph)
+        inputs += (replace(tensor_info(it), optional=True) for it in model.graph.input if it.name in weights)
+    outputs = (tensor_info(value, may_be_optional=False) for value in model.graph.output)
+    return ModelInfo(tuple(inputs), tuple(outputs))
 
 
 def element_types(path: Path) -> dict[str, int]:
-    graph = _outline(path).graph
-    return {value.name: value.type.tensor_type.elem_type for value in (*graph.input, *graph.output)}
+    graph = outline(path).graph
+    return {value.name: tensor_type(value).elem_type for value in (*graph.input, *graph.output)}
 
 
 def is_repeatable(path: Path) -> bool:
     """False when an operator rules out replaying one recording of the model."""
-    return not any(node.op_type in _UNREPEATABLE for node in _nodes(_outline(path)))
+    return not any(node.op_type in _UNREPEATABLE for node in nodes(outline(path)))
+
+
+def selects_by_data(path: Path) -> bool:
+    return any(node.op_type in _SELECTING for node in nodes(outline(path)))
 
 
 def constant_outputs(path: Path) -> set[str]:
     """Outputs that follow from weights and shapes alone, which a runtime may fold into constants."""
-    graph = _outline(path).graph
+    graph = outline(path).graph
     varying = {value.name for value in _fed_inputs(graph)}
     for node in graph.node:
         has_body = any(attribute.HasField("g") for attribute in node.attribute)
@@ -96,7 +78,7 @@ def constant_outputs(path: Path) -> set[str]:
 
 def external_files(path: Path) -> list[str]:
     """Files of weights, relative to the model's folder."""
-    places = [{entry.key: entry.value for entry in each.external_data} for each in _tensors(_outline(path))]
+    places = [{entry.key: entry.value for entry in each.external_data} for each in _tensors(outline(path))]
     names = sorted({place["location"] for place in places if "location" in place})
     for name in names:
         if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
@@ -108,7 +90,7 @@ def external_files(path: Path) -> list[str]:
     return names
 
 
-def _outline(path: Path) -> Any:
+def outline(path: Path) -> Any:
     """The model without its large weights. It is shared: copy it before changing it."""
     try:
         status = path.stat()
@@ -133,42 +115,58 @@ def _read_outline(path: Path, *_stamp: int) -> Any:
     return onnx.load_model_from_string(model.SerializeToString())
 
 
-def _graphs(graph: Any) -> Iterator[Any]:
+def graphs(graph: Any) -> Iterator[Any]:
     yield graph
     for node in graph.node:
         for attribute in node.attribute:
             for inner in (attribute.g,) if attribute.HasField("g") else attribute.graphs:
-                yield from _graphs(inner)
+                yield from graphs(inner)
 
 
-def _nodes(model: Any) -> Iterator[Any]:
+def nodes(model: Any) -> Iterator[Any]:
     for root in (model.graph, *model.functions):
-        for graph in _graphs(root):
+        for graph in graphs(root):
             yield from graph.node
 
 
 def _tensors(model: Any) -> Iterator[Any]:
-    for graph in _graphs(model.graph):
+    for graph in graphs(model.graph):
         yield from graph.initializer
-    for node in _nodes(model):
+    for node in nodes(model):
         for attribute in node.attribute:
             yield from (attribute.t,) if attribute.HasField("t") else attribute.tensors
 
 
 def _fed_inputs(graph: Any) -> list[Any]:
-    weights = {tensor.name for tensor in graph.initializer}
+    weights = _weight_names(graph)
     return [value for value in graph.input if value.name not in weights]
 
 
-def _tensor_info(value: Any) -> TensorInfo | None:
-    tensor = value.type.tensor_type
-    if tensor.elem_type == _TYPES.UNDEFINED or tensor.elem_type not in _TYPES.DataType.values():
-        return None
+def _weight_names(graph: Any) -> set[str]:
+    return {tensor.name for tensor in (*graph.initializer, *(it.values for it in graph.sparse_initializer))}
+
+
+def tensor_type(value: Any) -> Any:
+    optional = value.type.HasField("optional_type")
+    return (value.type.optional_type.elem_type if optional else value.type).tensor_type
+
+
+def tensor_info(value: Any, may_be_optional: bool = True) -> TensorInfo:
+    optional, tensor = value.type.HasField("optional_type"), tensor_type(value)
+    kind = (value.type.optional_type.elem_type if optional and may_be_optional else value.type).WhichOneof(
+        "value"
+    )
+    element = _TYPES.DataType.Name(tensor.elem_type) if tensor.elem_type in _TYPES.DataType.values() else ""
     shape = tuple(map(_axis, tensor.shape.dim)) if tensor.HasField("shape") else None
-    if _TYPES.DataType.Name(tensor.elem_type) in _FOUR_BIT:
-        return packed_info(value.name, shape)
-    dtype = DTYPES.get(onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type).name)
-    return None if dtype is None else TensorInfo(value.name, dtype, shape)
+    if kind != "tensor_type" or element in ("", "UNDEFINED", "STRING"):
+        unbindable = _NOT_TENSORS.get(kind) or ("text" if element == "STRING" else "of an unknown type")
+    elif element in _FOUR_BIT:
+        return replace(packed_info(value.name, shape), optional=optional)
+    elif (dtype := DTYPES.get(onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type).name)) is not None:
+        return TensorInfo(value.name, dtype, shape, optional=optional)
+    else:
+        unbindable = f"of type {element.lower()}"
+    return TensorInfo(value.name, DTYPES["uint8"], None, optional=optional, unbindable=unbindable)
 
 
 def _axis(dimension: Any) -> int | str | None:
@@ -176,21 +174,3 @@ def _axis(dimension: Any) -> int | str | None:
         return int(dimension.dim_value)
     # Some exporters give every free axis the same placeholder for a name.
     return None if dimension.dim_param in ("", "?", "None", "-1") else str(dimension.dim_param)
-
-
-def _merge(
-    inferred: tuple[int | str | None, ...] | None,
-    declared: tuple[int | str | None, ...] | None,
-    named: Mapping[str, int],
-) -> tuple[int | None, ...] | None:
-    """What inference found, completed by what the file declares."""
-    if inferred is None:
-        if declared is None:
-            return None
-        inferred = (None,) * len(declared)
-    if declared is None or len(declared) != len(inferred):
-        declared = (None,) * len(inferred)
-    stated = (named.get(axis) if isinstance(axis, str) else axis for axis in declared)
-    return tuple(
-        found if isinstance(found, int) else size for found, size in zip(inferred, stated, strict=True)
-    )

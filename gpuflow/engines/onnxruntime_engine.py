@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import io
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from gpuflow.engines import libraries
@@ -18,7 +18,7 @@ from gpuflow.engines.files import model_files
 from gpuflow.engines.options import shared_libraries
 from gpuflow.engines.protocol import Request
 from gpuflow.errors import RunError, SpecError, UsageError, log, notice
-from gpuflow.tensor import Tensor
+from gpuflow.tensor import Shape, Tensor
 
 _CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 _LEVELS = {
@@ -44,7 +44,7 @@ class OnnxRuntimeModel:
         purpose = f"running {request.model.name}"
         self.ort = libraries.require("onnxruntime", purpose, on_gpu=device is not None)
         model_files(request.model)
-        from gpuflow.engines import onnx_file
+        from gpuflow.engines import onnx_file, onnx_shapes
 
         self.engine = f"onnxruntime {self.ort.__version__}"
         self.info = onnx_file.describe(request.model)
@@ -53,8 +53,11 @@ class OnnxRuntimeModel:
         #: It copies these on the default stream, which neither a recording nor the node's stream sees.
         self.constant_outputs = onnx_file.constant_outputs(request.model)
         input_shapes = check_request(request, self.info)
-        self.output_shapes = onnx_file.output_shapes(request.model, self.info, input_shapes)
-        self._axes = onnx_file.axis_sizes(self.info, input_shapes)
+        self.output_shapes = onnx_shapes.output_shapes(request.model, self.info, input_shapes)
+        # With every size known, it folds arithmetic on shapes away, which a recording needs. But it folds the
+        # sizes that it infers, so the model stays as it is on the CPU, and where those can be wrong.
+        folds = device is not None and onnx_shapes.inference_is_exact(request.model)
+        self._axes = onnx_shapes.axis_sizes(self.info, input_shapes) if folds else {}
         self._request = request
         self._told_of_host_work = False
         self._shared = None
@@ -123,7 +126,6 @@ class OnnxRuntimeModel:
         options.intra_op_num_threads = given.get("threads", 0)
         level = _LEVELS[given.get("graph_optimization", "all")]
         options.graph_optimization_level = getattr(self.ort.GraphOptimizationLevel, level)
-        # With every size known, arithmetic on shapes is folded away instead of being left to the CPU.
         for name, size in self._axes.items():
             options.add_free_dimension_override_by_name(name, size)
         entries = {
@@ -140,6 +142,11 @@ def _setting(value: object) -> str:
     return str(int(value) if isinstance(value, bool) else value)
 
 
+def _contradicts(expected: Sequence[object], shape: Shape) -> bool:
+    """A session refuses a buffer that differs from what it infers, even where its own inference is wrong."""
+    return any(isinstance(axis, int) and axis != size for axis, size in zip(expected, shape, strict=False))
+
+
 class _Runner:
     def __init__(self, model: OnnxRuntimeModel, session: Any, binding: Binding) -> None:
         self.capturable = False
@@ -150,17 +157,21 @@ class _Runner:
         self._io = session.io_binding()
         self._wait_after_each_run(True)
         self._device = ("cuda", binding.memory.device) if self._on_gpu else ("cpu", 0)
-        self._infos = {tensor.name: tensor for tensor in (*model.info.inputs, *model.info.outputs)}
+        self._infos = {tensor.name: tensor for tensor in (*model.info.outputs, *model.info.inputs)}
+        expected = {output.name: output.shape for output in session.get_outputs()}
         # These go to the session's memory first, where a result of any shape fits and can be measured.
         self._indirect = {
             name
             for name, tensor in binding.outputs.items()
             if name in (*binding.counts, *binding.inputs, *model.constant_outputs)
-            or model.output_shapes[name] != tensor.shape
+            or model.output_shapes[name].sure != tensor.shape
+            or _contradicts(expected[name], unpacked_shape(self._infos[name], tensor.shape))
         }
         # Binding an input that the session wants on the host copies it there and then.
         wanted = session.get_input_memory_infos() if self._on_gpu else ()
-        self._reads_on_host = any(memory.name != "Cuda" for memory in wanted)
+        # It does not say where it wants one that has a default.
+        unknown = self._on_gpu and any(self._infos[name].optional for name in binding.inputs)
+        self._reads_on_host = unknown or any(memory.name != "Cuda" for memory in wanted)
         self._bind()
 
     def warm_up(self) -> None:

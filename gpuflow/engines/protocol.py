@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from gpuflow.tensor import DType, Shape, Tensor, describe
 
@@ -19,9 +19,15 @@ class TensorInfo:
     shape: tuple[int | str | None, ...] | None
     #: Four-bit values, two to a byte: ``dtype`` is uint8 and the last axis counts bytes.
     packed: bool = False
+    #: An input that may be left out.
+    optional: bool = False
+    #: What it is, such as "text", if no buffer can hold it. It still has its position.
+    unbindable: str | None = None
 
     @property
     def spelled(self) -> str:
+        if self.unbindable:
+            return self.unbindable
         axes = ["..."] if self.shape is None else ["?" if axis is None else axis for axis in self.shape]
         return describe(axes, self.dtype)
 
@@ -30,7 +36,21 @@ class TensorInfo:
         wanted = shape if self.shape is None else self.shape
         pairs = list(zip(wanted, shape, strict=False))[1 if counted else 0 :]
         fixed_axes_agree = all(axis == size for axis, size in pairs if isinstance(axis, int))
-        return dtype == self.dtype and len(wanted) == len(shape) and fixed_axes_agree
+        return dtype == self.dtype and len(wanted) == len(shape) and fixed_axes_agree and not self.unbindable
+
+
+#: None is an axis, or a rank, that only a run can tell.
+OpenShape: TypeAlias = tuple[int | None, ...] | None
+
+
+class OutputShape(NamedTuple):
+    """What a model's file tells of an output. Only the runtime knows for sure."""
+
+    likely: OpenShape
+    #: The part of it that nothing casts doubt on.
+    sure: OpenShape
+    #: The inputs' shapes do not fix its first axis.
+    length_varies: bool
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from gpuflow.engines import libraries
 from gpuflow.engines import options as engine_options
 from gpuflow.engines.binding import NamedModel
 from gpuflow.engines.files import Format, format_of, locate, model_files
-from gpuflow.engines.protocol import Model, ModelInfo, Request
+from gpuflow.engines.protocol import Model, ModelInfo, OutputShape, Request
 from gpuflow.errors import GpuflowError, SpecError, UsageError, notice, suggest
 from gpuflow.tensor import Shape
 
@@ -58,11 +58,15 @@ def describe(path: Path, engine: str) -> ModelInfo | None:
     return info
 
 
-def output_shapes(
-    path: Path, info: ModelInfo, input_shapes: Mapping[str, Shape]
-) -> dict[str, tuple[int | None, ...] | None]:
-    """Each output's shape for these inputs. None is an axis, or a rank, that only a run can tell."""
-    return dict(_reader(path).output_shapes(path, info, input_shapes))
+def output_shapes(path: Path, info: ModelInfo, input_shapes: Mapping[str, Shape]) -> dict[str, OutputShape]:
+    """Each output's shape for these inputs."""
+    reader = _reader(path)
+    if format_of(path) == "pt2":  # an exported program's shapes follow from its inputs'
+        shapes = reader.output_shapes(path, info, input_shapes)
+        return {name: OutputShape(it, it, it is None or it[:1] == (None,)) for name, it in shapes.items()}
+    from gpuflow.engines import onnx_shapes
+
+    return onnx_shapes.output_shapes(path, info, input_shapes)
 
 
 def check_engine(engine: str) -> None:

@@ -101,6 +101,8 @@ def _build(path: Path, shapes: Mapping[str, Shape], options: Mapping[str, Any]) 
     for tensor in map(network.get_input, range(network.num_inputs)):
         if tensor.is_shape_tensor:
             raise SpecError(shape_input_refusal(tensor.name, path.name))
+        if tensor.name not in shapes:
+            raise SpecError(f"{tensorrt.name} needs a buffer for '{tensor.name}' of {path.name}")
         tensor.shape = shapes[tensor.name]
     config = builder.create_builder_config()
     if tensorrt.is_rtx:

@@ -46,7 +46,7 @@ class TensorRtModel:
 
             declared = onnx_file.describe(request.model)
             bound = check_request(request, declared)
-            shapes = {tensor.name: unpacked_shape(tensor, bound[tensor.name]) for tensor in declared.inputs}
+            shapes = _fixed_inputs(declared, bound, self._name)
             self._deserialize(built_engine(request, shapes, plugins, device))
         else:
             self._deserialize(request.model.read_bytes())
@@ -149,6 +149,15 @@ class TensorRtModel:
         if not distances:
             raise SpecError(f"the inputs do not fit {self._name}: {'; '.join(refusals)}")
         return min(distances, key=distances.__getitem__)
+
+
+def _fixed_inputs(declared: ModelInfo, bound: Mapping[str, Shape], model: str) -> dict[str, Shape]:
+    """The parser makes a constant of an input that has a default, so it would ignore its buffer."""
+    given = [tensor for tensor in declared.inputs if tensor.name in bound]
+    for tensor in given:
+        if tensor.optional:
+            raise SpecError(f"'{tensor.name}' of {model} is optional, and only onnxruntime can be given it")
+    return {tensor.name: unpacked_shape(tensor, bound[tensor.name]) for tensor in given}
 
 
 def _output_allocator(trt: Any, memory: MemoryAccess) -> Any:

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from gpuflow import ops
 from gpuflow.engines import registry
-from gpuflow.engines.protocol import ModelInfo, Request, TensorInfo
-from gpuflow.errors import SpecError, did_you_mean
+from gpuflow.engines.protocol import ModelInfo, OutputShape, Request, TensorInfo
+from gpuflow.errors import SpecError, abridged, did_you_mean
 from gpuflow.nodes.scope import Common, Scope, require_addressable
 from gpuflow.spec import expressions
 from gpuflow.spec.cursor import Cursor
@@ -34,17 +35,13 @@ def lower(node: Infer, where: Cursor, scope: Scope, common: Common) -> list[ops.
         )
 
     inputs: dict[Key, Region] = {}
-    axes: dict[str, tuple[int, str]] = {}
     for key, text, place, tensor in _bindings(
         node.inputs, info.inputs if info else None, where["inputs"], "input"
     ):
         with place:
-            inputs[key] = _checked(scope.region(text, place), tensor, axes)
-    if missing := [tensor.name for tensor in (info.inputs if info else ()) if tensor.name not in inputs]:
-        message = (
-            f"the model's input '{missing[0]}' is not bound; it takes {_offer(info.inputs if info else ())}"
-        )
-        raise SpecError(message, where["inputs"].location)
+            inputs[key] = _checked(scope.region(text, place), tensor)
+    if info:
+        _check_inputs(info.inputs, inputs, where["inputs"], scope, strict=path.suffix.lower() == ".pt2")
 
     with where["inputs"]:
         given = {str(key): region.shape for key, region in inputs.items()}
@@ -56,13 +53,19 @@ def lower(node: Infer, where: Cursor, scope: Scope, common: Common) -> list[ops.
     ):
         with place:
             name = scope.text(text, place).strip()
-            tensor = tensor and TensorInfo(tensor.name, tensor.dtype, shapes.get(tensor.name))
+            shape = shapes[tensor.name] if tensor else OutputShape(None, None, length_varies=True)
+            likely = tensor and replace(tensor, shape=shape.likely)
             if not scope.is_region(name) and "[" not in name:
-                _create(name, tensor, place, scope)
+                _create(name, likely, place, scope)
             named = scope.buffers.get(name)
-            if named and named.count and _length_is_open(tensor):
+            if named and named.count and shape.length_varies:
                 counts[key] = scope.int32_scalar(named.count, named.where["count"])
-            region = _checked(scope.region(name, place), tensor, {})
+            region = _checked(scope.region(name, place), tensor and replace(tensor, shape=shape.sure))
+            if likely and not likely.accepts(region.shape, region.dtype, key in counts):
+                scope.unchecked.append(
+                    f"{place.location}: the model's file makes '{likely.name}' {likely.spelled}, and "
+                    f"'{region.label}' is {describe(region.shape, region.dtype)}; a run will tell"
+                )
             if other := next((r for r in (*inputs.values(), *outputs.values()) if r.overlaps(region)), None):
                 raise SpecError(
                     f"'{region.label}' overlaps '{other.label}'; a model's output needs its own memory"
@@ -106,12 +109,8 @@ def _model(model: str, engine: str, scope: Scope) -> tuple[Path, ModelInfo | Non
     return found
 
 
-def _length_is_open(tensor: TensorInfo | None) -> bool:
-    return tensor is None or tensor.shape is None or tensor.shape[:1] == (None,)
-
-
 def _offer(tensors: Sequence[TensorInfo]) -> str:
-    return ", ".join(f"{tensor.name}: {tensor.spelled}" for tensor in tensors)
+    return abridged((f"{it.name}: {it.spelled}{' (optional)' * it.optional}" for it in tensors), 16)
 
 
 def _bindings(
@@ -131,24 +130,46 @@ def _bindings(
             )
             message = f"{problem}; it has {_offer(tensors)}{hint}"
             raise SpecError(message, where[key].key_location)
+        if (tensor := known[key]).unbindable:
+            remedy = (
+                "leave it out"
+                if isinstance(key, str)
+                else f"bind the others by name, as in {side}s: {{NAME: BUF}}"
+            )
+            message = f"the model's {side} '{tensor.name}' is {tensor.unbindable}, which no buffer can hold"
+            raise SpecError(f"{message}; {remedy}", where[key].key_location)
     return [(known[key].name, text, where[key], known[key]) for key, text in pairs]
 
 
-def _checked(region: Region, tensor: TensorInfo | None, axes: dict[str, tuple[int, str]]) -> Region:
-    """``axes`` gathers the size that each named dynamic axis has been given, and by what."""
+def _checked(region: Region, tensor: TensorInfo | None) -> Region:
     require_addressable(region, ALIGNMENT, "a model")
-    if tensor is None:
-        return region
-    if not tensor.accepts(region.shape, region.dtype):
+    if tensor and not tensor.accepts(region.shape, region.dtype):
         found = describe(region.shape, region.dtype)
         raise SpecError(f"'{region.label}' is {found}, but the model's '{tensor.name}' is {tensor.spelled}")
-    for axis, size in zip(tensor.shape or (), region.shape, strict=False):
-        if isinstance(axis, str) and axes.setdefault(axis, (size, region.label))[0] != size:
-            first, label = axes[axis]
-            raise SpecError(
-                f"the model's axis '{axis}' is {size} in '{region.label}' but {first} in '{label}'"
-            )
     return region
+
+
+def _check_inputs(
+    tensors: Sequence[TensorInfo], bound: Mapping[Key, Region], where: Cursor, scope: Scope, *, strict: bool
+) -> None:
+    """Unless it is ``strict``, a model may give one name to axes of different sizes."""
+    axes: dict[str, tuple[int, str]] = {}
+    for tensor in tensors:
+        if tensor.name not in bound:
+            if tensor.optional:
+                continue
+            message = f"the model's input '{tensor.name}' is not bound; it takes {_offer(tensors)}"
+            raise SpecError(message, where.location)
+        region = bound[tensor.name]
+        for axis, size in zip(tensor.shape or (), region.shape, strict=False):
+            if isinstance(axis, str) and axes.setdefault(axis, (size, region.label))[0] != size:
+                first, label = axes[axis]
+                message = f"the model's axis '{axis}' is {size} in '{region.label}' but {first} in '{label}'"
+                if strict:
+                    raise SpecError(message, where.location)
+                scope.hints[f"{where.location}: hint: {message}; that is right only if they may differ"] = (
+                    None
+                )
 
 
 def _create(name: str, tensor: TensorInfo | None, where: Cursor, scope: Scope) -> None:

@@ -133,6 +133,8 @@ def as_text(plan: Plan) -> str:
         f"({format_bytes(memory['unshared_device_bytes'])} without sharing), "
         f"{format_bytes(memory['device_bytes_in_flight'])} with {plan.in_flight} in flight",
     ]
+    if program.find(ops.Infer):
+        lines.append("that leaves out the models' weights and working memory, which their engines allocate")
     width = max((len(buffer.name) for buffer in plan.layout.places), default=0)
     for buffer, (_, offset) in plan.layout.places.items():
         form = describe(buffer.storage_shape, buffer.dtype)

@@ -56,7 +56,7 @@ def test_weights_outside_the_models_folder_are_refused(tmp_path):
 )
 def test_output_shapes(tmp_path, graph, shape, expected):
     path = models.onnx_model(tmp_path / "m.onnx", graph)
-    assert registry.output_shapes(path, registry.describe(path, "auto"), {"x": shape}) == {"y": expected}
+    assert registry.output_shapes(path, registry.describe(path, "auto"), {"x": shape})["y"].likely == expected
 
 
 @pytest.mark.parametrize("external", [False, True])
@@ -64,15 +64,16 @@ def test_a_long_table_of_integers_does_not_stop_inference(tmp_path, external):
     graph = """(float[n] x) => (int64[n] y) <int64[1] start = {0}>
         { end = Shape(x) y = Slice(positions, start, end) }"""
     path = models.onnx_model(tmp_path / "m.onnx", graph, {"positions": np.arange(4096)}, external=external)
-    assert registry.output_shapes(path, registry.describe(path, "auto"), {"x": (7,)}) == {"y": (7,)}
+    assert registry.output_shapes(path, registry.describe(path, "auto"), {"x": (7,)})["y"].likely == (7,)
 
 
-def test_weights_are_no_inputs_and_text_is_no_tensor(tmp_path):
-    graph = "(float[2] x, float[2] w) => (string[2] s, float[2] y) { y = Add(x, w) s = Cast<to = 8>(y) }"
+def test_weights_are_optional_inputs_and_text_is_no_tensor(tmp_path):
+    graph = "(float[2] w, float[2] x) => (string[2] s, float[2] y) { y = Add(x, w) s = Cast<to = 8>(y) }"
     info = registry.describe(models.onnx_model(tmp_path / "a.onnx", graph, {"w": np.ones(2, FLOAT)}), "auto")
-    assert [tensor.name for tensor in (*info.inputs, *info.outputs)] == ["x", "y"]
+    assert [(tensor.name, tensor.optional) for tensor in info.inputs] == [("x", False), ("w", True)]
+    assert [tensor.unbindable for tensor in info.outputs] == ["text", None]
     path = models.onnx_model(tmp_path / "b.onnx", "(string[2] x) => (string[2] y) { y = Identity(x) }")
-    with pytest.raises(SpecError, match=r"input 'x' of b\.onnx is STRING"):
+    with pytest.raises(SpecError, match=r"input 'x' of b\.onnx is text"):
         registry.describe(path, "auto")
 
 

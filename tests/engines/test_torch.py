@@ -15,6 +15,10 @@ Extremes = collections.namedtuple("Extremes", "low high")
 torch.utils._pytree._register_namedtuple(Extremes, serialized_type_name="tests.Extremes")
 
 
+def sure_shapes(*arguments):
+    return {name: shape.sure for name, shape in registry.output_shapes(*arguments).items()}
+
+
 def test_shapes_come_from_the_json_alone(tmp_path):
     def forward(self, x):
         return {"twice": torch.cat([x, x]), "more": (x.nonzero(), x[::2])}
@@ -23,7 +27,7 @@ def test_shapes_come_from_the_json_alone(tmp_path):
     path = tmp_path / "no-pickles.pt2"
     with zipfile.ZipFile(whole) as source, zipfile.ZipFile(path, "w") as target:
         target.writestr("a/models/model.json", source.read("whole/models/model.json"))
-    shapes = registry.output_shapes(path, registry.describe(path, "auto"), {"x": (7, 3)})
+    shapes = sure_shapes(path, registry.describe(path, "auto"), {"x": (7, 3)})
     assert shapes == {"twice": (14, 3), "more.0": (None, 2), "more.1": (4, 3)}
 
 
@@ -38,9 +42,7 @@ def test_a_size_expression_is_never_executed(tmp_path):
     with zipfile.ZipFile(whole) as source, zipfile.ZipFile(path, "w") as target:
         text = source.read("whole/models/model.json").decode()
         target.writestr("a/models/model.json", text.replace("Integer(2)", f"open('{marker}', 'w')"))
-    assert registry.output_shapes(path, registry.describe(path, "auto"), {"x": (7, 3)}) == {
-        "output_0": (None, 3)
-    }
+    assert sure_shapes(path, registry.describe(path, "auto"), {"x": (7, 3)}) == {"output_0": (None, 3)}
     assert not marker.exists()
 
 
@@ -49,9 +51,9 @@ def test_an_axis_outside_the_exported_range_is_refused(tmp_path):
         tmp_path / "m.pt2", lambda self, x: -x, [EXAMPLE], dynamic=torch.export.Dim("n", max=8)
     )
     info = registry.describe(path, "torch")
-    assert registry.output_shapes(path, info, {"x": (1, 3)}) == {"output_0": (1, 3)}
+    assert sure_shapes(path, info, {"x": (1, 3)}) == {"output_0": (1, 3)}
     with pytest.raises(SpecError, match=r"axis 0 of input 'x' is 9, but m\.pt2 takes at most 8"):
-        registry.output_shapes(path, info, {"x": (9, 3)})
+        sure_shapes(path, info, {"x": (9, 3)})
 
 
 def test_constants_are_supplied_and_inputs_are_left_alone(bench, tmp_path):
