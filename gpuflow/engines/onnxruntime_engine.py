@@ -56,7 +56,8 @@ class OnnxRuntimeModel:
         self.output_shapes = onnx_shapes.output_shapes(request.model, self.info, input_shapes)
         # With every size known, it folds arithmetic on shapes away, which a recording needs. But it folds the
         # sizes that it infers, so the model stays as it is on the CPU, and where those can be wrong.
-        folds = device is not None and onnx_shapes.inference_is_exact(request.model)
+        self.exact = onnx_shapes.inference_is_exact(request.model)
+        folds = self.exact and device is not None
         self._axes = onnx_shapes.axis_sizes(self.info, input_shapes) if folds else {}
         self._request = request
         self._told_of_host_work = False
@@ -164,7 +165,8 @@ class _Runner:
             name
             for name, tensor in binding.outputs.items()
             if name in (*binding.counts, *binding.inputs, *model.constant_outputs)
-            or model.output_shapes[name].sure != tensor.shape
+            or not model.exact
+            or model.output_shapes[name].likely != tensor.shape
             or _contradicts(expected[name], unpacked_shape(self._infos[name], tensor.shape))
         }
         # Binding an input that the session wants on the host copies it there and then.
