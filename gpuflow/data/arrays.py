@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 
 from gpuflow.data import casting, formats
-from gpuflow.data.convert import check_numeric, conform, conform_picture
+from gpuflow.data.convert import check_numeric, conform, conform_image
 from gpuflow.data.formats.base import Stored, reading
 from gpuflow.data.formats.image import StoredImage
 from gpuflow.data.images.picture import check_image
@@ -48,9 +48,7 @@ def check_item(stored: Stored, port: Port) -> None:
 def load_item(stored: Stored, port: Port) -> Sample:
     check_item(stored, port)
     if isinstance(stored, StoredImage):
-        with stored.picture() as picture:
-            check_image(picture.shape, port, subject(port))
-            return conform_picture(picture, port, subject(port))
+        return stored.use(lambda picture: conform_image(picture, port, subject(port)))
     return conform(stored.load(), port, subject(port))
 
 

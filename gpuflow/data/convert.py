@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from gpuflow.data import casting
-from gpuflow.data.images.picture import Picture
+from gpuflow.data.images.picture import Picture, check_image
 from gpuflow.data.notices import notice_for_port, notice_once
 from gpuflow.data.ports import Port, Sample
 from gpuflow.data.shapes import check_shape, describe_port, is_fitted
@@ -46,19 +46,22 @@ def conform(value: object, port: Port, what: str) -> Sample:
     if pillow and isinstance(value, pillow.Image):
         from gpuflow.data.images.reading import from_image
 
-        return conform_picture(from_image(value, port, what), port, what)
+        return conform_image(from_image(value, port, what), port, what)
     array = _as_array(value, port, what)
     check_shape(array.shape, array.dtype, port, what)
     if not is_fitted(port):
         return Sample(convert_for_port(array, port, what))
-    return conform_picture(Picture(array.shape, lambda start, stop: array[start:stop]), port, what)
+    return _fitted(Picture(array.shape, lambda start, stop: array[start:stop]), port, what)
 
 
-def conform_picture(picture: Picture, port: Port, what: str) -> Sample:
-    """Its shape has been checked."""
-    if not is_fitted(port):
-        return Sample(convert_for_port(picture.array(), port, what))
+def conform_image(picture: Picture, port: Port, what: str) -> Sample:
+    check_image(picture.shape, port, what)
+    if is_fitted(port):
+        return _fitted(picture, port, what)
+    return Sample(convert_for_port(picture.array(), port, what))
 
+
+def _fitted(picture: Picture, port: Port, what: str) -> Sample:
     from gpuflow.data.images.fit import fit_image
 
     def rows(start: int, stop: int) -> Array:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 import contextlib
 import functools
 import importlib.util
@@ -12,6 +13,7 @@ from collections.abc import Iterator, Sequence
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
 from types import CodeType, ModuleType
+from typing import Any
 
 from gpuflow import cache
 
@@ -27,6 +29,9 @@ class Folder:
         #: Each imported file, as it was when it ran.
         self._sources: dict[str, bytes] = {}
         self._found: set[str] = set()
+        self._entered = False
+        #: With these, an ``import`` inside a function still finds this folder's module, and no other's.
+        self._builtins = {**vars(builtins), "__import__": self._import}
 
     def run_file(self, path: Path, text: bytes) -> ModuleType:
         """Under a name that no other file has. It is run again only after a change."""
@@ -36,6 +41,7 @@ class Folder:
         module = ModuleType(name)
         module.__spec__ = importlib.util.spec_from_file_location(name, path)
         module.__file__ = str(path)
+        module.__dict__["__builtins__"] = self._builtins
         # Dataclasses, pickle and Triton look a module up by name, also while it is being run.
         sys.modules[name] = module
         self._found.add(name)
@@ -59,8 +65,38 @@ class Folder:
             if spec.submodule_search_locations:  # a bare folder's would follow sys.path to a namesake
                 spec.submodule_search_locations = places
             if isinstance(spec.loader, SourceFileLoader):
-                spec.loader = _FromSource(name, spec.loader.path, self._sources)
+                spec.loader = _FromSource(name, spec.loader.path, self._sources, self._builtins)
         return spec
+
+    @contextlib.contextmanager
+    def entered(self) -> Iterator[None]:
+        """Its modules come last, so that none hides an installed package."""
+        with _LOCK, contextlib.ExitStack() as cleanup:
+            hidden = {name: it for other in _folders().values() for name, it in other._hide().items()}
+            _show(self._modules)
+            cleanup.callback(_show, {name: it for name, it in hidden.items() if name not in self._modules})
+            if self._path not in sys.path:
+                sys.path.append(self._path)
+                cleanup.callback(sys.path.remove, self._path)
+            sys.meta_path.insert(sys.meta_path.index(PathFinder), self)
+            cleanup.callback(sys.meta_path.remove, self)
+            cleanup.callback(setattr, self, "_entered", self._entered)
+            self._entered = True
+            try:
+                yield
+            finally:
+                self._modules.update({name: sys.modules[name] for name in self._found if name in sys.modules})
+                self._found.clear()
+
+    def _import(
+        self, name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0
+    ) -> ModuleType:
+        package = name.partition(".")[0]
+        installed = package in sys.modules and not any(
+            package in it._modules for it in [*_folders().values()]
+        )
+        with contextlib.nullcontext() if self._entered or (installed and not level) else self.entered():
+            return builtins.__import__(name, globals, locals, fromlist, level)
 
     def _hide(self) -> dict[str, ModuleType]:
         if self._path in sys.path:  # the program itself imports from here, and may hold these
@@ -69,7 +105,7 @@ class Folder:
             name: sys.modules.pop(name) for name, it in self._modules.items() if sys.modules.get(name) is it
         }
 
-    def _forget_if_edited(self) -> None:
+    def forget_if_edited(self) -> None:
         """All at once, as each may hold on to the others."""
         with contextlib.suppress(OSError):
             if all(Path(file).read_bytes() == text for file, text in self._sources.items()):
@@ -84,13 +120,17 @@ class Folder:
 class _FromSource(SourceFileLoader):
     """Cached bytecode would miss an edit that keeps the size, within one second."""
 
-    def __init__(self, name: str, path: str, sources: dict[str, bytes]) -> None:
+    def __init__(self, name: str, path: str, sources: dict[str, bytes], built_in: dict[str, Any]) -> None:
         super().__init__(name, path)
-        self._sources = sources
+        self._sources, self._builtins = sources, built_in
 
     def get_code(self, fullname: str) -> CodeType:
         text = self._sources[self.path] = self.get_data(self.path)
         return compile(text, self.path, "exec", dont_inherit=True)
+
+    def exec_module(self, module: ModuleType) -> None:
+        module.__dict__["__builtins__"] = self._builtins
+        super().exec_module(module)
 
 
 @functools.cache
@@ -100,25 +140,14 @@ def _folders() -> dict[str, Folder]:
 
 @contextlib.contextmanager
 def importing_from(path: Path) -> Iterator[Folder]:
-    """Lets a file import its neighbours. They come last, so that none hides an installed package."""
+    """Lets a file import its neighbours."""
     entry = str(path.resolve())
-    with _LOCK, contextlib.ExitStack() as cleanup:
+    with _LOCK:
         folder = _folders().setdefault(entry, Folder(entry))
-        folder._forget_if_edited()
-        hidden = {name: it for other in _folders().values() for name, it in other._hide().items()}
-        _show(folder._modules)
-        cleanup.callback(_show, {name: it for name, it in hidden.items() if name not in folder._modules})
-        if entry not in sys.path:
-            sys.path.append(entry)
-            cleanup.callback(sys.path.remove, entry)
-        sys.meta_path.insert(sys.meta_path.index(PathFinder), folder)
-        cleanup.callback(sys.meta_path.remove, folder)
+        folder.forget_if_edited()
         importlib.invalidate_caches()
-        try:
+        with folder.entered():
             yield folder
-        finally:
-            folder._modules.update({name: sys.modules[name] for name in folder._found if name in sys.modules})
-            folder._found.clear()
 
 
 def _show(modules: dict[str, ModuleType]) -> None:

@@ -58,7 +58,7 @@ def lower(node: Infer, where: Cursor, scope: Scope, common: Common) -> list[ops.
             if not scope.is_region(name) and "[" not in name:
                 _create(name, likely, place, scope)
             named = scope.buffers.get(name)
-            if named and named.count and shape.length_varies:
+            if named and named.count and _is_counted(shape, named.region):
                 counts[key] = scope.int32_scalar(named.count, named.where["count"])
             region = _checked(scope.region(name, place), tensor and replace(tensor, shape=shape.sure))
             if likely and not likely.accepts(region.shape, region.dtype, key in counts):
@@ -107,6 +107,12 @@ def _model(model: str, engine: str, scope: Scope) -> tuple[Path, ModelInfo | Non
         scope.files.update(dict.fromkeys(registry.model_files(path)))
     found: tuple[Path, ModelInfo | None] = scope.memo[key]
     return found
+
+
+def _is_counted(shape: OutputShape, region: Region) -> bool:
+    """A length that is fixed, though not known for sure, is counted if the buffer has another."""
+    unsure = shape.sure is None or shape.sure[:1] == (None,)
+    return shape.length_varies or (unsure and (shape.likely or ())[:1] != region.shape[:1])
 
 
 def _offer(tensors: Sequence[TensorInfo]) -> str:
@@ -164,7 +170,8 @@ def _check_inputs(
         for axis, size in zip(tensor.shape or (), region.shape, strict=False):
             if isinstance(axis, str) and axes.setdefault(axis, (size, region.label))[0] != size:
                 first, label = axes[axis]
-                message = f"the model's axis '{axis}' is {size} in '{region.label}' but {first} in '{label}'"
+                other = "another of its axes" if label == region.label else f"'{label}'"
+                message = f"the model's axis '{axis}' is {size} in '{region.label}' but {first} in {other}"
                 if strict:
                     raise SpecError(message, where.location)
                 scope.hints[f"{where.location}: hint: {message}; that is right only if they may differ"] = (

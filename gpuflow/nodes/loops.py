@@ -11,7 +11,7 @@ from gpuflow.errors import SpecError
 from gpuflow.spec import expressions, limits
 from gpuflow.spec.cursor import Cursor
 from gpuflow.spec.limits import Excess, Tally
-from gpuflow.spec.models import For, Node, Repeat
+from gpuflow.spec.models import Allocate, For, Node, Repeat
 
 _WORD = re.compile(r"[\w./-]+")
 
@@ -75,6 +75,8 @@ class Unroller:
     def count(self, node: Node, where: Cursor, after: int, tally: Tally) -> None:
         """Of a node that is no loop, with how many names it gets in ``after`` from the loops around it."""
         values, characters = self._size_of(node, where.value)
+        if isinstance(node, Allocate) and isinstance(node.init, list):  # a table is converted all at once
+            values -= self._size_of(node.init, node.init)[0]
         tally.add("nodes", 1)
         tally.add("values", values + after)
         tally.add("characters", characters)

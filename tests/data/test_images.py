@@ -227,6 +227,9 @@ def test_the_transparent_level_of_a_png_at_every_depth(depth, channels, caplog):
     write_png([int(bits, 2).to_bytes(len(bits) // 8)], 2, depth, channels - 1, transparent)
     got = read("a.png", port([1, 2, 4], "uint8"))[0]
     assert got[0, 0].tolist() == [255, 255, 255, 0] and got[0, 1, 3] == 255
+    with Image.open("a.png") as image:
+        for _ in range(2):
+            assert_same(conform(image, port([1, 2, 4], "uint8"), "it").array, got)
     assert "alpha" not in caplog.text
     read("a.png", port([1, 2, 3], "uint8"))
     assert "alpha channel is dropped" in caplog.text
@@ -235,6 +238,7 @@ def test_the_transparent_level_of_a_png_at_every_depth(depth, channels, caplog):
 ODD_CHUNKS = {
     "large text": png_chunk(b"zTXt", b"note\0\0" + zlib.compress(bytes(5 << 20))),
     "large profile": png_chunk(b"iCCP", b"name\0\0" + zlib.compress(bytes(5 << 20))),
+    "misleading text": png_chunk(b"tEXt", b"transparency\0none"),
     "short density": png_chunk(b"pHYs", b"\1"),
     "wrong checksum": png_chunk(b"tEXt", b"a\0b")[:-4] + b"oops",
 }
@@ -286,6 +290,14 @@ def test_heic_is_refused_by_name(name, source):
     Path(name).write_bytes(b"\0\0\0\x18ftypheic" + bytes(64))
     with pytest.raises(InputError, match=r"HEIC .*convert them"):
         read(source, rgb())
+
+
+def test_an_image_whose_file_is_closed_is_refused():
+    Image.fromarray(COLOURS).save("a.jpg")
+    with Image.open("a.jpg") as image:
+        pass
+    with pytest.raises(InputError, match="has been closed"):
+        conform(image, rgb(), "it")
 
 
 def test_a_picture_past_the_limit_is_refused_before_it_is_decoded():

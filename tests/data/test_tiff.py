@@ -59,6 +59,37 @@ def test_colours_and_bands_keep_their_values(dtype, planes, photometric, count):
         assert_same(read("a.tif", port(samples.shape, dtype))[0], samples)
 
 
+@pytest.mark.parametrize("dtype", ["int8", "int16", "uint16", "int32", "uint32", "float32"])
+def test_an_image_that_is_loaded_keeps_its_width_and_sign(dtype):
+    tifffile.imwrite("a.tif", grey := noise(dtype, 4, 6))
+    with Image.open("a.tif") as image:
+        image.load()
+    assert_same(conform(image, port([4, 6], "float64"), "it").array, grey.astype(np.float64))
+
+
+@pytest.mark.parametrize(
+    ("array", "options"),
+    [
+        (noise("uint16", 4, 6, 3), {"photometric": "rgb"}),
+        (ramp(4, 6), {"byteorder": ">", "compression": "zlib"}),
+    ],
+)
+def test_an_image_that_pillow_has_loaded_wrongly_is_refused(array, options):
+    tifffile.imwrite("a.tif", array, **options)
+    with Image.open("a.tif") as image, pytest.raises(InputError, match="without calling load"):
+        image.load()
+        conform(image, port(array.shape), "it")
+
+
+def test_twelve_bits_keep_their_values_or_their_upper_eight():
+    tifffile.imwrite("a.tif", np.uint8([[0xAB, 0xC1, 0x23]]))
+    with tifffile.TiffFile("a.tif", mode="r+b") as tiff:
+        tiff.pages[0].tags["BitsPerSample"].overwrite(12)
+        tiff.pages[0].tags["ImageWidth"].overwrite(2)
+    assert read("a.tif", port([1, 2], "uint16"))[0].tolist() == [[0xABC, 0x123]]
+    assert read("a.tif", port([1, 2], "uint8"))[0].tolist() == [[0xAB, 0x12]]
+
+
 def test_deep_colour_into_other_channels(caplog):
     tifffile.imwrite("a.tif", colours := noise("uint16", 4, 6, 3), photometric="rgb")
     assert_same(read("a.tif", port([4, 6, 4], "uint16"))[0][..., 3], np.full((4, 6), 65535, np.uint16))

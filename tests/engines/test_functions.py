@@ -34,6 +34,16 @@ def test_neighbouring_folders_of_one_name_do_not_collide(tmp_path, packages):
     assert load_function("more.py:get", tmp_path / "a")() is first.__globals__["seen"]
 
 
+def test_an_import_or_a_pickle_inside_a_function_gets_its_own_neighbour(tmp_path):
+    body = "def get():\n    import late\n    return late.K\ndef load(data): return pickle.loads(data).K"
+    for name in "abc":
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "late.py").write_text(f"K = '{name}'\nclass A: K = K")
+        (tmp_path / name / "ops.py").write_text("import late\n" * (name != "c") + f"import pickle\n{body}")
+    gets, loads = ([load_function(f"ops.py:{f}", tmp_path / name) for name in "abc"] for f in ("get", "load"))
+    assert [get() for get in gets * 2] == [load(b"clate\nA\n.") for load in loads * 2] == list("abcabc")
+
+
 def test_a_neighbour_that_only_another_pipeline_has_is_not_found(tmp_path):
     project(tmp_path / "a", 2)
     (tmp_path / "ops.py").write_text("from lib.consts import GAIN")

@@ -110,3 +110,11 @@ def test_an_output_that_no_buffer_can_hold_keeps_its_position(tmp_path, first, b
         pipeline(path, feed, ["y"])
     with pipeline(path, feed, {"z": "y"}).compile("cpu") as executor:
         np.testing.assert_array_equal(executor.run(feed)["y"], -feed["x"])
+
+
+def test_a_length_that_is_not_sure_can_be_counted(tmp_path):
+    graph = "(float[n] x) => (float[m] y) { k = Constant<value = float[1] {0.7}>() y = Resize(x, , k) }"
+    path, feed = models.onnx_model(tmp_path / "m.onnx", graph), {"x": np.ones(10, np.float32)}
+    buffers = buffer("found", [], "int32"), buffer("y", [10], "float32", count="found")
+    with pipeline(path, feed, ["y"], *buffers).compile("cpu") as executor:
+        assert executor.run(feed)["y"].tolist() == [1] * 7

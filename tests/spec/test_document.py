@@ -127,6 +127,11 @@ def test_a_loop_that_is_left_out_costs_little_however_long_it_is(tmp_path):
         assert list(gpuflow.load(write(tmp_path, text)).graph) == ["x"]
 
 
+def test_tables_of_numbers_do_not_count_as_values(tmp_path):
+    table = f"{{allocate: 't{{i}}', shape: [1000], dtype: int32, init: {list(range(1000))}}}"
+    assert len(gpuflow.load(write(tmp_path, looped("i: range(2100)", table))).graph) == 2101
+
+
 def test_after_does_not_multiply_as_it_passes_through_nodes_that_are_left_out(tmp_path):
     skipped = "{copy: 'c{i + 1}', when: false, after: ['c{i}', 'c{i}']}"
     text = looped("i: range(99)", skipped).replace("- {for", "- {copy: c0, fill: 0, to: x}\n- {for")

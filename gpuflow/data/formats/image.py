@@ -5,10 +5,10 @@ from __future__ import annotations
 import contextlib
 import functools
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, TypeVar
 
 import numpy as np
 
@@ -16,6 +16,8 @@ from gpuflow.data.formats.base import Contents, Format, Stored
 from gpuflow.data.images.picture import Picture
 from gpuflow.data.ports import Port, subject
 from gpuflow.tensor import Array, describe
+
+Result = TypeVar("Result")
 
 _LARGE_PIXELS = 1 << 26
 _TURN = threading.Lock()
@@ -39,16 +41,14 @@ class StoredImage(Stored):
         return None
 
     def load(self) -> Array:
-        with self.picture() as picture:
-            return picture.array()
+        return self.use(Picture.array)
 
-    @contextlib.contextmanager
-    def picture(self) -> Iterator[Picture]:
-        """Readers take turns with very large ones, so that they do not hold one each."""
+    def use(self, reader: Callable[[Picture], Result]) -> Result:
+        """Threads take turns with very large pictures, so that they do not hold one each."""
         from gpuflow.data.images.reading import from_file
 
         with _TURN if self.shape[0] * self.shape[1] > _LARGE_PIXELS else contextlib.nullcontext():
-            yield from_file(self.path, self.port, subject(self.port))
+            return reader(from_file(self.path, self.port, subject(self.port)))
 
 
 def _inspect(path: Path, key: str | None, port: Port) -> Stored:

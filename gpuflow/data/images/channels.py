@@ -63,7 +63,7 @@ def narrowed(samples: Array, port: Port, what: str) -> Array:
 
 
 def report_depth(port: Port, what: str) -> None:
-    notice_for_port(port, "depth", f"{what} is a 16-bit image, and uint8 keeps its upper 8 bits")
+    notice_for_port(port, "depth", f"{what} has deeper samples than uint8, which keeps their upper 8 bits")
 
 
 def _rounded(values: Array, like: Array) -> Array:

@@ -88,6 +88,8 @@ def decode(image: Image.Image, port: Port, what: str) -> Picture:
     _check_depth(image, tiles, port, what)
     convert = _converter(image, tiles, port, what)
     image.load()
+    if isinstance(image.info.get("transparency"), str):
+        raise ValueError("a text chunk is named 'transparency'")
     orientation, (width, height) = _orientation(image, port, what), image.size
     shape = (width, height) if orientation > 4 else (height, width)
 

@@ -7,10 +7,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 
+import numpy as np
 from PIL import Image
+from PIL.ExifTags import Base as Tag
 
-from gpuflow.data.images import pillow
-from gpuflow.data.images.picture import Picture, channels_of, check_image
+from gpuflow.data.images import channels, pillow
+from gpuflow.data.images.picture import Picture, channels_of
 from gpuflow.data.notices import notice_for_port
 from gpuflow.data.ports import Port
 from gpuflow.errors import InputError
@@ -19,6 +21,9 @@ from gpuflow.tensor import Shape
 if TYPE_CHECKING:
     from gpuflow.data.images.tiff import Page
 
+_SIGNED = 2
+#: By SampleFormat.
+_SAMPLE_KINDS = {1: "u", _SIGNED: "i", 3: "f"}
 _TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 
 
@@ -49,15 +54,43 @@ def from_file(path: Path, port: Port, what: str) -> Picture:
 
 
 def from_image(image: Any, port: Port, what: str) -> Picture:
-    """A TIFF that has not been loaded yet is read from its file, as Pillow misreads some."""
+    """Until it is loaded, a TIFF or a transparent PNG is read from its file, as Pillow misreads some."""
+    unloaded = bool(getattr(image, "tile", None))
+    if unloaded and image.fp is None:
+        raise InputError(f"{what} is an image whose file has been closed; call its load() before that")
     with _naming_damage(what):
-        if image.format == "TIFF" and image.tile and image.fp:
+        if image.format == "TIFF" and unloaded:
             with _tiff(image.fp, port, what, image.tell()) as page:
                 picture = page.decode()
+        elif image.format == "TIFF":
+            picture = _loaded_tiff(image, port, what)
+        elif image.format == "PNG" and unloaded and "transparency" in image.info and not image.tell():
+            picture = pillow.using(image.fp, lambda again: pillow.decode(again, port, what), port, what)
         else:
             picture = pillow.decode(image, port, what)
-    check_image(picture.shape, port, what)
     return picture
+
+
+def _loaded_tiff(image: Any, port: Port, what: str) -> Picture:
+    """Pillow's modes blur the width and sign of samples, and the tags tell."""
+    tags = image.tag_v2
+    bits, kind = (np.ravel(tags.get(tag, 1))[0] for tag in (Tag.BitsPerSample, Tag.SampleFormat))
+    grey = image.mode.startswith(("I", "F")) or (image.mode == "L" and kind == _SIGNED)
+    swapped = tags.prefix == b"MM" and image.info.get("compression") != "raw" and image.mode in ("I", "F")
+    if swapped or (bits > 8 and not grey and port.dtype != np.uint8):
+        raise InputError(
+            f"{what} is a TIFF that Pillow does not load rightly; give it without calling load()"
+        )
+    if not grey:
+        if bits > 8:
+            channels.report_depth(port, what)
+        return pillow.decode(image, port, what)
+    dtype = np.dtype(f"{_SAMPLE_KINDS[kind]}{-(-bits // 8)}")
+    samples = np.asarray(image).astype(dtype)[..., None]
+    if dtype == np.int16 and samples.min() >= 0:
+        samples = samples.view(np.uint16)
+    shape = (*samples.shape[:2], *channels_of(port))
+    return Picture(shape, lambda start, stop: channels.from_samples(samples[start:stop], "L", port, what))
 
 
 def _is_tiff(file: IO[bytes]) -> bool:

@@ -68,7 +68,9 @@ class Page:
     def decode(self) -> Picture:
         self._check_whole()
         if self._tifffile_can():
-            with contextlib.suppress(ImportError):  # it lists some codecs that it then lacks
+            with contextlib.suppress(
+                ImportError, NotImplementedError
+            ):  # it lists some codecs that it then lacks
                 return self._picture(self._read())
         image, dtype = self._open_in_pillow(), self._page.dtype
         if image.mode.startswith(("I", "F")) or dtype == np.int8:
@@ -105,9 +107,8 @@ class Page:
         narrow = page.bitspersample <= 8 and (page.bitspersample < 8 or page.compression == COMPRESSION.JPEG)
         if not self._layout or page.dtype is None or (narrow and self._pillow_can()):
             return False
-        whole_bytes = page.bitspersample == 8 * page.dtype.itemsize
         has_codecs = page.compression in TIFF.DECOMPRESSORS and page.predictor in TIFF.UNPREDICTORS
-        return bool(whole_bytes and has_codecs)
+        return bool(page.bitspersample >= 8 and has_codecs)
 
     def _pillow_can(self) -> bool:
         with contextlib.suppress(InputError):
@@ -129,15 +130,23 @@ class Page:
             mixes_planes = in_planes and (
                 loses_alpha or count > 4 >= len(image.getbands()) > 1 or (raw and bits != 8)
             )
+            if page.compression == COMPRESSION.WEBP:  # it lists this codec, which its wheels lack
+                image.load()
             if not (loses_bands or loses_bits or mixes_planes):
                 return image
         kind = page.dtype.name if page.dtype is not None and bits == 8 * page.dtype.itemsize else None
         found = (
             f"{self._what} is a TIFF with {count} channel{'s' * (count != 1)} of {kind or f'{bits} bits'} "
-            f"({_name(page.photometric)}, compression {_name(page.compression)})"
+            f"({_name(page.photometric)}, compression {_name(page.compression)}"
+            f"{', with a predictor' * (page.predictor > 1)})"
         )
-        if self._layout and kind and isinstance(page.compression, COMPRESSION):
-            raise InputError(f"{found}, which needs more codecs: {_EXTRA}; or save it with Deflate")
+        if (
+            self._layout
+            and page.dtype is not None
+            and bits >= 8
+            and isinstance(page.compression, COMPRESSION)
+        ):
+            raise InputError(f"{found}, which needs more codecs: {_EXTRA}")
         raise InputError(f"{found}, which cannot be decoded; save it as grey or RGB, or as .npy")
 
     def _picture(self, samples: Array) -> Picture:
@@ -146,6 +155,8 @@ class Page:
             notice_for_port(port, "white", f"{what} says that 0 is white; its values are kept as they are")
         if not self._as_bands:
             self._report_dropped_bands("")
+        if samples.dtype == np.uint16 and port.dtype == np.uint8:
+            samples <<= 16 - self._page.bitspersample
         if samples.dtype == np.int16 and samples.min() >= 0:
             samples = samples.view(np.uint16)
 
