@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, TypeVar
@@ -47,8 +48,15 @@ class StoredImage(Stored):
         """Threads take turns with very large pictures, so that they do not hold one each."""
         from gpuflow.data.images.reading import from_file
 
-        with _TURN if self.shape[0] * self.shape[1] > _LARGE_PIXELS else contextlib.nullcontext():
+        with _turn() if self.shape[0] * self.shape[1] > _LARGE_PIXELS else contextlib.nullcontext():
             return reader(from_file(self.path, self.port, subject(self.port)))
+
+
+@contextlib.contextmanager
+def _turn() -> Iterator[None]:
+    with _TURN:
+        yield
+        ctypes.CDLL(None).malloc_trim(0)  # else each thread's heap would keep the room of its last picture
 
 
 def _inspect(path: Path, key: str | None, port: Port) -> Stored:
