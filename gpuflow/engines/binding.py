@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 from typing import Protocol, TypeVar
 
 from gpuflow.driver.access import MemoryAccess, memory_access
-from gpuflow.engines.files import format_of
 from gpuflow.engines.protocol import ModelInfo, Request, Runner, TensorInfo
 from gpuflow.errors import RunError, SpecError, suggest
 from gpuflow.tensor import DTYPES, DType, Shape, Tensor, describe
@@ -61,8 +60,7 @@ def check_request(request: Request, info: ModelInfo) -> dict[str, Shape]:
     for tensor in info.outputs:
         if tensor.name in outputs:
             what = f"output '{tensor.name}' of {model}"
-            # An ONNX file may declare the shape of the example that it was traced with. A run will tell.
-            stated = replace(tensor, shape=None) if format_of(request.model) == "onnx" else tensor
+            stated = replace(tensor, shape=None) if info.loose_shapes else tensor
             _check_tensor(stated, *outputs[tensor.name], what, counted=tensor.name in counted)
     return {name: shape for name, (shape, _) in inputs.items()}
 

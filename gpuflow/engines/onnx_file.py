@@ -48,7 +48,7 @@ def describe(path: Path) -> ModelInfo:
         weights = _weight_names(model.graph)
         inputs += (replace(tensor_info(it), optional=True) for it in model.graph.input if it.name in weights)
     outputs = (tensor_info(value, may_be_optional=False) for value in model.graph.output)
-    return ModelInfo(tuple(inputs), tuple(outputs))
+    return ModelInfo(tuple(inputs), tuple(outputs), loose_shapes=True)
 
 
 def element_types(path: Path) -> dict[str, int]:

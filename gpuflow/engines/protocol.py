@@ -57,6 +57,8 @@ class OutputShape(NamedTuple):
 class ModelInfo:
     inputs: tuple[TensorInfo, ...]
     outputs: tuple[TensorInfo, ...]
+    #: An output may declare the shape of the example that it was traced with, and axes may share a name.
+    loose_shapes: bool = False
 
 
 @dataclass(frozen=True)

@@ -41,7 +41,7 @@ def lower(node: Infer, where: Cursor, scope: Scope, common: Common) -> list[ops.
         with place:
             inputs[key] = _checked(scope.region(text, place), tensor)
     if info:
-        _check_inputs(info.inputs, inputs, where["inputs"], scope, strict=path.suffix.lower() == ".pt2")
+        _check_inputs(info, inputs, where["inputs"], scope)
 
     with where["inputs"]:
         given = {str(key): region.shape for key, region in inputs.items()}
@@ -155,16 +155,13 @@ def _checked(region: Region, tensor: TensorInfo | None) -> Region:
     return region
 
 
-def _check_inputs(
-    tensors: Sequence[TensorInfo], bound: Mapping[Key, Region], where: Cursor, scope: Scope, *, strict: bool
-) -> None:
-    """Unless it is ``strict``, a model may give one name to axes of different sizes."""
+def _check_inputs(info: ModelInfo, bound: Mapping[Key, Region], where: Cursor, scope: Scope) -> None:
     axes: dict[str, tuple[int, str]] = {}
-    for tensor in tensors:
+    for tensor in info.inputs:
         if tensor.name not in bound:
             if tensor.optional:
                 continue
-            message = f"the model's input '{tensor.name}' is not bound; it takes {_offer(tensors)}"
+            message = f"the model's input '{tensor.name}' is not bound; it takes {_offer(info.inputs)}"
             raise SpecError(message, where.location)
         region = bound[tensor.name]
         for axis, size in zip(tensor.shape or (), region.shape, strict=False):
@@ -172,7 +169,7 @@ def _check_inputs(
                 first, label = axes[axis]
                 other = "another of its axes" if label == region.label else f"'{label}'"
                 message = f"the model's axis '{axis}' is {size} in '{region.label}' but {first} in {other}"
-                if strict:
+                if not info.loose_shapes:
                     raise SpecError(message, where.location)
                 scope.hints[f"{where.location}: hint: {message}; that is right only if they may differ"] = (
                     None

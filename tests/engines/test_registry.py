@@ -23,7 +23,7 @@ def test_describes_an_onnx_model_with_its_external_weights(tmp_path):
     models.mlp(tmp_path / "m.onnx", external=True)
     path = registry.locate("m.onnx", tmp_path)
     inputs, outputs = TensorInfo("x", FLOAT, ("batch", 16)), TensorInfo("y", FLOAT, ("batch", 4))
-    assert registry.describe(path, "auto") == ModelInfo((inputs,), (outputs,))
+    assert registry.describe(path, "auto") == ModelInfo((inputs,), (outputs,), loose_shapes=True)
     assert registry.model_files(path) == [path, tmp_path / "m.onnx.data"]
     (tmp_path / "m.onnx.data").write_bytes(b"short")
     with pytest.raises(SpecError, match=r"m\.onnx\.data is too short"):

@@ -68,9 +68,8 @@ class Page:
     def decode(self) -> Picture:
         self._check_whole()
         if self._tifffile_can():
-            with contextlib.suppress(
-                ImportError, NotImplementedError
-            ):  # it lists some codecs that it then lacks
+            # It lists some codecs that it then lacks.
+            with contextlib.suppress(ImportError, NotImplementedError):
                 return self._picture(self._read())
         image, dtype = self._open_in_pillow(), self._page.dtype
         if image.mode.startswith(("I", "F")) or dtype == np.int8:

@@ -91,7 +91,7 @@ def as_text(profile: Profile, verdict: Verdict) -> str:
     lines += (f"  - {advice}" for advice in verdict.advice)
     if profile.backend == "cpu":
         lines.append("These are the CPU's times, which say little about a GPU's.")
-    return "\n".join(lines)
+    return printable("\n".join(lines))
 
 
 def as_json(profile: Profile, verdict: Verdict) -> dict[str, Any]:
