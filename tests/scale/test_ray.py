@@ -119,6 +119,12 @@ def test_workers_that_lack_the_files_fail_and_die(address, caplog):
         executor.run({"x": items[0]})
 
 
+def only_message(said):
+    """On a busy machine, the command also says that it waits for its workers."""
+    (line,) = (line for line in said.splitlines() if "workers are ready" not in line)
+    return line
+
+
 def test_workers_read_and_write_the_folders_themselves(address):
     gated(stop_at=0)
     one_file_each(items := ramp(40))
@@ -130,12 +136,11 @@ def test_workers_read_and_write_the_folders_themselves(address):
         wait_until(Path("out/000000.npy").exists)
         process.send_signal(signal.SIGCONT)
         said = process.communicate(timeout=120)[1].decode()
-    assert process.returncode == 2 and said.startswith(f"{os.getcwd()}/in/000030.npy: "), said
+    assert process.returncode == 2 and only_message(said).startswith(f"{os.getcwd()}/in/000030.npy: "), said
     assert all(Path(f"out/{index:06d}.npy").exists() for index in range(30))
 
     np.save("in/000030.npy", items[30].astype(np.int64))
-    (told,) = run("-i", "x=in", "-o", "y=out/", "--resume", "--ray", address).stderr.splitlines()
-    assert "resuming" in told
+    assert "resuming" in only_message(run("-i", "x=in", "-o", "y=out/", "--resume", "--ray", address).stderr)
     assert_array_equal(folder_items(), 4 * items)
 
 
