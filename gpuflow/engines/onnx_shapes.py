@@ -53,10 +53,7 @@ def inference_is_exact(path: Path) -> bool:
 
 def _rounds(node: Any, constants: Mapping[str, list[Any]]) -> bool:
     attributes = {attribute.name: attribute for attribute in node.attribute}
-    if any(
-        attribute.name == "ceil_mode" and (attribute.i or attribute.ref_attr_name)
-        for attribute in node.attribute
-    ):
+    if "ceil_mode" in attributes and (attributes["ceil_mode"].i or attributes["ceil_mode"].ref_attr_name):
         return True
     if "auto_pad" in attributes and "dilations" in attributes:
         return (

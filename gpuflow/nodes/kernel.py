@@ -100,10 +100,8 @@ def _geometry(node: Kernel, where: Cursor, scope: Scope, tuning: Tuning) -> tupl
     given = _DEFAULT_BLOCKS[len(sizes)] if node.block is None else scope.sizes(node.block, where["block"], 1)
     block = _triple(tuning.block or given, where["block"])
     if key == "threads" and x * y * z == 1 < math.prod(block):
-        scope.hints[
-            f"{where[key].location}: hint: 'threads' is rounded up to a whole block, so {math.prod(block)} "
-            "threads run this kernel; for one, add 'block: [1]'"
-        ] = None
+        message = f"'threads' is rounded up to a whole block, so {math.prod(block)} threads run this kernel"
+        scope.hint(f"{message}; for one, add 'block: [1]'", where[key])
     return ((x, y, z) if key == "grid" else (-(-x // block[0]), -(-y // block[1]), -(-z // block[2]))), block
 
 

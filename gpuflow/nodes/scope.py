@@ -65,6 +65,10 @@ class Scope:
         self.tally = limits.Tally()
         self.memo: dict[Any, Any] = {}
 
+    def hint(self, message: str, where: Cursor) -> None:
+        """For ``check``. It is given once, however often a loop repeats it."""
+        self.hints[f"{where.location}: hint: {message}"] = None
+
     def text(self, template: str, where: Cursor) -> str:
         text = template
         if "{" in template:

@@ -55,6 +55,11 @@ def from_samples(samples: Array, layout: Layout, port: Port, what: str) -> Array
     return result.reshape(height, width, *channels)
 
 
+def unsigned_if_positive(samples: Array) -> Array:
+    """int16 with no negative value is 16-bit levels. Ask it of the whole image, as bands could differ."""
+    return samples.view(np.uint16) if samples.dtype == np.int16 and samples.min() >= 0 else samples
+
+
 def narrowed(samples: Array, port: Port, what: str) -> Array:
     if samples.dtype != np.uint16 or port.dtype != np.uint8:
         return samples

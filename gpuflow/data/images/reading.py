@@ -86,9 +86,7 @@ def _loaded_tiff(image: Any, port: Port, what: str) -> Picture:
             channels.report_depth(port, what)
         return pillow.decode(image, port, what)
     dtype = np.dtype(f"{_SAMPLE_KINDS[kind]}{-(-bits // 8)}")
-    samples = np.asarray(image).astype(dtype)[..., None]
-    if dtype == np.int16 and samples.min() >= 0:
-        samples = samples.view(np.uint16)
+    samples = channels.unsigned_if_positive(np.asarray(image).astype(dtype)[..., None])
     shape = (*samples.shape[:2], *channels_of(port))
     return Picture(shape, lambda start, stop: channels.from_samples(samples[start:stop], "L", port, what))
 

@@ -156,8 +156,7 @@ class Page:
             self._report_dropped_bands("")
         if samples.dtype == np.uint16 and port.dtype == np.uint8:
             samples <<= 16 - self._page.bitspersample
-        if samples.dtype == np.int16 and samples.min() >= 0:
-            samples = samples.view(np.uint16)
+        samples = channels.unsigned_if_positive(samples)
 
         def rows(start: int, stop: int) -> Array:
             if self._as_bands:
