@@ -9,9 +9,9 @@ import pytest
 from onnx import numpy_helper
 
 
-def onnx_model(path, graph, weights=None, *, external=False):
+def onnx_model(path, graph, weights=None, *, external=False, opset=21):
     """``graph`` is in ONNX's text syntax: ``(float[n] x) => (float[n] y) { y = Neg(x) }``."""
-    model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 21]> model {graph}')
+    model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": {opset}]> model {graph}')
     for name, array in (weights or {}).items():
         model.graph.initializer.append(numpy_helper.from_array(np.asarray(array), name))
     onnx.save(model, path, save_as_external_data=external, location=f"{path.name}.data", size_threshold=0)

@@ -37,6 +37,7 @@ OPTIONS: dict[str, dict[str, _Option]] = {
     "tensorrt": {
         "profile": _Option("the number of an optimisation profile, from 0", _whole(0)),
         "plugins": _PATHS,
+        "trust_host_code": _SWITCH,
         "workspace": _Option("a number of bytes", _whole(0)),
         "optimization_level": _Option("a whole number from 0 to 5", _whole(0, 5)),
         "tf32": _SWITCH,
@@ -74,6 +75,8 @@ def check(options: Mapping[str, Any], engines: Sequence[str], *, serialized: boo
         raise SpecError(
             "option 'profile' is for a serialized engine: one built from ONNX has a single profile"
         )
+    if not serialized and options.get("trust_host_code"):
+        raise SpecError("option 'trust_host_code' is for a serialized engine: one built from ONNX holds none")
     for name in _RESERVED:
         if name in options.get("provider", {}):
             raise SpecError(f"gpuflow sets the provider's '{name}' itself: remove it")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import ctypes
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +20,7 @@ from gpuflow.tensor import Shape
 
 
 class Library:
-    """TensorRT and its logger, of which a process has one. Its calls fail by returning None or False."""
+    """TensorRT and its logger, of which a process has one. Only the log says why a call failed."""
 
     def __init__(self, module: str) -> None:
         self.trt = trt = libraries.require(module, "the engine tensorrt")
@@ -44,6 +44,22 @@ class Library:
         text = "; ".join(self._errors) or "it gave no reason"
         self._errors.clear()
         return text
+
+    def attempt(self, function: Callable[..., Any], *arguments: object) -> Any:
+        """None or False for a failure. The bindings raise for some: TypeError for a constructor."""
+        try:
+            return function(*arguments)
+        except (RuntimeError, TypeError) as error:
+            if not self._errors:
+                self._errors.append(str(error))
+            return None
+
+    def start(self, part: str) -> Any:
+        """A ``Builder`` or a ``Runtime``."""
+        self.take_errors()
+        if (started := self.attempt(getattr(self.trt, part), self.logger)) is None:
+            raise SpecError(f"{self.name} cannot start: {self.take_errors()}")
+        return started
 
     def load_plugin(self, path: Path) -> None:
         if path in self._plugins:
@@ -86,24 +102,24 @@ def _gpu(ordinal: int) -> tuple[object, ...]:
 def _build(path: Path, shapes: Mapping[str, Shape], options: Mapping[str, Any]) -> bytes:
     tensorrt = library()
     trt = tensorrt.trt
-    tensorrt.take_errors()
-    try:
-        builder = trt.Builder(tensorrt.logger)
-    except TypeError:  # how the bindings report a constructor that failed
-        raise SpecError(f"{tensorrt.name} cannot start: {tensorrt.take_errors()}") from None
+    builder = tensorrt.start("Builder")
     # Strong typing keeps the model's own precision, and is all that TensorRT 11 has.
     strongly_typed = getattr(trt.NetworkDefinitionCreationFlag, "STRONGLY_TYPED", None)
     network = builder.create_network(0 if strongly_typed is None else 1 << int(strongly_typed))
     parser = trt.OnnxParser(network, tensorrt.logger)
     if not parser.parse_from_file(str(path)):
-        faults = "; ".join(parser.get_error(index).desc() for index in range(parser.num_errors))
-        raise SpecError(f"{tensorrt.name} cannot read {path.name}: {faults or tensorrt.take_errors()}")
+        faults = dict.fromkeys(parser.get_error(index).desc() for index in range(parser.num_errors))
+        reason = "; ".join(faults) or tensorrt.take_errors()
+        raise SpecError(
+            f"{tensorrt.name} cannot read {path.name}, which may need engine onnxruntime: {reason}"
+        )
     for tensor in map(network.get_input, range(network.num_inputs)):
+        name = declared_name(tensor.name, shapes)
         if tensor.is_shape_tensor:
-            raise SpecError(shape_input_refusal(tensor.name, path.name))
-        if tensor.name not in shapes:
-            raise SpecError(f"{tensorrt.name} needs a buffer for '{tensor.name}' of {path.name}")
-        tensor.shape = shapes[tensor.name]
+            raise SpecError(shape_input_refusal(name, path.name))
+        if name not in shapes:
+            raise SpecError(f"{tensorrt.name} needs a buffer for '{name}' of {path.name}")
+        tensor.shape = shapes[name]
     config = builder.create_builder_config()
     if tensorrt.is_rtx:
         config.num_compute_capabilities = 1
@@ -119,6 +135,11 @@ def _build(path: Path, shapes: Mapping[str, Shape], options: Mapping[str, Any]) 
     if engine is None:
         raise SpecError(f"{tensorrt.name} cannot build {path.name}: {tensorrt.take_errors()}")
     return bytes(engine)
+
+
+def declared_name(name: str, inputs: Container[str]) -> str:
+    """The parser puts two underscores before the name of an input that is also an output."""
+    return name if name in inputs else name.removeprefix("__")
 
 
 def shape_input_refusal(name: str, model: str) -> str:

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
-from gpuflow.driver.access import MemoryAccess
-from gpuflow.engines.binding import Binding, bound_shape, check_request, packed_info, unpacked_shape
-from gpuflow.engines.capture import can_replay
+from gpuflow.engines.binding import Binding, check_request, packed_info, unpacked_shape
 from gpuflow.engines.files import format_of, model_files
 from gpuflow.engines.options import shared_libraries
 from gpuflow.engines.protocol import ModelInfo, Request, TensorInfo
-from gpuflow.engines.tensorrt_build import built_engine, library, shape_input_refusal
+from gpuflow.engines.tensorrt_build import built_engine, declared_name, library, shape_input_refusal
+from gpuflow.engines.tensorrt_runner import TensorRtRunner
 from gpuflow.errors import OutOfMemoryError, RunError, SpecError
-from gpuflow.tensor import ALIGNMENT, DTYPES, Shape, Tensor, align
+from gpuflow.tensor import DTYPES, Shape
 
 _DTYPE_NAMES = {
     "FLOAT": "float32", "HALF": "float16", "BF16": "bfloat16", "FP8": "float8_e4m3fn", "INT8": "int8",
@@ -47,9 +48,9 @@ class TensorRtModel:
             declared = onnx_file.describe(request.model)
             bound = check_request(request, declared)
             shapes = _fixed_inputs(declared, bound, self._name)
-            self._deserialize(built_engine(request, shapes, plugins, device))
+            self._deserialize(built_engine(request, shapes, plugins, device), trusted=False)
         else:
-            self._deserialize(request.model.read_bytes())
+            self._deserialize(_plan_in(request.model), request.options.get("trust_host_code", False))
         #: The engine's own tensors. They may come in another order than an ONNX model's.
         self.tensors = self._describe()
         self.info = declared or self.tensors
@@ -59,31 +60,29 @@ class TensorRtModel:
             check_request(request, self.info), request.options.get("profile")
         )
 
-    def open(self, binding: Binding) -> _Runner:
-        context = self._engine.create_execution_context(*self._context_arguments)
+    def open(self, binding: Binding) -> TensorRtRunner:
+        context = self.library.attempt(self._engine.create_execution_context, *self._context_arguments)
         if context is None:
             reason = self.library.take_errors()
             kind = OutOfMemoryError if "memory" in reason.lower() else RunError
             raise kind(f"{self.engine} cannot make a context for {self._name}: {reason}")
-        if self._profile and not context.set_optimization_profile_async(self._profile, binding.memory.stream):
-            raise RunError(f"{self.engine} refuses profile {self._profile}: {self.library.take_errors()}")
-        return _Runner(self, context, binding)
+        inputs = {
+            it.name: binding.inputs[declared_name(it.name, binding.inputs)] for it in self.tensors.inputs
+        }
+        return TensorRtRunner(context, self._profile, self.tensors, replace(binding, inputs=inputs))
 
     def close(self) -> None:
         self._context_arguments = ()
         self._kernels = self._engine = self._runtime = None
 
-    def _deserialize(self, data: bytes) -> None:
+    def _deserialize(self, plan: bytes | memoryview, trusted: bool) -> None:
         trt = self.library.trt
-        self.library.take_errors()
-        self._runtime = trt.Runtime(self.library.logger)
-        self._engine = self._runtime.deserialize_cuda_engine(data)
+        self._runtime = self.library.start("Runtime")
+        self._runtime.engine_host_code_allowed = trusted
+        self._engine = self.library.attempt(self._runtime.deserialize_cuda_engine, plan)
         if self._engine is None:
-            raise SpecError(
-                f"{self.engine} cannot load {self._name}: an engine runs only on the TensorRT version and "
-                "kind of GPU that built it, so build it again or name its ONNX model "
-                f"({self.library.take_errors()})"
-            )
+            reason = self.library.take_errors()
+            raise SpecError(f"{self.engine} cannot load {self._name}: {_remedy(reason)} ({reason})")
         self._context_arguments = ()
         if self.library.is_rtx:
             # It compiles kernels for each context: share them, and have the final ones before any recording.
@@ -136,7 +135,7 @@ class TensorRtModel:
         for profile in range(count) if wanted is None else (wanted,):
             distance = 0
             for tensor in dynamic:
-                shape = unpacked_shape(tensor, shapes[tensor.name])
+                shape = unpacked_shape(tensor, shapes[declared_name(tensor.name, shapes)])
                 low, best, high = map(list, self._engine.get_tensor_profile_shape(tensor.name, profile))
                 if not all(least <= size <= most for least, size, most in zip(low, shape, high, strict=True)):
                     refusals.append(
@@ -151,6 +150,26 @@ class TensorRtModel:
         return min(distances, key=distances.__getitem__)
 
 
+def _plan_in(path: Path) -> memoryview:
+    """Ultralytics puts a JSON object before the plan, and its length in four bytes before that."""
+    data = path.read_bytes()
+    end = 4 + int.from_bytes(data[:4], "little")
+    prefixed = data.startswith(b"{", 4) and data.startswith(b"}", end - 1)
+    return memoryview(data)[end if prefixed else 0 :]
+
+
+def _remedy(reason: str) -> str:
+    if "hostcodeallowed" in reason.lower():
+        return (
+            "it holds code that runs on the host, as a version-compatible engine does. If you trust it as "
+            "you would a program, set 'options: {trust_host_code: true}'"
+        )
+    return (
+        "an engine runs only on the TensorRT version and kind of GPU that built it, so build it again or "
+        "name its ONNX model"
+    )
+
+
 def _fixed_inputs(declared: ModelInfo, bound: Mapping[str, Shape], model: str) -> dict[str, Shape]:
     """The parser makes a constant of an input that has a default, so it would ignore its buffer."""
     given = [tensor for tensor in declared.inputs if tensor.name in bound]
@@ -158,87 +177,3 @@ def _fixed_inputs(declared: ModelInfo, bound: Mapping[str, Shape], model: str) -
         if tensor.optional:
             raise SpecError(f"'{tensor.name}' of {model} is optional, and only onnxruntime can be given it")
     return {tensor.name: unpacked_shape(tensor, bound[tensor.name]) for tensor in given}
-
-
-def _output_allocator(trt: Any, memory: MemoryAccess) -> Any:
-    """Memory for an output whose size TensorRT learns only as it runs."""
-
-    class Allocator(trt.IOutputAllocator):  # type: ignore[misc]
-        address = capacity = 0
-        shape: Shape = ()
-
-        def reallocate_output(self, _name: str, _memory: int, size: int, alignment: int) -> int:
-            if size > self.capacity or not self.address:
-                # Doubling bounds the outgrown blocks, which queued work may still use, by the last one.
-                capacity, alignment = max(size, 2 * self.capacity), max(alignment, ALIGNMENT)
-                try:
-                    self.address = align(memory.allocate(capacity + alignment), alignment)
-                except RunError:
-                    return 0  # an exception cannot cross TensorRT, which now fails the run itself
-                self.capacity = capacity
-            return self.address
-
-        def reallocate_output_async(
-            self, name: str, memory: int, size: int, alignment: int, _stream: Any
-        ) -> int:
-            return self.reallocate_output(name, memory, size, alignment)
-
-        def notify_shape(self, _name: str, shape: Any) -> None:
-            self.shape = tuple(shape)
-
-    return Allocator()
-
-
-class _Runner:
-    def __init__(self, model: TensorRtModel, context: Any, binding: Binding) -> None:
-        self.capturable = False
-        self._model = model
-        self._context = context
-        self._binding = binding
-        self._allocators: dict[TensorInfo, Any] = {}
-        for info in model.tensors.inputs:
-            tensor = binding.inputs[info.name]
-            self._must(
-                context.set_input_shape(info.name, unpacked_shape(info, tensor.shape)), "take the shapes of"
-            )
-            self._must(context.set_tensor_address(info.name, tensor.address), "take the inputs of")
-        self._must(not context.infer_shapes(), "work out the shapes of")
-        for info in model.tensors.outputs:
-            self._bind_output(info)
-
-    def warm_up(self) -> None:
-        if not self._allocators:
-            self.capturable = can_replay(self.enqueue, self._binding.memory.stream)
-
-    def enqueue(self) -> None:
-        binding = self._binding
-        self._must(self._context.execute_async_v3(binding.memory.stream), "run")
-        for info, allocator in self._allocators.items():
-            if info.name in binding.outputs:
-                binding.deliver(info.name, allocator.address, bound_shape(info, allocator.shape))
-
-    def close(self) -> None:
-        self._context = None
-        self._allocators.clear()
-
-    def _bind_output(self, info: TensorInfo) -> None:
-        binding, name = self._binding, info.name
-        shape = tuple(self._context.get_tensor_shape(name))
-        if -1 in shape or name in binding.counts:
-            self._allocators[info] = _output_allocator(self._model.library.trt, binding.memory)
-            self._must(
-                self._context.set_output_allocator(name, self._allocators[info]), "take the outputs of"
-            )
-            return
-        shape = bound_shape(info, shape)
-        if name in binding.outputs:
-            binding.check_output(name, shape)
-            address = binding.outputs[name].address
-        else:  # TensorRT writes every output, wanted or not
-            address = binding.memory.allocate(Tensor.dense(0, shape, info.dtype).nbytes)
-        self._must(self._context.set_tensor_address(name, address), "take the outputs of")
-
-    def _must(self, succeeded: bool, action: str) -> None:
-        if not succeeded:
-            reason = self._model.library.take_errors()
-            raise RunError(f"{self._model.engine} could not {action} {self._binding.model}: {reason}")

@@ -137,6 +137,8 @@ def test_a_hub_model_comes_with_its_weights(tmp_path, monkeypatch):
         ("m.onnx", "onnxruntime", {"workspace": 1}, "it is an option of tensorrt"),
         ("m.onnx", "auto", {"provider": {"enable_cuda_graph": 1}}, "sets the provider's 'enable_cuda_graph'"),
         ("m.onnx", "auto", {"profile": 1}, "is for a serialized engine"),
+        ("m.onnx", "auto", {"trust_host_code": True}, "is for a serialized engine"),
+        ("m.engine", "auto", {"trust_host_code": "yes"}, "must be true or false"),
         ("m.plan", "auto", {"tf32": False}, "built already"),
         ("m.pt2", "auto", {"fast": True}, "it takes none"),
     ],

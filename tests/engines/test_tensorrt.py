@@ -1,8 +1,10 @@
+import json
+
 import numpy as np
 import pytest
 
 from gpuflow.engines.tensorrt_build import library
-from gpuflow.errors import SpecError
+from gpuflow.errors import RunError, SpecError
 from gpuflow.tensor import DTYPES
 from tests import models
 
@@ -13,7 +15,7 @@ pytestmark = [
 ]
 
 
-def serialize(source, batches):
+def serialize(source, batches, version_compatible=False):
     """An engine with a profile for each (least, best, most) batch."""
     trt, logger = library().trt, library().logger
     builder = trt.Builder(logger)
@@ -27,8 +29,13 @@ def serialize(source, batches):
         profile = builder.create_optimization_profile()
         profile.set_shape("x", *((size, 16) for size in sizes))
         config.add_optimization_profile(profile)
+    if version_compatible:
+        config.set_flag(trt.BuilderFlag.VERSION_COMPATIBLE)
+    plan = builder.build_serialized_network(network, config)
+    if plan is None and "libnvinfer_lean" in library().take_errors():
+        pytest.skip("needs TensorRT's lean runtime")
     path = source.with_suffix(".engine")
-    path.write_bytes(bytes(builder.build_serialized_network(network, config)))
+    path.write_bytes(bytes(plan))
     return path
 
 
@@ -119,3 +126,74 @@ def test_a_plugin_must_be_a_library(bench, engine, model_path):
     model_path.with_name("plugin.so").write_text("no library")
     with pytest.raises(SpecError, match=r"cannot load the plugin library: .*plugin\.so"):
         run_mlp(bench, models.mlp(model_path), 2, plugins="plugin.so")
+
+
+def test_an_engine_may_follow_the_metadata_that_ultralytics_writes(bench, engine, model_path):
+    path = serialize(models.mlp(model_path), [(1, 2, 4)])
+    metadata = json.dumps({"task": "detect", "names": dict(enumerate("ab" * 100))}).encode()
+    path.write_bytes(len(metadata).to_bytes(4, "little") + metadata + path.read_bytes())
+    run_mlp(bench, path, 3)
+
+
+def test_an_engine_with_host_code_loads_only_when_it_is_trusted(bench, engine, model_path):
+    path = serialize(models.mlp(model_path), [(1, 2, 4)], version_compatible=True)
+    with pytest.raises(SpecError, match="trust_host_code: true"):
+        run_mlp(bench, path, 3)
+    if library().is_rtx:  # which gets past that refusal, but runs no engine of this kind
+        with pytest.raises(SpecError, match="Forward Compatibility"):
+            run_mlp(bench, path, 3, trust_host_code=True)
+    else:
+        run_mlp(bench, path, 3, trust_host_code=True)
+
+
+def test_an_input_may_also_be_an_output(bench, engine, model_path):
+    models.onnx_model(model_path, "(float[n] x) => (float[n] x, float[n] y) { y = Neg(x) }")
+    x, same, y = (bench.tensor(3) for _ in range(3))
+    launch = bench.infer(model_path, engine, {"x": x}, {"x": same, "y": y})
+    bench.write(x, [1, 2, 3])
+    launch()
+    assert (bench.read(same).tolist(), bench.read(y).tolist()) == ([1, 2, 3], [-1, -2, -3])
+
+
+@pytest.mark.parametrize("wanted", [("updated", "total"), ("total",)])
+def test_an_output_that_shares_its_inputs_address_leaves_the_input_alone(bench, engine, model_path, wanted):
+    if not hasattr(library().trt.ICudaEngine, "get_aliased_input_tensor"):
+        pytest.skip("needs TensorRT 10.15")
+    graph = """(float[1, 1, 4, 8] cache, float[1, 1, 1, 8] row, int64[1] at)
+        => (float[1, 1, 4, 8] updated, float[1, 1, 1, 1] total)
+        { updated = TensorScatter(cache, row, at) total = ReduceSum(updated) }"""
+    inputs = {
+        "cache": bench.tensor((1, 1, 4, 8)),
+        "row": bench.tensor((1, 1, 1, 8)),
+        "at": bench.tensor(1, "i8"),
+    }
+    outputs = {"updated": bench.tensor((1, 1, 4, 8)), "total": bench.tensor((1, 1, 1, 1))}
+    path = models.onnx_model(model_path, graph, opset=24)
+    launch = bench.infer(path, engine, inputs, {name: outputs[name] for name in wanted})
+    assert launch.runner.capturable
+    for old, at, rows in (1, 2, [1, 1, 9, 1]), (2, 0, [9, 2, 2, 2]):
+        for tensor, value in zip(inputs.values(), (old, 9, at), strict=True):
+            bench.write(tensor, value)
+        launch()
+        assert (bench.read(inputs["cache"]) == old).all()
+        assert bench.read(outputs["total"]).item() == 8 * sum(rows)
+        assert "updated" not in wanted or bench.read(outputs["updated"])[0, 0, :, 7].tolist() == rows
+
+
+def test_shapes_that_fit_the_profile_and_not_each_other_are_refused(bench, engine, model_path):
+    graph = "(float[n, 16] x) => (float[m, 32] y) <int64[2] shape = {-1, 32}> { y = Reshape(x, shape) }"
+    path = serialize(models.onnx_model(model_path, graph), [(2, 2, 4)])
+    with pytest.raises(
+        RunError, match=r"could not (take|work out) the shapes of model\.engine: .*[rR]eshape"
+    ):
+        bench.infer(path, engine, {"x": bench.tensor((3, 16))}, {"y": bench.tensor((1, 32))})
+
+
+def test_a_call_that_raises_is_reported_with_tensorrts_reason(bench, engine, model_path):
+    path = serialize(models.mlp(model_path), [(1, 2, 4)])
+    plan = library().start("Runtime").deserialize_cuda_engine(path.read_bytes())
+    context = plan.create_execution_context()
+    assert not library().attempt(context.set_optimization_profile_async, 5, bench.stream())
+    assert "profile" in library().take_errors().lower()
+    with pytest.raises(SpecError, match=r"cannot start: \w"):
+        library().start("Refitter")  # a constructor that fails, here for want of an engine
