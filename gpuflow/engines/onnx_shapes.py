@@ -39,8 +39,10 @@ def axis_sizes(info: ModelInfo, input_shapes: Mapping[str, Shape]) -> dict[str, 
 
 
 def inference_is_exact(path: Path) -> bool:
-    """False with an operator that rounds or pads a size, which the runtime may do in another way."""
+    """False with an operator whose size the runtime may find in another way, as by rounding or padding."""
     model = onnx_file.outline(path)
+    if any(not it.domain and it.version > onnx.defs.onnx_opset_version() for it in model.opset_import):
+        return False  # it would be inferred by the rules of older operators
     constants = collections.defaultdict(list)
     for graph in onnx_file.graphs(model.graph):
         for tensor in graph.initializer:
@@ -48,10 +50,10 @@ def inference_is_exact(path: Path) -> bool:
     for node in onnx_file.nodes(model):
         if node.op_type == "Constant":
             constants[node.output[0]].append(node.attribute[0].t)
-    return not any(_rounds(node, constants) for node in onnx_file.nodes(model))
+    return not any(_may_differ(node, constants) for node in onnx_file.nodes(model))
 
 
-def _rounds(node: Any, constants: Mapping[str, list[Any]]) -> bool:
+def _may_differ(node: Any, constants: Mapping[str, list[Any]]) -> bool:
     attributes = {attribute.name: attribute for attribute in node.attribute}
     if "ceil_mode" in attributes and (attributes["ceil_mode"].i or attributes["ceil_mode"].ref_attr_name):
         return True
@@ -59,6 +61,8 @@ def _rounds(node: Any, constants: Mapping[str, list[Any]]) -> bool:
         return (
             attributes["auto_pad"].s.startswith(b"SAME") and max(attributes["dilations"].ints, default=1) > 1
         )
+    if node.op_type == "STFT":  # before 1.24, inference has another default than the operator
+        return "onesided" not in attributes
     if node.op_type == "Range":
         return any(it.data_type in (it.FLOAT, it.DOUBLE) for name in node.input for it in constants[name])
     if node.op_type not in ("Resize", "Upsample"):

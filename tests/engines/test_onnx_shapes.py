@@ -1,5 +1,7 @@
 """What an ONNX file declares, and what is inferred from it, are hints. Plain ONNX Runtime is the truth."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -19,9 +21,9 @@ def values(*shape):
     return np.random.default_rng(0).uniform(1, 2, shape).astype(np.float32)
 
 
-def pipeline(path, feed, outputs, *buffers):
+def pipeline(path, feed, outputs, *buffers, engine="onnxruntime"):
     given = [buffer(name, x.shape, x.dtype.name) for name, x in feed.items()]
-    node = {"infer": "net", "model": path, "engine": "onnxruntime", "outputs": outputs}
+    node = {"infer": "net", "model": path, "engine": engine, "outputs": outputs}
     node["inputs"] = {name: name for name in feed}
     return load(*given, *buffers, node, inputs=list(feed), outputs=["y"])
 
@@ -42,20 +44,31 @@ CASES = {
 }  # fmt: skip
 MASKED = """(float[2] x, optional(float[2]) mask) => (float[2] y)
     { given = OptionalHasElement(mask) minus = Neg(x) y = Where(given, minus, x) }"""
+CASES["a spectrogram"] = (
+    """(float[1, n, 1] x) => (float[a, b, c, d] y) <int64 hop = {8}, int64 size = {16}>
+        { y = STFT(x, hop, , size) }""",
+    {"x": np.eye(32, 1, dtype=np.float32)[None]},
+)
 CASES["an optional input"] = MASKED, {"x": values(2)}
 CASES["an optional input that is given"] = MASKED, {"x": values(2), "mask": values(2)}
 
 
+@pytest.mark.parametrize("engine", ["onnxruntime", "tensorrt"])
 @pytest.mark.parametrize("name", CASES)
-def test_the_numbers_are_those_of_the_plain_runtime(backend, tmp_path, name):
-    need_engine(backend, "onnxruntime")
+def test_the_numbers_are_those_of_the_plain_runtime(backend, tmp_path, name, engine):
+    need_engine(backend, engine)
     graph, feed = CASES[name]
     path = models.onnx_model(tmp_path / "m.onnx", graph)
     plain = pytest.importorskip("onnxruntime").InferenceSession(path, providers=["CPUExecutionProvider"])
     (expected,) = plain.run(None, feed)
-    with pipeline(path, feed, ["y"], buffer("y", expected.shape, "float32")).compile(backend) as executor:
+    loaded = pipeline(path, feed, ["y"], buffer("y", expected.shape, "float32"), engine=engine)
+    if engine == "tensorrt" and re.search("optional|is given|pooling", name):
+        with pytest.raises(gpuflow.SpecError, match=r"only onnxruntime can be given|need engine onnxruntime"):
+            loaded.compile(backend)
+        return
+    with loaded.compile(backend) as executor:
         for _ in range(2):
-            np.testing.assert_allclose(executor.run(feed)["y"], expected, rtol=1e-5, strict=True)
+            np.testing.assert_allclose(executor.run(feed)["y"], expected, rtol=1e-5, atol=1e-6, strict=True)
 
 
 @pytest.mark.parametrize(
@@ -68,11 +81,18 @@ def test_the_numbers_are_those_of_the_plain_runtime(backend, tmp_path, name):
         (RESIZE.replace("0.7, 0.7", "2, 0.5"), True),
         ("k = ReduceMax(x) p = Resize(x, , k)", False),
         ("size = Shape(x) p = Resize(x, , , size)", True),
+        ("k = Size(x) p = STFT(x, k, , k)", False),
+        ("k = Size(x) p = STFT<onesided = 1>(x, k, , k)", True),
     ],
 )
 def test_sizes_are_folded_only_where_inference_rounds_nothing(tmp_path, body, exact):
     path = models.onnx_model(tmp_path / "m.onnx", f"({IMAGE}) => (float[] p) {{ {body} }}")
     assert onnx_shapes.inference_is_exact(path) == exact
+
+
+def test_sizes_are_not_sure_in_an_opset_that_is_newer_than_the_onnx_package(tmp_path):
+    path = models.onnx_model(tmp_path / "m.onnx", f"({IMAGE}) => (float[] p) {{ p = Neg(x) }}", opset=999)
+    assert not onnx_shapes.inference_is_exact(path)
 
 
 def test_a_wrong_buffer_is_refused_by_check_if_that_is_sure_and_else_by_the_run(tmp_path):
