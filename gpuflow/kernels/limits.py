@@ -40,6 +40,11 @@ def generation(arch: str) -> int:
     return int(arch.rstrip("af")[3:])
 
 
+def fullest(arch: str) -> str:
+    """The target with all of this GPU's instructions, such as ``wgmma``. Its code runs on no other."""
+    return f"{arch}a" if arch[-1].isdigit() and generation(arch) >= _FIRST_WITH_SUFFIX["a"] else arch
+
+
 def threads_for(registers: int) -> int:
     """The largest block of a kernel that has so many registers for each thread."""
     return min(1024, _QUARTER_REGISTERS // (align(max(registers, 1), 8) * _WARP) * 4 * _WARP)

@@ -10,7 +10,7 @@ from gpuflow import ops
 from gpuflow.errors import SpecError
 from gpuflow.kernels.arguments import accepts, pack_scalar
 from gpuflow.kernels.model import CType, Module
-from gpuflow.nodes.scope import Scope, require_addressable
+from gpuflow.nodes.scope import Scope, require_addressable, require_visible
 from gpuflow.spec import expressions
 from gpuflow.spec.cursor import Cursor
 from gpuflow.spec.models import Texture
@@ -112,7 +112,7 @@ class Packer:
     def _texture(self, region: Region, settings: Texture, ctype: CType, what: str) -> ops.Sampled:
         if ctype.kind != "scalar" or ctype.size != 8 or ctype.dtype != "uint64":
             raise SpecError(f"{what} is {ctype.name}, not cudaTextureObject_t")
-        require_addressable(region, 1, "a texture")
+        require_visible(region, "a texture")
         found = f"'{region.label}' is {describe(region.shape, region.dtype)}"
         axes = len(region.shape) - (settings.channels > 1)
         if region.dtype.name not in _TEXEL_DTYPES or not 1 <= axes <= 3 or not region.size:

@@ -10,6 +10,7 @@ from dataclasses import replace
 from gpuflow import ops
 from gpuflow.errors import SpecError, suggest
 from gpuflow.kernels.compile import UnknownKernel, compile_module
+from gpuflow.kernels.limits import fullest
 from gpuflow.kernels.model import Module, Source, Variable
 from gpuflow.nodes.arguments import Packer
 from gpuflow.nodes.copy import uses_of
@@ -36,7 +37,7 @@ class Linker:
         where = drafts[0].where
         with where["source" if "source" in where else "code"]:
             try:
-                return compile_module(drafts[0].source, functions, self.arch)
+                return compile_module(drafts[0].source, functions, fullest(self.arch))
             except UnknownKernel as error:
                 where = next((draft.where for draft in drafts if draft.function == error.function), where)
                 error.location = where["function" if "function" in where else "kernel"].location

@@ -163,13 +163,18 @@ class Scope:
         return region
 
 
-def require_addressable(region: Region, alignment: int, user: str) -> None:
-    """Refuses a region that the GPU cannot take as one pointer."""
+def require_visible(region: Region, user: str) -> None:
+    """Refuses a region that the GPU cannot reach."""
     if region.buffer.memory == "host":
         raise SpecError(
             f"'{region.label}' is pageable host memory, which {user} cannot use; "
             "copy it to a device buffer, or give it 'memory: mapped'"
         )
+
+
+def require_addressable(region: Region, alignment: int, user: str) -> None:
+    """Refuses a region that the GPU cannot take as one pointer."""
+    require_visible(region, user)
     if not region.contiguous:
         cause = " ('pad_to' leaves gaps)" if region.buffer.shape != region.buffer.storage_shape else ""
         raise SpecError(

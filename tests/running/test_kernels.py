@@ -166,21 +166,53 @@ TEXTURE_CASES = {
 }
 
 
-def textured(name):
+def textured(name, **storage):
     shape, dtype, settings, _ = TEXTURE_CASES[name]
     node = kernel(name, TEXTURES, [{"texture": "x", **settings}, "y"], grid=1, block=4)
-    return load(buffer("x", shape, dtype), buffer("y", [4], "float32"), node, inputs=["x"], outputs=["y"])
+    return load(
+        buffer("x", shape, dtype, **storage), buffer("y", [4], "float32"), node, inputs=["x"], outputs=["y"]
+    )
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("graph", [True, False])
+@pytest.mark.parametrize("padded", [False, True])
 @pytest.mark.parametrize("name", TEXTURE_CASES)
-def test_textures_sample_each_items_data(name, graph):
+def test_textures_sample_each_items_data(name, padded, graph):
     shape, dtype, _, expected = TEXTURE_CASES[name]
     x = np.arange(np.prod(shape), dtype=dtype).reshape(shape)
-    with textured(name).compile("cuda", graph=graph) as executor:
+    with textured(name, pad_to=[7 if padded else 1] * len(shape)).compile("cuda", graph=graph) as executor:
         assert not executor.run({"x": 0 * x})["y"].any()
         np.testing.assert_allclose(executor.run({"x": x})["y"], expected, rtol=1e-6)
+
+
+def test_a_padded_buffer_can_be_a_texture_and_pageable_memory_cannot():
+    launch = textured("between", pad_to=[1, 32]).plan().schedule.steps[1].op
+    assert launch.arguments[0].region.shape == (2, 4)
+    with pytest.raises(gpuflow.SpecError, match="pageable host memory, which a texture cannot use"):
+        textured("between", memory="host")
+
+
+HOPPER_ONLY = """__global__ void fence(unsigned* y) {
+    asm volatile("wgmma.fence.sync.aligned;");
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+    y[threadIdx.x % 8] = 90;
+#endif
+}"""
+
+
+@pytest.mark.parametrize("compiler", ["nvrtc", "nvcc"])
+def test_a_kernel_may_use_instructions_that_only_its_gpu_has(backend, compiler):
+    if load(buffer("y")).program.target.arch != "sm_90":
+        pytest.skip("needs sm_90")
+    node = kernel("fence", HOPPER_ONLY, ["y"], grid=1, block=128, compiler=compiler)
+    pipeline = load(buffer("y"), node, outputs=["y"])
+    if backend == "cpu":
+        with pytest.raises(gpuflow.SpecError, match="PTX"):
+            pipeline.compile(backend)
+    else:
+        with pipeline.compile(backend) as executor:
+            assert executor.run()["y"].tolist() == [90] * 8
 
 
 GRID = """#include <cooperative_groups.h>

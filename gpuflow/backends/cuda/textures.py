@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 from gpuflow import ops
 from gpuflow.backends.cuda.copies import Copies
-from gpuflow.backends.cuda.launching import Action, driver_action
+from gpuflow.backends.cuda.launching import Action, driver_action, in_order
 from gpuflow.driver.api import call, check, cu
 from gpuflow.tensor import DType, Tensor, align
 
@@ -23,7 +24,12 @@ def _format(dtype: DType) -> Any:
 def bind(texture: ops.Sampled, source: Tensor, copies: Copies) -> tuple[int, Action]:
     """The handle, and the action that refreshes its content."""
     settings, resource = texture.settings, cu.CUDA_RESOURCE_DESC()
-    refresh = (_linear if texture.fetched else _array)(resource, source, settings.channels, copies)
+    refresh = []
+    if not source.contiguous:
+        dense = Tensor.dense(copies.resources.allocate("device", source.nbytes), source.shape, source.dtype)
+        refresh.append(replace(copies, programmatic=False).by_kernel(source, dense))
+        source = dense
+    refresh.append((_linear if texture.fetched else _array)(resource, source, settings.channels, copies))
     sampler = cu.CUDA_TEXTURE_DESC()
     sampler.addressMode = [getattr(cu.CUaddress_mode, f"CU_TR_ADDRESS_MODE_{settings.address.upper()}")] * 3
     sampler.filterMode = getattr(cu.CUfilter_mode, f"CU_TR_FILTER_MODE_{settings.filter.upper()}")
@@ -32,7 +38,7 @@ def bind(texture: ops.Sampled, source: Tensor, copies: Copies) -> tuple[int, Act
         cu.CU_TRSF_NORMALIZED_COORDINATES * settings.normalized | cu.CU_TRSF_READ_AS_INTEGER * as_integers
     )
     handle = copies.resources.own(call(cu.cuTexObjectCreate, resource, sampler, None), cu.cuTexObjectDestroy)
-    return int(handle), refresh
+    return int(handle), in_order(refresh)
 
 
 def _linear(resource: Any, source: Tensor, channels: int, copies: Copies) -> Action:
