@@ -86,8 +86,11 @@ class DeviceArray:
         dl_device: tuple[int, int] | None = None,
         copy: bool | None = None,
     ) -> object:
-        if copy or (dl_device is not None and tuple(dl_device) != self.__dlpack_device__()):
-            raise BufferError("a DeviceArray is shared in place: copy it with the library that takes it")
+        moves = dl_device is not None and tuple(dl_device) != self.__dlpack_device__()
+        if moves and (copy is False or tuple(dl_device or ()) != (CPU, 0)):
+            raise BufferError(f"{self!r} can be shared where it is, or copied to the host")
+        if copy or moves:
+            return self._copied(to_host=moves).__dlpack__(max_version=max_version)
         # NumPy builds the capsule and its deleter; only the device and the type are then corrected.
         stand_in = np.dtype("complex128" if self.dtype.itemsize == 16 else f"u{self.dtype.itemsize}")
         capsule = self.tensor._replace(dtype=stand_in).numpy(self.owner).__dlpack__(max_version=max_version)
@@ -95,6 +98,12 @@ class DeviceArray:
         described.device_type, described.device_id = self.__dlpack_device__()
         described.code = _code(self.dtype)
         return capsule
+
+    def _copied(self, to_host: bool) -> DeviceArray:
+        if self.device is not None:
+            raise BufferError(f"{self!r} is shared in place: copy it with the library that takes it")
+        array = self.tensor.numpy().copy()
+        return DeviceArray(Tensor.of(array), None, array)
 
 
 @dataclass(frozen=True, repr=False)

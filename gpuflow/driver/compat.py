@@ -1,4 +1,4 @@
-"""The driver calls that differ between CUDA 12 and 13."""
+"""The driver calls that differ between versions of CUDA, from 12.0 on."""
 
 from __future__ import annotations
 
@@ -29,6 +29,11 @@ def for_stream(context: Context, work: Callable[[], T]) -> Callable[[], T]:
     return work if driver_version() >= (13, 0) else in_context(context, work)
 
 
+def has_graphs() -> bool:
+    """Capture into a given graph, data on edges and conditional nodes all came with this version."""
+    return driver_version() >= (12, 3)
+
+
 def has_batch_copy() -> bool:
     return driver_version() >= (12, 8)
 
@@ -56,6 +61,9 @@ def copy_batch(
 
 
 def prefetch(address: int, nbytes: int, ordinal: int, stream: Any) -> None:
+    """Only a hint, which a driver without this form of the call goes without."""
+    if driver_version() < (12, 2):
+        return
     location = cu.CUmemLocation()
     location.type, location.id = cu.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE, ordinal
     call(latest("cuMemPrefetchAsync", "_v2"), address, nbytes, location, 0, stream)

@@ -12,7 +12,7 @@ from typing import Any, Literal
 import numpy as np
 
 from gpuflow.driver import device
-from gpuflow.driver.api import check, cu
+from gpuflow.driver.api import call, check, cu
 from gpuflow.errors import UsageError, format_bytes
 from gpuflow.garbage import Finalizer
 from gpuflow.tensor import DTYPES, Array, Tensor
@@ -25,7 +25,7 @@ RELAXED = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
 
 @contextlib.contextmanager
 def beside_captures(context: device.Context) -> Iterator[None]:
-    """Waiting or freeing would otherwise spoil a capture that the program has open on another thread."""
+    """Allocating, waiting or freeing would otherwise spoil a capture that is open on another thread."""
     with context:
         _, mode = cu.cuThreadExchangeStreamCaptureMode(RELAXED)
         try:
@@ -34,8 +34,14 @@ def beside_captures(context: device.Context) -> Iterator[None]:
             cu.cuThreadExchangeStreamCaptureMode(mode)
 
 
+def wait_for_all_streams(context: device.Context) -> None:
+    """Freeing does this. ``cuCtxSynchronize`` and ``cuCtxRecordEvent`` would spoil every open capture."""
+    with beside_captures(context):
+        call(cu.cuMemFree, call(cu.cuMemAlloc, 1))
+
+
 class _Releases:
-    """Freeing waits for the whole device, which would break a capture on any thread; it waits its turn."""
+    """Releasing can wait for the whole device, which may break a capture on any thread; it waits its turn."""
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
@@ -75,7 +81,7 @@ class Allocation:
         self.space = space
         self.nbytes = nbytes
         size = max(nbytes, 1)
-        with context:
+        with beside_captures(context):
             if space == "pinned":
                 result = cu.cuMemHostAlloc(size, cu.CU_MEMHOSTALLOC_PORTABLE | cu.CU_MEMHOSTALLOC_DEVICEMAP)
             elif space == "managed":

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from gpuflow import ops, tracing
 from gpuflow.backends.protocol import Instrument, Machine, NotCapturable
-from gpuflow.driver import device
+from gpuflow.driver import compat, device
 from gpuflow.errors import OutOfMemoryError, UsageError, notice, suggest
 from gpuflow.kernels import nvrtc
 from gpuflow.plan import planner
@@ -78,6 +78,10 @@ def cuda_machine(
 ) -> Machine:
     from gpuflow.backends.cuda.machine import CudaMachine
 
+    if options.resolved().graph and not compat.has_graphs():
+        found = "{}.{}".format(*device.driver_version())
+        notice(f"running without CUDA graphs, which need a driver for CUDA 12.3; this one is for {found}")
+        options = replace(options, graph=False)
     fixed = options.in_flight is not None
     while True:
         with tracing.span("plan"):

@@ -17,7 +17,7 @@ Outcome: TypeAlias = Result | Exception
 
 def part(data: Array | DeviceArray, index: tuple[Any, ...]) -> Array | DeviceArray:
     if isinstance(data, DeviceArray):
-        return DeviceArray(Tensor.of(data.tensor.numpy()[index]), data.device, data.owner)
+        return type(data)(Tensor.of(data.tensor.numpy()[index]), data.device, data.owner)
     view: Array = data[index]
     return view if view.flags.c_contiguous else view.copy()
 

@@ -1,13 +1,15 @@
 import re
 import subprocess
 import sys
+from pathlib import Path
 
+import numpy as np
 import pytest
 
-from gpuflow.driver import compat
+from gpuflow.driver import compat, device
 from gpuflow.driver.api import cu
 from gpuflow.kernels import toolkit
-from tests.support import ROOT
+from tests.support import ROOT, buffer, fold, load
 
 
 @pytest.mark.parametrize(
@@ -23,10 +25,56 @@ def test_the_installed_bindings_give_the_form_of_each_call_that_cuda_13_has(name
     assert parameter in compat.latest(name, suffix).__doc__
 
 
-def test_every_driver_name_in_the_source_exists_in_the_installed_bindings():
+def driver_names():
     texts = (path.read_text() for path in (ROOT / "gpuflow").rglob("*.py"))
-    names = {name for text in texts for name in re.findall(r"(?<![\w.])cu\.((?:cu|CU)\w+)", text)}
+    return {name for text in texts for name in re.findall(r"(?<![\w.])cu\.((?:cu|CU)\w+)", text)}
+
+
+def test_every_driver_name_in_the_source_exists_in_the_installed_bindings():
+    names = driver_names()
     assert len(names) > 50 and [name for name in names if not hasattr(cu, name)] == []
+
+
+#: The calls that a CUDA 12.0 driver lacks, with the minor version that brought each.
+LATER_CALLS = {"cuStreamBeginCaptureToGraph": 3, "cuGraphConditionalHandleCreate": 3, "cuMemcpyBatchAsync": 8}
+LATER_FORMS = {
+    "cuMemPrefetchAsync": 2, "cuStreamGetCaptureInfo": 3, "cuGraphAddNode": 3,
+    "cuStreamUpdateCaptureDependencies": 3,
+}  # fmt: skip
+
+
+def test_no_other_call_is_newer_than_cuda_12_0():
+    folders = toolkit.include_folders(cu.CUDA_VERSION // 1000)
+    header = next(path for folder in folders if (path := Path(folder, "cudaTypedefs.h")).exists()).read_text()
+    versions = {name: re.findall(rf"PFN_{name}_v(\d+)", header) for name in driver_names()}
+    assert {name for name, found in versions.items() if found and min(map(int, found)) > 12000} == set(
+        LATER_CALLS
+    )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("minor", [0, 2, 3, 8])
+def test_an_older_driver_is_asked_for_nothing_that_it_lacks(minor, monkeypatch, caplog):
+    n = 1 << 18
+    halves = [{"from": f"x[{i}]", "to": f"y[{1 - i}]"} for i in range(2)]
+    pipeline = load(
+        buffer("x", [2, n], memory="managed"),
+        buffer("y", [2, n]),
+        {"copy": "swap", "items": halves},
+        {"repeat": 2, "nodes": [fold("grow", "x[0]", "y[0]", n)]},
+        inputs=["x"],
+        outputs=["y"],
+    )
+    for module in compat, device:
+        monkeypatch.setattr(module, "driver_version", lambda: (12, minor))
+    for name, since in (LATER_CALLS | LATER_FORMS).items():
+        if since > minor:
+            monkeypatch.delattr(cu, name)
+    with pipeline.compile("cuda", outputs_on="device") as executor:
+        for value in range(100):
+            y = np.from_dlpack(executor.run({"x": np.uint32([[value], [1]]).repeat(n, 1)})["y"], device="cpu")
+            assert y[:, -1].tolist() == [31 * (31 + value) + value, value]
+    assert ("without CUDA graphs" in caplog.text) == (minor < 3)
 
 
 #: Stands in for a GPU and a driver that no test machine has. The compilers are the real ones.

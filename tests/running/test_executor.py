@@ -11,7 +11,7 @@ from gpuflow.driver import device
 from gpuflow.plan import planner
 from gpuflow.runtime import machines
 from tests.conftest import has_gpu
-from tests.support import buffer, fold, load, mix
+from tests.support import buffer, fold, load, mix, run
 
 SIZES = [8, 1 << 20]
 
@@ -279,3 +279,16 @@ def test_reset_gives_the_values_that_files_had_at_the_start(backend, tmp_path, c
             assert executor.read("total").tolist() != list(range(8))
             executor.reset()
             assert executor.read("total").tolist() == executor.read("weights").tolist() == list(range(8))
+
+
+@pytest.mark.parametrize("length", [0, 2, 3])
+def test_a_result_on_the_device_can_be_copied_through_dlpack(backend, length):
+    nodes = buffer("n", [], "int32"), buffer("x", [3, 5], count="n", pad_to=[1, 8])
+    x = np.arange(5 * length, dtype=np.uint32).reshape(length, 5)
+    result = run(
+        backend, *nodes, inputs=["x"], outputs=["x"], given={"x": x}, settings={"outputs_on": "device"}
+    )
+    np.from_dlpack(result["x"], device="cpu", copy=True)[...] = 99
+    np.testing.assert_array_equal(np.from_dlpack(result["x"], device="cpu"), x, strict=True)
+    with pytest.raises(BufferError, match="or copied to the host"):
+        result["x"].__dlpack__(dl_device=(2, 7))

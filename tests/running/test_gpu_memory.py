@@ -1,9 +1,11 @@
 """Memory shared with CuPy and PyTorch, and who frees what."""
 
+import contextlib
 import itertools
 import json
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -38,6 +40,50 @@ def test_pytorch_produces_and_consumes_on_streams_of_its_own(n, graph, memory):
                 del y  # dropped while the sum has yet to run
     torch.cuda.synchronize()
     assert [int(total) for total in sums] == [4 * n * value for value in range(1, 14)]
+
+
+@pytest.mark.parametrize("capture", [False, True])
+@pytest.mark.parametrize("n", [8, 1 << 20])
+def test_a_dropped_result_outlasts_its_readers_and_spoils_no_capture(n, capture):
+    torch = pytest.importorskip("torch")
+    consumer, graph, counter = torch.cuda.Stream(), torch.cuda.CUDAGraph(), torch.zeros(1, device="cuda")
+    kept = torch.zeros(200, dtype=torch.int32, device="cuda")
+
+    def consume(executor):
+        addresses = set()
+        for value in range(len(kept)):
+            result = executor.run(filled(n, value))["y"]
+            addresses.add(result.tensor.address)
+            y = torch.from_dlpack(result).view(torch.int32)
+            with torch.cuda.stream(consumer):  # not the stream that the result was asked for on
+                torch.cuda._sleep(BUSY_CYCLES // 4)
+                kept[value : value + 1].copy_(y[-1:])
+        return addresses
+
+    with quadrupling(n).compile("cuda", outputs_on="device") as executor, ThreadPoolExecutor(1) as pool:
+        torch.cuda.synchronize()
+        with (
+            torch.cuda.graph(graph, capture_error_mode="thread_local")
+            if capture
+            else contextlib.nullcontext()
+        ):
+            addresses = pool.submit(consume, executor).result()
+            counter += 1
+    if capture:
+        graph.replay()
+    torch.cuda.synchronize()
+    assert kept.tolist() == list(range(0, 800, 4)) and counter.item() == 1
+    assert len(addresses) < 80
+
+
+def test_a_result_is_copied_on_the_gpu_if_asked_and_never_if_forbidden():
+    torch = pytest.importorskip("torch")
+    with quadrupling().compile("cuda", outputs_on="device") as executor:
+        result = executor.run()["y"]
+    copy = torch.from_dlpack(result.__dlpack__(copy=True)).view(torch.int32)
+    assert copy.is_cuda and copy.data_ptr() != result.tensor.address and copy.tolist() == [8] * 8
+    with pytest.raises(BufferError):
+        np.from_dlpack(result, device="cpu", copy=False)
 
 
 def test_cupy_arrays_may_be_strided_short_or_samples_of_a_batch():

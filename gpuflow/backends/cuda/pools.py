@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import weakref
-from collections import deque
-from typing import Any
 
 from gpuflow.backends.cuda.resources import Resources
-from gpuflow.driver.api import call, cu
-from gpuflow.driver.memory import Allocation, Space
+from gpuflow.driver.memory import Allocation, Space, wait_for_all_streams
 from gpuflow.errors import OutOfMemoryError
 
 #: What a caller who keeps every result can pin, for each output; at least two results.
 _PINNED_BYTES = 256 * 2**20
 _MOST_PINNED_BLOCKS = 64
-_MOST_COOLING = 8
+#: Dropped results of an output gather up to one part in so many of the GPU's memory, or up to this number.
+_DROPPED_SHARE, _MOST_DROPPED = 64, 64
 
 
 class Lease:
@@ -87,26 +85,29 @@ class PinnedPool(_Pool):
 
 
 class DevicePool(_Pool):
-    """A dropped result may still be read by work that its consumer queued, so it cools off before reuse."""
+    """A dropped result may still be read by work that its consumer queued, on a stream that is not known.
+
+    So dropped blocks gather, and one wait for the whole GPU makes all of them fit for reuse.
+    """
 
     space = "device"
 
     def __init__(self, resources: Resources, nbytes: int) -> None:
         super().__init__(resources, nbytes)
-        self._cooling: deque[tuple[Allocation, Any]] = deque()
-        self._events: list[Any] = []
+        self._dropped: list[Allocation] = []
+        self._unused: list[Allocation] = []
+        self._most_dropped = min(resources.device.total_bytes // _DROPPED_SHARE // nbytes, _MOST_DROPPED)
 
     def spare(self) -> Allocation:
-        with self._resources.context:
-            while block := self._returned():
-                event = self._events.pop() if self._events else self._resources.event()
-                call(cu.cuCtxRecordEvent, self._resources.context.handle, event)
-                self._cooling.append((block, event))
-            if not self._cooling or (
-                len(self._cooling) < _MOST_COOLING and cu.cuEventQuery(self._cooling[0][1])[0]
-            ):
+        while block := self._returned():
+            self._dropped.append(block)
+        if not self._unused and len(self._dropped) <= self._most_dropped:
+            try:
                 return self.new()
-            block, event = self._cooling.popleft()
-            call(cu.cuEventSynchronize, event)
-        self._events.append(event)
-        return block
+            except OutOfMemoryError:
+                if not self._dropped:
+                    raise
+        if not self._unused:
+            wait_for_all_streams(self._resources.context)
+            self._unused, self._dropped = self._dropped, []
+        return self._unused.pop()

@@ -24,6 +24,7 @@ from gpuflow.backends.cuda.transfers import PooledDownload, StagedDownload, Uplo
 from gpuflow.backends.protocol import Group, Instrument, Loan, Site
 from gpuflow.driver import compat
 from gpuflow.driver.api import CudaError, cu, failure
+from gpuflow.driver.arrays import GpuArray
 from gpuflow.engines.protocol import Model, Runner
 from gpuflow.errors import GpuflowError, RunError
 from gpuflow.plan.methods import SMALL_COPY_BYTES
@@ -80,7 +81,7 @@ class CudaSlot:
         plan = self._shared.plan
         tensor = self.addresses.of(plan.program.endpoints[name].storage)
         if plan.options.outputs_on == "device" and not tensor.nbytes:
-            return functools.partial(dlpack.DeviceArray, tensor, self._resources.device.ordinal)
+            return functools.partial(GpuArray, tensor, self._resources.device.ordinal)
         return self._copying(tensor.numpy())
 
     def _copying(self, array: Array) -> Callable[[], Array]:

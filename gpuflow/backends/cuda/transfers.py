@@ -14,6 +14,7 @@ from gpuflow.backends.cuda.pools import DevicePool, PinnedPool
 from gpuflow.dlpack import DeviceArray
 from gpuflow.driver import compat
 from gpuflow.driver.api import call, cu
+from gpuflow.driver.arrays import GpuArray
 from gpuflow.driver.memory import Allocation
 from gpuflow.plan.model import Method
 from gpuflow.tensor import Array, Tensor
@@ -110,5 +111,5 @@ class PooledDownload:
             return self._copier.duplicate(result.numpy())
         lease = self._pool.lease(self._block)
         if isinstance(self._pool, DevicePool):
-            return DeviceArray(result, self._copies.resources.device.ordinal, lease)
+            return GpuArray(result, self._copies.resources.device.ordinal, lease)
         return result.numpy(lease)

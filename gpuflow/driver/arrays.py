@@ -1,0 +1,28 @@
+"""Results in GPU memory, which a DLPack consumer may also ask to have copied."""
+
+from __future__ import annotations
+
+import numpy as np
+from numpy.lib.array_utils import byte_bounds
+
+from gpuflow.dlpack import DeviceArray
+from gpuflow.driver.api import call, cu
+from gpuflow.driver.device import context
+from gpuflow.driver.memory import Allocation
+
+
+class GpuArray(DeviceArray):
+    """Its strides are not negative."""
+
+    def _copied(self, to_host: bool) -> DeviceArray:
+        assert self.device is not None
+        start, end = byte_bounds(self.tensor.numpy()) if self.tensor.nbytes else (0, 0)
+        gpu, nbytes = context(self.device), end - start
+        owner = np.empty(nbytes, np.uint8) if to_host else Allocation(gpu, "device", nbytes)
+        address = owner.address if isinstance(owner, Allocation) else owner.ctypes.data
+        if nbytes:
+            with gpu:
+                call(cu.cuMemcpyAsync, address, start, nbytes, cu.CU_STREAM_PER_THREAD)
+                call(cu.cuStreamSynchronize, cu.CU_STREAM_PER_THREAD)
+        tensor = self.tensor._replace(address=address)
+        return DeviceArray(tensor, None if to_host else self.device, owner)
