@@ -10,7 +10,7 @@ from typing import Any
 from gpuflow.cli import flags
 from gpuflow.cli.terminal import print_json, report, say
 from gpuflow.errors import GpuflowError, notice
-from gpuflow.tools.hints import missing_const
+from gpuflow.tools.hints import misread_textures, missing_const
 
 
 def check_all(paths: Sequence[Path], params: Sequence[str] | None, arch: str | None, json: bool) -> int:
@@ -27,7 +27,11 @@ def check_all(paths: Sequence[Path], params: Sequence[str] | None, arch: str | N
             continue
         for line in program.unchecked:
             notice(line)
-        hints = [*program.hints, *map(str, missing_const(program))]
+        hints = [
+            *program.hints,
+            *map(str, missing_const(program)),
+            *dict.fromkeys(map(str, misread_textures(program))),
+        ]
         for hint in hints:
             say(hint, sys.stderr)
         found = {"nodes": len(program.nodes), "unchecked": program.unchecked, "hints": hints}

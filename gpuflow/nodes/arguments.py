@@ -115,8 +115,11 @@ class Packer:
         require_visible(region, "a texture")
         found = f"'{region.label}' is {describe(region.shape, region.dtype)}"
         axes = len(region.shape) - (settings.channels > 1)
-        if region.dtype.name not in _TEXEL_DTYPES or not 1 <= axes <= 3 or not region.size:
-            raise SpecError(f"{found}, but a texture has 1 to 3 axes of {', '.join(_TEXEL_DTYPES)}")
+        if not region.size:
+            raise SpecError(f"{found}, but a texture cannot be empty")
+        if region.dtype.name not in _TEXEL_DTYPES or not 1 <= axes <= 3:
+            before = " before its channels," * (settings.channels > 1)
+            raise SpecError(f"{found}, but a texture has 1 to 3 axes{before} of {', '.join(_TEXEL_DTYPES)}")
         if settings.channels > 1 and region.shape[-1] != settings.channels:
             raise SpecError(f"{found}, but its last axis must hold the {settings.channels} channels")
         whole = region.dtype.kind in "iu"

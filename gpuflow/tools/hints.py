@@ -1,7 +1,8 @@
-"""Finds pointers that a kernel only reads, and whose missing ``const`` is all that orders two nodes."""
+"""What ``check`` learns from compiled kernels: a missing ``const`` that costs overlap, a misread texture."""
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -23,6 +24,20 @@ class Hint(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.location}: hint: {self.message}"
+
+
+def misread_textures(program: ops.Program) -> Iterator[Hint]:
+    """The GPU reports no error for a read with another number of coordinates than the texture has axes."""
+    for op in program.find(ops.Launch):
+        for texture in (argument for argument in op.arguments if isinstance(argument, ops.Sampled)):
+            label, axes = texture.region.label, len(texture.region.shape) - (texture.settings.channels > 1)
+            read = sorted(set(re.findall(r"\b(?:tex|tld4)[.\w]*?\.(\d)d\.", op.module.ptx)))
+            if read and str(axes) not in read:
+                message = (
+                    f"'{label}' is a {axes}D texture, but the kernel's source reads only with "
+                    f"tex{'D and tex'.join(read)}D; pass a 'view' of it with other axes"
+                )
+                yield Hint(op.name, label, message, op.location)
 
 
 def missing_const(program: ops.Program) -> list[Hint]:

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import gpuflow
+from gpuflow.tools.hints import misread_textures
 from tests.support import buffer, fold, load, mix, run
 
 SCHEDULES = [{}, {"disable": ["graph-loop"]}, {"graph": False}, {"serial": True}]
@@ -191,6 +192,16 @@ def test_a_padded_buffer_can_be_a_texture_and_pageable_memory_cannot():
     assert launch.arguments[0].region.shape == (2, 4)
     with pytest.raises(gpuflow.SpecError, match="pageable host memory, which a texture cannot use"):
         textured("between", memory="host")
+
+
+def test_a_texture_with_other_axes_than_the_kernel_reads_gets_a_hint():
+    def hints(*shape):
+        node = kernel("between", TEXTURES[: TEXTURES.index("}") + 1], [{"texture": "x"}, "y"])
+        program = load(buffer("x", shape, "float32", init=0), buffer("y", [8], "float32"), node).program
+        return [hint.message for hint in misread_textures(program)]
+
+    assert not hints(2, 4)
+    assert "'x' is a 3D texture, but the kernel's source reads only with tex2D;" in hints(2, 4, 1)[0]
 
 
 HOPPER_ONLY = """__global__ void fence(unsigned* y) {
