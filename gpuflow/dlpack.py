@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -75,6 +75,10 @@ class DeviceArray:
         place = "the host" if self.device is None else f"GPU {self.device}"
         return f"<DeviceArray {describe(self.shape, self.dtype)} on {place}>"
 
+    def __array__(self, dtype: object = None, copy: bool | None = None) -> NoReturn:
+        """NumPy would otherwise wrap it in an array of one object."""
+        raise TypeError(f"take {self!r} with from_dlpack, as in numpy.from_dlpack(result, device='cpu')")
+
     def __dlpack_device__(self) -> tuple[int, int]:
         return (CPU, 0) if self.device is None else (CUDA, self.device)
 
@@ -88,9 +92,11 @@ class DeviceArray:
     ) -> object:
         moves = dl_device is not None and tuple(dl_device) != self.__dlpack_device__()
         if moves and (copy is False or tuple(dl_device or ()) != (CPU, 0)):
-            raise BufferError(f"{self!r} can be shared where it is, or copied to the host")
+            raise BufferError(
+                f"{self!r} can be shared where it is or, without copy=False, copied to the host"
+            )
         if copy or moves:
-            return self._copied(to_host=moves).__dlpack__(max_version=max_version)
+            return self._copied(moves, stream).__dlpack__(max_version=max_version)
         # NumPy builds the capsule and its deleter; only the device and the type are then corrected.
         stand_in = np.dtype("complex128" if self.dtype.itemsize == 16 else f"u{self.dtype.itemsize}")
         capsule = self.tensor._replace(dtype=stand_in).numpy(self.owner).__dlpack__(max_version=max_version)
@@ -99,7 +105,7 @@ class DeviceArray:
         described.code = _code(self.dtype)
         return capsule
 
-    def _copied(self, to_host: bool) -> DeviceArray:
+    def _copied(self, to_host: bool, stream: int | None) -> DeviceArray:
         if self.device is not None:
             raise BufferError(f"{self!r} is shared in place: copy it with the library that takes it")
         array = self.tensor.numpy().copy()

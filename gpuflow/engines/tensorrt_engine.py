@@ -165,8 +165,8 @@ def _remedy(reason: str) -> str:
             "you would a program, set 'options: {trust_host_code: true}'"
         )
     return (
-        "an engine runs only on the TensorRT version and kind of GPU that built it, so build it again or "
-        "name its ONNX model"
+        "it is damaged, is no engine, or is for another TensorRT version or kind of GPU, so build it again "
+        "or name its ONNX model"
     )
 
 

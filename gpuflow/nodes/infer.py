@@ -68,7 +68,8 @@ def lower(node: Infer, where: Cursor, scope: Scope, common: Common) -> list[ops.
                 )
             if other := next((r for r in (*inputs.values(), *outputs.values()) if r.overlaps(region)), None):
                 raise SpecError(
-                    f"'{region.label}' overlaps '{other.label}'; a model's output needs its own memory"
+                    f"'{region.label}' overlaps '{other.label}'; a model's output needs its own memory. "
+                    "To update a buffer, bind the output to a second one and copy that back"
                 )
             outputs[key] = region
     if not outputs:

@@ -290,5 +290,7 @@ def test_a_result_on_the_device_can_be_copied_through_dlpack(backend, length):
     )
     np.from_dlpack(result["x"], device="cpu", copy=True)[...] = 99
     np.testing.assert_array_equal(np.from_dlpack(result["x"], device="cpu"), x, strict=True)
-    with pytest.raises(BufferError, match="or copied to the host"):
+    with pytest.raises(TypeError, match="from_dlpack"):
+        np.asarray(result["x"])
+    with pytest.raises(BufferError, match="copied to the host"):
         result["x"].__dlpack__(dl_device=(2, 7))

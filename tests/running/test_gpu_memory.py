@@ -11,6 +11,8 @@ import numpy as np
 import pytest
 
 import gpuflow
+from gpuflow.driver import device
+from gpuflow.driver.api import call, cu
 from tests.running.test_executor import SIZES, filled, quadrupling
 from tests.support import ROOT, buffer, fold, load, mix
 
@@ -76,12 +78,27 @@ def test_a_dropped_result_outlasts_its_readers_and_spoils_no_capture(n, capture)
     assert len(addresses) < 80
 
 
+def test_a_capture_that_forbids_other_threads_to_wait_fails_one_item():
+    with quadrupling().compile("cuda") as executor, ThreadPoolExecutor(1) as pool, device.context(0):
+        stream = call(cu.cuStreamCreate, cu.CUstream_flags.CU_STREAM_NON_BLOCKING)
+        call(cu.cuStreamBeginCapture, stream, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_GLOBAL)
+        error = pool.submit(executor.run).exception()
+        cu.cuStreamEndCapture(stream)
+        assert isinstance(error, gpuflow.RunError) and "thread_local" in str(error)
+        assert executor.run()["y"].tolist() == [8] * 8
+
+
 def test_a_result_is_copied_on_the_gpu_if_asked_and_never_if_forbidden():
     torch = pytest.importorskip("torch")
     with quadrupling().compile("cuda", outputs_on="device") as executor:
         result = executor.run()["y"]
-    copy = torch.from_dlpack(result.__dlpack__(copy=True)).view(torch.int32)
-    assert copy.is_cuda and copy.data_ptr() != result.tensor.address and copy.tolist() == [8] * 8
+    with torch.cuda.stream(torch.cuda.Stream()):
+        shared = torch.from_dlpack(result).view(torch.int32)
+        shared += 1
+        torch.cuda._sleep(5 * BUSY_CYCLES)
+        shared += 1
+        copy = torch.from_dlpack(result, copy=True).view(torch.int32)
+        assert copy.is_cuda and copy.data_ptr() != shared.data_ptr() and copy.tolist() == [10] * 8
     with pytest.raises(BufferError):
         np.from_dlpack(result, device="cpu", copy=False)
 

@@ -25,6 +25,7 @@ from gpuflow.backends.protocol import Group, Instrument, Loan, Site
 from gpuflow.driver import compat
 from gpuflow.driver.api import CudaError, cu, failure
 from gpuflow.driver.arrays import GpuArray
+from gpuflow.driver.memory import beside_captures
 from gpuflow.engines.protocol import Model, Runner
 from gpuflow.errors import GpuflowError, RunError
 from gpuflow.plan.methods import SMALL_COPY_BYTES
@@ -223,14 +224,17 @@ class CudaSlot:
 
     def wait(self) -> None:
         if status := self._synchronize()[0]:
-            raise failure(status, "the item failed")
+            error = failure(status, "the item failed")
+            if status == cu.CUresult.CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED:
+                error.message += "; the program's own capture needs capture_error_mode='thread_local'"
+            raise error
         self._running = False
 
     def take(self, name: str) -> Array | dlpack.DeviceArray:
         return self._takers[name]()
 
     def recover(self, error: BaseException) -> GpuflowError | None:
-        with self._resources.context:
+        with beside_captures(self._resources.context):
             status = self._resources.drain()
         self._running = False
         if not status:
