@@ -18,6 +18,9 @@ from gpuflow.engines.protocol import Request
 from gpuflow.errors import SpecError, log, notice
 from gpuflow.tensor import Shape
 
+#: Part of the cache's key. Raise it when the same model and options come to give another engine.
+_REVISION = 2
+
 
 class Library:
     """TensorRT and its logger, of which a process has one. Only the log says why a call failed."""
@@ -87,7 +90,7 @@ def built_engine(
     """The engine for exactly these input shapes, from the cache if it is there."""
     options = {name: request.options[name] for name in BUILD_OPTIONS if name in request.options}
     contents = [cache.file_digest(file) for file in (*model_files(request.model), *plugins)]
-    key = cache.digest(contents, sorted(shapes.items()), options, _gpu(device), library().name)
+    key = cache.digest(_REVISION, contents, sorted(shapes.items()), options, _gpu(device), library().name)
     return cache.cached("tensorrt", key, lambda: _build(request.model, shapes, options))
 
 
@@ -100,6 +103,8 @@ def _gpu(ordinal: int) -> tuple[object, ...]:
 
 
 def _build(path: Path, shapes: Mapping[str, Shape], options: Mapping[str, Any]) -> bytes:
+    from gpuflow.engines import tensorrt_onnx
+
     tensorrt = library()
     trt = tensorrt.trt
     builder = tensorrt.start("Builder")
@@ -107,7 +112,7 @@ def _build(path: Path, shapes: Mapping[str, Shape], options: Mapping[str, Any]) 
     strongly_typed = getattr(trt.NetworkDefinitionCreationFlag, "STRONGLY_TYPED", None)
     network = builder.create_network(0 if strongly_typed is None else 1 << int(strongly_typed))
     parser = trt.OnnxParser(network, tensorrt.logger)
-    if not parser.parse_from_file(str(path)):
+    if not parser.parse(tensorrt_onnx.for_parser(path, shapes), str(path)):
         faults = dict.fromkeys(parser.get_error(index).desc() for index in range(parser.num_errors))
         reason = "; ".join(faults) or tensorrt.take_errors()
         raise SpecError(
@@ -119,7 +124,6 @@ def _build(path: Path, shapes: Mapping[str, Shape], options: Mapping[str, Any]) 
             raise SpecError(shape_input_refusal(name, path.name))
         if name not in shapes:
             raise SpecError(f"{tensorrt.name} needs a buffer for '{name}' of {path.name}")
-        tensor.shape = shapes[name]
     config = builder.create_builder_config()
     if tensorrt.is_rtx:
         config.num_compute_capabilities = 1

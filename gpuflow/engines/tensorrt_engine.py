@@ -13,7 +13,7 @@ from gpuflow.engines.options import shared_libraries
 from gpuflow.engines.protocol import ModelInfo, Request, TensorInfo
 from gpuflow.engines.tensorrt_build import built_engine, declared_name, library, shape_input_refusal
 from gpuflow.engines.tensorrt_runner import TensorRtRunner
-from gpuflow.errors import OutOfMemoryError, RunError, SpecError
+from gpuflow.errors import OutOfMemoryError, RunError, SpecError, notice
 from gpuflow.tensor import DTYPES, Shape
 
 _DTYPE_NAMES = {
@@ -43,8 +43,13 @@ class TensorRtModel:
         declared = None
         if format_of(request.model) == "onnx":
             model_files(request.model)
-            from gpuflow.engines import onnx_file
+            from gpuflow.engines import onnx_file, tensorrt_onnx
 
+            if part := tensorrt_onnx.misread(request.model):
+                doubt = f"{self._name} has {part}, for which TensorRT can give wrong results"
+                if request.engine == "auto":
+                    raise SpecError(f"{doubt}; it needs onnxruntime, or 'engine: tensorrt' to go ahead")
+                notice(f"{doubt}; compare them with onnxruntime's")
             declared = onnx_file.describe(request.model)
             bound = check_request(request, declared)
             shapes = _fixed_inputs(declared, bound, self._name)

@@ -49,6 +49,13 @@ CASES["a spectrogram"] = (
         { y = STFT(x, hop, , size) }""",
     {"x": np.eye(32, 1, dtype=np.float32)[None]},
 )
+CASES["an upper triangle"] = "(float[n, n] x) => (float[n, n] y) { y = Trilu(x) }", {"x": values(4, 4)}
+for mode in "linear", "cubic":
+    CASES[f"{mode} sampling"] = (
+        f"""({IMAGE}, float[1, 2, 3, 2] at) => (float[1, 1, 2, 3] y)
+        {{ y = GridSample<mode = "{mode}">(x, at) }}""",
+        {"x": values(1, 1, 6, 6), "at": values(1, 2, 3, 2) - 1.5},
+    )
 CASES["an optional input"] = MASKED, {"x": values(2)}
 CASES["an optional input that is given"] = MASKED, {"x": values(2), "mask": values(2)}
 

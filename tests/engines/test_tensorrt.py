@@ -197,3 +197,26 @@ def test_a_call_that_raises_is_reported_with_tensorrts_reason(bench, engine, mod
     assert "profile" in library().take_errors().lower()
     with pytest.raises(SpecError, match=r"cannot start: \w"):
         library().start("Refitter")  # a constructor that fails, here for want of an engine
+
+
+def test_a_count_of_open_size_is_refused_and_does_not_crash_the_parser(bench, engine, model_path):
+    models.onnx_model(
+        model_path, "(float[n] x, int64[m] k) => (float[a] y, int64[a] at) { y, at = TopK(x, k) }"
+    )
+    with pytest.raises(SpecError, match=r"input 'k' of model\.onnx decides a shape"):
+        bench.load(
+            model_path, engine, {"x": bench.tensor(4), "k": bench.tensor(1, "i8")}, {"y": bench.tensor(2)}
+        )
+
+
+def test_a_model_that_tensorrt_misreads_runs_on_it_only_by_name(bench, engine, model_path, caplog):
+    graph = """(float[1, 2, 2, 2] x) => (float[1, 8, 1, 1] y)
+        { y = SpaceToDepth<blocksize = 2, mode = "CRD">(x) }"""
+    models.onnx_model(model_path, graph, opset=28)
+    tensors = {0: bench.tensor((1, 2, 2, 2))}, {0: bench.tensor((1, 8, 1, 1))}
+    try:
+        assert bench.load(model_path, "auto", *tensors).engine.startswith("onnxruntime")
+    except SpecError as error:  # where there is no other engine
+        assert "CRD mode" in str(error)
+    assert bench.load(model_path, engine, *tensors).engine.startswith("tensorrt")
+    assert "compare them with onnxruntime's" in caplog.text
