@@ -103,6 +103,8 @@ def abridged(names: Iterable[str], most: int) -> str:
 
 def printable(text: str) -> str:
     """Text comes from pipelines, models and file names, and must not be able to steer a terminal."""
+    if text.replace("\n", "").isprintable():  # a plan can be megabytes long
+        return text
     return "".join(
         letter if letter.isprintable() or letter in "\n\t" else repr(letter)[1:-1] for letter in text
     )

@@ -12,7 +12,7 @@ from gpuflow.data.ports import Port
 from gpuflow.engines.protocol import Request
 from gpuflow.errors import Location
 from gpuflow.kernels.model import Kernel, Module, Variable
-from gpuflow.tensor import Access, Buffer, Region
+from gpuflow.tensor import Access, Buffer, Region, Shape
 
 Triple: TypeAlias = tuple[int, int, int]
 
@@ -123,6 +123,10 @@ class Sampler(NamedTuple):
     normalized: bool
     channels: Literal[1, 2, 4]
     read: Literal["element", "normalized_float"]
+
+    def sizes(self, shape: Shape) -> Shape:
+        """The texture's own axes, without that of its channels."""
+        return shape[:-1] if self.channels > 1 else shape
 
 
 class Sampled(NamedTuple):

@@ -27,11 +27,7 @@ def check_all(paths: Sequence[Path], params: Sequence[str] | None, arch: str | N
             continue
         for line in program.unchecked:
             notice(line)
-        hints = [
-            *program.hints,
-            *map(str, missing_const(program)),
-            *dict.fromkeys(map(str, misread_textures(program))),
-        ]
+        hints = [*program.hints, *map(str, missing_const(program) + misread_textures(program))]
         for hint in hints:
             say(hint, sys.stderr)
         found = {"nodes": len(program.nodes), "unchecked": program.unchecked, "hints": hints}

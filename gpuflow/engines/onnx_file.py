@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -15,7 +15,7 @@ from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from gpuflow.engines.binding import packed_info
 from gpuflow.engines.protocol import ModelInfo, TensorInfo
 from gpuflow.errors import SpecError
-from gpuflow.tensor import DTYPES
+from gpuflow.tensor import DTYPES, Shape
 
 _TYPES = onnx.TensorProto
 _FOUR_BIT = ("INT4", "UINT4", "FLOAT4E2M1")
@@ -149,6 +149,16 @@ def _weight_names(graph: Any) -> set[str]:
 def tensor_type(value: Any) -> Any:
     optional = value.type.HasField("optional_type")
     return (value.type.optional_type.elem_type if optional else value.type).tensor_type
+
+
+def set_shapes(values: Iterable[Any], shapes: Mapping[str, Shape]) -> None:
+    """Replaces the declared shape of each of ``values`` that is named."""
+    for value in values:
+        if value.name in shapes:
+            tensor = tensor_type(value)
+            tensor.CopyFrom(
+                onnx.helper.make_tensor_type_proto(tensor.elem_type, shapes[value.name]).tensor_type
+            )
 
 
 def tensor_info(value: Any, may_be_optional: bool = True) -> TensorInfo:

@@ -96,12 +96,7 @@ def _inferred(path: Path, info: ModelInfo, input_shapes: Mapping[str, Shape]) ->
     for value in graph.output:
         if value.type.HasField("tensor_type"):
             value.type.tensor_type.ClearField("shape")
-    for value in (*graph.input, *graph.output):
-        if value.name in bound:
-            tensor = onnx_file.tensor_type(value)
-            tensor.CopyFrom(
-                onnx.helper.make_tensor_type_proto(tensor.elem_type, bound[value.name]).tensor_type
-            )
+    onnx_file.set_shapes((*graph.input, *graph.output), bound)
     # Engines run models that this refuses, which are left with the shapes that they declare.
     with contextlib.suppress(onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
         model = onnx.shape_inference.infer_shapes(model, data_prop=True)

@@ -17,10 +17,7 @@ _SAMPLING_MODES = {b"linear": b"bilinear", b"cubic": b"bicubic"}
 def for_parser(path: Path, input_shapes: Mapping[str, Shape]) -> bytes:
     """The same computation, without its external weights. The parser crashes on some inputs of open size."""
     model = onnx.load(path, load_external_data=False)
-    for value in model.graph.input:
-        if value.name in input_shapes:
-            element = value.type.tensor_type.elem_type
-            value.type.CopyFrom(onnx.helper.make_tensor_type_proto(element, input_shapes[value.name]))
+    onnx_file.set_shapes(model.graph.input, input_shapes)
     for node in onnx_file.nodes(model):
         attributes = {attribute.name: attribute for attribute in node.attribute}
         if node.op_type == "Trilu" and "upper" not in attributes:  # it has the other default

@@ -52,9 +52,7 @@ class TensorRtRunner:
         self._binding = binding
         self._allocators: dict[TensorInfo, Any] = {}
         #: An output that updates an input in place starts as a copy of it, so the input's buffer is kept.
-        self._seeds: list[tuple[int, Tensor]] = []
-        #: The shapes of such outputs, for their counts.
-        self._updated: dict[str, Shape] = {}
+        self._updates: dict[str, tuple[int, Tensor]] = {}
         if profile:
             stream = binding.memory.stream
             self._must(f"use profile {profile} of", context.set_optimization_profile_async, profile, stream)
@@ -73,11 +71,11 @@ class TensorRtRunner:
 
     def enqueue(self) -> None:
         binding = self._binding
-        for address, source in self._seeds:
+        for address, source in self._updates.values():
             binding.memory.copy(address, source.address, source.nbytes)
         self._must("run", self._context.execute_async_v3, binding.memory.stream)
-        for name, shape in self._updated.items():
-            binding.set_count(name, shape)
+        for name, (_, source) in self._updates.items():
+            binding.set_count(name, source.shape)
         for info, allocator in self._allocators.items():
             if info.name in binding.outputs:
                 binding.deliver(info.name, allocator.address, bound_shape(info, allocator.shape))
@@ -103,8 +101,7 @@ class TensorRtRunner:
             address = binding.memory.allocate(Tensor.dense(0, shape, info.dtype).nbytes)
         self._must("take the outputs of", context.set_tensor_address, name, address)
         if updates:
-            self._seeds.append((address, binding.inputs[updates]))
-            self._updated[name] = shape
+            self._updates[name] = address, binding.inputs[updates]
             self._must("take the inputs of", context.set_tensor_address, updates, address)
 
     def _must(self, action: str, method: Callable[..., object], *arguments: object) -> None:

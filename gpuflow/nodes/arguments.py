@@ -114,7 +114,8 @@ class Packer:
             raise SpecError(f"{what} is {ctype.name}, not cudaTextureObject_t")
         require_visible(region, "a texture")
         found = f"'{region.label}' is {describe(region.shape, region.dtype)}"
-        axes = len(region.shape) - (settings.channels > 1)
+        sampler = ops.Sampler(**settings.model_dump(exclude={"texture"}))
+        axes = len(sampler.sizes(region.shape))
         if not region.size:
             raise SpecError(f"{found}, but a texture cannot be empty")
         if region.dtype.name not in _TEXEL_DTYPES or not 1 <= axes <= 3:
@@ -131,7 +132,6 @@ class Packer:
             raise SpecError(f"'address: {settings.address}' needs 'normalized: true'")
         self.uses.append(ops.Use(region, Access.READ))
         plain = axes == 1 and settings.filter == "point" and not settings.normalized
-        sampler = ops.Sampler(**settings.model_dump(exclude={"texture"}))
         return ops.Sampled(region, sampler, plain and bool(_FETCHES.search(self.module.ptx)))
 
 

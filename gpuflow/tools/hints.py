@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -15,6 +16,8 @@ from gpuflow.plan import hazards
 from gpuflow.tensor import Access, Region
 from gpuflow.tools.pointers import only_read
 
+_TEXTURE_READ = re.compile(r"\b(?:tex|tld4)[.\w]*?\.(\d)d\.")
+
 
 class Hint(NamedTuple):
     node: str
@@ -26,18 +29,20 @@ class Hint(NamedTuple):
         return f"{self.location}: hint: {self.message}"
 
 
-def misread_textures(program: ops.Program) -> Iterator[Hint]:
+def misread_textures(program: ops.Program) -> list[Hint]:
     """The GPU reports no error for a read with another number of coordinates than the texture has axes."""
+    hints: dict[tuple[Location | None, str], Hint] = {}
+    reads_in = functools.cache(lambda module: sorted(set(_TEXTURE_READ.findall(module.ptx))))
     for op in program.find(ops.Launch):
         for texture in (argument for argument in op.arguments if isinstance(argument, ops.Sampled)):
-            label, axes = texture.region.label, len(texture.region.shape) - (texture.settings.channels > 1)
-            read = sorted(set(re.findall(r"\b(?:tex|tld4)[.\w]*?\.(\d)d\.", op.module.ptx)))
-            if read and str(axes) not in read:
+            label, axes = texture.region.label, len(texture.settings.sizes(texture.region.shape))
+            if (read := reads_in(op.module)) and str(axes) not in read:
                 message = (
                     f"'{label}' is a {axes}D texture, but the kernel's source reads only with "
                     f"tex{'D and tex'.join(read)}D; pass a 'view' of it with other axes"
                 )
-                yield Hint(op.name, label, message, op.location)
+                hints.setdefault((op.location, message), Hint(op.name, label, message, op.location))
+    return list(hints.values())
 
 
 def missing_const(program: ops.Program) -> list[Hint]:

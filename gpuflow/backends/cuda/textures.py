@@ -29,7 +29,7 @@ def bind(texture: ops.Sampled, source: Tensor, copies: Copies) -> tuple[int, Act
         dense = Tensor.dense(copies.resources.allocate("device", source.nbytes), source.shape, source.dtype)
         refresh.append(replace(copies, programmatic=False).by_kernel(source, dense))
         source = dense
-    refresh.append((_linear if texture.fetched else _array)(resource, source, settings.channels, copies))
+    refresh.append((_linear if texture.fetched else _array)(resource, source, settings, copies))
     sampler = cu.CUDA_TEXTURE_DESC()
     sampler.addressMode = [getattr(cu.CUaddress_mode, f"CU_TR_ADDRESS_MODE_{settings.address.upper()}")] * 3
     sampler.filterMode = getattr(cu.CUfilter_mode, f"CU_TR_FILTER_MODE_{settings.filter.upper()}")
@@ -41,21 +41,21 @@ def bind(texture: ops.Sampled, source: Tensor, copies: Copies) -> tuple[int, Act
     return int(handle), in_order(refresh)
 
 
-def _linear(resource: Any, source: Tensor, channels: int, copies: Copies) -> Action:
+def _linear(resource: Any, source: Tensor, settings: ops.Sampler, copies: Copies) -> Action:
     address = align(copies.resources.allocate("device", source.nbytes + _ALIGNMENT), _ALIGNMENT)
     resource.resType = cu.CUresourcetype.CU_RESOURCE_TYPE_LINEAR
     linear = resource.res.linear
     linear.devPtr, linear.sizeInBytes = address, source.nbytes
-    linear.format, linear.numChannels = _format(source.dtype), channels
+    linear.format, linear.numChannels = _format(source.dtype), settings.channels
     return copies.linear(source, source._replace(address=address))
 
 
-def _array(resource: Any, source: Tensor, channels: int, copies: Copies) -> Action:
-    sizes = source.shape[:-1] if channels > 1 else source.shape
+def _array(resource: Any, source: Tensor, settings: ops.Sampler, copies: Copies) -> Action:
+    sizes = settings.sizes(source.shape)
     width, height, depth = (*reversed(sizes), 0, 0)[:3]
     shape = cu.CUDA_ARRAY3D_DESCRIPTOR()
     shape.Width, shape.Height, shape.Depth = width, height, depth
-    shape.Format, shape.NumChannels = _format(source.dtype), channels
+    shape.Format, shape.NumChannels = _format(source.dtype), settings.channels
     array = check(cu.cuArray3DCreate(shape), f"this GPU cannot make a texture of {list(sizes)}")
     resource.resType = cu.CUresourcetype.CU_RESOURCE_TYPE_ARRAY
     resource.res.array.hArray = copies.resources.own(array, cu.cuArrayDestroy)
@@ -63,7 +63,7 @@ def _array(resource: Any, source: Tensor, channels: int, copies: Copies) -> Acti
     copy = cu.CUDA_MEMCPY3D()
     copy.srcMemoryType, copy.srcDevice = cu.CUmemorytype.CU_MEMORYTYPE_UNIFIED, source.address
     copy.dstMemoryType, copy.dstArray = cu.CUmemorytype.CU_MEMORYTYPE_ARRAY, array
-    copy.WidthInBytes = copy.srcPitch = width * channels * source.dtype.itemsize
+    copy.WidthInBytes = copy.srcPitch = width * settings.channels * source.dtype.itemsize
     copy.Height = copy.srcHeight = height or 1
     copy.Depth = depth or 1
     return driver_action(cu.cuMemcpy3DAsync, copy, copies.stream)
