@@ -68,7 +68,15 @@ def test_promises_on_gpus(address):
             promise(executor)
 
 
-def test_workers_that_lack_the_files_fail_and_die(address, caplog):
+def test_workers_that_lack_the_files_fail_and_die(address, caplog, monkeypatch):
+    beside_suspects, call = [], pool.Pool._call
+
+    def watched_call(self, actor, *arguments):
+        call(self, actor, *arguments)
+        if any(task.deaths for each in actor.calls for task in each.tasks):
+            beside_suspects.append(len(actor.calls) - 1)
+
+    monkeypatch.setattr(pool.Pool, "_call", watched_call)
     pipeline = gpuflow.load(project.make(), {"folder": os.getcwd()})
     items = ramp(300)
 
@@ -93,6 +101,7 @@ def test_workers_that_lack_the_files_fail_and_die(address, caplog):
         outcomes = list(executor.stream(({"x": x} for x in given), errors="return"))
         assert "workers in turn died" in str(outcomes.pop(200)) and "unlucky" in str(outcomes.pop(200))
         assert_array_equal([result["y"] for result in outcomes], project.expected(items))
+        assert set(beside_suspects) == {0}
 
         error = failure(executor, 1_000_001)
         assert (type(error), error.message, error.location) == (

@@ -54,6 +54,11 @@ class _Actor:
     calls: deque[_Call] = field(default_factory=deque)
     facts: Facts | None = None
 
+    def can_take(self, task: Task) -> bool:
+        """A dying worker can lose the reply to the call before, so a suspect has a worker to itself."""
+        suspects = task.deaths or any(call.tasks[0].deaths for call in self.calls if call.tasks)
+        return bool(self.facts) and len(self.calls) < (1 if suspects else CALLS_A_WORKER)
+
 
 class Pool:
     """Its own thread makes every change. Tasks that wait for a worker travel together, as one chunk."""
@@ -139,7 +144,7 @@ class Pool:
         if self._refusal and not self._actors:
             self._give_up(self._refusal)
         while self._waiting:
-            free = [actor for actor in self._actors if actor.facts and len(actor.calls) < CALLS_A_WORKER]
+            free = [actor for actor in self._actors if actor.can_take(self._waiting[0])]
             if not free:
                 return
             actor, work = min(free, key=lambda actor: len(actor.calls)), self._waiting[0].work
@@ -210,7 +215,7 @@ class Pool:
             actor.facts = reply.values[0]
 
     def _replace(self, actor: _Actor, error: Exception) -> None:
-        """Only the call that was running is blamed."""
+        """The first call without a reply is blamed. That is certain only if it was the worker's one call."""
         running = actor.calls[0]
         verdict = _failure(
             f"{_MOST_DEATHS} workers in turn died while {running.subject}; check that every node has "
