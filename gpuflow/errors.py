@@ -7,6 +7,7 @@ import itertools
 import logging
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Self
 
 log = logging.getLogger("gpuflow")
 
@@ -35,6 +36,11 @@ class GpuflowError(Exception):
 
     def __str__(self) -> str:
         return printable(f"{self.location}: {self.message}" if self.location else self.message)
+
+    def bare(self) -> Self:
+        """For keeping: its traceback and its causes would keep the data of their frames alive."""
+        self.__context__ = self.__cause__ = None
+        return self.with_traceback(None)
 
 
 class SpecError(GpuflowError):

@@ -37,6 +37,8 @@ class Loan(NamedTuple):
     name: str
     source: DeviceArray
     place: Array
+    #: What no loan covers of this input is zero, whatever the staging holds.
+    sparse: bool = False
 
 
 class Group(NamedTuple):

@@ -48,6 +48,10 @@ def run(
     params: flags.Params = None,
     items: flags.Items = None,
     resume: flags.Resume = False,
+    on_error: flags.OnError = "stop",
+    decode: flags.Decode = "auto",
+    every: flags.Every = 1,
+    fps: flags.Fps = None,
     backend: flags.Backend = "auto",
     device: flags.Device = None,
     ray: flags.Ray = None,
@@ -58,18 +62,21 @@ def run(
     from gpuflow.cli.dump import with_dumps
     from gpuflow.cli.run import Job, run_job
 
+    if on_error not in ("stop", "skip"):
+        raise UsageError(f"--on-error is stop or skip, not '{on_error}'")
     options = schedule()
     settings = {
         name: getattr(options, name) for name in ("streams", "in_flight", "graph", "serial", "disable")
     }
-    settings |= {"backend": backend, "device": device, "ray": ray}
+    settings |= {"backend": backend, "device": device, "ray": ray, "decode": decode}
     settings["max_wait"] = math.inf if max_wait is None else max_wait
     sources, destinations = flags.assignments(inputs, "--input"), flags.assignments(outputs, "--output")
     dumped = flags.assignments(dumps, "--dump")
     loaded = with_dumps(flags.load(pipeline, params), dumped, destinations)
     if max_wait is not None and not (loaded.program.batch and "-" in sources.values()):
         notice("--max-wait has no effect here; it is for a pipeline with 'batch' that reads stdin")
-    run_job(Job(loaded, sources, destinations | dumped, items, resume, settings), json)
+    job = Job(loaded, sources, destinations | dumped, items, resume, settings, on_error == "skip", every, fps)
+    run_job(job, json)
 
 
 @app.command()
@@ -170,7 +177,7 @@ def new(
 
 @app.command()
 def devices(json: flags.Json = False) -> None:
-    """Show the GPUs, libraries and inference engines that were found."""
+    """Show the GPUs, libraries, inference engines and decoders that were found."""
     from gpuflow.cli.devices import show
 
     show(json)

@@ -42,13 +42,31 @@ Items = Annotated[
     ),
 ]
 Resume = Annotated[
-    bool, Option("--resume", help="Skip the items that the output folders hold.", rich_help_panel=_DATA)
+    bool, Option("--resume", help="Skip the items that the outputs hold.", rich_help_panel=_DATA)
 ]
 MaxWait = Annotated[
     float | None,
     Option(
         metavar="S",
         help="On stdin, let a batch leave after S seconds, though it is not full.",
+        rich_help_panel=_DATA,
+    ),
+]
+Decode = Annotated[
+    str, Option(metavar="auto|gpu|cpu", help="Where JPEG and video are decoded.", rich_help_panel=_DATA)
+]
+Every = Annotated[int, Option(metavar="N", help="Keep each Nth frame of a video.", rich_help_panel=_DATA)]
+Fps = Annotated[
+    float | None,
+    Option(
+        metavar="N", help="Frames a second, for video from other items; 30 by default.", rich_help_panel=_DATA
+    ),
+]
+OnError = Annotated[
+    str,
+    Option(
+        metavar="stop|skip",
+        help="What to do at an item that cannot be read, or fails.",
         rich_help_panel=_DATA,
     ),
 ]

@@ -61,8 +61,10 @@ def workload(
     items: flags.Items = None,
     backend: flags.Backend = "auto",
     device: flags.OneDevice = None,
+    decode: flags.Decode = "auto",
+    every: flags.Every = 1,
 ) -> Any:
-    from gpuflow.runtime.machines import choose_backend
+    from gpuflow.runtime.machines import check_decode, choose_backend
     from gpuflow.runtime.pipeline import parse_devices
     from gpuflow.tools.workload import Workload
 
@@ -71,5 +73,6 @@ def workload(
     if others:
         raise UsageError(f"this command studies one GPU at a time; give --device {ordinal}, not {device}")
     loaded = flags.load(pipeline, params)
-    on_gpu = choose_backend("cuda" if backend == "auto" and ordinal else backend) == "cuda"
-    return Workload(loaded, ordinal if on_gpu else None, chosen, sources, items)
+    backend = choose_backend("cuda" if backend == "auto" and ordinal else backend)
+    check_decode(decode, backend)
+    return Workload(loaded, ordinal if backend == "cuda" else None, chosen, sources, items, decode, every)

@@ -5,16 +5,17 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 
 from gpuflow.data.ports import Item
-from gpuflow.runtime.executor import Executor
-from gpuflow.runtime.results import Result
+from gpuflow.runtime.results import Outcome
 
 #: From this many batches on, a live stream's second thread costs more than it saves.
 _BACKLOG = 32
 
 
-def stream_piped(executor: Executor, items: Iterator[Item], has: Callable[[int], bool]) -> Iterator[Result]:
+def stream_piped(
+    stream: Callable[..., Iterator[Outcome]], items: Iterator[Item], batch: int, has: Callable[[int], bool]
+) -> Iterator[Outcome]:
     """``has`` says whether that many items can be read without waiting. Stretches are whole batches."""
-    batch, ended = executor.plan.program.batch or 1, False
+    ended = False
 
     def stretch(live: bool) -> Iterator[Item]:
         nonlocal ended
@@ -26,4 +27,4 @@ def stream_piped(executor: Executor, items: Iterator[Item], has: Callable[[int],
 
     while not ended:
         live = not has(_BACKLOG * batch)
-        yield from executor.stream(stretch(live), live=live)
+        yield from stream(stretch(live), live=live)

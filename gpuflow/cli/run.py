@@ -17,12 +17,12 @@ from gpuflow.cli.summary import Summary
 from gpuflow.cli.terminal import Progress, print_json, say, stdout_to_stderr, writing_stdout
 from gpuflow.data.outputs import Outputs, open_outputs
 from gpuflow.data.sources import Inputs, open_inputs
-from gpuflow.errors import RunError, UsageError, notice
+from gpuflow.errors import InputError, OutOfMemoryError, RunError, UsageError, notice
 from gpuflow.runtime.executor import Executor
 from gpuflow.runtime.expect import Expectations, item_values
 from gpuflow.runtime.inputs import Defaults
 from gpuflow.runtime.pipeline import Pipeline
-from gpuflow.runtime.results import Result
+from gpuflow.runtime.results import Outcome
 from gpuflow.tensor import Array
 from gpuflow.tools.wording import counted
 
@@ -36,6 +36,9 @@ class Job:
     resume: bool
     #: Keywords for ``Pipeline.compile``.
     settings: Mapping[str, Any]
+    skipping: bool = False
+    every: int = 1
+    fps: float | None = None
 
 
 def run_job(job: Job, json: bool) -> None:
@@ -51,10 +54,13 @@ def run_job(job: Job, json: bool) -> None:
     # A bare run fills its batch, so that a kernel that is right for the first sample alone does not pass.
     bare = job.items is None and not (job.sources or job.destinations or program.written_state)
     with contextlib.ExitStack() as stack:
-        inputs = stack.enter_context(open_inputs(job.sources, ports, program.batch if bare else job.items))
+        limit = program.batch if bare else job.items
+        inputs = stack.enter_context(open_inputs(job.sources, ports, limit, job.every))
         Defaults(program).require(name for name in program.inputs if name not in job.sources)
         outputs = stack.enter_context(
-            open_outputs(job.destinations, results, program.final, inputs, job.resume, protected)
+            open_outputs(
+                job.destinations, results, program.final, inputs, job.resume, protected, job.skipping, job.fps
+            )
         )
         if json or outputs.uses_stdout:
             stack.enter_context(stdout_to_stderr())
@@ -64,38 +70,52 @@ def run_job(job: Job, json: bool) -> None:
             executor.description,
             executor.engines,
         )
-        _stream(executor, inputs, outputs, summary)
+        _stream(executor, inputs, outputs, summary, job.skipping)
+        summary.decoded = executor.decoded
         for name in program.final:
             summary.final[name] = executor.read(name)
             outputs.write_final(name, summary.final[name])
-        if not job.sources and not job.resume:
+        if not (job.sources or job.resume or summary.skipped):
             _check_default_data(executor, summary)
     with writing_stdout(), contextlib.redirect_stdout(sys.stderr if outputs.uses_stdout else sys.stdout):
         print_json(summary.as_json()) if json else say(summary.as_text())
 
 
-def _stream(executor: Executor, inputs: Inputs, outputs: Outputs, summary: Summary) -> None:
+def _stream(executor: Executor, inputs: Inputs, outputs: Outputs, summary: Summary, skipping: bool) -> None:
     pending = outputs.pending()
     written_there = executor.lanes.remote and outputs.folders_only
     write_here = outputs.takes_items and not written_there
     writer = outputs.folder_writer() if written_there else None
     items = executor.lanes.items_from(inputs, pending, writer, lambda: write_here or summary.has_room())
-    results = stream_piped(executor, items, inputs.has) if inputs.count is None else executor.stream(items)
+    stream = functools.partial(executor.stream, errors="return" if skipping else "raise")
+    batch = executor.plan.program.batch or 1
+    results = stream_piped(stream, items, batch, inputs.has) if inputs.piped else stream(items)  # type: ignore[call-overload]
     results = _telling_how_far(results, summary)
-    progress = Progress(inputs.count if pending is None else len(pending))
+    progress = Progress(inputs.count and (inputs.count if pending is None else len(pending)))
     start = time.perf_counter()
     with contextlib.closing(progress), tracing.span("run"):
         for result, index in zip(results, itertools.count() if pending is None else pending, strict=False):
+            if isinstance(result, Exception):
+                if (
+                    executor.lanes.fault
+                    or not isinstance(result, InputError | RunError)
+                    or isinstance(result, OutOfMemoryError)
+                ):
+                    raise result
+                summary.skip(inputs.origin(index), result)
+                continue
             if write_here:
                 outputs.write(index, result)
             summary.add(result)
-            progress.update(summary.items)
+            progress.update(summary.items + len(summary.skipped))
     summary.seconds = time.perf_counter() - start
     if written_there:
-        outputs.folder_writer().report_missing(inputs.count or summary.items)
+        outputs.folder_writer().report_missing(
+            inputs.count - len(summary.skipped) if inputs.count else summary.items
+        )
 
 
-def _telling_how_far(results: Iterator[Result], summary: Summary) -> Iterator[Result]:
+def _telling_how_far(results: Iterator[Outcome], summary: Summary) -> Iterator[Outcome]:
     try:
         yield from results
     except RunError as error:

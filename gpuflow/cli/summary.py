@@ -9,6 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from gpuflow.data.ports import Origin
+from gpuflow.errors import GpuflowError, notice
 from gpuflow.tensor import Array, describe
 from gpuflow.tools.wording import counted
 
@@ -29,6 +31,8 @@ class Summary:
     kept: list[Mapping[str, Array]] = field(default_factory=list)
     final: dict[str, Array] = field(default_factory=dict)
     checked: list[str] = field(default_factory=list)
+    decoded: Mapping[str, int] = field(default_factory=dict)
+    skipped: list[dict[str, Any]] = field(default_factory=list)
     _room: int = _KEPT_BYTES
 
     def has_room(self) -> bool:
@@ -41,6 +45,13 @@ class Summary:
             self.kept.append(result)
         self.items += 1
 
+    def skip(self, origin: Origin, error: GpuflowError) -> None:
+        """Also says so at once."""
+        self.skipped.append(origin.as_json() | {"error": str(error)})
+        named = origin.source and not (error.location and error.location.file.endswith(origin.source))
+        source = f" ({origin.source})" if named else ""
+        notice(f"skipped item {origin.item}{source}: {error}")
+
     def as_json(self) -> dict[str, Any]:
         names = self.kept[0] if self.kept else ()
         return {
@@ -51,6 +62,8 @@ class Summary:
             "items": self.items,
             "seconds": self.seconds,
             "items_per_second": self.items / self.seconds if self.seconds else 0.0,
+            "decoded": dict(self.decoded),
+            "skipped": self.skipped,
             "outputs": {name: _described([result[name] for result in self.kept]) for name in names},
             "items_in_ranges": len(self.kept),
             "final": {name: _described([array]) for name, array in self.final.items()},
@@ -70,6 +83,10 @@ class Summary:
                 values = f"  {data['values']}" if "values" in data else ""
                 verdict = "  as expected" if name in self.checked else ""
                 lines.append(f"{name}: {data['type']}{span}{odd}{values}{note}{verdict}")
+        if decoded := [f"{count:,} on the {where.upper()}" for where, count in self.decoded.items() if count]:
+            lines.append(f"decoded: {', '.join(decoded)}")
+        if self.skipped:
+            lines.append(f"skipped: {counted(len(self.skipped), 'item')}")
         engines = "".join(f", {node} on {engine}" for node, engine in self.engines.items())
         lines.append(
             f"{counted(self.items, 'item')} in {self.seconds:.3g} s, "

@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
+import math
 from pathlib import Path
+from typing import IO
 
 from gpuflow.data import casting, formats
 from gpuflow.data.convert import check_numeric, conform, conform_image
 from gpuflow.data.formats.base import Stored, reading
-from gpuflow.data.formats.image import StoredImage
+from gpuflow.data.formats.image import StoredImage, use_picture
 from gpuflow.data.images.picture import check_image
-from gpuflow.data.ports import Port, Sample, subject
+from gpuflow.data.ports import FileSlice, Port, Sample, SharedFile, subject
 from gpuflow.data.shapes import check_shape
-from gpuflow.tensor import Array
+from gpuflow.tensor import Array, Shape
+
+SLICE_BYTES = 1 << 20
 
 
 def load_array(spec: str, port: Port) -> Array:
-    """The array with the port's dtype and shape (shorter, if counted). It may be read-only or strided."""
+    """With the port's dtype and shape (smaller, if counted or padded). It may be read-only or strided."""
     with reading(spec):
         return load_item(_inspect(spec, port), port).array
 
@@ -46,10 +50,32 @@ def check_item(stored: Stored, port: Port) -> None:
 
 
 def load_item(stored: Stored, port: Port) -> Sample:
-    check_item(stored, port)
     if isinstance(stored, StoredImage):
-        return stored.use(lambda picture: conform_image(picture, port, subject(port)))
+        with stored.path.open("rb") as file:
+            return load_image(file, port)
+    check_item(stored, port)
     return conform(stored.load(), port, subject(port))
+
+
+def load_image(file: IO[bytes], port: Port) -> Sample:
+    what = subject(port)
+    return use_picture(
+        file, port, lambda shape: check_image(shape, port, what), lambda it: conform_image(it, port, what)
+    )
+
+
+def slice_offset(stored: Stored, shape: Shape, port: Port) -> int | None:
+    """Where the items begin, if they are large and need nothing done to them."""
+    large = math.prod(shape) * port.dtype.itemsize >= SLICE_BYTES
+    return stored.file_offset if large and stored.dtype == port.dtype and not port.fit else None
+
+
+def load_or_slice(stored: Stored, port: Port) -> Sample | FileSlice:
+    offset = slice_offset(stored, stored.shape, port)
+    if offset is None:
+        return load_item(stored, port)
+    check_item(stored, port)
+    return FileSlice(SharedFile(stored.path), offset, stored.shape, port.dtype)
 
 
 def _inspect(spec: str, port: Port) -> Stored:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections import deque
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Generic, TypeVar
 
@@ -43,6 +43,25 @@ def read_ahead(
             raise failure
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+class Prefetched(Iterator[Result]):
+    """Runs a generator on a thread of its own, from now on, up to ``depth`` results early."""
+
+    def __init__(self, source: Generator[Result, None, None], depth: int) -> None:
+        self._source = source
+        self._pool = ThreadPoolExecutor(1, thread_name_prefix="gpuflow-read")
+        self._window = deque(self._pool.submit(next, source) for _ in range(depth))
+
+    def __next__(self) -> Result:
+        self._window.append(self._pool.submit(next, self._source))
+        return self._window.popleft().result()
+
+    def close(self) -> None:
+        while self._window:
+            self._window.pop().cancel()
+        self._pool.submit(self._source.close)
+        self._pool.shutdown()
 
 
 class WriteBehind(Generic[Result]):

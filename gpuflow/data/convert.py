@@ -70,8 +70,8 @@ def _fitted(picture: Picture, port: Port, what: str) -> Sample:
             return band
         return convert_for_port(band, port, f"{what}, from row {start}," if start else what)
 
-    fitted = fit_image(Picture(picture.shape, rows), port)
-    return Sample(convert_for_port(fitted, port, what), (picture.shape[0], picture.shape[1]))
+    fitted = fit_image(picture._replace(rows=rows), port, lambda pixels: convert_for_port(pixels, port, what))
+    return Sample(fitted, (picture.shape[0], picture.shape[1]))
 
 
 def exact_scalar(value: object, dtype: DType, what: str) -> Array:

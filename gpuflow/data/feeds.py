@@ -6,37 +6,48 @@ import contextlib
 import fcntl
 import functools
 import io
+import itertools
 import math
-import os
 import select
 import sys
 import termios
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import NoReturn, TypeAlias
+from typing import NoReturn, Protocol, TypeAlias
 
 import numpy as np
 from numpy.lib.format import MAGIC_PREFIX
 
-from gpuflow.data import formats
-from gpuflow.data.arrays import check_item, load_item
+from gpuflow.data.arrays import check_item, load_item, load_or_slice, slice_offset
 from gpuflow.data.background import read_ahead
 from gpuflow.data.convert import conform, convert_for_port
+from gpuflow.data.decoding import Decoder, cpu_pace, is_image
 from gpuflow.data.formats.base import Stored, reading
-from gpuflow.data.ports import FileSlice, Port, Sample, SharedFile, Value, bytes_of, subject
+from gpuflow.data.formats.image import StoredImage
+from gpuflow.data.ports import FileSlice, Loaded, Port, Sample, SharedFile, bytes_of, subject
 from gpuflow.data.shapes import is_fitted
 from gpuflow.errors import InputError, UsageError, notice
-from gpuflow.tensor import Array, Shape, describe
+from gpuflow.tensor import Array, describe
 
-Values: TypeAlias = Generator[Value, None, None]
+Values: TypeAlias = Generator[Loaded, None, None]
 
-SLICE_BYTES = 1 << 20
 _BLOCK_BYTES = 1 << 20
 #: Each block of a Fortran-order file costs a pass over the whole file, so these are large.
 _FORTRAN_BLOCK_BYTES = 32 << 20
 _BLOCK_ITEMS = 8192
-_AHEAD_BYTES = 256 << 20
-_MAX_THREADS = 16
+
+
+class Feed(Protocol):
+    @property
+    def count(self) -> int | None:
+        """None where only reading to the end tells."""
+
+    @property
+    def paths(self) -> Sequence[str]:
+        """The files that it reads."""
+
+    def items(self, indexes: Iterable[int], decoder: Decoder) -> Values:
+        """An item that cannot be read gives its error in its place. Without a count, the indexes rise."""
 
 
 class OneItem:
@@ -44,23 +55,25 @@ class OneItem:
 
     def __init__(self, stored: Stored, port: Port) -> None:
         check_item(stored, port)
-        self.stored, self.port = stored, port
+        self.stored, self.port, self.paths = stored, port, [str(stored.path)]
 
-    def item(self, repeated: bool) -> Value:
+    def item(self, repeated: bool, decoder: Decoder) -> Loaded:
+        if isinstance(self.stored, StoredImage):
+            return decoder.load(self.paths, self.port)[0]
         with reading(self.stored.path):
-            return load_item(self.stored, self.port) if repeated else _whole_file(self.stored, self.port)
+            return (load_item if repeated else load_or_slice)(self.stored, self.port)
 
 
 class Rows:
     """A file with one item for each entry of its leading axis."""
 
     def __init__(self, stored: Stored, port: Port) -> None:
-        self.stored, self.port = stored, port
+        self.stored, self.port, self.paths = stored, port, [str(stored.path)]
         self.count, self._shape = stored.shape[0], stored.shape[1:]
         self._item_bytes = math.prod(self._shape) * stored.dtype.itemsize
 
-    def items(self, indexes: Iterable[int]) -> Values:
-        offset = _slice_offset(self.stored, self._shape, self.port)
+    def items(self, indexes: Iterable[int], decoder: Decoder) -> Values:
+        offset = slice_offset(self.stored, self._shape, self.port)
         if offset is not None:
             file = SharedFile(self.stored.path)
             for index in indexes:
@@ -81,7 +94,7 @@ class Rows:
             with contextlib.closing(read_ahead(read, self._blocks(indexes), threads=1, depth=2)) as blocks:
                 if is_fitted(self.port):
                     rows = (pair for wanted, block, _ in blocks for pair in zip(wanted, block, strict=True))
-                    yield from read_ahead(self._conform, rows, *_threads_and_depth(self.port))
+                    yield from read_ahead(self._conform, rows, *cpu_pace(self.port)[1:])
                     return
                 for wanted, block, ready in blocks:
                     if ready:
@@ -102,8 +115,12 @@ class Rows:
         with reading(self.stored.path), self.stored.open() as stream:
             yield from read_ahead(functools.partial(self.stored.rows, stream), spans, threads=1, depth=2)
 
-    def _conform(self, row: tuple[int, Array]) -> Sample:
-        return conform(row[1], self.port, f"item {row[0]} of {subject(self.port)}")
+    def _conform(self, row: tuple[int, Array]) -> Loaded:
+        try:
+            with reading(self.stored.path):
+                return conform(row[1], self.port, f"item {row[0]} of {subject(self.port)}")
+        except InputError as error:
+            return error.bare()
 
     def _blocks(self, indexes: Iterable[int]) -> Iterator[list[int]]:
         """Groups of rising indexes that lie close enough together for one read."""
@@ -124,15 +141,15 @@ class FilePerItem:
 
     def __init__(self, paths: list[str], key: str | None, port: Port) -> None:
         self.paths, self.key, self.port = paths, key, port
-        self.count = len(paths)
+        self.count, self._has_images = len(paths), any(map(is_image, paths))
 
-    def items(self, indexes: Iterable[int]) -> Values:
-        return read_ahead(self._load, indexes, *_threads_and_depth(self.port))
-
-    def _load(self, index: int) -> Value:
-        path = Path(self.paths[index])
-        with reading(path):
-            return _whole_file(formats.inspect(path, self.key, self.port), self.port)
+    def items(self, indexes: Iterable[int], decoder: Decoder) -> Values:
+        files, *ahead = (decoder.pace if self._has_images else cpu_pace)(self.port)
+        load = functools.partial(decoder.load, port=self.port, key=self.key)
+        paths = map(self.paths.__getitem__, indexes)
+        shares = iter(lambda: list(itertools.islice(paths, files)), [])
+        with contextlib.closing(read_ahead(load, shares, *ahead)) as loaded:
+            yield from itertools.chain.from_iterable(loaded)
 
 
 class StandardInput:
@@ -153,12 +170,13 @@ class StandardInput:
     def __reduce__(self) -> NoReturn:
         raise UsageError("other processes cannot read this one's stdin; give the input as a file or a folder")
 
-    def redirected_files(self) -> list[Path]:
+    @property
+    def paths(self) -> list[str]:
         """The file behind ``< FILE``."""
         with contextlib.suppress(OSError):
             path = Path(f"/proc/self/fd/{sys.stdin.fileno()}")
             if path.is_file():
-                return [path.resolve()]
+                return [str(path.resolve())]
         return []
 
     def has(self, count: int) -> bool:
@@ -171,7 +189,7 @@ class StandardInput:
             return False
         return int.from_bytes(waiting, sys.byteorder, signed=True) >= missing
 
-    def items(self) -> Values:
+    def items(self, indexes: Iterable[int], decoder: Decoder) -> Values:
         # A thread that waits in the buffered reader would hold its lock, which Python needs as it exits.
         stream: io.RawIOBase = sys.stdin.buffer.raw  # type: ignore[union-attr]
         with contextlib.suppress(OSError):
@@ -216,23 +234,3 @@ class StandardInput:
 def _split(block: Array) -> Iterator[Array]:
     """Views of the rows. Plain iteration would give scalars for a block with one axis."""
     return iter(block) if block.ndim > 1 else (block[row, ...] for row in range(len(block)))
-
-
-def _slice_offset(stored: Stored, shape: Shape, port: Port) -> int | None:
-    """Where the items begin, if they are large and need nothing done to them."""
-    large = math.prod(shape) * port.dtype.itemsize >= SLICE_BYTES
-    return stored.file_offset if large and stored.dtype == port.dtype and not port.fit else None
-
-
-def _whole_file(stored: Stored, port: Port) -> Value:
-    offset = _slice_offset(stored, stored.shape, port)
-    if offset is None:
-        return load_item(stored, port)
-    check_item(stored, port)
-    return FileSlice(SharedFile(stored.path), offset, stored.shape, port.dtype)
-
-
-def _threads_and_depth(port: Port) -> tuple[int, int]:
-    threads = min(len(os.sched_getaffinity(0)), _MAX_THREADS)
-    affordable = _AHEAD_BYTES // max(math.prod(port.shape) * port.dtype.itemsize, 1)
-    return threads, max(1, min(4 * threads, affordable))

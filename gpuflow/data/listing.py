@@ -5,14 +5,22 @@ from __future__ import annotations
 import glob
 import os
 import re
+import sys
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
-from gpuflow.data.formats import FORMATS, HEIC_SUFFIXES, suffix_of
+from gpuflow.data.formats import (
+    AUDIO_SUFFIXES,
+    FORMATS,
+    HEIC_SUFFIXES,
+    INPUT_SUFFIXES,
+    VIDEO_SUFFIXES,
+    suffix_of,
+)
 from gpuflow.data.images.picture import HEIC_REMEDY
 from gpuflow.errors import InputError, abridged, notice
 
-_DIGITS = re.compile(r"([0-9]+)")
+_NUMBER = re.compile(r"0*([0-9]+)")
 #: Leaves room for a tie-breaker and a suffix within the 255 bytes that file systems allow.
 _MAX_STEM_BYTES = 230
 
@@ -23,8 +31,12 @@ def is_glob(text: str) -> bool:
 
 
 def list_folder(folder: str) -> list[str]:
-    paths = [os.path.join(folder, name) for name in os.listdir(folder) if not name.startswith(".")]
-    return _data_files(paths, folder, "the folder is empty")
+    with os.scandir(folder) as entries:
+        visible = {entry.name: entry.is_dir() for entry in entries if not entry.name.startswith(".")}
+    folders = {os.path.join(folder, name) for name, is_folder in visible.items() if is_folder}
+    start = os.path.join(folder, "")
+    paths = [start + name for name in sorted(visible, key=natural_key)]
+    return _data_files(paths, folders, folder, "the folder is empty")
 
 
 def list_glob(pattern: str) -> list[str]:
@@ -33,13 +45,14 @@ def list_glob(pattern: str) -> list[str]:
     while root and not os.path.isdir(root):
         root = os.path.dirname(root)
     paths = glob.glob(glob.escape(root) + pattern[len(root) :], recursive=True)
-    return _data_files(paths, pattern, "no file matches this pattern")
+    paths.sort(key=natural_key)
+    return _data_files(paths, set(filter(os.path.isdir, paths)), pattern, "no file matches this pattern")
 
 
-def natural_key(path: str) -> tuple[list[list[str | int]], str]:
-    """Folder by folder, numbers by value and letters whatever their case."""
-    parts = [_DIGITS.split(part) for part in os.path.splitext(path)[0].casefold().split(os.sep)]
-    return [[int(text) if odd % 2 else text for odd, text in enumerate(part)] for part in parts], path
+def natural_key(path: str) -> str:
+    """Folder by folder, numbers by value and letters whatever their case. As text, it takes little memory."""
+    stem = os.path.splitext(path)[0].casefold().replace(os.sep, "\1")
+    return _NUMBER.sub(lambda number: f"\2{chr(len(number[1]))}{number[1]}", stem) + "\0" + path
 
 
 def index_stem(index: int) -> str:
@@ -70,23 +83,30 @@ def _rename_collisions(stems: list[str], rename: Callable[[int], str]) -> bool:
     return len(uses) < len(stems)
 
 
-def _data_files(paths: list[str], source: str, when_empty: str) -> list[str]:
+def _data_files(paths: list[str], folders: Collection[str], source: str, when_empty: str) -> list[str]:
+    """Video or audio is taken only where there is nothing else to take."""
+    suffixes = [None if path in folders else sys.intern(suffix_of(path)) for path in paths]
+    kinds = FORMATS.keys() - AUDIO_SUFFIXES, set(VIDEO_SUFFIXES), set(AUDIO_SUFFIXES)
+    taken = next((kind for kind in kinds if not kind.isdisjoint(suffixes)), ())
     found: list[str] = []
     strays: list[str] = []
-    for path in sorted(paths, key=natural_key):
-        if not os.path.isdir(path):
-            (found if suffix_of(path) in FORMATS else strays).append(path)
-        elif "**" not in source:
-            strays.append(path)
+    for path, suffix in zip(paths, suffixes, strict=True):
+        if suffix is not None or "**" not in source:
+            (found if suffix in taken else strays).append(path)
     shown = abridged(map(os.path.basename, strays), 3)
     heic = f". {HEIC_REMEDY}" * any(suffix_of(path) in HEIC_SUFFIXES for path in strays)
     if not found and not strays:
         raise InputError(f"{when_empty}; expected one file an item")
     if not found:
+        known = " ".join(INPUT_SUFFIXES)
         nested = "; a glob such as 'DIR/**/*.jpg' looks into subfolders" * any(map(os.path.isdir, strays))
-        raise InputError(f"found only {shown}; expected files that end in {' '.join(FORMATS)}{nested}{heic}")
+        raise InputError(f"found only {shown}; expected files that end in {known}{nested}{heic}")
     if strays:
+        mixed = any(suffix_of(path) in INPUT_SUFFIXES for path in strays if path not in folders)
+        rule = ". Video and audio need a folder or a glob of their own" * mixed
         notice(
-            f"{source}: skipped {len(strays)} of {len(paths)} entries, not being data files: {shown}{heic}"
+            f"{source}: skipped {len(strays)} of {len(paths)} entries, not being data files: "
+            f"{shown}{heic}{rule}"
         )
-    return [os.path.join(os.getcwd(), path) for path in found]
+    start = "" if os.path.isabs(source) else os.path.join(os.getcwd(), "")
+    return [start + path for path in found]

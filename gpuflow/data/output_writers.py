@@ -129,7 +129,7 @@ class FileWriter:
         self.columns = []
         for destination in destinations:
             spool = tempfile.TemporaryFile(dir=first.path.parent, prefix=".gpuflow-")  # noqa: SIM115
-            cleanup.callback(_close_quietly, spool)
+            cleanup.callback(close_quietly, spool)
             self.columns.append(Column(destination, spool, many))
 
     def finish(self) -> None:
@@ -160,10 +160,10 @@ def open_stdout(cleanup: contextlib.ExitStack) -> IO[bytes]:
     except io.UnsupportedOperation:
         return sys.stdout.buffer
     # Closing the buffer itself would wait for a reader that has stalled.
-    cleanup.callback(_close_quietly, raw)
+    cleanup.callback(close_quietly, raw)
     return io.BufferedWriter(raw, 1 << 16)
 
 
-def _close_quietly(stream: IO[bytes]) -> None:
+def close_quietly(stream: IO[bytes]) -> None:
     with contextlib.suppress(OSError):
         stream.close()

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import os
+import sys
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Self, TypeAlias
@@ -12,16 +12,19 @@ from typing import Self, TypeAlias
 from gpuflow.data import output_paths
 from gpuflow.data.atomic import PendingFile, writing
 from gpuflow.data.background import WriteBehind
+from gpuflow.data.lines import LinesWriter
 from gpuflow.data.output_paths import Destination
 from gpuflow.data.output_writers import Column, FileWriter, FolderWriter, open_stdout
 from gpuflow.data.ports import Port
 from gpuflow.data.sources import Inputs
+from gpuflow.data.video.writing import VideoWriter
 from gpuflow.errors import RunError, UsageError, notice, suggest
 from gpuflow.tensor import Array
 
 #: How long a failed run waits for a reader of stdout, which may never read again.
 _STDOUT_PATIENCE_SECONDS = 2.0
 _BURST_BYTES = 1 << 20
+_USUAL_FPS = 30.0
 #: The results of consecutive items.
 Burst: TypeAlias = list[Mapping[str, Array]]
 
@@ -33,18 +36,26 @@ def open_outputs(
     inputs: Inputs,
     resume: bool = False,
     protected: Iterable[Path] = (),
+    skipping: bool = False,
+    fps: float | None = None,
 ) -> Outputs:
     """Check every destination, then open them. ``ports`` holds the ``final`` buffers too."""
     for name in bindings:
         if name not in ports:
             raise UsageError(f"the pipeline has no output '{name}'{suggest(name, ports)}")
     places = [output_paths.parse(text, ports[name], name in final) for name, text in bindings.items()]
-    if resume and inputs.count is None:
+    if resume and inputs.piped:
         raise UsageError("--resume cannot skip items on stdin; give the input as a file or a folder")
     if resume and all(place.final for place in places):
-        raise UsageError("--resume needs a folder that holds the finished items, as in -o NAME=out/")
-    output_paths.check(places, inputs, protected, resume)
-    return Outputs(places, inputs, resume)
+        raise UsageError(
+            "--resume needs a folder or a .jsonl file with the finished items, as in -o NAME=out/"
+        )
+    if fps is not None and not 0.001 <= fps <= 1000:
+        raise UsageError(f"--fps is {fps:g}; expected 0.001 to 1000")
+    if fps and (inputs.has_video or not any(place.is_video for place in places)):
+        notice("--fps has no effect here; it is for writing video from items that have no times of their own")
+    output_paths.check(places, inputs, protected, resume, skipping)
+    return Outputs(places, inputs, resume, fps or _USUAL_FPS)
 
 
 class Outputs:
@@ -53,7 +64,7 @@ class Outputs:
     Items that were handed to `write` reach their folders either way.
     """
 
-    def __init__(self, places: Sequence[Destination], inputs: Inputs, resume: bool) -> None:
+    def __init__(self, places: Sequence[Destination], inputs: Inputs, resume: bool, fps: float) -> None:
         per_item = [place for place in places if not place.final]
         folders = [place for place in per_item if place.kind == "folder"]
         self.uses_stdout = any(place.kind == "stdout" for place in places)
@@ -61,14 +72,17 @@ class Outputs:
         self.folders_only = bool(folders) and len(folders) == len(per_item)
         #: Whether `write` has any use for results.
         self.takes_items = bool(per_item)
-        self._count, self._resume = inputs.count, resume
+        self._inputs, self._count, self._resume, self._fps = inputs, inputs.count, resume, fps
         self._names = [place.port.name for place in per_item]
         self._folder_writer = FolderWriter(folders, inputs.file_stems if folders else ())
         self._files: list[FileWriter] = []
+        self._lines: list[LinesWriter] = []
+        #: The writers that say which item each result is of.
+        self._labelled: list[LinesWriter | VideoWriter] = []
         self._columns: dict[str, Column] = {}
         self._behind: WriteBehind[Burst] | None = None
         #: A single file appears only at the end, so its items can wait for each other.
-        self._seen_early = any(place.kind != "file" for place in per_item)
+        self._seen_early = any(place.kind != "file" or place.is_lines for place in per_item)
         self._burst: Burst = []
         self._first = self._burst_items = self._item_bytes = 0
         self._new_folders: list[Path] = []
@@ -95,18 +109,25 @@ class Outputs:
                     place = file.columns[0].destination.text
                     notice(f"interrupted, so {place} is not written; a folder would keep finished items")
 
-    def pending(self) -> list[int] | None:
-        """The items still to do under ``resume``, else None."""
-        if not self._resume or self._count is None:
+    def pending(self) -> Sequence[int] | None:
+        """The items still to do under ``resume``, else None. Video goes on from the first of them."""
+        if not self._resume:
             return None
-        rest = list(itertools.filterfalse(self._folder_writer.is_finished, range(self._count)))
-        notice(f"resuming: {self._count - len(rest)} of {self._count} items are finished")
-        return rest
+        in_lines = min((lines.next for lines in self._lines), default=sys.maxsize)
+        everything, in_folders = self._inputs.indexes_from(0), self._folder_writer.is_finished
+        rest = (index for index in everything if index >= in_lines or not in_folders(index))
+        if self._count is None:
+            start = next(rest, len(everything))
+            notice(f"resuming: the first {start} items are finished")
+            return everything[start:]
+        left = list(rest)
+        notice(f"resuming: {self._count - len(left)} of {self._count} items are finished")
+        return left
 
     def write(self, index: int, results: Mapping[str, Array]) -> None:
         """Queue one item. Its arrays are not copied, so the caller must leave them unchanged.
 
-        Unless all outputs are folders, items come in order from 0.
+        Items come in order; where a result is told by its position, from 0 and with no gaps.
         """
         if not self._names:
             return
@@ -130,13 +151,19 @@ class Outputs:
             with _opening(place):
                 if place.folder:
                     _make_folder(place.folder, self._new_folders)
-                if place.kind == "stdout":
+                if place.kind == "stdout" and not place.is_lines:
                     self._columns[place.port.name] = Column(place, open_stdout(cleanup), many)
-                elif place.kind == "file":
+                elif place.kind != "folder":
                     by_file.setdefault(place.path, []).append(place)
         for sharing in by_file.values():
-            with _opening(sharing[0]):
-                self._files.append(FileWriter(sharing, many, cleanup))
+            with _opening(first := sharing[0]):
+                if first.is_lines:
+                    self._lines.append(LinesWriter(sharing, self._inputs, self._resume, cleanup))
+                elif first.is_video:
+                    self._labelled.append(VideoWriter(first, self._inputs, self._fps, cleanup))
+                else:
+                    self._files.append(FileWriter(sharing, many, cleanup))
+        self._labelled += self._lines
         for file in self._files:
             self._columns |= {column.destination.port.name: column for column in file.columns}
 
@@ -149,7 +176,7 @@ class Outputs:
         burst, self._burst = self._burst, []
         if burst:
             if self._behind is None:
-                prompt = self._count is None and self.uses_stdout
+                prompt = self._inputs.piped and self.uses_stdout
                 self._behind = WriteBehind(self._write_now, self._flush, prompt)
             self._behind.put(self._first, burst, len(burst) * self._item_bytes)
 
@@ -157,12 +184,17 @@ class Outputs:
         if self._folder_writer.paths:
             for index, results in enumerate(burst, first):
                 self._folder_writer.write(index, results)
+        for writer in self._labelled:
+            for index, results in enumerate(burst, first):
+                writer.write(index, results)
         for name, column in self._streams:
             if first != column.count:
                 raise RunError(f"item {first} of '{name}' came out of order; expected item {column.count}")
             column.extend([results[name] for results in burst])
 
     def _flush(self) -> None:
+        for lines in self._lines:
+            lines.flush()
         for column in self._columns.values():
             if column.destination.kind == "stdout":
                 with writing("stdout"):
@@ -178,9 +210,10 @@ class Outputs:
                 place = column.destination.text
                 raise RunError(f"'{name}' got {column.count} of {expected} results, so {place} is incomplete")
         # No file takes its name until all are safely on disk.
-        for file in self._files:
+        files: list[FileWriter | LinesWriter | VideoWriter] = [*self._files, *self._labelled]
+        for file in files:
             file.finish()
-        for file in self._files:
+        for file in files:
             file.publish()
 
 

@@ -6,15 +6,18 @@ import functools
 import math
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
+from gpuflow.dlpack import DeviceArray
 from gpuflow.errors import InputError, Location
 from gpuflow.garbage import Finalizer
 from gpuflow.tensor import Array, DType, Shape
+
+FitMode: TypeAlias = Literal["stretch", "crop", "letterbox", "pad"]
 
 
 @dataclass(frozen=True)
@@ -26,11 +29,22 @@ class Port:
     dtype: DType
     #: The leading axis may be shorter than ``shape`` says.
     counted: bool = False
-    fit: Literal["stretch", "crop", "letterbox"] | None = None
+    fit: FitMode | None = None
+    #: The value of a letterbox's border.
+    fill: float = 0
+    #: Audio is resampled to this many samples a second.
+    sample_rate: int | None = None
+    #: What JSON lines show in place of 0, 1, 2 and so on.
+    names: tuple[str, ...] = field(default=(), repr=False)
+
+    @property
+    def nbytes(self) -> int:
+        """At least 1, so that it can divide a budget."""
+        return max(math.prod(self.shape) * self.dtype.itemsize, 1)
 
 
 class Sample(NamedTuple):
-    """Data that fits its port: the right dtype and shape (shorter, if counted), with any strides."""
+    """Data in its port's dtype and shape (smaller, if counted or padded), with any strides."""
 
     array: Array
     #: Height and width before ``fit``, for a port that has one.
@@ -91,8 +105,49 @@ class FileSlice:
         return array
 
 
+class Resident(NamedTuple):
+    """An image that a GPU has fitted to its port: one row of a block, which lasts while it is referred to."""
+
+    block: DeviceArray
+    row: int
+    original_size: tuple[int, int]
+
+
+class Encoded(NamedTuple):
+    """The content of an image file."""
+
+    data: bytes
+    #: What messages call it.
+    name: str
+
+
+ORIGIN_KEYS = frozenset({"item", "source", "frame", "time"})
+
+
+class Origin(NamedTuple):
+    """Where an item comes from."""
+
+    item: int
+    source: str | None = None
+    #: Of video: the frame's number and time in its clip, its time among all the clips, and how long it lasts.
+    frame: int | None = None
+    time: float = 0.0
+    clock: float = 0.0
+    duration: float = 0.0
+
+    def as_json(self) -> dict[str, Any]:
+        found: dict[str, Any] = {"item": self.item}
+        if self.source is not None:
+            found["source"] = self.source
+        if self.frame is not None:
+            found |= {"frame": self.frame, "time": round(self.time, 6)}
+        return found
+
+
 #: One input's data, as a feed gives it.
-Value: TypeAlias = Sample | FileSlice
+Value: TypeAlias = Sample | FileSlice | Resident
+#: The same, or the reason why this one item has none.
+Loaded: TypeAlias = Value | InputError
 #: The data for one run of a pipeline (under ``batch``, for one sample), by input name.
 Item: TypeAlias = Mapping[str, Any]
 

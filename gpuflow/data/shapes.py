@@ -15,6 +15,8 @@ def shape_fits(shape: Shape, port: Port) -> bool:
     if len(shape) != len(port.shape):
         return False
     if is_fitted(port):
+        if port.fit == "pad" and (shape[0] > port.shape[0] or shape[1] > port.shape[1]):
+            return False
         return shape[2:] == port.shape[2:] and (0 not in shape or shape == port.shape)
     if port.counted and shape:
         return shape[0] <= port.shape[0] and shape[1:] == port.shape[1:]
@@ -25,7 +27,8 @@ def describe_port(port: Port) -> str:
     """What the port accepts, for messages."""
     axes: list[object] = list(port.shape)
     if is_fitted(port):
-        axes[:2] = "any height", "any width"
+        padded = port.fit == "pad"
+        axes[:2] = (f"at most {side}" for side in axes[:2]) if padded else ("any height", "any width")
     elif port.counted and axes:
         axes[0] = f"at most {axes[0]}"
     return describe(axes, port.dtype)

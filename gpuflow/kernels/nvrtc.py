@@ -17,6 +17,7 @@ from gpuflow.kernels.limits import generation
 from gpuflow.kernels.unit import GENERATED_FILE, CompilerFailure, Output, Unit
 
 _OLD_GPU_REMEDY = "pip install 'gpuflow[cu12]', or use --backend cpu"
+CUDA_12_LIBRARY = "cuda_nvrtc/lib/libnvrtc.so.12"
 
 
 @functools.cache
@@ -25,7 +26,7 @@ def _library() -> Any:
 
     try:
         # The bindings take the one that is loaded, else the newest. Wheels of both can be installed at once.
-        if needs_cuda_12() and (path := toolkit.nvrtc_12()):
+        if needs_cuda_12() and (path := toolkit.library_12(CUDA_12_LIBRARY)):
             ctypes.CDLL(str(path), ctypes.RTLD_GLOBAL)
         nvrtc.nvrtcVersion()
     except (OSError, RuntimeError):

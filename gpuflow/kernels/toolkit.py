@@ -41,8 +41,9 @@ def include_folders(major: int) -> list[Path]:
     return [path for folder in folders for path in (folder / "cccl", folder) if path.is_dir()]
 
 
-def nvrtc_12() -> Path | None:
-    paths = (root / "cuda_nvrtc/lib/libnvrtc.so.12" for root in wheel_roots())
+def library_12(place: str) -> Path | None:
+    """A library of CUDA 12's wheels, which may be installed beside those of 13."""
+    paths = (root / place for root in wheel_roots())
     return next((path for path in paths if path.is_file()), None)
 
 

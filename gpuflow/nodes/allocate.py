@@ -5,12 +5,13 @@ from __future__ import annotations
 import math
 
 from gpuflow.errors import SpecError, format_bytes, suggest
+from gpuflow.nodes import contents
 from gpuflow.nodes.initial import initial_data
 from gpuflow.nodes.scope import Common, Named, Scope
 from gpuflow.ops import Op
 from gpuflow.spec import limits
 from gpuflow.spec.cursor import Cursor
-from gpuflow.spec.models import Allocate, FileData, Fit
+from gpuflow.spec.models import Allocate, FileData
 from gpuflow.tensor import Buffer, DType, Memory, Region, Shape, align, dense_strides, describe, dtype_named
 
 _MEMORY: dict[str, Memory] = {kind: kind for kind in ("device", "pinned", "mapped", "managed", "host")}
@@ -23,7 +24,8 @@ def lower(node: Allocate, where: Cursor, scope: Scope, common: Common) -> list[O
     count = node.count and scope.text(node.count, where["count"])
     if node.view is not None:
         region = _view(node, where, scope, name)
-        scope.define(name, Named(region, region, where, view=True, count=count))
+        names = contents.names(node, region.dtype, where, scope)
+        scope.define(name, Named(region, region, where, view=True, count=count, names=names))
         return []
 
     shape, dtype = _shape_and_dtype(node, where, scope)
@@ -40,12 +42,7 @@ def lower(node: Allocate, where: Cursor, scope: Scope, common: Common) -> list[O
         raise SpecError(f"{found} is over the limit of {most}", where["shape"].location)
 
     buffer.role = "input" if name in scope.inputs else "scratch" if node.init is None else "state"
-    fit, size = (node.fit.mode, node.fit.size) if isinstance(node.fit, Fit) else (node.fit, None)
-    if fit:
-        _check_fit(buffer, where, scope)
-    named = scope.define_buffer(
-        buffer, where, count=count, fit=fit, size=size and scope.text(size, where["fit"])
-    )
+    named = scope.define_buffer(buffer, where, count=count, **contents.described(node, buffer, where, scope))
     if node.init is not None:
         with where["init"]:
             buffer.init = initial_data(node.init, named, where["init"], scope)
@@ -78,17 +75,8 @@ def _padded(node: Allocate, where: Cursor, scope: Scope, shape: Shape) -> Shape:
     return tuple(map(align, shape, multiples))
 
 
-def _check_fit(buffer: Buffer, where: Cursor, scope: Scope) -> None:
-    if buffer.role != "input":
-        raise SpecError(f"'fit' is for inputs; list '{buffer.name}' in 'inputs'", where["fit"].location)
-    image = buffer.shape[scope.batched :]
-    if not (len(image) == 2 or (len(image) == 3 and image[2] in (1, 3, 4))):
-        message = f"'fit' needs height x width, or height x width x 1, 3 or 4 channels, not {list(image)}"
-        raise SpecError(message, where["fit"].location)
-
-
 def _view(node: Allocate, where: Cursor, scope: Scope, name: str) -> Region:
-    for key in ("init", "memory", "pad_to", "fit"):
+    for key in ("init", "memory", "pad_to", "fit", "sample_rate"):
         if getattr(node, key) is not None:
             raise SpecError(
                 f"a view has no '{key}' of its own; give it to the parent", where[key].key_location

@@ -11,7 +11,7 @@ from gpuflow import ops
 from gpuflow.engines import registry
 from gpuflow.engines.protocol import ModelInfo, OutputShape, Request, TensorInfo
 from gpuflow.errors import SpecError, abridged, did_you_mean
-from gpuflow.nodes.scope import Common, Scope, require_addressable
+from gpuflow.nodes.scope import Common, Named, Scope, require_addressable
 from gpuflow.spec import expressions
 from gpuflow.spec.cursor import Cursor
 from gpuflow.spec.models import Infer
@@ -58,7 +58,7 @@ def lower(node: Infer, where: Cursor, scope: Scope, common: Common) -> list[ops.
             if not scope.is_region(name) and "[" not in name:
                 _create(name, likely, place, scope)
             named = scope.buffers.get(name)
-            if named and named.count and _is_counted(shape, named.region):
+            if named and named.count and _is_counted(shape, named.region) and not _by_sample(named, scope):
                 counts[key] = scope.int32_scalar(named.count, named.where["count"])
             region = _checked(scope.region(name, place), tensor and replace(tensor, shape=shape.sure))
             if likely and not likely.accepts(region.shape, region.dtype, key in counts):
@@ -88,6 +88,11 @@ def lower(node: Infer, where: Cursor, scope: Scope, common: Common) -> list[ops.
     uses += (ops.Use(region, Access.WRITE) for region in (*outputs.values(), *counts.values()))
     used = tuple(use for use in uses if use.region.size)
     return [ops.Infer(**common, uses=used, request=request, inputs=inputs, outputs=outputs, counts=counts)]
+
+
+def _by_sample(named: Named, scope: Scope) -> bool:
+    """A model gives one length for a whole output, so it cannot set a count for each sample."""
+    return scope.batched and named.count in scope.buffers and scope.named(named.count).region.size > 1
 
 
 def _option(value: Any, scope: Scope) -> Any:

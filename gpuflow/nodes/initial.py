@@ -14,7 +14,6 @@ import numpy as np
 from gpuflow.data import casting
 from gpuflow.data.arrays import check_array, load_array
 from gpuflow.data.convert import exact_scalar
-from gpuflow.data.ports import Port
 from gpuflow.errors import InputError, SpecError
 from gpuflow.nodes.scope import Named, Scope
 from gpuflow.spec import expressions
@@ -42,7 +41,13 @@ def initial_data(init: Any, named: Named, where: Cursor, scope: Scope) -> Callab
     if not isinstance(init, list):
         value = element(init, dtype, where, scope)
         return lambda: np.broadcast_to(value, shape)
-    if named.count and named.region.buffer.role == "input" and shape and len(init) < shape[0]:
+    if (
+        named.count
+        and named.region.buffer.role == "input"
+        and not scope.batched
+        and shape
+        and len(init) < shape[0]
+    ):
         shape = (len(init), *shape[1:])
     array = _table(init, shape, dtype)
     if array is None:
@@ -97,18 +102,18 @@ def file_with_key(template: str, where: Cursor, scope: Scope) -> str:
 def _from_file(init: FileData, named: Named, where: Cursor, scope: Scope) -> Callable[[], Array]:
     region, file = named.region, file_with_key(init.file, where, scope)
     is_input = region.buffer.role == "input"
-    port = Port(region.label, region.shape, region.dtype, is_input and bool(named.count), named.fit)
+    port = named.port(region.label, region.shape, is_input and bool(named.count) and not scope.batched)
     try:
         check_array(file, port)
     except InputError as error:
         if not (is_input and scope.batched):
             raise SpecError(str(error), where.location) from None
-        sample = Port(region.label, region.shape[1:], region.dtype, fit=named.fit)
+        sample = named.port(region.label, region.shape[1:], bool(named.count))
         try:
             check_array(file, sample)
         except InputError as error:
             raise SpecError(str(error), where.location) from None
-        return lambda: np.broadcast_to(load_array(file, sample), region.shape)
+        return lambda: np.broadcast_to(one := load_array(file, sample), (region.shape[0], *one.shape))
     return lambda: load_array(file, port)
 
 

@@ -8,7 +8,6 @@ from typing import Any
 import ml_dtypes
 
 from gpuflow import ops
-from gpuflow.data.ports import Port
 from gpuflow.errors import SpecError, UsageError, suggest
 from gpuflow.nodes.call import function_named
 from gpuflow.nodes.initial import file_with_key
@@ -108,11 +107,6 @@ def batch_size(names: Sequence[str], where: Cursor, scope: Scope) -> int:
                 f"with 'batch', inputs and outputs share their leading axis, but '{name}' has {list(shape)}"
             )
             raise SpecError(message + other, named.where["shape"].location)
-        if named.count:
-            message = (
-                "with 'batch', the leading axis is the batch, so it has no 'count'; use 'batch: {count: BUF}'"
-            )
-            raise SpecError(message, named.where["count"].key_location)
     if (rows := shapes[names[0]][0]) > limits.BATCH_ROWS:
         message = f"a batch is limited to {limits.BATCH_ROWS:,} samples, not {rows:,}"
         raise SpecError(message, scope.buffers[names[0]].where["shape"].location)
@@ -126,10 +120,7 @@ def endpoints(spec: Spec, where: Cursor, scope: Scope, batched: Sequence[str]) -
         region = named.region
         if named.count:
             with named.where["count"] as place:
-                if not region.shape:
-                    raise SpecError(f"'{name}' is a scalar, so it has no leading axis to count")
-                scope.named(named.count)
-                scope.int32_scalar(named.count, place)
+                _check_count(name, named.count, name in batched, place, scope)
                 if name in scope.inputs:
                     _set_by_gpuflow(named.count, scope)
         if named.size:
@@ -142,13 +133,29 @@ def endpoints(spec: Spec, where: Cursor, scope: Scope, batched: Sequence[str]) -
                     )
                 _set_by_gpuflow(named.size, scope)
         shape = region.shape[1:] if name in batched else region.shape
-        port = Port(name, shape, region.dtype, bool(named.count), named.fit)
+        port = named.port(name, shape, bool(named.count))
         found[name] = ops.Endpoint(port, region, named.storage, named.count, named.size)
     if isinstance(spec.batch, Batch):
         with where["batch"]["count"] as place:
             scope.int32_scalar(spec.batch.count, place)
             _set_by_gpuflow(scope.text(spec.batch.count, place), scope)
     return found
+
+
+def _check_count(name: str, count: str, by_sample: bool, where: Cursor, scope: Scope) -> None:
+    shape, counter = scope.named(name).region.shape, scope.named(count).region
+    if len(shape) <= by_sample:
+        what = f"each sample of '{name}'" if by_sample else f"'{name}'"
+        raise SpecError(f"{what} is a scalar, so it has no leading axis to count")
+    if scope.batched and len(shape) > 1 and (counter.shape, counter.dtype) == (shape[:1], DTYPES["int32"]):
+        return
+    if by_sample:
+        raise SpecError(
+            f"with 'batch', each sample has a count, so {describe(shape[:1], DTYPES['int32'])} is needed, "
+            f"but '{count}' is {describe(counter.shape, counter.dtype)}; to count the samples themselves, "
+            "use 'batch: {count: BUF}'"
+        )
+    scope.int32_scalar(count, where)
 
 
 def _set_by_gpuflow(name: str, scope: Scope) -> None:

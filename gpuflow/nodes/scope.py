@@ -6,13 +6,14 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, TypedDict
+from typing import Any, TypedDict
 
+from gpuflow.data.ports import FitMode, Port
 from gpuflow.errors import Location, SpecError, did_you_mean
 from gpuflow.ops import Target
 from gpuflow.spec import expressions, limits, regions
 from gpuflow.spec.cursor import Cursor
-from gpuflow.tensor import DTYPES, Buffer, Region, describe
+from gpuflow.tensor import DTYPES, Buffer, Region, Shape, describe
 
 
 @dataclass(frozen=True)
@@ -24,8 +25,15 @@ class Named:
     where: Cursor
     view: bool = False
     count: str | None = None
-    fit: Literal["stretch", "crop", "letterbox"] | None = None
+    fit: FitMode | None = None
     size: str | None = None
+    fill: float = 0
+    sample_rate: int | None = None
+    names: tuple[str, ...] = ()
+
+    def port(self, name: str, shape: Shape, counted: bool) -> Port:
+        dtype = self.region.dtype
+        return Port(name, shape, dtype, counted, self.fit, self.fill, self.sample_rate, self.names)
 
 
 class Common(TypedDict):

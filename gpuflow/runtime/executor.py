@@ -26,8 +26,8 @@ _NO_INPUTS: Item = {}
 class Executor:
     """It owns its memory, streams and models until ``close``. Any thread may use it."""
 
-    def __init__(self, on: Machine | Lanes, max_wait: float = 0.0) -> None:
-        self.lanes = lanes = on if isinstance(on, Lanes) else LocalLanes(on)
+    def __init__(self, on: Machine | Lanes, max_wait: float = 0.0, decode: str = "auto") -> None:
+        self.lanes = lanes = on if isinstance(on, Lanes) else LocalLanes(on, decode)
         self.plan, self.defaults = lanes.plan, lanes.checker.defaults
         #: ``cuda`` or ``cpu``; the same with the hardware; and the engine of each ``infer`` node.
         self.backend, self.description, self.engines = lanes.backend, lanes.description, lanes.engines
@@ -35,6 +35,11 @@ class Executor:
         self._core = Core(lanes, max_wait)
         self._futures = Futures(self._core)
         self._lifetime = Lifetime(self, self._core, self._futures)
+
+    @property
+    def decoded(self) -> dict[str, int]:
+        """How many images and frames the ``gpu`` and the ``cpu`` have decoded so far."""
+        return dict(self.lanes.decoder.counts)
 
     def __enter__(self) -> Self:
         return self

@@ -119,6 +119,8 @@ def item_values(program: ops.Program, samples: Mapping[str, tuple[Array, Any]]) 
     for name, (array, original_size) in samples.items():
         endpoint = program.endpoints[name]
         values[name] = np.array(array)
+        if endpoint.port.fit == "pad":
+            values[name] = np.pad(array, [(0, gap) for gap in np.subtract(endpoint.port.shape, array.shape)])
         if endpoint.count:
             values[endpoint.count] = np.array(len(array), np.int32)
         if endpoint.size:

@@ -2,24 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from gpuflow import dlpack, ops
 from gpuflow.data.convert import conform
-from gpuflow.data.ports import FileSlice, Item, Sample
+from gpuflow.data.decoding import Decoder
+from gpuflow.data.images.picture import is_image_shape
+from gpuflow.data.ports import Encoded, FileSlice, Item, Resident, Sample, Value
 from gpuflow.data.shapes import check_shape
 from gpuflow.dlpack import Borrowed, DeviceArray
 from gpuflow.driver.memory import is_pinned
 from gpuflow.errors import InputError, located, suggest
 from gpuflow.plan.methods import SMALL_COPY_BYTES
-from gpuflow.tensor import Tensor
+from gpuflow.runtime import files
+from gpuflow.tensor import Shape, Tensor
+
+_READY = (Resident, Sample, FileSlice, Encoded)
 
 
-class Checked(dict[str, Sample | FileSlice | DeviceArray]):
-    """The inputs that were given. A ``DeviceArray`` is borrowed, and the rest are still to be copied."""
+Given: TypeAlias = Value | DeviceArray | Encoded
+
+
+class Checked(dict[str, Given]):
+    """The inputs that were given. What is on a GPU or pinned is borrowed; the rest is still to be copied."""
 
 
 #: A ``Checked``; or a plain dict, the caller's own, of arrays and samples that are just what the ports hold.
@@ -56,14 +64,18 @@ class Defaults:
 
 
 class Checker:
-    """Without ``borrow``, all data must be on the host, and none is borrowed."""
+    """Without ``borrow``, all data must be on the host. Without ``decoder``, images stay encoded."""
 
-    def __init__(self, program: ops.Program, borrow: Callable[[str, Any], Borrowed] | None) -> None:
+    def __init__(
+        self, program: ops.Program, borrow: Callable[[str, Any], Borrowed] | None, decoder: Decoder | None
+    ) -> None:
+        self._decoder = decoder
         self.defaults = Defaults(program)
         self.has_borrowed = False
         self._borrow = borrow
         self._batched = bool(program.batch)
         self._endpoints = {name: program.endpoints[name] for name in program.inputs}
+        self._ports = {name: end.port for name, end in self._endpoints.items()}
         self._plain = [
             (
                 name,
@@ -99,6 +111,12 @@ class Checker:
         self._check_counts(checked)
         return checked
 
+    def decoding(self, items: Iterator[Item], batch: int) -> Iterator[Item]:
+        """The same items; but those of a batch that consist of image files are decoded together."""
+        if not (self._decoder and batch > 1 and any(is_image_shape(it.shape) for it in self._ports.values())):
+            return items
+        return files.decoded_by_batch(items, batch, self._ports, self._decoder)
+
     def borrow(self, item: Item) -> Item:
         """Only what must happen on the caller's thread, whose stream a GPU array's producer asks for."""
         if not (self._borrow and isinstance(item, Mapping)):
@@ -115,10 +133,17 @@ class Checker:
             if name not in self._endpoints:
                 raise InputError(f"the pipeline has no input '{name}'{suggest(name, self._endpoints)}")
 
-    def _checked(self, name: str, value: Any) -> Sample | FileSlice | DeviceArray:
-        port, what = self._endpoints[name].port, f"input '{name}'"
-        if isinstance(value, Sample | FileSlice):
+    def _checked(self, name: str, value: Any) -> Given:
+        if isinstance(value, files.KINDS):
+            value = files.read(value, port := self._ports[name])
+            if isinstance(value, Encoded) and self._decoder:
+                (value,) = self._decoder.load([value], port)
+        if isinstance(value, _READY):
+            self.has_borrowed |= type(value) is Resident
             return value
+        if isinstance(value, InputError):
+            raise value
+        port, what = self._ports[name], f"input '{name}'"
         if isinstance(value, np.ndarray) or not (self._borrow and dlpack.on_gpu(value)):
             array, size = sample = conform(value, port, what)
             lendable = self._borrow and array.nbytes > SMALL_COPY_BYTES and array.flags.c_contiguous
@@ -128,7 +153,9 @@ class Checker:
         else:
             borrowed = value if isinstance(value, Borrowed) else self._borrow(name, value)
             check_shape(borrowed.shape, borrowed.dtype, port, what)
-            if borrowed.dtype != port.dtype or (port.fit and borrowed.shape != port.shape):
+            if borrowed.dtype != port.dtype or (
+                port.fit not in (None, "pad") and borrowed.shape != port.shape
+            ):
                 raise InputError(
                     f"{what} is {borrowed!r}, where it is not converted or resized; it must match exactly"
                 )
@@ -140,12 +167,20 @@ class Checker:
         for name, endpoint in self._endpoints.items():
             if count := endpoint.count:
                 value = checked.get(name) or self.defaults.sample(name)
-                length = (value.array if isinstance(value, Sample) else value).shape[0]
+                if isinstance(value, Encoded):
+                    continue
+                length = shape_of(value)[0]
                 first, other = counts.setdefault(count, (length, name))
                 if length != first:
                     raise InputError(
                         f"'{other}' and '{name}' share '{count}', but have {first} and {length} rows"
                     )
+
+
+def shape_of(value: Value | DeviceArray) -> Shape:
+    if isinstance(value, Resident):
+        return value.block.shape[1:]
+    return (value.array if isinstance(value, Sample) else value).shape
 
 
 def detached(inputs: Prepared) -> Checked:
@@ -156,7 +191,7 @@ def detached(inputs: Prepared) -> Checked:
             value = Sample(value.load())
         elif isinstance(value, Sample):
             value = Sample(value.array.copy(), value.original_size)
-        elif not isinstance(value, DeviceArray):
+        elif isinstance(value, np.ndarray):
             value = Sample(value.copy())
         copies[name] = value
     return copies

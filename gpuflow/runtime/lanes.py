@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Protocol
 
+from gpuflow.data.decoding import Decoder
 from gpuflow.data.output_writers import FolderWriter
 from gpuflow.data.ports import Item
 from gpuflow.data.sources import Inputs
@@ -46,6 +47,8 @@ class Lanes(ABC):
     description: str
     engines: dict[str, str]
     checker: Checker
+    #: For the files that this process reads. Its counts include those of any workers.
+    decoder: Decoder
     #: Checks an item, on the caller's thread and outside any lock.
     prepare: Callable[[Item], Prepared]
     lanes: Sequence[Lane]
@@ -75,7 +78,7 @@ class Lanes(ABC):
         writer: FolderWriter | None,
         send_back: Callable[[], bool],
     ) -> Iterator[Item]:
-        """Items for a stream that stand for ``inputs.items(indexes)``.
+        """Items for a stream that stand for ``inputs.items(indexes)``. One that cannot be read fails alone.
 
         If it is ``remote``, workers use ``writer``, and results are empty once ``send_back`` is false.
         """

@@ -15,6 +15,7 @@ from gpuflow.data.output_writers import FolderWriter
 from gpuflow.data.ports import Item
 from gpuflow.data.sources import Inputs
 from gpuflow.errors import GpuflowError, OutOfMemoryError, RunError
+from gpuflow.runtime import machines
 from gpuflow.runtime.inputs import Checker, Prepared
 from gpuflow.runtime.lanes import Lane, Lanes
 from gpuflow.runtime.results import Outcome, needs_trimming, outcome_of, part, trimmed
@@ -26,11 +27,13 @@ from gpuflow.tensor import Array
 class LocalLanes(Lanes):
     """It owns ``machine``."""
 
-    def __init__(self, machine: Machine) -> None:
+    def __init__(self, machine: Machine, decode: str) -> None:
         self._machine = machine
+        ordinals = machine.ordinals if isinstance(machine, SpreadMachine) else [machine.ordinal]
+        self.decoder = machines.decoder(decode, ordinals)
         self.plan = plan = machine.plan
         self.backend, self.description, self.engines = machine.backend, machine.description, machine.engines
-        self.checker = Checker(plan.program, machine.borrow)
+        self.checker = Checker(plan.program, machine.borrow, self.decoder)
         self.prepare = self.checker.prepare
         self.copier = Copier(for_gpu=self.backend == "cuda")
         plain = [_SlotLane(self, slot) for slot in machine.slots]
@@ -60,7 +63,7 @@ class LocalLanes(Lanes):
         """Makes default data and opens the first file now, so that they are not part of the rate."""
         if self.blocks and indexes is None and (table := inputs.table(self.plan.program.inputs)):
             return table
-        items = inputs.items(indexes)
+        items = inputs.items(indexes, self.decoder, raising=False)
         first = list(itertools.islice(items, 1))
         for name in self.plan.program.inputs:
             if first and name not in first[0]:
@@ -71,9 +74,10 @@ class LocalLanes(Lanes):
         machine, endpoints = self._machine, self.plan.program.endpoints
         endpoint, count = endpoints[name], None
         with machine.context:
-            if endpoint.count and endpoints[endpoint.count].region.buffer.role == "state":
-                count = machine.read(endpoints[endpoint.count].storage)
-            state: Array = trimmed(endpoint, machine.read(endpoint.storage), count)
+            counter = endpoints.get(endpoint.count or "")
+            if counter and counter.region.buffer.role == "state" and counter.region.size == 1:
+                count = machine.read(counter.storage)
+            state: Array = trimmed(endpoint, endpoint.region.shape, machine.read(endpoint.storage), count)
         return state
 
     def reset(self) -> None:
@@ -81,6 +85,7 @@ class LocalLanes(Lanes):
             self._machine.reset()
 
     def close(self) -> None:
+        self.decoder.close()
         self.copier.close()
         self._machine.close()
 
@@ -106,8 +111,10 @@ class _SlotLane:
         self._owner, self.slot = owner, slot
         self._program = program = owner.plan.program
         self._batch, self._fetched, self._trims = program.batch, program.fetched, needs_trimming(program)
+        padded = [name for name in slot.uploaded if program.endpoints[name].port.fit == "pad"]
+        sparse = padded if owner.backend == "cuda" else ()
         self._stager = Stager(
-            program, slot.staging, program.batch, slot.uploaded, owner.checker.defaults, owner.copier
+            program, slot.staging, program.batch, slot.uploaded, owner.checker.defaults, owner.copier, sparse
         )
         self._loans = self._stager.loans
         self.fill, self.unload, self.done = self._stager.fill, self._stager.unload, slot.done
@@ -128,14 +135,11 @@ class _SlotLane:
                 failure = error
             except MemoryError as error:
                 failure = OutOfMemoryError(f"out of host memory for a result: {error}")
-        outcome: Outcome = fetched
-        if failure:
-            outcome = self._owner.recover(slot, failure)
-        elif self._trims:
-            outcome = outcome_of(self._program, fetched)
+        outcome: Outcome = self._owner.recover(slot, failure) if failure else fetched
         if self._loans:
             self._loans.clear()
-        return _samples(outcome, rows) if self._batch else [outcome]
+        outcomes: list[Any] = _samples(outcome, rows) if self._batch else [outcome]
+        return [outcome_of(self._program, it) for it in outcomes] if self._trims and not failure else outcomes
 
 
 def _samples(batch: Outcome, rows: int) -> list[Outcome]:

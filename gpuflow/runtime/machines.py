@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from gpuflow import ops, tracing
 from gpuflow.backends.protocol import Instrument, Machine, NotCapturable
+from gpuflow.data.decoding import Decoder
 from gpuflow.driver import compat, device
 from gpuflow.errors import OutOfMemoryError, UsageError, notice, suggest
 from gpuflow.kernels import nvrtc
@@ -15,6 +17,7 @@ from gpuflow.plan import planner
 from gpuflow.plan.options import Options
 
 BACKENDS = ("auto", "cuda", "cpu")
+DECODERS = ("auto", "gpu", "cpu")
 
 
 def choose_backend(backend: str) -> str:
@@ -27,6 +30,27 @@ def choose_backend(backend: str) -> str:
     if reason := device.why_no_gpu():
         notice(f"running on the CPU, because {reason}")
     return "cpu" if reason else "cuda"
+
+
+def check_decode(decode: str, backend: str) -> None:
+    if decode not in DECODERS:
+        raise UsageError(f"decode (--decode) is auto, gpu or cpu, not {decode!r}")
+    if decode == "gpu" and backend == "cpu":
+        reason = device.why_no_gpu() or "the back end is cpu"
+        raise UsageError(f"--decode gpu needs a GPU, but {reason}; --decode auto needs none")
+    if decode == "gpu":
+        from gpuflow.backends.cuda.decoding import nvjpeg
+
+        nvjpeg.library()
+
+
+def decoder(decode: str, ordinals: Sequence[int | None]) -> Decoder:
+    """For a machine on these GPUs, with None for the CPU. It takes nothing until it has a file."""
+    if not (gpus := [ordinal for ordinal in ordinals if ordinal is not None]):
+        return Decoder()
+    from gpuflow.backends.cuda.decoding.decoder import GpuDecoder
+
+    return GpuDecoder(gpus, decode)
 
 
 def target_of(ordinal: int | None) -> ops.Target:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numbers
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 from gpuflow.backends.protocol import Machine
 from gpuflow.errors import UsageError
@@ -13,9 +13,6 @@ from gpuflow.plan.options import Options
 from gpuflow.runtime import lifetime, machines, spread
 from gpuflow.runtime.definition import Definition
 from gpuflow.runtime.executor import Executor
-
-if TYPE_CHECKING:
-    pass
 
 
 def load(
@@ -45,6 +42,7 @@ class Pipeline(Definition):
         shuffle: int | None = None,
         items: int | None = None,
         max_wait: float = 0.0,
+        decode: str = "auto",
     ) -> Executor:
         """Allocates, loads the models and captures the graphs. The keywords are ``gpuflow run``'s flags.
 
@@ -65,20 +63,21 @@ class Pipeline(Definition):
 
             if device is not None or shuffle is not None:
                 raise UsageError("Ray chooses the devices; leave out --device (and shuffle), or --ray")
-            return Executor(RayLanes(self, ray, backend, options), max_wait)
+            return Executor(RayLanes(self, ray, backend, options, decode), max_wait)
         backend = machines.choose_backend("cuda" if backend == "auto" and any(ordinals) else backend)
         if backend == "cuda" and shuffle is not None:
             raise UsageError("shuffle is for the cpu back end")
+        machines.check_decode(decode, backend)
         most_in_flight = items and -(-items // ((self.program.batch or 1) * len(ordinals)))
 
         def build(ordinal: int) -> Machine:
             return self.machine(backend, options, ordinal, most_in_flight, shuffle)
 
         if len(ordinals) == 1:
-            return Executor(build(ordinals[0]), max_wait)
+            return Executor(build(ordinals[0]), max_wait, decode)
         if shuffle is not None:
             raise UsageError("shuffle is for one device")
-        return Executor(spread.SpreadMachine(build, ordinals), max_wait)
+        return Executor(spread.SpreadMachine(build, ordinals), max_wait, decode)
 
 
 def parse_devices(device: int | str | Sequence[int] | None) -> tuple[int, ...]:

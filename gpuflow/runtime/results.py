@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 from gpuflow import ops
 from gpuflow.dlpack import DeviceArray
 from gpuflow.errors import RunError
-from gpuflow.tensor import Array, Tensor
+from gpuflow.tensor import Array, Shape, Tensor
 
 #: NumPy arrays, or with ``outputs_on="device"`` DLPack producers.
 Result: TypeAlias = dict[str, Any]
@@ -22,9 +22,8 @@ def part(data: Array | DeviceArray, index: tuple[Any, ...]) -> Array | DeviceArr
     return view if view.flags.c_contiguous else view.copy()
 
 
-def trimmed(endpoint: ops.Endpoint, data: Array | DeviceArray, count: Any) -> Any:
-    """``data`` is in the padded shape; ``count`` is the array that holds its used length, if it has one."""
-    shape = endpoint.region.shape
+def trimmed(endpoint: ops.Endpoint, shape: Shape, data: Array | DeviceArray, count: Any) -> Any:
+    """``data`` is ``shape`` with padding; ``count`` holds its used length, if it has one."""
     if count is not None:
         if not 0 <= (length := int(count.item())) <= shape[0]:
             raise RunError(
@@ -42,9 +41,12 @@ def needs_trimming(program: ops.Program) -> bool:
 
 
 def outcome_of(program: ops.Program, fetched: Mapping[str, Any]) -> Outcome:
-    """From all that was fetched for an item, in its padded shapes."""
+    """From all that was fetched for an item or a sample, in its padded shapes."""
     outputs = ((name, program.endpoints[name]) for name in program.outputs)
     try:
-        return {name: trimmed(end, fetched[name], fetched.get(end.count or "")) for name, end in outputs}
+        return {
+            name: trimmed(end, end.port.shape, fetched[name], fetched.get(end.count or ""))
+            for name, end in outputs
+        }
     except RunError as error:
         return error

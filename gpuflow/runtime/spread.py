@@ -70,7 +70,7 @@ class SpreadMachine:
             self._cleanup = cleanup.pop_all()
         first = self._machines[0]
         self.plan, self.backend, self.engines = first.plan, first.backend, first.engines
-        self.ordinal = first.ordinal
+        self.ordinal, self.ordinals = first.ordinal, [machine.ordinal for machine in self._machines]
         self.description = describe_all(machine.description for machine in self._machines)
         self.slots: Sequence[Slot] = [
             slot for turn in itertools.zip_longest(*groups) for slot in turn if slot

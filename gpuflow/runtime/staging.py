@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Collection, Mapping
 from typing import Any
 
 from gpuflow import ops
 from gpuflow.backends.copier import Copier
 from gpuflow.backends.protocol import Loan
-from gpuflow.data.ports import FileSlice, Sample
+from gpuflow.data.ports import FileSlice, Resident, Sample, Value
 from gpuflow.dlpack import DeviceArray
-from gpuflow.runtime.inputs import Checked, Defaults, Prepared
-from gpuflow.tensor import Array, Shape
+from gpuflow.runtime.inputs import Checked, Defaults, Prepared, shape_of
+from gpuflow.tensor import Array, Shape, Tensor
 
 
 def _zero_beyond(array: Array, used: Shape) -> None:
@@ -23,7 +24,8 @@ def _zero_beyond(array: Array, used: Shape) -> None:
 class Stager:
     """With ``rows``, each array of the staging has that many samples or items along its leading axis.
 
-    ``lasting`` are the inputs whose staging no step writes.
+    ``lasting`` are the inputs whose staging no step writes. Of those that are ``sparse``, the device gets
+    only the corners that are in use, and makes the zeros itself.
     """
 
     def __init__(
@@ -34,7 +36,9 @@ class Stager:
         lasting: Collection[str],
         defaults: Defaults,
         copier: Copier,
+        sparse: Collection[str] = (),
     ) -> None:
+        self._sparse, self._has_rows = sparse, bool(rows)
         self._program, self._staging, self._defaults, self._copier = program, staging, defaults, copier
         self._endpoints = {name: program.endpoints[name] for name in program.inputs}
         self._lasting = () if rows else lasting
@@ -52,8 +56,8 @@ class Stager:
         ]
         #: Repeated data that the staging still holds.
         self._held: dict[str, Sample] = {}
-        #: By row. Filling a row replaces its own, so none outlives a fill that was cut short.
-        self.loans: dict[int, list[Loan]] = {}
+        #: By row and input. Filling a row replaces its own, so none outlives a fill that was cut short.
+        self.loans: dict[int, dict[str, Loan | Resident]] = {}
 
     def fill(self, inputs: Prepared, row: int) -> None:
         if self.loans:
@@ -69,7 +73,26 @@ class Stager:
             copy(value.array if type(value) is Sample else value)
 
     def loans_in(self, rows: int) -> list[Loan]:
-        return [loan for row in range(rows) for loan in self.loans.get(row, ())]
+        """Rows that follow each other in a decoder's block are one loan."""
+        loans: list[Loan] = []
+        for name in self._endpoints:
+            lent = [(row, it) for row in range(rows) if (it := self.loans.get(row, {}).get(name))]
+            loans += (it for _, it in lent if isinstance(it, Loan))
+            resident = ((row, it) for row, it in lent if isinstance(it, Resident))
+            for _, run in itertools.groupby(
+                resident, lambda pair: (id(pair[1].block), pair[1].row - pair[0])
+            ):
+                (row, first), *others = run
+                loans.append(self._loan_of_rows(name, first, row, 1 + len(others)))
+        return loans
+
+    def _loan_of_rows(self, name: str, first: Resident, row: int, count: int) -> Loan:
+        block, staging = first.block, self._staging[name]
+        source = Tensor.of(block.tensor.numpy()[first.row : first.row + count])
+        place = (staging if self._has_rows else staging[None])[
+            (slice(row, row + count), *map(slice, source.shape[1:]))
+        ]
+        return Loan(name, DeviceArray(source, block.device, block), place, name in self._sparse)
 
     def finish_batch(self, samples: int) -> None:
         if samples < len(self._places):
@@ -87,35 +110,45 @@ class Stager:
         for name, end in self._endpoints.items():
             shape = (places[end.count].item(), *end.port.shape[1:]) if end.count else end.port.shape
             size = tuple(places[end.size][:2]) if end.size else None
+            lent = self.loans.get(row, {}).get(name)
+            if isinstance(lent, Loan) and lent.source.owner is places[name]:  # a corner of the staging itself
+                shape, lent = lent.source.shape, None
             used: Any = (*map(slice, shape), ...)
-            inputs[name] = Sample(places[name][used].copy(), size)
-        inputs.update((loan.name, loan.source) for loan in self.loans.get(row, ()))
+            held = lent.source if isinstance(lent, Loan) else lent
+            inputs[name] = held or Sample(places[name][used].copy(), size)
         return inputs
 
     def _default(self, name: str, row: int) -> Sample:
         return self._defaults.sample(name, row if self._program.batch else 0)
 
-    def _place(self, name: str, value: Sample | FileSlice | DeviceArray, row: int) -> None:
-        places, endpoint = self._places[row], self._endpoints[name]
-        shape = value.array.shape if isinstance(value, Sample) else value.shape
+    def _place(self, name: str, value: Value | DeviceArray, row: int) -> None:
+        places, endpoint, shape = self._places[row], self._endpoints[name], shape_of(value)
         if endpoint.count:
             places[endpoint.count][...] = shape[0]
         if endpoint.size:
-            places[endpoint.size][:2] = (isinstance(value, Sample) and value.original_size) or shape[:2]
+            places[endpoint.size][:2] = getattr(value, "original_size", None) or shape[:2]
         if self._held.pop(name, None) is value:
             self._held[name] = value
             return
+        sparse = name in self._sparse
         if shape != (place := places[name]).shape:
-            _zero_beyond(place, shape)
+            if not sparse:
+                _zero_beyond(place, shape)
             place = place[tuple(map(slice, shape))]
 
-        if isinstance(value, FileSlice):
+        lent: Loan | Resident | None = None
+        if isinstance(value, Resident):
+            lent = value
+        elif isinstance(value, FileSlice):
             self._copier.read(place, value)
         elif isinstance(value, DeviceArray):
-            if place.size:
-                self.loans.setdefault(row, []).append(Loan(name, value, place))
+            lent = Loan(name, value, place, sparse)
         else:
             self._copier.copy(place, value.array)
+            if sparse:
+                lent = Loan(name, DeviceArray(Tensor.of(place), None, places[name]), place, sparse)
             # Only gpuflow makes a Sample, so the same one again has the same content.
-            if name in self._lasting:
+            elif name in self._lasting:
                 self._held[name] = value
+        if lent and place.size:
+            self.loans.setdefault(row, {})[name] = lent

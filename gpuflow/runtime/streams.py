@@ -62,6 +62,8 @@ class Stream:
         self._lanes = lanes = core.lanes
         self._prepare, self._batch = lanes.prepare, lanes.plan.program.batch
         self._table = items if isinstance(items, Table) and lanes.blocks else None
+        if self._batch:
+            self._items = lanes.checker.decoding(items, self._batch)
         self._patience = _Patience(core)
         self._more = True
         #: What ended the source. It is raised after the results before it.

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, TypeAlias, TypeVar
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Discriminator, Field, PlainValidator, Tag
 from pydantic.json_schema import WithJsonSchema
 
+from gpuflow.data.ports import FitMode
 from gpuflow.errors import did_you_mean
 
 T = TypeVar("T")
@@ -113,13 +114,14 @@ Init: TypeAlias = Annotated[
     Plain[Nested] | Annotated[FileData, Tag("<file>")] | Annotated[RandomData, Tag("<random>")],
     Discriminator(_by_form(random="<random>", file="<file>")),
 ]
-FitMode: TypeAlias = Literal["stretch", "crop", "letterbox"]
 
 
 class Fit(Model):
     mode: FitMode
     size: Text | None = None
     """An int32 buffer that receives the original height and width."""
+    fill: Expression = None
+    """The value of a letterbox's border; 0 by default."""
 
 
 class Allocate(Node):
@@ -139,9 +141,13 @@ class Allocate(Node):
     pad_to: Expressions | None = None
     """Rounds the storage up, axis by axis."""
     count: Text | None = None
-    """An int32 scalar with the used length of the leading axis."""
+    """An int32 scalar with the used length of the leading axis; under batch, one for each sample."""
     fit: Annotated[Plain[FitMode | None] | Mapped[Fit], _EITHER] = None
     """How images of other sizes are made to fit this input."""
+    sample_rate: Expression = None
+    """Audio files are resampled to this many samples a second."""
+    names: Text | None = None
+    """A file with one name a line, which JSON lines show in place of this buffer's numbers."""
 
 
 class CopyOptions(Model):

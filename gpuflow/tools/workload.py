@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 
 from gpuflow import ops
 from gpuflow.backends.protocol import Instrument, Machine
+from gpuflow.data.decoding import Decoder
 from gpuflow.data.ports import Item, Sample
 from gpuflow.data.sources import Inputs, open_inputs
 from gpuflow.errors import InputError, notice
@@ -32,6 +33,8 @@ class Workload:
     #: ``--input`` and ``--items``.
     sources: Mapping[str, str] = field(default_factory=dict)
     items: int | None = None
+    decode: str = "auto"
+    every: int = 1
 
     @functools.cached_property
     def program(self) -> ops.Program:
@@ -60,7 +63,7 @@ class Workload:
 
     @contextlib.contextmanager
     def once(self, repeats: int) -> Iterator[Iterator[Item]]:
-        """Each item once. Without ``--items``, single or default data comes ``repeats`` times."""
+        """Each item once, on the host. Without ``--items``, single or default data is repeated."""
         with self._open(repeats) as inputs:
             yield inputs.items()
 
@@ -70,8 +73,18 @@ class Workload:
         if self.reads_stdin:
             yield itertools.cycle(self._piped)
             return
-        with self._open(sys.maxsize) as inputs:
-            yield inputs.items(number % (inputs.count or 1) for number in itertools.count())
+        with contextlib.closing(self.decoder), self._open(sys.maxsize) as inputs:
+            if count := inputs.count:
+                yield inputs.items((number % count for number in itertools.count()), self.decoder)
+            else:
+                yield itertools.chain.from_iterable(
+                    inputs.items(None, self.decoder) for _ in itertools.count()
+                )
+
+    @functools.cached_property
+    def decoder(self) -> Decoder:
+        """That of `endless`."""
+        return machines.decoder(self.decode, [self.ordinal])
 
     @property
     def reads_stdin(self) -> bool:
@@ -95,7 +108,7 @@ class Workload:
     def _open(self, repeats: int) -> Inputs:
         program = self.program
         ports = {name: program.endpoints[name].port for name in program.inputs}
-        inputs = open_inputs(self.sources, ports, self.items)
+        inputs = open_inputs(self.sources, ports, self.items, self.every)
         Defaults(program).require(name for name in program.inputs if name not in self.sources)
         if inputs.count == 0:
             raise InputError("the input holds no item; at least one is needed")

@@ -1,11 +1,13 @@
 """Writes the pretrained ResNet-18 that pipeline.yaml runs: resnet18.onnx, and with --pt2 resnet18.pt2.
 
 Both take `pixels`, normalised float16 [batch, 3, 224, 224], and give `logits`, float16 [batch, 1000].
+Where it fetches the weights, it also writes labels.txt, with the name of each of ImageNet's classes.
 Needs onnx and huggingface-hub; --pt2 also needs torch.
 """
 
 import argparse
 import importlib.util
+import json
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +17,7 @@ from safetensors import SafetensorError
 from safetensors.numpy import load_file
 
 REPOSITORY = "timm/resnet18.a1_in1k"
+NAMES_REPOSITORY = "microsoft/resnet-50"
 EPSILON = 1e-5
 SIZE = 224
 CLASSES = 1000
@@ -155,6 +158,11 @@ def main():
         from huggingface_hub import hf_hub_download
 
         arguments.weights = hf_hub_download(REPOSITORY, "model.safetensors")
+        config = json.loads(Path(hf_hub_download(NAMES_REPOSITORY, "config.json")).read_bytes())
+        names = (config["id2label"][str(number)].partition(",")[0] for number in range(CLASSES))
+        arguments.out.mkdir(parents=True, exist_ok=True)
+        (labels := arguments.out / "labels.txt").write_text("".join(f"{name}\n" for name in names), "utf-8")
+        print(f"wrote {labels}")
     try:
         layers = half_precision_layers(load_file(arguments.weights))
     except (OSError, KeyError, SafetensorError) as error:

@@ -6,6 +6,11 @@
 #   python pipelines/classify/export.py      # once: fetches the weights, writes resnet18.onnx
 #   gpuflow run pipelines/classify/pipeline.yaml -i photos=my_photos/ -o classes=classes.npy
 #
+# With ImageNet's names, a line for each photo:
+#
+#   gpuflow run pipelines/classify/pipeline.yaml -p names=labels.txt -p batch=64 \
+#       -i photos=my_photos/ -o classes=found.jsonl -o scores=found.jsonl --on-error skip
+#
 # For PyTorch, run export.py with --pt2 and add -p model=resnet18.pt2.
 version: 1
 name: classify
@@ -13,6 +18,7 @@ params:
   batch: 8
   engine: auto # or tensorrt, onnxruntime, torch
   model: resnet18.onnx # relative to this file
+  names: "" # export.py writes labels.txt
 batch: true
 inputs: [photos]
 outputs: [classes, scores]
@@ -24,7 +30,7 @@ nodes:
     fit: crop
     init: {random: uniform, low: 0, high: 256}
   - {allocate: pixels, shape: [batch, 3, 224, 224], dtype: float16}
-  - {allocate: classes, shape: [batch, 5], dtype: int32}
+  - {allocate: classes, shape: [batch, 5], dtype: int32, names: "{names}"}
   - {allocate: scores, shape: [batch, 5], dtype: float32}
 
   - kernel: preprocess

@@ -60,7 +60,7 @@ def test_a_single_item_is_one_object_beside_many():
     np.save("many.npy", ramp(3, 2))
     with open_inputs({"x": "many.npy", "y": "one.npy"}, PORTS, None) as inputs:
         items = list(inputs.items())
-        assert inputs.files == [Path.cwd() / "many.npy", Path.cwd() / "one.npy"]
+        assert list(map(Path, inputs.files)) == [Path.cwd() / "many.npy", Path.cwd() / "one.npy"]
     assert items[0]["y"] is items[2]["y"]
     assert_same([item["x"].array for item in items], ramp(3, 2))
 

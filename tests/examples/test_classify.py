@@ -1,7 +1,9 @@
 """The classify example on real photos, against the same weights in PyTorch."""
 
 import importlib.util
+import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -68,6 +70,34 @@ def test_real_photos_get_pytorchs_classes(backend, engine, resnet, photos, proba
     np.testing.assert_allclose(scores, np.take_along_axis(probabilities[:count], classes, 1), atol=0.02)
     assert classes[0, 0] in CATS
     assert classes[1, 0] == ESPRESSO
+
+
+def test_a_mixed_folder_gets_the_same_names_whoever_decodes(backend, resnet, photos, tmp_path):
+    (folder := tmp_path / "photos").mkdir()
+    kinds = [
+        {}, {"subsampling": 0}, {"subsampling": 1}, {"progressive": True}, {"keep_rgb": True},
+        {"mode": "CMYK"}, {"mode": "L"}, {"format": "PNG"}, {"exif": Image.Exif()},
+    ]  # fmt: skip
+    kinds[-1]["exif"][0x112] = 3
+    for name in PHOTOS[:2]:
+        for number, kind in enumerate(kinds):
+            image = Image.open(photos / name).convert(kind.get("mode", "RGB")).rotate(180 * ("exif" in kind))
+            image.save(path := folder / f"{name}{number}.{kind.get('format', 'jpg')}", quality=90, **kind)
+        (folder / f"{name}-cut.jpg").write_bytes(path.read_bytes()[:9000])
+    names = [f"class {number}" for number in range(1000)]
+    names[ESPRESSO] = "espresso"
+    (tmp_path / "labels.txt").write_text("\n".join(names))
+    params = {"engine": "onnxruntime", "model": resnet("onnx"), "names": tmp_path / "labels.txt"}
+
+    found = {}
+    for decode in ("auto", "cpu"):
+        flags = f"--input=photos={folder}", f"--output=classes={tmp_path / 'found.jsonl'}", "--on-error=skip"
+        summary = run_command(PIPELINE, backend, params, *flags, f"--decode={decode}")
+        on_gpu = 10 * (backend == "cuda" and decode == "auto")
+        assert summary["decoded"] == {"gpu": on_gpu, "cpu": 18 - on_gpu} and len(summary["skipped"]) == 2
+        lines = map(json.loads, (tmp_path / "found.jsonl").read_text().splitlines())
+        found[decode] = {Path(line["source"]).name: line["classes"][0] for line in lines}
+    assert found["auto"] == found["cpu"] and found["auto"]["coffee.png8.jpg"] == "espresso"
 
 
 def test_the_top_five_kernel_orders_ties_and_survives_large_logits(backend):

@@ -8,7 +8,7 @@ import pytest
 
 from gpuflow.driver import compat, device
 from gpuflow.driver.api import cu
-from gpuflow.kernels import toolkit
+from gpuflow.kernels import nvrtc, toolkit
 from tests.support import ROOT, buffer, fold, load
 
 
@@ -103,7 +103,7 @@ def on_a_machine_with(capability, driver):
 
 @pytest.mark.parametrize(("capability", "driver"), [((8, 0), (12, 4)), ((7, 0), (13, 0))])
 def test_a_machine_that_needs_cuda_12_gets_its_compiler_and_engines(capability, driver):
-    if not toolkit.nvrtc_12():
+    if not toolkit.library_12(nvrtc.CUDA_12_LIBRARY):
         pytest.skip("needs the extra cu12")
     (version, arch, package), said = on_a_machine_with(capability, driver)
     assert (version[:3], arch, said) == ("12.", "sm_{}{}".format(*capability), "")
@@ -112,7 +112,7 @@ def test_a_machine_that_needs_cuda_12_gets_its_compiler_and_engines(capability, 
 
 @pytest.mark.parametrize(("capability", "remedy"), [((6, 1), "needs sm_70 or later"), ((7, 0), "[cu12]")])
 def test_the_cpu_back_end_works_beside_a_card_that_is_too_old(capability, remedy):
-    if capability == (7, 0) and toolkit.nvrtc_12():
+    if capability == (7, 0) and toolkit.library_12(nvrtc.CUDA_12_LIBRARY):
         pytest.skip("needs NVRTC 13 alone")
     (_, arch, _), said = on_a_machine_with(capability, (13, 0))
     assert arch == "sm_90" and "cannot be compiled for the card" in said

@@ -1,5 +1,6 @@
 // Threads that share one copy or file read. Waking Python's threads takes about as long as the copy itself;
 // these keep looking for work for a moment after each job, so that a stream of items never has to wake them.
+#include <fcntl.h>
 #include <pthread.h>
 #include <stdint.h>
 #include <string.h>
@@ -151,6 +152,21 @@ bool pool_move(ThreadPool* pool, char* to, const char* from, int file, int64_t o
     }
     pool->last_job_end = now();
     return !pool->failed;
+}
+
+// Reads files one behind the other until one does not fit, and gives their number. `places` gets the start and
+// length of each. There is one read a file: the caller notices if that has fallen short.
+int read_files(const char* const* paths, int count, char* room, int64_t bytes, int64_t (*places)[2]) {
+    int64_t start = 0;
+    for (int index = 0; index < count; ++index) {
+        int file = open(paths[index], O_RDONLY | O_NONBLOCK | O_CLOEXEC);
+        int64_t length = file < 0 ? 0 : std::max<int64_t>(pread(file, room + start, bytes - start, 0), 0);
+        if (file >= 0) close(file);
+        if (start + length >= bytes) return index;
+        places[index][0] = start, places[index][1] = length;
+        start += length;
+    }
+    return count;
 }
 
 void pool_close(ThreadPool* pool) {

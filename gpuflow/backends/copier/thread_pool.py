@@ -23,7 +23,9 @@ def library() -> ctypes.CDLL | None:
         with loadable(cache.cached("host", key, functools.partial(_build, toolchain))) as path:
             loaded = ctypes.CDLL(path)
     except (UsageError, CompilerFailure, OSError):
-        notice("large arrays are staged more slowly without a C++ compiler; install g++ to speed that up")
+        notice(
+            "arrays and photos are staged more slowly without a C++ compiler; install g++ to speed that up"
+        )
         return None
     pointer = ctypes.c_void_p
     loaded.pool_open.restype, loaded.pool_open.argtypes = pointer, []
@@ -33,6 +35,7 @@ def library() -> ctypes.CDLL | None:
     # The same function, called without letting go of the interpreter's lock.
     briefly = ctypes.PYFUNCTYPE(ctypes.c_bool, *loaded.pool_move.argtypes)(("pool_move", loaded))
     loaded.pool_move_briefly = briefly  # type: ignore[attr-defined]
+    loaded.read_files.argtypes = [pointer, ctypes.c_int, pointer, ctypes.c_int64, pointer]
     loaded.pool_close.restype, loaded.pool_close.argtypes = None, [pointer]
     return loaded
 

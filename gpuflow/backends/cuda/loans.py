@@ -38,7 +38,7 @@ class Loans:
             if isinstance(loan.source, Borrowed):
                 self._await(loan.name, loan.source, upload.stream if upload else self._main.stream)
             if upload:
-                upload.lend(loan.source.tensor, loan.place)
+                upload.lend(loan.source.tensor, loan.place, loan.sparse)
             else:
                 self._copy_to_host(loan)
         for name, graph in self._graphs.items():

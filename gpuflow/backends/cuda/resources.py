@@ -18,17 +18,20 @@ from gpuflow.tensor import Array, DType, Shape, Tensor
 
 #: The type that moves this many bytes at once.
 WORDS = {1: "unsigned char", 2: "unsigned short", 4: "unsigned", 8: "uint2", 16: "uint4"}
+#: The element types of the ports that a GPU fits images to.
+FIT_TYPES = {"uint8": "unsigned char", "float16": "__half", "float32": "float"}
 _OWN_KERNELS = {
     "moves.cu": [
         "gpuflow_gather",
         *(f"gpuflow_{action}<{word}>" for action in ("copy", "fill") for word in WORDS.values()),
     ],
     "loops.cu": ["gpuflow_loop_begin", "gpuflow_loop_next"],
+    "decoding/fit.cu": ["gpuflow_weigh", *(f"gpuflow_fit<{name}>" for name in FIT_TYPES.values())],
 }
 
 
 def own_module(file: str, arch: str) -> Module:
-    path = Path(__file__).with_name(file)
+    path = Path(__file__).parent / file
     return compile_module(Source(path.read_text(), path, compiler="nvrtc"), _OWN_KERNELS[file], arch)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from gpuflow import ops
 from gpuflow.backends.copier import Copier
 from gpuflow.backends.cuda.copies import Copies, on_host
-from gpuflow.backends.cuda.launching import Action
+from gpuflow.backends.cuda.launching import Action, driver_action
 from gpuflow.backends.cuda.pools import DevicePool, PinnedPool
 from gpuflow.dlpack import DeviceArray
 from gpuflow.driver import compat
@@ -33,9 +33,13 @@ class Upload:
         self.stream = queued.stream
         self.loans: list[tuple[Tensor, Tensor]] = []
         self._queued = queued
+        self._sparse = False
         self._source = Tensor.of(self.staging)
         self._destination = destination
         self._from_staging = queued.linear(self._source, destination)
+        self._zero = driver_action(
+            cu.cuMemsetD8Async, destination.address, 0, destination.nbytes, self.stream
+        )
         self._kernel = copies.by_kernel(self._source, destination) if method.name == "kernel" else None
         self._capture_stream = copies.stream
         self._node: Any = None
@@ -43,14 +47,14 @@ class Upload:
         self._enabled: bool | None = True
         self.enqueue: Action = self._record if self._kernel else self.copy
 
-    def lend(self, source: Tensor, place: Array) -> None:
-        part = Tensor.of(place)
+    def lend(self, source: Tensor, place: Array, sparse: bool) -> None:
+        part, self._sparse = Tensor.of(place), sparse
         address = self._destination.address + part.address - self._source.address
         self.loans.append((source, part._replace(address=address)))
 
     def copy(self) -> None:
         if sum(place.nbytes for _, place in self.loans) < self._source.nbytes:
-            self._from_staging()
+            (self._zero if self.loans and self._sparse else self._from_staging)()
         for source, place in self.loans:
             dense = source.contiguous and place.contiguous
             (self._queued.linear if dense else self._queued.by_kernel)(source, place)()

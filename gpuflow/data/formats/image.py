@@ -6,7 +6,7 @@ import contextlib
 import ctypes
 import functools
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, TypeVar
@@ -16,12 +16,12 @@ import numpy as np
 from gpuflow.data.formats.base import Contents, Format, Stored
 from gpuflow.data.images.picture import Picture
 from gpuflow.data.ports import Port, subject
-from gpuflow.tensor import Array, describe
+from gpuflow.tensor import Array, Shape, describe
 
 Result = TypeVar("Result")
 
 _LARGE_PIXELS = 1 << 26
-_TURN = threading.Lock()
+_TURN = threading.RLock()
 _GREY_DTYPES = {"PNG": ("uint16",), "TIFF": ("uint16", "int32", "float32")}
 _SAVE_OPTIONS: dict[str, dict[str, Any]] = {
     "JPEG": {"quality": 95},
@@ -42,21 +42,26 @@ class StoredImage(Stored):
         return None
 
     def load(self) -> Array:
-        return self.use(Picture.array)
-
-    def use(self, reader: Callable[[Picture], Result]) -> Result:
-        """Threads take turns with very large pictures, so that they do not hold one each."""
-        from gpuflow.data.images.reading import from_file
-
-        with _turn() if self.shape[0] * self.shape[1] > _LARGE_PIXELS else contextlib.nullcontext():
-            return reader(from_file(self.path, self.port, subject(self.port)))
+        with self.path.open("rb") as file:
+            return use_picture(file, self.port, lambda shape: None, Picture.array)
 
 
-@contextlib.contextmanager
-def _turn() -> Iterator[None]:
-    with _TURN:
-        yield
-        ctypes.CDLL(None).malloc_trim(0)  # else each thread's heap would keep the room of its last picture
+def use_picture(
+    file: IO[bytes], port: Port, check: Callable[[Shape], None], reader: Callable[[Picture], Result]
+) -> Result:
+    """Threads take turns with very large pictures, so that they do not hold one each."""
+    from gpuflow.data.images.reading import from_file
+
+    with contextlib.ExitStack() as stack:
+
+        def admit(shape: Shape) -> None:
+            check(shape)
+            if shape[0] * shape[1] > _LARGE_PIXELS:
+                stack.enter_context(_TURN)
+                # Else each thread's heap would keep the room of its last picture.
+                stack.callback(ctypes.CDLL(None).malloc_trim, 0)
+
+        return reader(from_file(file, port, subject(port), admit))
 
 
 def _inspect(path: Path, key: str | None, port: Port) -> Stored:
@@ -88,4 +93,4 @@ def _objection(codec: str, port: Port, suffix: str) -> str | None:
 
 def format_for(codec: str) -> Format:
     write, objection = functools.partial(_write, codec), functools.partial(_objection, codec)
-    return Format(_inspect, write, objection=objection, holds_many=False)
+    return Format(_inspect, write, objection=objection, holds_many=False, kind="image")

@@ -19,10 +19,13 @@ _MODES: dict[Shape, str] = {(): "L", (1,): "L", (3,): "RGB", (4,): "RGBA"}
 _LUMA = (0.299, 0.587, 0.114)
 
 
+def mode_of(port: Port) -> str:
+    return _MODES[channels_of(port)]
+
+
 def from_image(image: Image.Image, port: Port, what: str) -> Array:
     """Of any mode with 8 bits or fewer."""
-    channels = channels_of(port)
-    mode = _MODES[channels]
+    channels, mode = channels_of(port), mode_of(port)
     if image.has_transparency_data:
         image = (image.convert("LA") if image.mode == "La" else image).convert("RGBA")
         if mode != "RGBA" and np.asarray(image.getchannel("A")).min() < 255:
@@ -71,6 +74,10 @@ def report_depth(port: Port, what: str) -> None:
     notice_for_port(port, "depth", f"{what} has deeper samples than uint8, which keeps their upper 8 bits")
 
 
+def report_grey(port: Port, what: str) -> None:
+    notice_for_port(port, "grey", f"{what} is in colour and is turned to grey")
+
+
 def _rounded(values: Array, like: Array) -> Array:
     if like.dtype.kind in "iu":
         values = np.rint(values).clip(np.iinfo(like.dtype).min, np.iinfo(like.dtype).max)
@@ -83,5 +90,5 @@ def _report_alpha(port: Port, what: str) -> None:
 
 def _report_colour(colours: Array, port: Port, what: str) -> bool:
     if coloured := bool((colours != colours[..., :1]).any()):
-        notice_for_port(port, "grey", f"{what} is in colour and is turned to grey")
+        report_grey(port, what)
     return coloured

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from typing import NamedTuple
+
 import numpy as np
 from PIL import Image
 
@@ -13,26 +16,51 @@ from gpuflow.tensor import Array
 Box = tuple[float, float, float, float]
 
 
-def fit_image(picture: Picture, port: Port) -> Array:
-    """``picture`` at the port's height and width, with its own dtype and channels."""
-    (height, width), (new_height, new_width) = picture.shape[:2], port.shape[:2]
-    if (height, width) == (new_height, new_width):
-        return picture.array()
+class Placement(NamedTuple):
+    """The part of an image that is kept, as left, top, right and bottom; and where in its port that goes."""
+
+    box: Box
+    row: int
+    column: int
+    height: int
+    width: int
+
+
+def place(height: int, width: int, port: Port) -> Placement:
+    new_height, new_width = port.shape[:2]
     whole = (0, 0, width, height)
     wider = width * new_height > new_width * height
+    if port.fit in (None, "pad") or (height, width) == (new_height, new_width):
+        return Placement(whole, 0, 0, height, width)
     if port.fit == "stretch":
-        return _resize(picture, whole, new_height, new_width)
+        return Placement(whole, 0, 0, new_height, new_width)
     if port.fit == "crop":
         kept_width = height * new_width / new_height if wider else width
         kept_height = height if wider else width * new_height / new_width
         left, top = (width - kept_width) / 2, (height - kept_height) / 2
-        return _resize(picture, (left, top, width - left, height - top), new_height, new_width)
+        return Placement((left, top, width - left, height - top), 0, 0, new_height, new_width)
     inner_height = _scaled(height, new_width, width) if wider else new_height
     inner_width = new_width if wider else _scaled(width, new_height, height)
     row, column = (new_height - inner_height) // 2, (new_width - inner_width) // 2
-    inner = _resize(picture, whole, inner_height, inner_width)
-    canvas = np.zeros(port.shape, inner.dtype)
-    canvas[row : row + inner_height, column : column + inner_width] = inner
+    return Placement(whole, row, column, inner_height, inner_width)
+
+
+def fit_image(picture: Picture, port: Port, convert: Callable[[Array], Array]) -> Array:
+    """``convert`` gives the resized pixels the port's dtype. With ``pad``, the zeros are left out."""
+    height, width = picture.shape[:2]
+    box, row, column, *size = place(height, width, port)
+    if (box, size) == ((0, 0, width, height), [height, width]):
+        inner = convert(picture.array())
+    elif picture.image:
+        image = picture.image().resize((size[1], size[0]), Image.Resampling.BILINEAR, box)
+        pixels = np.asarray(image.convert("RGB") if image.mode == "RGBX" else image)
+        inner = convert(pixels.reshape(*size, *picture.shape[2:]))
+    else:
+        inner = convert(_resize(picture, box, *size))
+    if port.fit == "pad" or inner.shape == port.shape:
+        return inner
+    canvas = np.full(port.shape, port.fill, port.dtype)
+    canvas[row : row + size[0], column : column + size[1]] = inner
     return canvas
 
 
@@ -42,7 +70,7 @@ def _scaled(length: int, numerator: int, denominator: int) -> int:
 
 
 def _resize(picture: Picture, box: Box, height: int, width: int) -> Array:
-    """Pillow's filter runs along the rows first, so narrowing band by band gives the same pixels."""
+    """The filter takes one direction at a time, so a large picture can be narrowed band by band."""
     left, top, right, bottom = box
     bands = list(picture.bands())
     if len(bands) == 1 or width >= picture.shape[1]:

@@ -4,20 +4,23 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Iterator
+from typing import TypeVar
 
-_PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
+Data = TypeVar("Data", bytes, memoryview)
+
+PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
 _PNG_PIXELS = (b"IHDR", b"PLTE", b"tRNS", b"IDAT", b"IEND")
-_JPEG_START = b"\xff\xd8"
+JPEG_START = b"\xff\xd8"
 _START_OF_SCAN, _COMMENT = 0xDA, 0xFE
 _APPLICATIONS = range(0xE0, 0xF0)
 #: The segments that say which colours the samples are, with the length that each has at least.
 _JPEG_COLOURS = {b"JFIF\0": 14, b"Adobe": 12}
-_EXIF = b"Exif\0\0"
+EXIF = b"Exif\0\0"
 
 
-def png_chunks(data: bytes) -> Iterator[tuple[bytes, bytes]]:
+def png_chunks(data: Data) -> Iterator[tuple[bytes, Data]]:
     """Each one's kind and all its bytes, of which the content is ``[8:-4]``."""
-    start = len(_PNG_SIGNATURE)
+    start = len(PNG_SIGNATURE)
     while start + 8 <= len(data):
         length, kind = struct.unpack_from(">I4s", data, start)
         yield kind, data[start : start + length + 12]
@@ -26,15 +29,15 @@ def png_chunks(data: bytes) -> Iterator[tuple[bytes, bytes]]:
 
 def stripped(data: bytes) -> tuple[bytes, bytes]:
     """The file with only what its pixels need, and its EXIF, which may turn them."""
-    if data.startswith(_PNG_SIGNATURE):
+    if data.startswith(PNG_SIGNATURE):
         chunks = list(png_chunks(data))
         kept = b"".join(chunk for kind, chunk in chunks if kind in _PNG_PIXELS)
-        return _PNG_SIGNATURE + kept, next((chunk[8:-4] for kind, chunk in chunks if kind == b"eXIf"), b"")
-    return _stripped_jpeg(data) if data.startswith(_JPEG_START) else (data, b"")
+        return PNG_SIGNATURE + kept, next((chunk[8:-4] for kind, chunk in chunks if kind == b"eXIf"), b"")
+    return _stripped_jpeg(data) if data.startswith(JPEG_START) else (data, b"")
 
 
 def _stripped_jpeg(data: bytes) -> tuple[bytes, bytes]:
-    kept, exif, start = [_JPEG_START], b"", len(_JPEG_START)
+    kept, exif, start = [JPEG_START], b"", len(JPEG_START)
     while start + 4 <= len(data):
         fill, marker, length = struct.unpack_from(">BBH", data, start)
         if fill != 0xFF or marker == _START_OF_SCAN:
@@ -44,7 +47,7 @@ def _stripped_jpeg(data: bytes) -> tuple[bytes, bytes]:
             continue
         segment = data[start : start + length + 2]
         content, start = segment[4:], start + length + 2
-        if content.startswith(_EXIF):
+        if content.startswith(EXIF):
             exif = exif or content
         gives_colours = len(content) >= _JPEG_COLOURS.get(content[:5], len(segment))
         if gives_colours or not (marker in _APPLICATIONS or marker == _COMMENT):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from typing import NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -11,6 +11,9 @@ from gpuflow.data.ports import Port
 from gpuflow.data.shapes import describe_port, shape_fits
 from gpuflow.errors import InputError
 from gpuflow.tensor import Array, Shape
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
 
 HEIC_REMEDY = "HEIC photos are not read; convert them to JPEG, with `heif-convert` for one"
 MOST_PIXELS = 1 << 28
@@ -27,6 +30,8 @@ class Picture(NamedTuple):
 
     shape: Shape
     rows: Rows
+    #: Gives the whole of it, where Pillow holds just these pixels and can resize them with no copy.
+    image: Callable[[], Image] | None = None
 
     def bands(self) -> Iterator[tuple[int, int]]:
         height, width = self.shape[:2]

@@ -28,6 +28,8 @@ _HEIC_BRANDS = (b"heic", b"heix", b"hevc", b"heim", b"heis")
 _SIXTEEN_BIT_LAYOUTS = (";16B", ";16L", ";16N")
 #: What Pillow multiplies the levels of a PNG by, though not the transparent one.
 _LEVEL_STEPS = {"1": 255, "L;2": 85, "L;4": 17}
+#: A larger image is turned band by band.
+_MOST_TURNED_PIXELS = 1 << 24
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -79,10 +81,10 @@ def upright_size(image: Image.Image, port: Port, what: str) -> tuple[int, int]:
     """Height and width as the image is meant to be seen."""
     if image.format == "PNG" and not port.fit and image.size == port.shape[:2] != image.size[::-1]:
         image.load()  # it fits only if it is turned, and a PNG may say so after its pixels
-    return image.size if _orientation(image, port, what) > 4 else image.size[::-1]
+    return image.size if orientation_of(image, port, what) > 4 else image.size[::-1]
 
 
-def decode(image: Image.Image, port: Port, what: str) -> Picture:
+def decode(image: Image.Image, port: Port, what: str, orientation: int | None = None) -> Picture:
     """``image`` is loaded, and otherwise left as it is. How its file stores it is known only until then."""
     tiles: list[Any] = list(getattr(image, "tile", None) or ())
     _check_depth(image, tiles, port, what)
@@ -90,22 +92,23 @@ def decode(image: Image.Image, port: Port, what: str) -> Picture:
     image.load()
     if isinstance(image.info.get("transparency"), str):
         raise ValueError("a text chunk is named 'transparency'")
-    orientation, (width, height) = _orientation(image, port, what), image.size
+    orientation, (width, height) = orientation or orientation_of(image, port, what), image.size
     shape = (width, height) if orientation > 4 else (height, width)
+
+    def turned(part: Image.Image) -> Image.Image:
+        # ImageOps.exif_transpose also rewrites the other tags, and fails on odd ones.
+        return part.transpose(_TURNS[orientation]) if orientation > 1 else part
 
     def rows(start: int, stop: int) -> Array:
         if orientation in (3, 4, 7, 8):
             start, stop = shape[0] - stop, shape[0] - start
         box = (start, 0, stop, height) if orientation > 4 else (0, start, width, stop)
+        return convert(lambda whole: turned(whole if stop - start == shape[0] else whole.crop(box)))
 
-        def band(whole: Image.Image) -> Image.Image:
-            part = whole if stop - start == shape[0] else whole.crop(box)
-            # ImageOps.exif_transpose also rewrites the other tags, and fails on odd ones.
-            return part.transpose(_TURNS[orientation]) if orientation > 1 else part
-
-        return convert(band)
-
-    return Picture((*shape, *channels_of(port)), rows)
+    as_wanted = image.mode.removesuffix("X") == channels.mode_of(port) != "RGBA"
+    copies_little = orientation == 1 or height * width <= _MOST_TURNED_PIXELS
+    direct = as_wanted and copies_little and "transparency" not in image.info
+    return Picture((*shape, *channels_of(port)), rows, (lambda: turned(image)) if direct else None)
 
 
 def _converter(
@@ -144,7 +147,7 @@ def _low_bytes(png: Any) -> Image.Image:
     return Image.frombytes("RGB", png.size, pixels, "zip", "RGB;16L", png.info.get("interlace", 0))
 
 
-def _orientation(image: Image.Image, port: Port, what: str) -> int:
+def orientation_of(image: Image.Image, port: Port, what: str) -> int:
     try:
         # A PNG's own getexif would decode every pixel.
         found = Image.Image.getexif(image).get(ExifTags.Base.Orientation)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 
@@ -37,19 +37,24 @@ def shape_of(path: Path, port: Port, what: str) -> Shape:
         return (*size, *channels_of(port))
 
 
-def from_file(path: Path, port: Port, what: str) -> Picture:
+def from_file(file: IO[bytes], port: Port, what: str, admit: Callable[[Shape], None]) -> Picture:
+    """``admit`` is given the picture's shape, from the header, before any pixel is decoded."""
+
     def decode(image: Image.Image) -> tuple[Picture, bool]:
+        admit((*pillow.upright_size(image, port, what), *channels_of(port)))
         has_more = image.format != "MPO" and getattr(image, "is_animated", False)
         return pillow.decode(image, port, what), has_more
 
-    with path.open("rb") as file, _naming_damage("the image"):
+    with _naming_damage("the image"):
         if _is_tiff(file):
             with _tiff(file, port, what) as page:
+                admit(page.shape)
                 picture, has_more = page.decode(), page.has_more
         else:
             picture, has_more = pillow.using(file, decode, port, what)
     if has_more:
-        notice_for_port(port, "frames", f"{path} has several frames; only the first is read")
+        name = getattr(file, "name", what)
+        notice_for_port(port, "frames", f"{name} has several frames; only the first is read")
     return picture
 
 

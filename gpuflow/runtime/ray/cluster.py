@@ -7,6 +7,7 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from gpuflow.data.decoding import Decoder
 from gpuflow.data.output_writers import FolderWriter
 from gpuflow.data.ports import Item
 from gpuflow.data.sources import Inputs
@@ -44,14 +45,16 @@ class RayLanes(Lanes):
 
     launch_is_quick = remote = True
 
-    def __init__(self, pipeline: Definition, address: str, backend: str, options: Options) -> None:
+    def __init__(
+        self, pipeline: Definition, address: str, backend: str, options: Options, decode: str
+    ) -> None:
         if options.outputs_on == "device":
             raise UsageError("results from a cluster come to the host; leave out outputs_on")
         if backend != "auto":
             machines.choose_backend(backend)
         program, batch = pipeline.program, pipeline.program.batch or 1
         self.plan = make_plan(program, options)
-        self.checker = Checker(program, None)
+        self.checker, self.decoder = Checker(program, None, None), Decoder()
         self.prepare = self._prepare
         regions = [program.endpoints[name].region for name in (*program.inputs, *program.outputs)]
         affordable = _CHUNK_BYTES // max(sum(region.nbytes for region in regions), 1)
@@ -61,9 +64,11 @@ class RayLanes(Lanes):
             self._ray = cleanup.enter_context(connected(address))
             self.backend, count, resources = _workforce(self._ray, backend)
             target = program.target if self.backend == "cpu" else None
-            order = Order(__version__, shipment, target, self.backend, options, spread.interface_of(program))
-            self._pool = Pool(self._ray, order, resources, batch, most_tasks)
+            interface = spread.interface_of(program)
+            order = Order(__version__, shipment, target, self.backend, options, decode, interface)
+            self._pool = Pool(self._ray, order, resources, batch, most_tasks, self.decoder.count)
             cleanup.callback(self._pool.close)
+            cleanup.callback(self.decoder.close)
             facts = self._pool.start(count)
             self._cleanup = cleanup.pop_all()
         self.description = spread.describe_all(each.description for each in facts) + " on Ray"
@@ -85,7 +90,11 @@ class RayLanes(Lanes):
     ) -> Iterator[Item]:
         there = inputs.random_access
         files = [self._ray.put(WorkerFiles(inputs if there else None, writer))]
-        items: Iterator[Item] = itertools.repeat({}, inputs.count or 0) if there else inputs.items(indexes)
+        items: Iterator[Item] = (
+            itertools.repeat({}, inputs.count or 0)
+            if there
+            else inputs.items(indexes, self.decoder, raising=False)
+        )
         for index, given in zip(itertools.count() if indexes is None else indexes, items, strict=False):
             item = _FileItem(detached(given) if given else ())  # type: ignore[arg-type]
             item.index, item.files, item.send_back = index, files, send_back()

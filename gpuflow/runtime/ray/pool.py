@@ -6,6 +6,7 @@ import functools
 import pickle
 import time
 from collections import deque
+from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -64,8 +65,15 @@ class Pool:
     """Its own thread makes every change. Tasks that wait for a worker travel together, as one chunk."""
 
     def __init__(
-        self, ray: Any, order: Order, resources: dict[str, Any], batch: int, most_tasks: int
+        self,
+        ray: Any,
+        order: Order,
+        resources: dict[str, Any],
+        batch: int,
+        most_tasks: int,
+        count_decoded: Callable[[str, int], None],
     ) -> None:
+        self._count_decoded = count_decoded
         self._ray, self._batch, self._most_tasks = ray, batch, most_tasks
         self._class = ray.remote(Worker).options(**resources)
         self._order = ray.put(order)
@@ -197,6 +205,8 @@ class Pool:
                 self._deliver(call.tasks, reply)
 
     def _deliver(self, tasks: list[Task], reply: Reply) -> None:
+        for processor, number in reply.decoded.items():
+            self._count_decoded(processor, number)
         values = iter(reply.values)
         for task in tasks:
             count = len(task.work.indexes) if isinstance(task.work, Chunk) else 1

@@ -7,6 +7,7 @@ import logging
 import pickle
 import socket
 import time
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -35,6 +36,7 @@ class Order(NamedTuple):
     target: ops.Target | None
     backend: str
     options: Options
+    decode: str
     interface: Interface
 
 
@@ -52,7 +54,7 @@ class WorkerFiles(NamedTuple):
     def checked(self) -> WorkerFiles:
         """Refuses a machine that does not have them."""
         needed = [
-            *(self.inputs.files[:1] if self.inputs else ()),
+            *map(Path, self.inputs.files[:1] if self.inputs else ()),
             *(self.writer.paths if self.writer else ()),
         ]
         for path in needed:
@@ -104,6 +106,8 @@ class Reply:
     failure: Failure | None = None
     notices: list[str] = field(default_factory=list)
     seconds: float = 0.0
+    #: The images that were decoded for it, by processor.
+    decoded: Counter[str] = field(default_factory=Counter)
 
 
 class _Notices(logging.Handler):
@@ -133,7 +137,9 @@ class Worker:
             self._root = order.shipment.unpack()
             pipeline = order.shipment.load(self._root, order.target or machines.target_of(0))
             require_same(order.interface, interface_of(pipeline.program))
-            executor = self._executor = Executor(pipeline.machine(order.backend, order.options))
+            machines.check_decode(order.decode, order.backend)
+            machine = pipeline.machine(order.backend, order.options)
+            executor = self._executor = Executor(machine, decode=order.decode)
             reply.values.append(Facts(executor.description, executor.engines))
         return pickle.dumps(reply)
 
@@ -151,9 +157,12 @@ class Worker:
             inputs, writer = self._files[1]
             if inputs:
                 cleanup.callback(inputs.close)
-            outcomes = self._executor.stream(
-                inputs.items(chunk.indexes) if inputs else chunk.items, errors="return"
+            executor, before = self._executor, Counter(self._executor.decoded)
+            cleanup.callback(lambda: reply.decoded.update(Counter(executor.decoded) - before))
+            items = (
+                inputs.items(chunk.indexes, executor.lanes.decoder, raising=False) if inputs else chunk.items
             )
+            outcomes = executor.stream(items, errors="return")
             for outcome, index in zip(outcomes, chunk.indexes, strict=True):
                 if isinstance(outcome, GpuflowError):
                     reply.values.append(self._failure(outcome))

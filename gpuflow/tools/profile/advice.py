@@ -14,6 +14,11 @@ def advice_on(profile: Profile, bound: str, phase: str, row: Row | None) -> list
     """The cause is the step in ``row``, or else a phase of the host."""
     if row:
         return _advice_on_step(profile, row)
+    if bound == "input" and profile.decoding:
+        advice = ["Store smaller images or clips; of video, --every N keeps fewer frames."]
+        if profile.backend == "cuda" and profile.decoding.on_gpu < 1:
+            advice.insert(0, "The GPU decodes baseline JPEG, and 8-bit 4:2:0 video; store the rest as those.")
+        return advice
     if bound == "input":
         return [
             "Store the input as .npy or raw files in the buffer's own dtype, so that nothing is decoded or "

@@ -20,7 +20,7 @@ from gpuflow.plan.model import Plan
 from gpuflow.runtime.executor import Executor
 from gpuflow.tools import pace
 from gpuflow.tools.observed import ObservedMachine, Phase
-from gpuflow.tools.profile.model import Cost, HostTimes, Profile, Span
+from gpuflow.tools.profile.model import Cost, Decoding, HostTimes, Profile, Span
 from gpuflow.tools.profile.timers import HostTimer, Timer
 from gpuflow.tools.workload import Workload
 
@@ -40,6 +40,7 @@ def measure(workload: Workload, seconds: float = 1.0) -> Profile:
             lone = _lone_latency(executor, items, brief)
             host = _host_times(machine, items, brief)
         costs, spans = _step_times(workload, plan, items, brief)
+        decoding = _decoding(workload, items, batch, brief)
     median, worst = np.percentile(plain.latencies, [50, 99]) * 1e6
     # The host's pass is a little slower for its timers, most of whose cost falls between the phases.
     period = 1e6 * batch / plain.rate
@@ -57,7 +58,21 @@ def measure(workload: Workload, seconds: float = 1.0) -> Profile:
         reads_files=bool(workload.sources) and not workload.reads_stdin,
         costs=costs,
         spans=spans,
+        decoding=decoding,
     )
+
+
+def _decoding(workload: Workload, items: Iterator[Item], batch: int, seconds: float) -> Decoding | None:
+    """The first pass uses up what has been read ahead. A single image is decoded once, and does not count."""
+    counts = workload.decoder.counts
+    if sum(counts.values()) <= len(workload.sources):
+        return None
+    for _ in range(2):
+        start, taken = perf_counter(), 0
+        while (spent := perf_counter() - start) < seconds:
+            next(items)
+            taken += 1
+    return Decoding(1e6 * batch * spent / taken, counts["gpu"] / sum(counts.values()))
 
 
 def _lone_latency(executor: Executor, items: Iterator[Item], seconds: float) -> float:

@@ -72,6 +72,13 @@ class HostTimes(NamedTuple):
     other: float
 
 
+class Decoding(NamedTuple):
+    #: With nothing else running.
+    time: float
+    #: The share of the images or frames that the GPU decoded.
+    on_gpu: float
+
+
 class Row(NamedTuple):
     step: Step
     cost: Cost
@@ -112,6 +119,7 @@ class Profile:
     reads_files: bool
     costs: Mapping[str, Cost]
     spans: list[Span]
+    decoding: Decoding | None = None
     nsight: NsightTimes | None = None
 
     @property

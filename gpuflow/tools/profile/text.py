@@ -56,7 +56,12 @@ def figures(profile: Profile) -> dict[str, str]:
         path = [*path[:4], f"({len(path) - 7} more)", *path[-3:]]
     host = ", ".join(f"{name} {duration(time)}" for name, time in profile.host._asdict().items())
     batch = profile.plan.program.batch
-    return {
+    decode = {}
+    if found := profile.decoding:
+        decode["decode"] = (
+            f"{duration(found.time)} by itself, beside the steps; {found.on_gpu:.0%} on the GPU"
+        )
+    return decode | {
         "rate": f"{profile.items_per_second:,.1f} items/s over {counted(profile.items, 'item')}, "
         f"{profile.plan.in_flight} in flight" + (f"; times are for a batch of {batch}" if batch else ""),
         "latency": "p50 {}, p99 {}".format(*map(duration, profile.latency))
@@ -123,6 +128,7 @@ def as_json(profile: Profile, verdict: Verdict) -> dict[str, Any]:
         "in_flight": profile.plan.in_flight,
         "items_per_second": profile.items_per_second,
         "latency_us": {"p50": profile.latency[0], "p99": profile.latency[1], "lone": profile.lone_latency},
+        "decode": profile.decoding and {"time_us": profile.decoding.time, "on_gpu": profile.decoding.on_gpu},
         "steps": steps,
         "critical_path": {"steps": path, "time_us": length},
         "overlap": profile.overlap,

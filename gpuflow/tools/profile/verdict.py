@@ -135,7 +135,7 @@ def _share(profile: Profile, time: float) -> str:
 def _headline(profile: Profile, cause: _Part, time: float) -> str:
     share = _share(profile, time)
     if cause.bound == "input":
-        return f"Bound by reading the input: it takes {share}"
+        return f"Bound by {'decoding' if profile.decoding else 'reading'} the input: it takes {share}"
     if cause.bound == "host":
         doing = f"'{cause.row.name}'" if cause.row else _PHASES[cause.phase]
         return f"Bound by the host: it works for {share}, most of all on {doing}"

@@ -1,0 +1,51 @@
+"""Reads many small files with one call, since each system call from Python queues for its lock again."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+from collections.abc import Sequence
+
+import numpy as np
+
+from gpuflow.backends.copier.thread_pool import library
+from gpuflow.data.decoding import File
+from gpuflow.data.ports import Encoded
+
+_ROOM_BYTES = 64 << 20
+
+
+class FileReader:
+    """For one thread at a time. What it has read lasts until its next call."""
+
+    def __init__(self) -> None:
+        self._room = np.empty(_ROOM_BYTES, np.uint8)
+        self.address, self.data = self._room.ctypes.data, self._room.data
+
+    def read(self, files: Sequence[File]) -> list[tuple[int, int]]:
+        """The start and length of as many as fit, and at least one. What cannot be read has no length."""
+        paths = [os.fsencode(file) for file in files if isinstance(file, str)]
+        if len(paths) == len(files) and (native := library()):
+            places = np.empty((len(paths), 2), np.int64)
+            names = (ctypes.c_char_p * len(paths))(*paths)
+            count = native.read_files(names, len(paths), self.address, _ROOM_BYTES, places.ctypes.data)
+            return list(map(tuple, places[:count].tolist())) or [(0, 0)]
+        found, start = [], 0
+        for file in files:
+            if (length := self._read_one(file, self.data[start:])) >= _ROOM_BYTES - start:
+                break
+            found.append((start, length))
+            start += length
+        return found or [(0, 0)]
+
+    @staticmethod
+    def _read_one(file: File, room: memoryview) -> int:
+        if isinstance(file, Encoded):
+            if len(file.data) < len(room):
+                room[: len(file.data)] = file.data
+            return len(file.data)
+        try:
+            with open(os.open(file, os.O_RDONLY | os.O_NONBLOCK), "rb", buffering=0) as stream:
+                return stream.readinto(room) or 0
+        except OSError:
+            return 0

@@ -1,0 +1,1 @@
+"""Images and video, decoded and fitted on a GPU."""

@@ -1,0 +1,106 @@
+// Turns decoded pixels upright and fits them to a port. The arithmetic is that of Pillow's bilinear filter
+// on bytes: weights of 22 bits, and a rounding to bytes after each direction.
+#include <cuda_fp16.h>
+
+enum Layout { GREY = 1, NV12 = 2, RGB = 3, RGBX = 4 };
+
+// One direction of the upright image, whose part from `first` to `last` becomes `count` pixels from `start`.
+struct Axis {
+    float first, last;
+    int length, start, count, flipped;
+    // Where its entries begin in the job's table, and their size: a position, a number, and the weights.
+    int table, entry;
+};
+
+struct Job {
+    const unsigned char* pixels;
+    const unsigned char* chroma;
+    int* table;
+    int pitch, layout;
+    Axis axes[2];  // down, across
+    int transposed, down_first;
+    // For NV12: black's level, luma's gain, and the shares of V in red, U and V in green, and U in blue.
+    float black, gain, red_v, green_u, green_v, blue_u;
+};
+
+constexpr int BITS = 22, HALF = 1 << (BITS - 1);
+
+// Products are rounded by themselves, as on the host; a fused multiply-add could move a weight.
+__device__ double weight_at(int position, double centre, double narrowing) {
+    return fmax(1.0 - fabs(__dmul_rn(position - centre + 0.5, narrowing)), 0.0);
+}
+
+__global__ void gpuflow_weigh(const Job* jobs) {
+    const Job& job = jobs[blockIdx.z];
+    const Axis& axis = job.axes[blockIdx.y];
+    int index = blockIdx.x * blockDim.x + threadIdx.x;
+    if (index >= axis.count) return;
+    double scale = double(axis.last - axis.first) / axis.count, reach = fmax(scale, 1.0), narrowing = 1.0 / reach;
+    double centre = axis.first + __dmul_rn(index + 0.5, scale), total = 0;
+    int from = max(int(centre - reach + 0.5), 0), number = min(int(centre + reach + 0.5), axis.length) - from;
+    int* entry = job.table + axis.table + index * axis.entry;
+    entry[0] = from, entry[1] = number;
+    for (int tap = 0; tap < number; ++tap) total += weight_at(from + tap, centre, narrowing);
+    for (int tap = 0; tap < number; ++tap)
+        entry[2 + tap] = int(0.5 + weight_at(from + tap, centre, narrowing) / total * (1 << BITS));
+}
+
+__device__ int level(float value) { return min(max(int(value + 0.5f), 0), 255); }
+
+__device__ int3 stored_pixel(const Job& job, int row, int column) {
+    const unsigned char* line = job.pixels + (long long)row * job.pitch;
+    if (job.layout == GREY) return make_int3(line[column], line[column], line[column]);
+    if (job.layout != NV12) {
+        const unsigned char* pixel = line + column * job.layout;
+        return make_int3(pixel[0], pixel[1], pixel[2]);
+    }
+    const unsigned char* pair = job.chroma + (long long)(row / 2) * job.pitch + (column & ~1);
+    float y = (line[column] - job.black) * job.gain, u = pair[0] - 128.0f, v = pair[1] - 128.0f;
+    return make_int3(
+        level(y + job.red_v * v), level(y - job.green_u * u - job.green_v * v), level(y + job.blue_u * u));
+}
+
+__device__ int3 upright_pixel(const Job& job, int y, int x, bool grey) {
+    if (job.axes[0].flipped) y = job.axes[0].length - 1 - y;
+    if (job.axes[1].flipped) x = job.axes[1].length - 1 - x;
+    int3 pixel = stored_pixel(job, job.transposed ? x : y, job.transposed ? y : x);
+    if (grey) pixel.x = (pixel.x * 19595 + pixel.y * 38470 + pixel.z * 7471 + 0x8000) >> 16;
+    return pixel;
+}
+
+__device__ void add(int3& sum, int3 pixel, int weight) {
+    sum.x += pixel.x * weight, sum.y += pixel.y * weight, sum.z += pixel.z * weight;
+}
+
+__device__ int3 rounded(int3 sum) {
+    return make_int3(min(sum.x >> BITS, 255), min(sum.y >> BITS, 255), min(sum.z >> BITS, 255));
+}
+
+template <typename T>
+__global__ void gpuflow_fit(const Job* __restrict__ jobs, T* images, int height, int width, int channels, float fill) {
+    const Job job = jobs[blockIdx.z];
+    int x = blockIdx.x * blockDim.x + threadIdx.x, y = blockIdx.y * blockDim.y + threadIdx.y;
+    if (x >= width || y >= height) return;
+    T* result = images + (((long long)blockIdx.z * height + y) * width + x) * channels;
+    y -= job.axes[0].start, x -= job.axes[1].start;
+    if (y < 0 || y >= job.axes[0].count || x < 0 || x >= job.axes[1].count) {
+        for (int channel = 0; channel < channels; ++channel) result[channel] = T(fill);
+        return;
+    }
+    const int* down = job.table + job.axes[0].table + y * job.axes[0].entry;
+    const int* across = job.table + job.axes[1].table + x * job.axes[1].entry;
+    const int *inner = job.down_first ? down : across, *outer = job.down_first ? across : down;
+    int3 sum = make_int3(HALF, HALF, HALF);
+    for (int line = 0; line < outer[1]; ++line) {
+        int3 part = make_int3(HALF, HALF, HALF);
+        for (int tap = 0; tap < inner[1]; ++tap) {
+            int row = down[0] + (job.down_first ? tap : line), column = across[0] + (job.down_first ? line : tap);
+            add(part, upright_pixel(job, row, column, channels == 1), inner[2 + tap]);
+        }
+        add(sum, rounded(part), outer[2 + line]);
+    }
+    sum = rounded(sum);
+    result[0] = T(float(sum.x));
+    if (channels > 1) result[1] = T(float(sum.y)), result[2] = T(float(sum.z));
+    if (channels > 3) result[3] = T(255.0f);
+}

@@ -1,0 +1,125 @@
+"""The arguments of the kernels in ``fit.cu``. Making them needs no GPU."""
+
+from __future__ import annotations
+
+import functools
+import math
+import struct
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import PIL
+
+from gpuflow import ops
+from gpuflow.backends.cuda.launching import pointer
+from gpuflow.backends.cuda.resources import FIT_TYPES
+from gpuflow.data.images.fit import place
+from gpuflow.data.images.picture import channels_of, is_image_shape
+from gpuflow.data.ports import Port
+from gpuflow.data.shapes import shape_fits
+from gpuflow.tensor import Shape
+
+GREY, NV12, RGB, RGBX = 1, 2, 3, 4
+_HEAD, _GEOMETRY = struct.Struct("<3Q2i"), struct.Struct("<" + "2f6i" * 2 + "2i6f")
+JOB_BYTES = _HEAD.size + _GEOMETRY.size
+#: By EXIF's orientation: whether the rows, and the columns, of the upright image run backwards.
+_FLIPS = {1: (0, 0), 2: (0, 1), 3: (1, 1), 4: (1, 0), 5: (0, 0), 6: (0, 1), 7: (1, 1), 8: (1, 0)}
+#: Red's and blue's shares of luma, by FFmpeg's number for a colour matrix. With none named, it takes BT.601.
+LUMA_SHARES = {1: (0.2126, 0.0722), **dict.fromkeys((2, 5, 6), (0.299, 0.114)), 9: (0.2627, 0.0593)}
+#: A larger image or port is left to the CPU, which works in bands.
+_LONGEST_SIDE, _MOST_PIXELS = 1 << 14, 1 << 26
+#: From 13 on, Pillow resizes the height first where that shrinks much more. The order moves roundings.
+_PILLOW_CHOOSES = int(PIL.__version__.partition(".")[0]) >= 13
+_WEIGH_THREADS, _FIT_THREADS = 128, (32, 8, 1)
+
+
+class Raster(NamedTuple):
+    """Decoded pixels in GPU memory, as they are stored."""
+
+    address: int
+    pitch: int
+    layout: int
+    height: int
+    width: int
+    orientation: int = 1
+    #: For NV12: the second plane, which has the same pitch; the colour matrix; and whether black is 0.
+    chroma: int = 0
+    colours: tuple[int, bool] = (2, False)
+
+    @property
+    def upright(self) -> tuple[int, int]:
+        return (self.width, self.height) if self.orientation > 4 else (self.height, self.width)
+
+
+class Launch(NamedTuple):
+    function: str
+    grid: ops.Triple
+    block: ops.Triple
+    arguments: list[bytes]
+
+
+def serves(port: Port) -> bool:
+    sides = port.shape[:2]
+    sized = is_image_shape(port.shape) and min(sides) > 0 and max(sides) <= _LONGEST_SIDE
+    return sized and port.dtype.name in FIT_TYPES and not port.counted
+
+
+class Fitting:
+    """For a port that the kernels serve."""
+
+    def __init__(self, port: Port) -> None:
+        self.port, self.grey = port, port.shape[2:] in ((), (1,))
+        self.takes = functools.lru_cache(4096)(self._takes)
+        self._geometry = functools.lru_cache(4096)(self._make_geometry)
+
+    def _takes(self, size: Shape) -> bool:
+        """Of an upright image."""
+        small = max(size) <= _LONGEST_SIDE and math.prod(size) <= _MOST_PIXELS
+        return small and shape_fits((*size, *channels_of(self.port)), self.port)
+
+    def memory(self, rasters: Sequence[Raster]) -> int:
+        """The bytes of the jobs and of their tables."""
+        return sum(JOB_BYTES + self._geometry(it.upright, it.orientation, it.colours)[1] for it in rasters)
+
+    def jobs(self, rasters: Sequence[Raster], address: int) -> bytes:
+        """What is to lie at the start of that memory."""
+        parts: list[bytes] = []
+        table = address + JOB_BYTES * len(rasters)
+        for it in rasters:
+            geometry, table_bytes = self._geometry(it.upright, it.orientation, it.colours)
+            parts += _HEAD.pack(it.address, it.chroma, table, it.pitch, it.layout), geometry
+            table += table_bytes
+        return b"".join(parts)
+
+    def launches(self, count: int, jobs: int, images: int) -> list[Launch]:
+        port, (height, width) = self.port, self.port.shape[:2]
+        numbers = height, width, math.prod(port.shape[2:])
+        sizes = [*(struct.pack("<i", number) for number in numbers), struct.pack("<f", port.fill)]
+        lines = (-(-max(height, width) // _WEIGH_THREADS), 2, count)
+        tiles = (-(-width // _FIT_THREADS[0]), -(-height // _FIT_THREADS[1]), count)
+        fit = f"gpuflow_fit<{FIT_TYPES[port.dtype.name]}>"
+        return [
+            Launch("gpuflow_weigh", lines, (_WEIGH_THREADS, 1, 1), [pointer(jobs)]),
+            Launch(fit, tiles, _FIT_THREADS, [pointer(jobs), pointer(images), *sizes]),
+        ]
+
+    def _make_geometry(self, size: Shape, orientation: int, colours: tuple[int, bool]) -> tuple[bytes, int]:
+        """A job from its axes on, and the bytes of its table."""
+        (left, top, right, bottom), row, column, height, width = place(size[0], size[1], self.port)
+        axes = (top, bottom, size[0], row, height), (left, right, size[1], column, width)
+        fields: list[float] = []
+        words = 0
+        for axis, flipped in zip(axes, _FLIPS[orientation], strict=True):
+            first, last, _, _, count = axis
+            entry = 2 + 2 * math.ceil((last - first) / count) + 2
+            fields += *axis, flipped, words, entry
+            words += count * entry
+        down_first = _PILLOW_CHOOSES and size[0] - height > max(2 * (size[1] - width), 0)
+        return _GEOMETRY.pack(*fields, orientation > 4, down_first, *_matrix(*colours)), 4 * words
+
+
+def _matrix(space: int, full: bool) -> tuple[float, ...]:
+    red, blue = LUMA_SHARES[space]
+    black, gain, spread = (0, 1.0, 1.0) if full else (16, 255 / 219, 255 / 224)
+    red_v, blue_u, green = 2 * (1 - red) * spread, 2 * (1 - blue) * spread, 1 - red - blue
+    return black, gain, red_v, blue_u * blue / green, red_v * red / green, blue_u

@@ -1,0 +1,89 @@
+"""nvJPEG's batched decoder."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+from collections.abc import Sequence
+from ctypes import byref, c_int, c_uint, c_void_p
+from typing import Any
+
+import numpy as np
+
+from gpuflow.backends.cuda.decoding.jobs import Raster
+from gpuflow.driver import device
+from gpuflow.errors import RunError, UsageError
+from gpuflow.kernels import toolkit
+
+#: The back ends, the best first: the JPEG engines that some GPUs have, and CUDA kernels.
+HARDWARE, KERNELS = 3, 0
+BACKENDS = (HARDWARE, KERNELS)
+#: Without it, colours are up to 62 levels from libjpeg's.
+_INTERPOLATE_CHROMA = 1 << 5
+_INTERLEAVED_RGB = 5
+
+
+@functools.cache
+def library() -> ctypes.CDLL:
+    from cuda.pathfinder import load_nvidia_dynamic_lib
+
+    older = device.needs_cuda_12()
+    try:
+        path = (older and toolkit.library_12("nvjpeg/lib/libnvjpeg.so.12")) or load_nvidia_dynamic_lib(
+            "nvjpeg"
+        ).abs_path
+        return ctypes.CDLL(str(path))
+    except (OSError, RuntimeError):
+        raise UsageError(f"nvJPEG is missing: pip install 'gpuflow[cu{12 if older else 13}]'") from None
+
+
+@functools.cache
+def _handle(ordinal: int, backends: Sequence[int]) -> tuple[c_void_p, int]:
+    """With its back end. Like the context, it lasts as long as the process."""
+    handle = c_void_p()
+    with device.context(ordinal):
+        for backend in backends:
+            if not (
+                status := library().nvjpegCreateEx(backend, None, None, _INTERPOLATE_CHROMA, byref(handle))
+            ):
+                return handle, backend
+    raise UsageError(f"nvJPEG does not start on {device.device(ordinal).name} (status {status})")
+
+
+def describe() -> str:
+    (handle, backend), parts, engines = _handle(0, BACKENDS), (c_int(), c_int()), c_uint()
+    for which, part in enumerate(parts):
+        library().nvjpegGetProperty(which, byref(part))
+    if backend == HARDWARE:
+        library().nvjpegGetHardwareDecoderInfo(handle, byref(engines), byref(c_uint()))
+    means = f"{engines.value} JPEG engines" if backend == HARDWARE else "CUDA kernels"
+    return f"{parts[0].value}.{parts[1].value}, with {means}"
+
+
+class BatchDecoder:
+    """For one thread at a time, within the GPU's context."""
+
+    def __init__(self, ordinal: int) -> None:
+        self._library, (self._handle, _) = library(), _handle(ordinal, BACKENDS)
+        self._state, self._batch = c_void_p(), 0
+        if status := self._library.nvjpegJpegStateCreate(self._handle, byref(self._state)):
+            raise RunError(f"nvJPEG cannot start a decoder (status {status}); --decode cpu needs none")
+
+    def decode(self, files: Sequence[tuple[int, int]], rasters: Sequence[Raster], stream: Any) -> bool:
+        """Queues files, each an address and a length. False if it refuses any, and then none is decoded."""
+        nvjpeg, both, count = self._library, (self._handle, self._state), len(files)
+        ready, self._batch = self._batch == count, 0
+        if not ready and nvjpeg.nvjpegDecodeBatchedInitialize(*both, count, 1, _INTERLEAVED_RGB):
+            return False
+        addresses, lengths = np.array(files, np.uint64).T.copy()
+        # Each is an nvjpegImage_t: four planes, then their pitches.
+        images = np.zeros((count, 2, 4), np.uint64)
+        images[:, :, 0] = [(raster.address, raster.pitch) for raster in rasters]
+        tables = (c_void_p(table.ctypes.data) for table in (addresses, lengths, images))
+        if nvjpeg.nvjpegDecodeBatched(*both, *tables, c_void_p(int(stream))):
+            return False
+        self._batch = count
+        return True
+
+    def close(self) -> None:
+        self._library.nvjpegJpegStateDestroy(self._state)

@@ -1,0 +1,95 @@
+"""Turns files into their ports' values. This decoder uses the CPU alone; a GPU's takes over what it can."""
+
+from __future__ import annotations
+
+import functools
+import io
+import os
+import threading
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import IO, NamedTuple, TypeAlias
+
+from gpuflow import tracing
+from gpuflow.data import formats
+from gpuflow.data.arrays import load_image, load_or_slice
+from gpuflow.data.formats.base import reading
+from gpuflow.data.ports import Encoded, Loaded, Port
+from gpuflow.data.video.frames import FrameMaker
+from gpuflow.errors import InputError
+
+#: A path, or what an image file holds.
+File: TypeAlias = str | Encoded
+
+_AHEAD_BYTES = 256 << 20
+_MOST_THREADS = 16
+
+
+class Pace(NamedTuple):
+    """How to read ahead: the files for each call, the threads that make calls, and the calls to be ahead."""
+
+    files: int
+    threads: int
+    depth: int
+
+
+def thread_count() -> int:
+    return min(len(os.sched_getaffinity(0)), _MOST_THREADS)
+
+
+def cpu_pace(port: Port) -> Pace:
+    return Pace(1, thread_count(), max(1, min(4 * thread_count(), _AHEAD_BYTES // port.nbytes)))
+
+
+def is_image(file: File) -> bool:
+    return isinstance(file, Encoded) or file.lower().endswith(formats.IMAGE_SUFFIXES)
+
+
+class Decoder:
+    """Any number of threads may use it at once."""
+
+    def __init__(self) -> None:
+        #: How many images and frames each kind of processor has decoded.
+        self.counts = {"gpu": 0, "cpu": 0}
+        self._counting = threading.Lock()
+        self._pool = ThreadPoolExecutor(thread_count(), "gpuflow-decode")
+
+    def pace(self, port: Port) -> Pace:
+        """For images."""
+        return cpu_pace(port)
+
+    def load(self, files: Sequence[File], port: Port, key: str | None = None) -> list[Loaded]:
+        """A file that cannot be read gives its error, and spoils no other."""
+        load = functools.partial(self._load, port=port, key=key)
+        return list((self._pool.map if len(files) > 1 else map)(load, files))
+
+    def frame_makers(self, port: Port) -> list[FrameMaker]:
+        """The ways to decode a clip for the port, the best first."""
+        return [FrameMaker(port)]
+
+    def count(self, processor: str, number: int = 1) -> None:
+        with self._counting:
+            self.counts[processor] += number
+
+    def close(self) -> None:
+        self._pool.shutdown()
+
+    def _load(self, file: File, port: Port, key: str | None) -> Loaded:
+        try:
+            with reading(file.name if isinstance(file, Encoded) else file):
+                if isinstance(file, Encoded):
+                    return self._image(io.BytesIO(file.data), port)
+                if not is_image(file):
+                    return load_or_slice(formats.inspect(Path(file), key, port), port)
+                formats.require_file(Path(file))
+                with open(file, "rb") as stream:
+                    return self._image(stream, port)
+        except InputError as error:
+            return error.bare()
+
+    def _image(self, stream: IO[bytes], port: Port) -> Loaded:
+        with tracing.span("decode", "decode"):
+            sample = load_image(stream, port)
+        self.count("cpu")
+        return sample

@@ -1,0 +1,116 @@
+"""JPEG and PNG files that need no conversion and no notice, known from a quick look at their headers."""
+
+from __future__ import annotations
+
+import re
+import zlib
+from typing import Any, NamedTuple
+
+from PIL import Image
+
+from gpuflow.data.images import metadata, pillow
+from gpuflow.data.ports import Port, subject
+from gpuflow.tensor import Array
+
+_BASELINE, _PROGRESSIVE, _HUFFMAN, _SCAN, _APP1, _ADOBE = 0xC0, 0xC2, 0xC4, 0xDA, 0xE1, 0xEE
+#: Quantisation tables, the restart interval, comments, and the other application segments.
+_IGNORED = frozenset({0xDB, 0xDD, 0xFE, *range(0xE0, 0xF0)})
+_END = re.compile(b"\xff\xd9")
+_XMP = b"http://ns.adobe.com/xap/1.0/\0"
+#: Grey, 4:4:4, 4:2:2 and 4:2:0.
+_USUAL_SAMPLING = (b"\x11", b"\x11\x11\x11", b"\x21\x11\x11", b"\x22\x11\x11")
+_USUAL_NAMES = (b"\1", b"\1\2\3")
+_USUAL_SIDES = range(16, 8193)
+#: No transparency, animation, EXIF or text, which may hold an orientation.
+_PNG_CHUNKS = {b"IHDR", b"IDAT", b"IEND", b"pHYs", b"sRGB", b"gAMA", b"cHRM", b"iCCP", b"tIME", b"bKGD"}
+#: 8 bits of grey or RGB, not interlaced: by the end of the header, whether it is grey.
+_PNG_KINDS = {b"\x08\0\0\0\0": True, b"\x08\2\0\0\0": False}
+
+
+class Plain(NamedTuple):
+    height: int
+    width: int
+    grey: bool
+    orientation: int
+    #: Pillow's name for its decoder.
+    codec: str
+    #: A JPEG of one scan in a common sampling of YCbCr, which nvJPEG decodes as libjpeg does.
+    usual: bool
+
+    def decode_into(self, data: memoryview, pixels: Array) -> bool:
+        """One byte a pixel if it is grey, else four. Other threads run meanwhile. False if it is damaged."""
+        mode, stored = ("L", "L") if self.grey else ("RGBX", "RGB")
+        image = Image.frombuffer(mode, (self.width, self.height), pixels, "raw", mode, 0, 1)  # type: ignore[arg-type]
+        try:
+            if self.codec == "zip":
+                image.frombytes(
+                    b"".join(it[8:-4] for kind, it in metadata.png_chunks(data) if kind == b"IDAT"),
+                    "zip",
+                    stored,
+                )
+            else:
+                image.frombytes(data, "jpeg", stored, "")  # type: ignore[arg-type]
+        except pillow.DAMAGE:
+            return False
+        return True
+
+
+def look(data: memoryview, port: Port) -> Plain | None:
+    """None for any other file, which Pillow then reads or refuses in its ordinary way."""
+    try:
+        if data[:2] == metadata.JPEG_START:
+            return _jpeg(data, port)
+        return _png(data) if data[:8] == metadata.PNG_SIGNATURE else None
+    except IndexError:
+        return None
+
+
+def _jpeg(data: memoryview, port: Port) -> Plain | None:
+    frame, baseline, tables, place = b"", False, False, 2
+    info: dict[Any, bytes] = {}
+    while data[place] == 0xFF and (marker := data[place + 1]) != _SCAN:
+        start, place = place + 4, place + 2 + (data[place + 2] << 8 | data[place + 3])
+        if marker == _HUFFMAN:
+            tables = True
+        elif marker in (_BASELINE, _PROGRESSIVE) and not frame:
+            frame, baseline = bytes(data[start:place]), marker == _BASELINE
+        elif marker == _APP1:
+            content = bytes(data[start:place])
+            if content.startswith(metadata.EXIF):
+                info.setdefault("exif", content)
+            elif content.startswith(_XMP):
+                info["xmp"] = content
+        elif marker not in _IGNORED or (marker == _ADOBE and data[start + 11] != 1):
+            return None
+    height, width, components = int.from_bytes(frame[1:3]), int.from_bytes(frame[3:5]), frame[5]
+    # nvJPEG reports success for a file that stops short of its end marker.
+    ended = data[-2:] == _END.pattern or _END.search(data, place)
+    if (
+        data[place] != 0xFF
+        or not ended
+        or frame[0] != 8
+        or frame[6::3] not in _USUAL_NAMES
+        or not height * width
+    ):
+        return None
+    one_scan = baseline and tables and data[place + 4] == components
+    usual = one_scan and frame[7::3] in _USUAL_SAMPLING and height in _USUAL_SIDES and width in _USUAL_SIDES
+    orientation = 1
+    if info:
+        (bare := Image.Image()).info = info
+        orientation = pillow.orientation_of(bare, port, subject(port))
+    return Plain(height, width, components == 1, orientation, "jpeg", usual)
+
+
+def _png(data: memoryview) -> Plain | None:
+    kinds = [kind for kind, _ in metadata.png_chunks(data)]
+    if kinds[0] != b"IHDR" or kinds[-1] != b"IEND" or not _PNG_CHUNKS.issuperset(kinds):
+        return None
+    width, height, grey = (
+        int.from_bytes(data[16:20]),
+        int.from_bytes(data[20:24]),
+        _PNG_KINDS.get(bytes(data[24:29])),
+    )
+    if grey is None or not height * width or zlib.crc32(data[12:29]) != int.from_bytes(data[29:33]):
+        return None
+    return Plain(height, width, grey, 1, "zip", False)

@@ -1,0 +1,98 @@
+"""Items as the frames of an H.264 clip."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+
+from gpuflow.data import media
+from gpuflow.data.atomic import PendingFile, writing
+from gpuflow.data.output_paths import VIDEO_CONTAINERS, Destination
+from gpuflow.data.sources import Inputs
+from gpuflow.errors import Location, RunError
+from gpuflow.tensor import Array
+
+#: The usual frame rates are whole numbers of these.
+_TICK = Fraction(1, 90_000)
+_SETTINGS = {"crf": "18", "preset": "veryfast"}
+#: FFmpeg's numbers.
+_BT709 = _LIMITED = 1
+
+
+class VideoWriter:
+    """Frames of video keep their times. Other items come ``fps`` a second."""
+
+    def __init__(self, place: Destination, inputs: Inputs, fps: float, cleanup: contextlib.ExitStack) -> None:
+        self._av, self._place, self._inputs, self._fps = media.pyav(), place, inputs, fps
+        self._pending = cleanup.enter_context(contextlib.closing(PendingFile(place.path)))
+        self._container = self._av.open(self._pending.file, "w", VIDEO_CONTAINERS[place.suffix])
+        cleanup.callback(self._abandon)
+        self._reformatter = self._av.video.reformatter.VideoReformatter()
+        self._stream: Any = None
+        self._latest = -1
+        #: By time, for the frames that the encoder still holds.
+        self._durations: dict[int, int] = {}
+
+    def write(self, index: int, results: Mapping[str, Array]) -> None:
+        origin = self._inputs.origin(index)
+        timed = origin.frame is not None
+        clock, duration = (
+            (origin.clock, origin.duration) if timed else (origin.item / self._fps, 1 / self._fps)
+        )
+        pixels = np.ascontiguousarray(results[self._place.port.name])
+        grey = pixels.shape[2:] != (3,)
+        with self._encoding():
+            stream = self._stream = self._stream or self._add_stream(duration)
+            frame = self._av.VideoFrame.from_ndarray(
+                pixels.reshape(pixels.shape[:2]) if grey else pixels, "gray" if grey else "rgb24"
+            )
+            frame = self._reformatter.reformat(
+                frame, format=stream.pix_fmt, dst_colorspace="ITU709", dst_color_range="MPEG"
+            )
+            frame.time_base, frame.pts = _TICK, max(round(clock / _TICK), self._latest + 1)
+            self._latest, self._durations[frame.pts] = frame.pts, round(duration / _TICK)
+            self._encode(frame)
+
+    def finish(self) -> None:
+        if self._stream is None:
+            raise RunError("there is no item, and a video needs one", Location(self._place.text))
+        with self._encoding():
+            self._encode(None)
+            self._container.close()
+            self._pending.sync()
+
+    def publish(self) -> None:
+        with writing(self._place.text):
+            self._pending.publish()
+
+    def _add_stream(self, duration: float) -> Any:
+        height, width = self._place.port.shape[:2]
+        rate = Fraction(1 / duration).limit_denominator(1001) or 1
+        stream = self._container.add_stream("libx264", rate, _SETTINGS, width=width, height=height)
+        # Halved colour planes need even sides.
+        stream.pix_fmt = "yuv444p" if height % 2 or width % 2 else "yuv420p"
+        codec = stream.codec_context
+        stream.time_base = codec.time_base = _TICK
+        codec.colorspace, codec.color_range, codec.thread_type = _BT709, _LIMITED, "AUTO"
+        return stream
+
+    def _encode(self, frame: Any) -> None:
+        for packet in self._stream.encode(frame):
+            packet.duration = self._durations.pop(packet.pts, 0)
+            self._container.mux(packet)
+
+    @contextlib.contextmanager
+    def _encoding(self) -> Iterator[None]:
+        try:
+            with writing(self._place.text):
+                yield
+        except self._av.FFmpegError as error:
+            raise RunError(f"cannot encode it: {error.strerror}", Location(self._place.text)) from None
+
+    def _abandon(self) -> None:
+        with contextlib.suppress(self._av.FFmpegError, OSError):
+            self._container.close()

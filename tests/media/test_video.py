@@ -1,0 +1,208 @@
+import os
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import gpuflow
+from gpuflow.data import media
+from gpuflow.data.video import clip as clips
+from gpuflow.data.video.stretches import stretches
+from tests.media.support import by_pyav, clip, gap, lines, moving, passing, photo, run
+from tests.support import buffer, write
+
+av = pytest.importorskip("av")
+SHAPE = (96, 160, 3)
+X265 = {"codec": "libx265", "size": (144, 160)}
+KINDS = {
+    "b.mp4": {"frames": 210},
+    "fragments.mov": {"muxer": {"movflags": "frag_keyframe+empty_moov"}},
+    "open.mkv": {"x264-params": "open-gop=1"},
+    "refresh.mp4": {"x264-params": "intra-refresh=1"},
+    "stream.ts": {},
+    "variable.mkv": {"times": np.cumsum([0, *np.random.default_rng(0).integers(10, 120, 99)]).tolist()},
+    "709.mp4": {"colours": (1, 1)},
+    "709full.mp4": {"colours": (1, 2)},
+    "601full.mkv": {"colours": (6, 2)},
+    "closed.mp4": X265 | {"x265-params": "open-gop=0:keyint=25:log-level=0"},
+    "hevc.mkv": X265 | {"x265-params": "keyint=25:log-level=0"},
+    "vp9.webm": {"codec": "libvpx-vp9", "size": (144, 160), "cpu-used": "8", "deadline": "realtime"},
+    "old.avi": {"codec": "mpeg4"},
+    "deep.mp4": {"form": "yuv420p10le"},
+}
+
+
+@pytest.fixture(autouse=True)
+def many_sessions(monkeypatch):
+    monkeypatch.setattr(clips, "thread_count", lambda: 3)
+    monkeypatch.setattr(clips, "_SECONDS_A_SESSION", 0.5)
+
+
+def frames(source, *flags, shape=SHAPE, backend="cpu", batch=4):
+    """The frames, their lines and the summary. Only ``pad`` leaves pixels as they are and gives a size."""
+    places = "-i", f"x={source}", "-o", "y=y.npy", "-o", "size=y.jsonl"
+    summary = run(passing(shape, batch=batch, fit="pad"), *places, *flags, backend=backend)
+    return np.load("y.npy"), lines("y.jsonl"), summary
+
+
+@pytest.mark.parametrize("name", KINDS)
+def test_a_clip_gives_the_frames_of_pyav(backend, name):
+    expected, times = by_pyav(clip(name, **KINDS[name]))
+    got, said, summary = frames(name, shape=expected.shape[1:], backend=backend)
+    on_gpu = backend == "cuda" and name not in ("old.avi", "deep.mp4")
+    assert gap(got, expected) <= (3 if on_gpu or name == "deep.mp4" else 0)
+    assert summary["decoded"]["gpu" if on_gpu else "cpu"] == len(expected)
+    assert [(it["item"], it["source"], it["frame"]) for it in said] == [(n, name, n) for n in range(len(got))]
+    if name != "old.avi":
+        assert [it["time"] for it in said] == pytest.approx(np.subtract(times, times[0]), abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("name", "count"),
+    [
+        ("b.mp4", 9),
+        ("stream.ts", 4),
+        ("closed.mp4", 4),
+        ("vp9.webm", 4),
+        ("open.mkv", 1),
+        ("refresh.mp4", 1),
+        ("hevc.mkv", 1),
+    ],
+)
+def test_a_clip_is_cut_only_where_nothing_looks_back_and_is_decoded_once(name, count, monkeypatch):
+    with media.opened(Path(clip(name, **KINDS[name])), "video") as stream:
+        assert len({number for number, _ in stretches(stream)}) == count
+    shares, session = [], clips.session
+    monkeypatch.setattr(clips, "session", lambda *given: shares.append(given[1]) or session(*given))
+    frames(name, shape=(144, 160, 3))
+    assert shares == [(0, 3), (1, 3), (2, 3)]
+
+
+def test_a_clip_whose_start_is_edited_out(backend):
+    with av.open(clip("whole.mp4")) as source, av.open("cut.mp4", "w") as cut:
+        stream = cut.add_stream_from_template(source.streams.video[0])
+        for packet in filter(lambda it: it.size, source.demux(video=0)):
+            packet.pts, packet.dts, packet.stream = (
+                packet.pts - 7 * packet.duration,
+                packet.dts - 7 * packet.duration,
+                stream,
+            )
+            cut.mux(packet)
+    expected, _ = by_pyav("cut.mp4")
+    assert len(expected) == 93 and gap(frames("cut.mp4", backend=backend)[0], expected) <= 3
+
+
+@pytest.mark.parametrize("mirrored", [False, True])
+@pytest.mark.parametrize("degrees", [0, 90, 180, -90])
+def test_frames_are_upright(backend, degrees, mirrored):
+    stored, _ = by_pyav(clip("a.mp4", 60, turn=(degrees, mirrored)))
+    expected = np.rot90(stored, degrees // 90, (1, 2))[:, :, :: -1 if mirrored else 1]
+    assert gap(frames("a.mp4", shape=expected.shape[1:], backend=backend)[0], expected) <= 3
+
+
+def test_clips_follow_each_other_thinned_and_limited(backend, caplog):
+    os.mkdir("in")
+    expected = [by_pyav(clip(f"in/{name}", count))[0][::7] for name, count in (("2.mp4", 60), ("10.mkv", 30))]
+    Path("in/sound.wav").touch()
+    got, said, _ = frames("in", "--every", 7, backend=backend)
+    assert gap(got, np.concatenate(expected)) <= 3 and "sound.wav" in caplog.text
+    assert said[9] == {"item": 9, "source": "in/10.mkv", "frame": 0, "time": 0.0, "size": [96, 160]}
+    assert (said[-1]["frame"], said[-1]["time"]) == (28, 1.12)
+    assert len(frames("in/*.mp4", "--items", 11, backend=backend)[0]) == 11
+    Path("in/still.jpg").write_bytes(photo(20, 20))
+    assert [it["source"] for it in frames("in")[1]] == ["in/still.jpg"]
+    with pytest.raises(gpuflow.UsageError, match="no input is one"):
+        frames("in", "--every", 2)
+
+
+@pytest.mark.parametrize("name", ["a.mp4", "a.mkv", "a.avi"])
+def test_a_truncated_clip_gives_its_good_frames_and_then_the_time(backend, name):
+    keys = {"a.mp4": {"muxer": {"movflags": "faststart"}}, "a.avi": {"codec": "mpeg4"}}.get(name, {})
+    expected, _ = by_pyav(clip(name, bf="0", **keys))
+    os.truncate(name, os.path.getsize(name) * 2 // 3)
+    with pytest.raises(gpuflow.InputError, match=f"{name}: the clip is damaged or truncated at") as caught:
+        run(passing(SHAPE, batch=8), "-i", f"x={name}", "-o", "y=out/", backend=backend)
+    got = [np.load(path) for path in sorted(Path("out").iterdir())]
+    assert 45 < len(got) < 80 and gap(got, expected[: len(got)]) <= 3
+    assert f"at {len(got) / 25:.3f} s" in str(caught.value)
+
+
+def test_damage_within_a_clip_is_skipped_to_the_next_clip():
+    os.mkdir("in")
+    expected, _ = by_pyav(clip("in/a.mp4", bf="0"))
+    with av.open("in/a.mp4") as container:
+        start, size = [(it.pos, it.size) for it in container.demux(video=0)][50]
+    with open("in/a.mp4", "r+b") as file:
+        file.seek(start + size // 4)
+        file.write(bytes(size // 2))
+    Path("in/b.mp4").write_text("#EXTM3U\n#EXTINF:1,\nc.mp4\n")
+    clip("in/c.mp4", 5)
+    summary = run(passing(SHAPE), "-i", "x=in", "-o", "y=out/", "--on-error", "skip")
+    assert [(it["item"], it["source"], it["time"]) for it in summary["skipped"]] == [
+        (50, "in/a.mp4", 2),
+        (51, "in/b.mp4", 0),
+    ]
+    assert "at 2.000 s" in summary["skipped"][0]["error"] and summary["items"] == 55
+    assert gap(np.load("out/000049.npy"), expected[49]) == 0
+
+
+@pytest.mark.parametrize("place", ["size=y.jsonl", "size=out/"])
+def test_video_resumes(place):
+    os.mkdir("in")
+    clip("in/a.mp4", 40), clip("in/b.mp4", 60)
+    flags = passing((8, 8), fit="crop"), "-i", "x=in", "--every", 3
+    run(*flags, "-o", "y=whole.jsonl")
+    run(*flags, "-o", "y=y.jsonl", "-o", place, "--items", 20)
+    assert run(*flags, "-o", "y=y.jsonl", "-o", place, "--resume")["items"] == 14
+    assert [it["y"] for it in lines("y.jsonl")] == [it["y"] for it in lines("whole.jsonl")]
+
+
+def test_two_inputs_must_agree_in_length():
+    nodes = [buffer(name, (8, 8), "uint8", fit="crop") for name in "ab"]
+    pipeline = write(Path.cwd(), {"version": 1, "inputs": ["a", "b"], "outputs": ["a"], "nodes": nodes})
+    clip("5.mp4", 5), clip("6.mp4", 6), np.save("5.npy", np.zeros((5, 8, 8), np.uint8))
+    assert run(pipeline, "-i", "a=5.mp4", "-i", "b=5.npy")["items"] == 5
+    for one, other in [("5.mp4", "6.mp4"), ("6.mp4", "5.mp4"), ("6.mp4", "5.npy")]:
+        with pytest.raises(gpuflow.InputError, match="must agree"):
+            run(pipeline, "-i", f"a={one}", "-i", f"b={other}")
+
+
+@pytest.mark.parametrize("name", ["y.mp4", "y.mkv"])
+def test_written_video_keeps_the_times_of_its_sources(name):
+    os.mkdir("in")
+    times = [0, 40, 50, 200, 240, 280]
+    first, second = by_pyav(clip("in/a.mp4", 10))[0], by_pyav(clip("in/b.mkv", 6, times=times))[0]
+    run(passing(SHAPE), "-i", "x=in", "-o", f"y={name}")
+    got, found = by_pyav(name)
+    assert found == pytest.approx([n / 25 for n in range(10)] + [0.4 + it / 1000 for it in times], abs=1e-3)
+    assert np.abs(got - np.concatenate([first, second]).astype(float)).mean() < 3
+
+
+@pytest.mark.parametrize("shape", [(33, 47, 3), (32, 48), (32, 48, 1)])
+def test_other_items_are_written_at_fps(shape):
+    colours = np.stack([moving(n, *shape[:2]) for n in range(12)])
+    given = colours if shape[2:] == (3,) else colours[..., :1]
+    np.save("x.npy", given.reshape(12, *shape))
+    run(passing(shape), "-i", "x=x.npy", "-o", "y=y.mp4", "--fps", 12.5)
+    got, times = by_pyav("y.mp4")
+    assert times == pytest.approx(np.arange(12) / 12.5) and np.abs(got - given.astype(float)).mean() < 4
+    with av.open("y.mp4") as container:
+        assert container.duration == 960_000 and container.streams.video[0].codec_context.name == "h264"
+
+
+def test_video_that_cannot_be_written_leaves_the_older_file():
+    Path("y.mp4").write_text("older")
+    os.truncate(clip("a.mkv"), os.path.getsize("a.mkv") // 2)
+    with pytest.raises(gpuflow.InputError, match="truncated"):
+        run(passing(SHAPE), "-i", "x=a.mkv", "-o", "y=y.mp4")
+    with pytest.raises(gpuflow.UsageError, match="video takes uint8"):
+        run(passing(SHAPE, "float32"), "-i", "x=a.mkv", "-o", "y=y.mp4")
+    assert Path("y.mp4").read_text() == "older" and len(os.listdir()) == 3
+
+
+def test_without_pyav_the_message_has_the_pip_command(monkeypatch):
+    clip("a.mp4", 2)
+    monkeypatch.setitem(sys.modules, "av", None)
+    with pytest.raises(gpuflow.UsageError, match=r"pip install 'gpuflow\[media\]'"):
+        frames("a.mp4")
