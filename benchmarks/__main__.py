@@ -7,6 +7,7 @@ import importlib
 import sys
 import traceback
 
+from benchmarks import measure
 from benchmarks.measure import HEADER, Comparison
 from gpuflow.driver import device
 from gpuflow.errors import GpuflowError
@@ -22,6 +23,10 @@ WORKLOADS = {
     "threads": "serving.threads",
     "submit": "serving.submit",
     "tiny": "tiny.run",
+    "jpeg": "decoding.jpeg",
+    "decode-cpu": "decoding.on_cpu",
+    "video": "decoding.video",
+    "memory": "decoding.memory",
     "jacobi": "examples.jacobi",
     "soak": "soak.run",
     "planning": "planning.run",
@@ -33,7 +38,9 @@ def main() -> int:
     parser.add_argument(
         "names", nargs="*", metavar="WORKLOAD", help=f"of {', '.join(WORKLOADS)}; all by default"
     )
-    names = parser.parse_args().names or list(WORKLOADS)
+    parser.add_argument("--rounds", type=int, default=measure.ROUNDS, metavar="N", help="of each comparison")
+    arguments = parser.parse_args()
+    names, measure.ROUNDS = arguments.names or list(WORKLOADS), arguments.rounds
     if unknown := set(names) - set(WORKLOADS):
         parser.error(f"unknown workload: {', '.join(sorted(unknown))}")
     if reason := device.why_no_gpu():

@@ -1,0 +1,157 @@
+"""Whole jobs through ``classify``, from photos and video in the page cache to JSON lines."""
+
+from __future__ import annotations
+
+import functools
+import os
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from benchmarks import files
+from benchmarks.files import LARGE, SMALL
+from benchmarks.measure import Comparison, compare_times, seconds
+from gpuflow.driver import device
+
+CORES = len(os.sched_getaffinity(0))
+MEAN, DEVIATION = 255 * np.array([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])
+DALI_BATCH = 256
+#: Gives the time of one item.
+Timed = Callable[[], float]
+
+
+def best(*candidates: Timed) -> Timed:
+    for candidate in candidates:
+        candidate()
+    return min(candidates, key=lambda candidate: candidate())
+
+
+def jpeg() -> Iterator[Comparison]:
+    with files.scratch() as root, files.classifier("auto") as run:
+        for size, count, target in ((SMALL, 16_384, 1.0), (LARGE, 4096, 0.85)):
+            paths = files.photos(folder := root / str(count), size, ".jpg", count)
+            theirs = best(*(_dali(paths, share) for share in (0.65, 0.9)))
+            ours = functools.partial(run, folder, count, "gpu")
+            yield compare_times(_name("JPEG", size, paths), "DALI, with no model", target, ours, theirs)
+
+
+def on_cpu() -> Iterator[Comparison]:
+    with files.scratch() as root, files.classifier("cpu") as run:
+        for size, kind, count in ((SMALL, "JPEG", 4096), (LARGE, "JPEG", 1024), (SMALL, "PNG", 2048)):
+            paths = files.photos(folder := root / str(count), size, f".{kind.lower()}", count)
+            theirs = best(*(_data_loader(paths, read) for read in (_by_pillow, _by_torchvision)))
+            ours = functools.partial(run, folder, count, "cpu")
+            name = f"{_name(kind, size, paths)}, `--decode cpu`"
+            yield compare_times(name, "`DataLoader` and ResNet-18", 1.2, ours, theirs)
+
+
+def video() -> Iterator[Comparison]:
+    import PyNvVideoCodec as codec
+
+    with files.scratch() as root, files.classifier("auto") as run:
+        count = files.clip(path := root / "clip.mp4", 1)
+
+        def one_session() -> None:
+            packets, context = codec.CreateDemuxer(filename=str(path)), device.context(0)
+            with context:
+                decoder = codec.CreateDecoder(
+                    gpuid=0,
+                    codec=packets.GetNvCodecId(),
+                    cudacontext=int(context.handle),
+                    cudastream=0,
+                    usedevicememory=True,
+                )
+                assert sum(len(decoder.Decode(packet)) for packet in packets) == count
+
+        ours, theirs = functools.partial(run, path, count, "gpu"), lambda: seconds(one_session) / count
+        yield compare_times("1080p H.264, one minute", "one NVDEC session, decoding alone", 3, ours, theirs)
+
+
+def memory() -> Iterator[str]:
+    with files.scratch() as root:
+        for minutes in (1, 10):
+            files.clip(path := root / f"{minutes}.mp4", minutes)
+            yield f"a clip of {minutes} min: {_peak(path)}"
+        for count in (10_000, 100_000):
+            files.photos(folder := root / str(count), SMALL, ".jpg", count)
+            yield f"{count:,} photos: {_peak(folder)}"
+
+
+def _peak(source: Path) -> str:
+    flags = f"-pbatch={files.BATCH}", f"-iphotos={source}", f"-oclasses={source}.jsonl"
+    line = [sys.executable, "-m", "gpuflow", "run", files.CLASSIFY, *flags]
+    _, status, usage = os.wait4(subprocess.Popen(line, stdout=subprocess.DEVNULL).pid, 0)
+    assert status == 0
+    return f"at most {usage.ru_maxrss / 1024:,.0f} MiB of host memory"
+
+
+def _name(kind: str, size: tuple[int, int], paths: list[str]) -> str:
+    return f"{kind}, {size[0]} x {size[1]}, {os.path.getsize(paths[0]) / 1024:.0f} KiB"
+
+
+def _dali(paths: list[str], hardware_share: float) -> Timed:
+    from nvidia.dali import fn, pipeline_def, types
+
+    @pipeline_def(batch_size=DALI_BATCH, num_threads=CORES, device_id=0)
+    def prepare() -> Any:
+        images = fn.decoders.image(
+            fn.readers.file(files=paths)[0], device="mixed", hw_decoder_load=hardware_share
+        )
+        images = fn.resize(images, resize_shorter=224)
+        return fn.crop_mirror_normalize(
+            images, crop=(224, 224), dtype=types.FLOAT16, mean=MEAN.tolist(), std=DEVIATION.tolist()
+        )
+
+    (pipeline := prepare()).build()
+
+    def all_files() -> None:
+        for _ in range(len(paths) // DALI_BATCH):
+            pipeline.run()
+
+    return lambda: seconds(all_files) / len(paths)
+
+
+def _by_pillow(path: str) -> Any:
+    image = ImageOps.fit(Image.open(path).convert("RGB"), (224, 224), Image.Resampling.BILINEAR)
+    return np.array(image).transpose(2, 0, 1)
+
+
+def _by_torchvision(path: str) -> Any:
+    from torchvision import io
+    from torchvision.transforms.v2 import functional
+
+    image = io.decode_image(path, "RGB")
+    return functional.resize(functional.center_crop(image, [min(image.shape[1:])] * 2), [224, 224])
+
+
+def _data_loader(paths: list[str], read: Callable[[str], Any]) -> Timed:
+    """Its workers stay between rounds, and it normalises on the GPU."""
+    import torch
+    import torchvision
+
+    network = (
+        torchvision.models.resnet18().eval().to("cuda", torch.float16, memory_format=torch.channels_last)
+    )
+    mean, deviation = (
+        torch.tensor(it[:, None, None], dtype=torch.float16).cuda() for it in (MEAN, DEVIATION)
+    )
+    loader = torch.utils.data.DataLoader(
+        paths,  # type: ignore[arg-type]
+        files.BATCH,
+        num_workers=CORES,
+        collate_fn=lambda batch: torch.utils.data.default_collate(list(map(read, batch))),
+        pin_memory=True,
+        persistent_workers=True,
+    )
+
+    @torch.inference_mode()
+    def all_files() -> None:
+        batches = ((batch.cuda(non_blocking=True) - mean) / deviation for batch in loader)
+        torch.cat([network(batch).topk(5).indices for batch in batches]).cpu()
+
+    return lambda: seconds(all_files) / len(paths)

@@ -1,0 +1,100 @@
+"""Photos and clips for the benchmarks, and the time that ``gpuflow run`` takes over them."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import os
+import tempfile
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from fractions import Fraction
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+import gpuflow
+from benchmarks.measure import seconds
+from gpuflow.cli.run import Job, run_job
+
+CLASSIFY = Path(__file__).parents[1] / "pipelines/classify/pipeline.yaml"
+BATCH = 64
+SMALL, LARGE = (500, 375), (1920, 1080)
+DISTINCT = 64
+RATE, KEYFRAMES = 30, 60
+
+
+def picture(size: tuple[int, int], seed: int) -> Image.Image:
+    """With detail at every scale, so that it compresses about as a photo does."""
+    random, total = np.random.default_rng(seed), np.full((size[1], size[0], 3), 128, np.float32)
+    for step, strength, channels in ((128, 40, 3), (32, 16, 3), (8, 9, 1), (2, 8, 1)):
+        for channel in range(channels):
+            noise = random.standard_normal((size[1] // step + 2, size[0] // step + 2), np.float32)
+            layer = strength * np.asarray(Image.fromarray(noise).resize(size, Image.Resampling.BILINEAR))
+            total[..., slice(channel, channel + 1) if channels == 3 else slice(None)] += layer[..., None]
+    return Image.fromarray(total.clip(0, 255).astype(np.uint8))
+
+
+@contextlib.contextmanager
+def scratch() -> Iterator[Path]:
+    with tempfile.TemporaryDirectory() as folder:
+        yield Path(folder)
+
+
+def photos(folder: Path, size: tuple[int, int], suffix: str, count: int) -> list[str]:
+    """Links to a few distinct files, in the order in which gpuflow reads them."""
+    folder.mkdir()
+    paths = [str(folder / f"{number:06d}{suffix}") for number in range(count)]
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(lambda n: picture(size, n).save(paths[n], quality=90), range(DISTINCT)))
+        list(pool.map(lambda n: os.link(paths[n % DISTINCT], paths[n]), range(DISTINCT, count)))
+    return paths
+
+
+def clip(path: Path, minutes: int) -> int:
+    """1080p H.264 with B-frames: a pan of two seconds, over and over. Gives the number of frames."""
+    import av
+
+    wide = np.asarray(picture((LARGE[0] + 4 * KEYFRAMES, LARGE[1]), 0))
+    with av.open(str(path), "w") as container:
+        settings = {"g": str(KEYFRAMES), "preset": "veryfast", "b": "8M"}
+        stream = container.add_stream("libx264", RATE, settings, width=LARGE[0], height=LARGE[1])
+        views = (wide[:, 4 * number :][:, : LARGE[0]].copy() for number in range(KEYFRAMES))
+        frames = [*(av.VideoFrame.from_ndarray(view, "rgb24") for view in views), None]
+        packets = [packet for frame in frames for packet in stream.encode(frame)]
+        for start in range(0, minutes * 60 * RATE, KEYFRAMES):
+            for packet in packets:
+                again = av.Packet(bytes(packet))
+                again.pts, again.dts, again.duration = start + packet.pts, start + packet.dts, 1
+                again.stream, again.time_base, again.is_keyframe = (
+                    stream,
+                    Fraction(1, RATE),
+                    packet.is_keyframe,
+                )
+                container.mux(again)
+    return minutes * 60 * RATE
+
+
+@contextlib.contextmanager
+def classifier(decode: str) -> Iterator[Callable[[Path, int, str], float]]:
+    """Gives a function that times all of ``gpuflow run`` but for loading and compiling, for one item."""
+    pipeline = gpuflow.load(CLASSIFY, {"batch": BATCH})
+    with pipeline.compile("cuda", decode=decode) as executor:
+        compiled: Any = SimpleNamespace(
+            program=pipeline.program, path=pipeline.path, compile=lambda **_: contextlib.nullcontext(executor)
+        )
+
+        def run(source: Path, count: int, processor: str) -> float:
+            results, before = source.with_suffix(".jsonl"), executor.decoded[processor]
+            results.unlink(missing_ok=True)
+            places = dict.fromkeys(pipeline.outputs, str(results))
+            job = Job(compiled, {"photos": str(source)}, places, None, False, {})
+            with contextlib.redirect_stdout(io.StringIO()):
+                spent = seconds(lambda: run_job(job, json=False))
+            assert results.read_bytes().count(b"\n") == executor.decoded[processor] - before == count
+            return spent / count
+
+        yield run
