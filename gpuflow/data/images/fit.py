@@ -1,4 +1,4 @@
-"""Resize an image to its port. The geometry is a promise to users: docs/files.md gives its inverse."""
+"""Resize an image to its port. The geometry is a promise to users: docs/media.md gives its inverse."""
 
 from __future__ import annotations
 
