@@ -59,7 +59,15 @@ def run_job(job: Job, json: bool) -> None:
         Defaults(program).require(name for name in program.inputs if name not in job.sources)
         outputs = stack.enter_context(
             open_outputs(
-                job.destinations, results, program.final, inputs, job.resume, protected, job.skipping, job.fps
+                job.destinations,
+                results,
+                program.final,
+                inputs,
+                job.resume,
+                protected,
+                job.skipping,
+                job.fps,
+                program.batch or 1,
             )
         )
         if json or outputs.uses_stdout:

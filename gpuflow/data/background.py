@@ -88,10 +88,15 @@ class WriteBehind(Generic[Result]):
         self._thread = threading.Thread(target=self._run, name="gpuflow-write", daemon=True)
         self._thread.start()
 
-    def put(self, index: int, results: Result, nbytes: int) -> None:
+    def put(self, index: int, results: Result, nbytes: int, wait: bool = True) -> None:
         """Waits while the queue is full. Raises the error of an earlier write."""
         with self._lock:
-            while self._queue and self._queued_bytes + self._taken_bytes > _QUEUE_BYTES and not self._failure:
+            while (
+                wait
+                and self._queue
+                and self._queued_bytes + self._taken_bytes > _QUEUE_BYTES
+                and not self._failure
+            ):
                 self._changed.wait()
             self.check()
             before = self._queued_bytes

@@ -43,10 +43,26 @@ def as_lists(arrays: Sequence[Array], port: Port) -> list[Any]:
         named[known] = [port.names[number] for number in values[known].tolist()]
         values = named
     elif values.dtype.kind not in "iub":
-        # By way of text, a float has the fewest digits that give it back in its own precision.
-        floats = (values if values.dtype.kind == "f" else values.astype(np.float32)).astype(str).astype(float)
+        floats = _shortest(values if values.dtype.kind == "f" else values.astype(np.float32))
         values = np.where(np.isfinite(floats), floats, None)  # type: ignore[call-overload]
     return list(values.tolist())
+
+
+def _shortest(values: Array) -> Array:
+    """As float64, each with the fewest digits that give it back in its own precision."""
+    wide = values.astype(np.float64)
+    if values.dtype == wide.dtype:
+        return wide
+    with np.errstate(all="ignore"):
+        places = (form := np.finfo(values.dtype)).precision - 1 - np.floor(np.log10(np.abs(wide)))
+        # Powers of ten are exact only so far, and tiny values have fewer digits. Text is slow, but right.
+        rest = np.isfinite(places) & ((places < 0) | (places > 19) | (np.abs(wide) < form.tiny))
+        result = wide.copy()
+        for more in (3, 2, 1, 0):
+            rounded = np.rint(wide * (scale := 10 ** (places + more))) / scale
+            np.copyto(result, rounded, where=rounded.astype(values.dtype) == values)
+    result[rest] = values[rest].astype(str).astype(np.float64)
+    return result
 
 
 class LinesWriter:
@@ -76,7 +92,8 @@ class LinesWriter:
             values = as_lists([results[place.port.name] for _, results in waiting], place.port)
             for line, value in zip(lines, values, strict=True):
                 line[place.key] = value
-        text = "\n".join(map(_ENCODER.encode, lines)) + "\n"
+        # One call is much quicker than one a line. Within a string, those quotes would be escaped.
+        text = _ENCODER.encode(lines)[1:-1].replace('}, {"item"', '}\n{"item"') + "\n"
         with writing(self._place.text):
             # A byte of a file's name that is not UTF-8 becomes the escape that Python reads back as it.
             self._file.write(text.encode(errors="backslashreplace"))

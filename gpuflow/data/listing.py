@@ -51,7 +51,7 @@ def list_glob(pattern: str) -> list[str]:
 
 def natural_key(path: str) -> str:
     """Folder by folder, numbers by value and letters whatever their case. As text, it takes little memory."""
-    stem = os.path.splitext(path)[0].casefold().replace(os.sep, "\1")
+    stem = (path.rpartition(".")[0] or path).casefold().replace(os.sep, "\1")
     return _NUMBER.sub(lambda number: f"\2{chr(len(number[1]))}{number[1]}", stem) + "\0" + path
 
 
@@ -85,7 +85,7 @@ def _rename_collisions(stems: list[str], rename: Callable[[int], str]) -> bool:
 
 def _data_files(paths: list[str], folders: Collection[str], source: str, when_empty: str) -> list[str]:
     """Video or audio is taken only where there is nothing else to take."""
-    suffixes = [None if path in folders else sys.intern(suffix_of(path)) for path in paths]
+    suffixes = [None if path in folders else sys.intern(path[path.rfind(".") :].lower()) for path in paths]
     kinds = FORMATS.keys() - AUDIO_SUFFIXES, set(VIDEO_SUFFIXES), set(AUDIO_SUFFIXES)
     taken = next((kind for kind in kinds if not kind.isdisjoint(suffixes)), ())
     found: list[str] = []

@@ -38,6 +38,7 @@ def open_outputs(
     protected: Iterable[Path] = (),
     skipping: bool = False,
     fps: float | None = None,
+    batch: int = 1,
 ) -> Outputs:
     """Check every destination, then open them. ``ports`` holds the ``final`` buffers too."""
     for name in bindings:
@@ -55,7 +56,7 @@ def open_outputs(
     if fps and (inputs.has_video or not any(place.is_video for place in places)):
         notice("--fps has no effect here; it is for writing video from items that have no times of their own")
     output_paths.check(places, inputs, protected, resume, skipping)
-    return Outputs(places, inputs, resume, fps or _USUAL_FPS)
+    return Outputs(places, inputs, resume, fps or _USUAL_FPS, batch)
 
 
 class Outputs:
@@ -64,7 +65,9 @@ class Outputs:
     Items that were handed to `write` reach their folders either way.
     """
 
-    def __init__(self, places: Sequence[Destination], inputs: Inputs, resume: bool, fps: float) -> None:
+    def __init__(
+        self, places: Sequence[Destination], inputs: Inputs, resume: bool, fps: float, batch: int
+    ) -> None:
         per_item = [place for place in places if not place.final]
         folders = [place for place in per_item if place.kind == "folder"]
         self.uses_stdout = any(place.kind == "stdout" for place in places)
@@ -83,6 +86,8 @@ class Outputs:
         self._behind: WriteBehind[Burst] | None = None
         #: A single file appears only at the end, so its items can wait for each other.
         self._seen_early = any(place.kind != "file" or place.is_lines for place in per_item)
+        #: The results of a batch come at once, unless stdin has let it leave early.
+        self._together = 1 if inputs.piped else batch
         self._burst: Burst = []
         self._first = self._burst_items = self._item_bytes = 0
         self._new_folders: list[Path] = []
@@ -99,6 +104,9 @@ class Outputs:
         with self._cleanup:
             if kind is None:
                 self._hand_over()
+            elif self._seen_early:
+                with contextlib.suppress(RunError):  # that of an earlier write
+                    self._hand_over(wait=False)
             if self._behind:
                 self._behind.close(_STDOUT_PATIENCE_SECONDS if kind and self.uses_stdout else None)
             if kind is None:
@@ -170,15 +178,16 @@ class Outputs:
     def _start_burst(self, index: int, results: Mapping[str, Array]) -> None:
         self._hand_over()
         self._first, self._item_bytes = index, sum(array.nbytes for array in results.values())
-        self._burst_items = 1 if self._seen_early else max(_BURST_BYTES // max(self._item_bytes, 1024), 1)
+        most = max(_BURST_BYTES // max(self._item_bytes, 1024), 1)
+        self._burst_items = min(most, self._together) if self._seen_early else most
 
-    def _hand_over(self) -> None:
+    def _hand_over(self, wait: bool = True) -> None:
         burst, self._burst = self._burst, []
         if burst:
             if self._behind is None:
                 prompt = self._inputs.piped and self.uses_stdout
                 self._behind = WriteBehind(self._write_now, self._flush, prompt)
-            self._behind.put(self._first, burst, len(burst) * self._item_bytes)
+            self._behind.put(self._first, burst, len(burst) * self._item_bytes, wait)
 
     def _write_now(self, first: int, burst: Burst) -> None:
         if self._folder_writer.paths:

@@ -103,6 +103,11 @@ class Checker:
                     break
             else:
                 return item
+        if type(item) is dict and len(item) == 1 == len(self._ports):
+            ((name, value),) = item.items()
+            if type(value) is Resident and name in self._ports:
+                self.has_borrowed = True
+                return Checked(item)
         self._check_names(item)
         checked = Checked((name, self._checked(name, item[name])) for name in self._endpoints if name in item)
         for name in self._endpoints:

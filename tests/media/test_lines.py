@@ -9,8 +9,9 @@ import numpy as np
 import pytest
 
 import gpuflow
+from gpuflow.data.lines import as_lists
 from gpuflow.tensor import DTYPES
-from tests.data.support import assert_same
+from tests.data.support import assert_same, port
 from tests.failures.support import gated, holder, one_file_each, ramp, started, wait_until
 from tests.media.support import lines, passing, run
 from tests.support import buffer, command, load, write
@@ -42,8 +43,17 @@ def test_values_are_strict_json(dtype, values, text):
     assert Path("y.jsonl").read_text() == f'{{"item": 0, "y": {text}}}\n'
 
 
+@pytest.mark.parametrize(("dtype", "bits"), [("float16", np.uint16), ("float32", np.uint32)])
+def test_floats_have_the_digits_that_numpy_prints(dtype, bits):
+    values = np.random.default_rng(0).integers(0, np.iinfo(bits).max, 50_000, bits).view(dtype)
+    values = values[np.isfinite(values)]
+    got = np.array(as_lists([values], port(values.shape, dtype))[0])
+    assert_same(got.astype(dtype), values)
+    assert list(map(len, map(repr, got))) == [len(repr(np.float64(str(value)))) for value in values]
+
+
 def test_file_names_stay_text():
-    names = ["007", "1e5", 'a"b\nc', "é", os.fsdecode(b"\xff")]
+    names = ["007", "1e5", 'a}, {"item"\nc', "é", os.fsdecode(b"\xff")]
     run(passing([]), "-i", arrays(dict.fromkeys(names, 1)), "-o", "y=y.jsonl:value")
     assert {it["source"] for it in lines("y.jsonl")} == {f"in/{name}.npy" for name in names}
     assert 'in/é.npy", "value": 1}' in Path("y.jsonl").read_text()

@@ -17,10 +17,10 @@ _SLACK_SECONDS = 0.25
 
 
 def stretches(stream: Any) -> Iterator[tuple[int, Any]]:
-    """Each packet, after the number of its stretch."""
+    """Each packet from the first keyframe on, where a recording may join a stream; and its stretch."""
     number = length = 0
     for packet in stream.container.demux(stream):
-        if packet.size:
+        if packet.size and (length or packet.is_keyframe):
             if length >= _LEAST_PACKETS and packet.is_keyframe and _starts_afresh(packet, stream):
                 number, length = number + 1, 0
             length += 1
