@@ -16,7 +16,6 @@ from PIL import Image, ImageOps
 from benchmarks import files
 from benchmarks.files import LARGE, SMALL
 from benchmarks.measure import Comparison, compare_times, seconds
-from gpuflow.driver import device
 
 CORES = len(os.sched_getaffinity(0))
 MEAN, DEVIATION = 255 * np.array([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])
@@ -57,16 +56,9 @@ def video() -> Iterator[Comparison]:
         count = files.clip(path := root / "clip.mp4", 1)
 
         def one_session() -> None:
-            packets, context = codec.CreateDemuxer(filename=str(path)), device.context(0)
-            with context:
-                decoder = codec.CreateDecoder(
-                    gpuid=0,
-                    codec=packets.GetNvCodecId(),
-                    cudacontext=int(context.handle),
-                    cudastream=0,
-                    usedevicememory=True,
-                )
-                assert sum(len(decoder.Decode(packet)) for packet in packets) == count
+            packets = codec.CreateDemuxer(filename=str(path))
+            decoder = codec.CreateDecoder(gpuid=0, codec=packets.GetNvCodecId(), usedevicememory=True)
+            assert sum(len(decoder.Decode(packet)) for packet in packets) == count
 
         ours, theirs = functools.partial(run, path, count, "gpu"), lambda: seconds(one_session) / count
         yield compare_times("1080p H.264, one minute", "one NVDEC session, decoding alone", 3, ours, theirs)

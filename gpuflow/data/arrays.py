@@ -24,13 +24,14 @@ def load_array(spec: str, port: Port) -> Array:
         return load_item(_inspect(spec, port), port).array
 
 
-def check_array(spec: str, port: Port) -> None:
-    """Raise what `load_array` would. The data is read only if its values decide whether it fits."""
+def check_array(spec: str, port: Port) -> Shape:
+    """Raise what `load_array` would, or give the stored shape. The data is read only if its values decide."""
     with reading(spec):
         stored = _inspect(spec, port)
         check_item(stored, port)
         if not casting.always_exact(stored.dtype, port.dtype):
             load_item(stored, port)
+        return stored.shape
 
 
 def load_stored(spec: str, port: Port) -> Array:

@@ -74,6 +74,8 @@ class LinesWriter:
         self._places, self._place = places, places[0]
         self._waiting: list[tuple[Origin, Mapping[str, Array]]] = []
         self._inputs = inputs
+        #: The last line of an earlier run, until it has been held against the inputs.
+        self._last: dict[str, Any] = {}
         #: The first item that it has no line for.
         self.next = 0
         self._part = self._place.unfinished
@@ -81,6 +83,8 @@ class LinesWriter:
 
     def write(self, index: int, results: Mapping[str, Array]) -> None:
         if index >= self.next:
+            if self._last:
+                self._check_last()
             self._waiting.append((self._inputs.origin(index), results))
 
     def flush(self) -> None:
@@ -150,14 +154,22 @@ class LinesWriter:
             fitting = False
         if not fitting:
             self._place.refuse("--resume finds a last line there that these outputs did not write")
-        item, source = last["item"], str(last.get("source", ""))
-        # A file that was added or removed since would move the items after it.
-        now = self._inputs.origin(item).source or "" if item < (self._inputs.count or 0) else source
-        if os.path.basename(now) != os.path.basename(source):
+        self._last, self.next = last, last["item"] + 1
+        if self.next <= (self._inputs.count or 0):
+            self._check_last()
+
+    def _check_last(self) -> None:
+        """Other files or another ``--every`` move the items. Of video, that shows only once it is read."""
+        was, now = (
+            os.path.basename(str(line.get("source", "no file")))
+            + f", frame {line.get('frame')}" * ("frame" in line)
+            for line in (self._last, self._inputs.origin(self.next - 1).as_json())
+        )
+        if was != now:
             self._place.refuse(
-                f"its item {item} was '{source}', and is '{now}'; --resume needs the same inputs"
+                f"its item {self.next - 1} was {was}, and is {now}; --resume needs the same inputs"
             )
-        self.next = item + 1
+        self._last = {}
 
     def _leave(self) -> None:
         with contextlib.suppress(OSError):

@@ -103,10 +103,9 @@ def _data_files(paths: list[str], folders: Collection[str], source: str, when_em
         raise InputError(f"found only {shown}; expected files that end in {known}{nested}{heic}")
     if strays:
         mixed = any(suffix_of(path) in INPUT_SUFFIXES for path in strays if path not in folders)
-        rule = ". Video and audio need a folder or a glob of their own" * mixed
-        notice(
-            f"{source}: skipped {len(strays)} of {len(paths)} entries, not being data files: "
-            f"{shown}{heic}{rule}"
+        reason = (
+            "as video and audio need a folder or a glob of their own" if mixed else "not being data files"
         )
+        notice(f"{source}: skipped {len(strays)} of {len(paths)} entries, {reason}: {shown}{heic}")
     start = "" if os.path.isabs(source) else os.path.join(os.getcwd(), "")
     return [start + path for path in found]

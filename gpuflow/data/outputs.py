@@ -18,7 +18,7 @@ from gpuflow.data.output_writers import Column, FileWriter, FolderWriter, open_s
 from gpuflow.data.ports import Port
 from gpuflow.data.sources import Inputs
 from gpuflow.data.video.writing import VideoWriter
-from gpuflow.errors import RunError, UsageError, notice, suggest
+from gpuflow.errors import GpuflowError, RunError, UsageError, notice, suggest
 from gpuflow.tensor import Array
 
 #: How long a failed run waits for a reader of stdout, which may never read again.
@@ -105,7 +105,7 @@ class Outputs:
             if kind is None:
                 self._hand_over()
             elif self._seen_early:
-                with contextlib.suppress(RunError):  # that of an earlier write
+                with contextlib.suppress(GpuflowError):  # that of an earlier write
                     self._hand_over(wait=False)
             if self._behind:
                 self._behind.close(_STDOUT_PATIENCE_SECONDS if kind and self.uses_stdout else None)

@@ -104,16 +104,17 @@ def _from_file(init: FileData, named: Named, where: Cursor, scope: Scope) -> Cal
     is_input = region.buffer.role == "input"
     port = named.port(region.label, region.shape, is_input and bool(named.count) and not scope.batched)
     try:
-        check_array(file, port)
+        stored = check_array(file, port)
     except InputError as error:
         if not (is_input and scope.batched):
             raise SpecError(str(error), where.location) from None
         sample = named.port(region.label, region.shape[1:], bool(named.count))
         try:
-            check_array(file, sample)
+            region.buffer.original_size = check_array(file, sample)[:2]
         except InputError as error:
             raise SpecError(str(error), where.location) from None
         return lambda: np.broadcast_to(one := load_array(file, sample), (region.shape[0], *one.shape))
+    region.buffer.original_size = stored[scope.batched :][:2]
     return lambda: load_array(file, port)
 
 

@@ -20,6 +20,10 @@ KINDS = (bytes, PurePath, Encoded)
 
 def read(value: bytes | PurePath | Encoded, port: Port) -> Encoded | Sample | InputError:
     """A file is read at once, so that the program may then write it again."""
+    if isinstance(value, bytes) and len(port.shape) < 2:
+        return InputError(
+            f"input '{port.name}' is no image, so it takes no bytes; give an array or a pathlib.Path"
+        )
     if not isinstance(value, PurePath):
         return value if isinstance(value, Encoded) else Encoded(value, f"input '{port.name}'")
     try:

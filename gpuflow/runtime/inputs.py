@@ -59,7 +59,8 @@ class Defaults:
             with located(buffer.location):
                 data = buffer.init()
             rows = [data[index, ...] for index in range(len(data))] if self._program.batch else [data]
-            self._rows[name] = [Sample(array, array.shape[:2] if endpoint.size else None) for array in rows]
+            size: Any = (buffer.original_size or rows[0].shape[:2]) if endpoint.size else None
+            self._rows[name] = [Sample(array, size) for array in rows]
         return self._rows[name][row]
 
 

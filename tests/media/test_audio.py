@@ -92,6 +92,14 @@ def test_a_wav_from_a_pipe_states_no_length_and_is_whole():
     assert_same(read("a.wav", port([24_000, 2], "int16"))[0], whole)
 
 
+def test_padding_after_an_mp3_is_left_out(caplog):
+    sound("a.mp3", STEREO)
+    Path("b.mp3").write_bytes(Path("a.mp3").read_bytes() + bytes(2000))
+    whole, padded = (read(name, port([30_000, 2], counted=True))[0] for name in ("a.mp3", "b.mp3"))
+    assert_same(padded[:20_000], whole[:20_000])
+    assert "b.mp3 has parts that are not sound" in caplog.text
+
+
 def test_sounds_of_different_lengths_share_a_batch(backend):
     os.mkdir("in")
     expected = [sound(f"in/{n}.wav", STEREO[:length, :1])[:, 0] for n, length in enumerate([9, 0, 16, 3, 1])]

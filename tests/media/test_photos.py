@@ -150,6 +150,18 @@ def test_pad_leaves_nothing_of_an_earlier_image(backend, batch, side, keys):
                 executor.run({"x": large})
 
 
+@pytest.mark.parametrize("batch", [None, 2])
+@pytest.mark.parametrize("fit", ["crop", "pad"])
+def test_a_default_image_has_its_own_size(fit, batch):
+    Path("a.jpg").write_bytes(photo(20, 30, orientation=6))
+    with gpuflow.load(passing((40, 40, 3), batch=batch, fit=fit, init={"file": "a.jpg"})).compile(
+        "cpu"
+    ) as executor:
+        default, given = executor.run(), executor.run({"x": Path("a.jpg")})
+    assert default["size"].tolist() == [30, 20]
+    assert_same(default["y"], given["y"])
+
+
 def test_a_letterbox_takes_any_value_of_its_dtype():
     pipeline = gpuflow.load(passing((4, 4), "float32", fit={"mode": "letterbox", "fill": -0.5}))
     with pipeline.compile("cpu") as executor:

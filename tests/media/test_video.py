@@ -29,6 +29,7 @@ KINDS = {
     "hevc.mkv": X265 | {"x265-params": "keyint=25:log-level=0"},
     "vp9.webm": {"codec": "libvpx-vp9", "size": (144, 160), "cpu-used": "8", "deadline": "realtime"},
     "old.avi": {"codec": "mpeg4"},
+    "h264.avi": {},
     "deep.mp4": {"form": "yuv420p10le"},
 }
 
@@ -54,8 +55,8 @@ def test_a_clip_gives_the_frames_of_pyav(backend, name):
     assert gap(got, expected) <= (3 if on_gpu or name == "deep.mp4" else 0)
     assert summary["decoded"]["gpu" if on_gpu else "cpu"] == len(expected)
     assert [(it["item"], it["source"], it["frame"]) for it in said] == [(n, name, n) for n in range(len(got))]
-    if name != "old.avi":
-        assert [it["time"] for it in said] == pytest.approx(np.subtract(times, times[0]), abs=1e-5)
+    times = np.arange(len(got)) / 25 if name.endswith(".avi") else np.subtract(times, times[0])
+    assert [it["time"] for it in said] == pytest.approx(times, abs=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -91,6 +92,36 @@ def test_a_clip_whose_start_is_edited_out(backend):
             cut.mux(packet)
     expected, _ = by_pyav("cut.mp4")
     assert len(expected) == 93 and gap(frames("cut.mp4", backend=backend)[0], expected) <= 3
+
+
+def test_open_groups_that_were_cut_at_a_keyframe_are_not_damage(backend):
+    whole = clip("whole.mkv", 40, **{"x264-params": "open-gop=1:keyint=10:b-pyramid=2:bframes=3"})
+    with av.open(whole) as source, av.open("cut.mkv", "w") as cut:
+        stream = cut.add_stream_from_template(source.streams.video[0])
+        packets = [it for it in source.demux(video=0) if it.size]
+        for packet in packets[[n for n, it in enumerate(packets) if it.is_keyframe][1] :]:
+            packet.stream = stream
+            cut.mux(packet)
+    assert gap(frames("cut.mkv", backend=backend)[0], by_pyav(whole)[0][10:]) <= 3
+
+
+def test_joined_recordings_run_on(backend):
+    once, _ = by_pyav(clip("a.ts", 30))
+    Path("twice.ts").write_bytes(2 * Path("a.ts").read_bytes())
+    got, said, _ = frames("twice.ts", backend=backend)
+    assert gap(got, np.concatenate([once, once])) <= 3
+    assert [it["time"] for it in said] == pytest.approx(np.arange(60) / 25)
+
+
+def test_no_frame_beyond_a_gap_is_given():
+    expected, _ = by_pyav(clip("a.mp4", 20, muxer={"movflags": "faststart"}, **{"x264-params": "b-adapt=0"}))
+    with av.open("a.mp4") as container:
+        starts = [it.pos for it in container.demux(video=0) if it.size]
+    for start in starts[12:5:-1]:
+        os.truncate("a.mp4", start + 3)
+        summary = run(passing(SHAPE), "-i", "x=a.mp4", "-o", f"y={start}/", "--on-error", "skip")
+        got = [np.load(path) for path in sorted(Path(str(start)).iterdir())]
+        assert len(summary["skipped"]) == 1 and gap(got, expected[: len(got)]) == 0
 
 
 @pytest.mark.parametrize("mirrored", [False, True])
@@ -154,6 +185,8 @@ def test_video_resumes(place):
     flags = passing((8, 8), fit="crop"), "-i", "x=in", "--every", 3
     run(*flags, "-o", "y=whole.jsonl")
     run(*flags, "-o", "y=y.jsonl", "-o", place, "--items", 20)
+    with pytest.raises(gpuflow.UsageError, match=r"item 19 was b\.mp4, frame 15, and is a\.mp4, frame 38"):
+        run(*flags[:-1], 2, "-o", "y=y.jsonl", "-o", place, "--resume")
     assert run(*flags, "-o", "y=y.jsonl", "-o", place, "--resume")["items"] == 14
     assert [it["y"] for it in lines("y.jsonl")] == [it["y"] for it in lines("whole.jsonl")]
 

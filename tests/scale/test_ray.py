@@ -28,6 +28,7 @@ from tests.failures.support import (
     started,
     wait_until,
 )
+from tests.media import support as media
 from tests.scale import project, promises
 
 
@@ -126,6 +127,20 @@ def test_workers_that_lack_the_files_fail_and_die(address, caplog, monkeypatch):
     assert "a worker died while running item" in caplog.text
     with pytest.raises(gpuflow.UsageError, match="closed"):
         executor.run({"x": items[0]})
+
+
+def test_workers_decode_photos_and_skip_the_damaged(address):
+    photos = {f"{n}.jpg": media.photo(30, 20 + n, n)[: -50 if n == 3 else None] for n in range(7)}
+    pipeline = media.passing((8, 8, 3), batch=2, fit="crop")
+    flags = pipeline, "-i", f"x={media.folder_of(photos)}", "--on-error", "skip"
+    media.run(*flags, "-o", "y=here.jsonl")
+    summary = media.run(*flags, "-o", "y=there.jsonl", "--ray", address)
+    assert summary["decoded"] == {"gpu": 0, "cpu": 6} and [it["item"] for it in summary["skipped"]] == [3]
+    assert media.lines("there.jsonl") == media.lines("here.jsonl")
+    with gpuflow.load(pipeline).compile("cpu", ray=address) as executor:
+        outcomes = list(executor.stream(({"x": data} for data in photos.values()), errors="return"))
+    assert "truncated" in str(outcomes.pop(3))
+    assert [it["y"].tolist() for it in outcomes] == [it["y"] for it in media.lines("here.jsonl")]
 
 
 def only_message(said):

@@ -48,7 +48,7 @@ def _inspect(path: Path, key: str | None, port: Port) -> Stored:
         )
     pieces, length = [np.empty((0, *port.shape[1:]), port.dtype)], 0
     with media.opened(path, "audio") as stream:
-        for piece in _pieces(stream, port.sample_rate):
+        for piece in _pieces(stream, port):
             pieces.append(_quantised(_with_channels(piece, port), port))
             if (length := length + len(piece)) > port.shape[0]:
                 raise InputError(
@@ -64,10 +64,10 @@ def _inspect(path: Path, key: str | None, port: Port) -> Stored:
     return StoredAudio(path, samples.shape, samples.dtype, samples=samples)
 
 
-def _pieces(stream: Any, rate: int | None) -> Iterator[Array]:
+def _pieces(stream: Any, port: Port) -> Iterator[Array]:
     """Of float64 samples x channels."""
     av, decoded = media.pyav(), 0
-    resampler = av.AudioResampler("dbl", rate=rate)
+    resampler = av.AudioResampler("dbl", rate=port.sample_rate)
 
     def resampled(frame: Any) -> Iterator[Array]:
         return (piece.to_ndarray().reshape(piece.samples, -1) for piece in resampler.resample(frame))
@@ -77,7 +77,7 @@ def _pieces(stream: Any, rate: int | None) -> Iterator[Array]:
         raise InputError(f"the audio is damaged or truncated at {seconds:.3f} s ({cause})") from None
 
     try:
-        for frame in stream.container.decode(stream):
+        for frame in _frames(stream, port):
             decoded += frame.samples
             yield from resampled(frame)
         yield from resampled(None)
@@ -85,6 +85,19 @@ def _pieces(stream: Any, rate: int | None) -> Iterator[Array]:
         refuse(getattr(error, "strerror", None) or str(error))
     if _ends_early(stream, decoded):
         refuse("it ends early")
+
+
+def _frames(stream: Any, port: Port) -> Iterator[Any]:
+    """MP3 files often have padding or tags among their frames."""
+    for packet in stream.container.demux(stream):
+        try:
+            yield from packet.decode()
+        except media.pyav().InvalidDataError:
+            if stream.container.format.name != "mp3":
+                raise
+            notice_for_port(
+                port, "junk", f"{stream.container.name} has parts that are not sound; they are left out"
+            )
 
 
 def _ends_early(stream: Any, decoded: int) -> bool:

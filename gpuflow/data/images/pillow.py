@@ -57,7 +57,7 @@ def open_image(file: IO[bytes]) -> Image.Image:
             image = make(file, "")
             check_pixels(image.height, image.width)
             return image
-    raise InputError("it is not an image, despite its name, or its header is damaged")
+    raise InputError("it is not an image, or its header is damaged")
 
 
 def using(file: IO[bytes], use: Callable[[Image.Image], Result], port: Port, what: str) -> Result:

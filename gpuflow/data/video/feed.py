@@ -50,13 +50,16 @@ class Clips:
         for path in self.paths:
             self._begun.append(_Begun(first := len(self._times), clock))
             frames = frames_of(Path(path), decoder.frame_makers(self.port), self._choice(start - first))
-            end = 0.0
+            end, latest, shift = 0.0, -math.inf, 0.0
             try:
                 with reading(path), contextlib.closing(frames):
                     for frame in frames:
-                        end = frame.time + frame.duration
+                        if frame.time + shift < latest:  # recordings that were joined each start again
+                            shift = end - frame.time
+                        latest = frame.time + shift
+                        end = latest + frame.duration
                         if frame.number % self._every == 0:
-                            self._note(frame.time, frame.duration * self._every)
+                            self._note(latest, frame.duration * self._every)
                         if isinstance(frame.value, InputError):
                             frame.value.location = Location(path)
                         elif frame.value:

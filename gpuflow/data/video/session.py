@@ -11,7 +11,7 @@ from gpuflow import tracing
 from gpuflow.data import media
 from gpuflow.data.ports import Loaded
 from gpuflow.data.video.frames import FrameMaker, orientation_of
-from gpuflow.data.video.stretches import ends_early, stretches
+from gpuflow.data.video.stretches import ends_early, has_times, starts_afresh, stretches
 from gpuflow.errors import InputError
 
 
@@ -40,7 +40,7 @@ def session(
     with maker.open(path) as stream:
         stream.codec_context.thread_type = "SLICE"  # threads for whole frames would report damage late
         stream.codec_context.thread_count = 0 if share.step == 1 and not maker.on_gpu else 1
-        decoded = _decoded(stream, share)
+        decoded = _decoded(stream, share, maker.on_gpu)
         orientation, damage, more = 0, None, True
         while more:
             frames: list[tuple[Frame, Any]] = []
@@ -60,14 +60,14 @@ def session(
             raise damage
 
 
-def _decoded(stream: Any, share: Share) -> Iterator[tuple[Frame, Any]]:
+def _decoded(stream: Any, share: Share, on_gpu: bool) -> Iterator[tuple[Frame, Any]]:
     """Its stretches go to the codec back to back, since a reset would make a GPU's decoder start anew."""
     av, codec, unit = media.pyav(), stream.codec_context, float(stream.time_base)
     start, usual = (stream.start_time or 0) * unit, 1 / float(stream.guessed_rate or 30)
     #: For each stretch that the codec has been given and has not begun: its first time, frame and number.
     coming: deque[tuple[int, int, int]] = deque()
     number = stretch = 0
-    end = 0.0
+    end, timed = 0.0, has_times(stream)
 
     def numbered(found: list[Any]) -> Iterator[tuple[Frame, Any]]:
         nonlocal number, stretch, end
@@ -78,7 +78,7 @@ def _decoded(stream: Any, share: Share) -> Iterator[tuple[Frame, Any]]:
                 _, first, stretch = coming.popleft()
                 # A lone decoder counts for itself, from the frame at which it began.
                 number = first if share.step > 1 or stretch == share.first else number
-            time = end if pixels.pts is None else pixels.pts * unit - start
+            time = end if pixels.pts is None or not timed else pixels.pts * unit - start
             duration = pixels.duration * unit or usual
             yield Frame(number, stretch, time, duration, None), pixels
             number, end = number + 1, time + duration
@@ -87,9 +87,12 @@ def _decoded(stream: Any, share: Share) -> Iterator[tuple[Frame, Any]]:
     latest, cause = 0.0, ""
     try:
         for index, packet in stretches(stream):
-            if packet.is_corrupt:
+            # Where two .ts files are joined, a whole packet is marked too. Only the CPU's decoder can tell.
+            if packet.is_corrupt and (on_gpu or stream.container.format.name != "mpegts"):
                 cause = "a packet is incomplete"
                 break
+            if not packets and codec.name == "h264" and not starts_afresh(packet, stream):
+                codec.options, codec.thread_count = {}, 1  # its first frames refer to some that were cut off
             if index >= share.first and (index - share.first) % share.step == 0:
                 if index != current:
                     coming.append((packet.pts, shown, index))
@@ -101,7 +104,11 @@ def _decoded(stream: Any, share: Share) -> Iterator[tuple[Frame, Any]]:
     except av.FFmpegError as error:
         cause = error.strerror
     try:
-        yield from numbered(codec.decode(None))
+        for pixels in codec.decode(None):
+            # What the codec still holds may lie beyond frames that the damage has taken.
+            if cause and timed and pixels.pts is not None and pixels.pts * unit - start > end + usual / 2:
+                break
+            yield from numbered([pixels])
     except av.FFmpegError as error:
         cause = cause or error.strerror
     if cause:

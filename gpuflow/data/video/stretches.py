@@ -16,22 +16,28 @@ _UNITS = {"h264": (0, 0x1F, range(1, 6), (5,), 4), "hevc": (1, 0x3F, range(32), 
 _SLACK_SECONDS = 0.25
 
 
+def has_times(stream: Any) -> bool:
+    """AVI has only the order in which frames are decoded, and FFmpeg passes that off as their times."""
+    return bool(stream.container.format.name != "avi")
+
+
 def stretches(stream: Any) -> Iterator[tuple[int, Any]]:
     """Each packet from the first keyframe on, where a recording may join a stream; and its stretch."""
-    number = length = 0
+    number, length, timed = 0, 0, has_times(stream)
     for packet in stream.container.demux(stream):
         if packet.size and (length or packet.is_keyframe):
-            if length >= _LEAST_PACKETS and packet.is_keyframe and _starts_afresh(packet, stream):
+            shown = timed and packet.pts is not None and not packet.is_discard
+            if length >= _LEAST_PACKETS and packet.is_keyframe and shown and starts_afresh(packet, stream):
                 number, length = number + 1, 0
             length += 1
             yield number, packet
 
 
-def _starts_afresh(packet: Any, stream: Any) -> bool:
+def starts_afresh(packet: Any, stream: Any) -> bool:
     """The keyframes of open groups do not: frames after them refer to frames before."""
     codec = stream.codec_context
-    if packet.pts is None or packet.is_discard or codec.name not in _UNITS:
-        return packet.pts is not None and not packet.is_discard and codec.name == "vp9"
+    if codec.name not in _UNITS:
+        return bool(codec.name == "vp9")
     shift, mask, pictures, fresh, width_at = _UNITS[codec.name]
     extra, data = codec.extradata or b"", bytes(packet)
     counted = extra[:1] == b"\1" and len(extra) > width_at
