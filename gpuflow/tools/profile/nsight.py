@@ -58,7 +58,16 @@ def record(nsys: str, workload: Workload, profile: Profile, report: Path) -> Nsi
     steps = sum(row.cost.passes for row in profile.rows()) or 1
     batches = max(min(_MOST_ITEMS, int(_MOST_STEPS / steps)), 2 * plan.in_flight)
     count = workload.items or min(profile.items, batches * (plan.program.batch or 1))
-    job = Job(pipeline.path, pipeline.overrides, workload.ordinal, workload.options, workload.sources, count)
+    job = Job(
+        pipeline.path,
+        pipeline.overrides,
+        workload.ordinal,
+        workload.options,
+        workload.sources,
+        count,
+        workload.decode,
+        workload.every,
+    )
     on_gpu = workload.ordinal is not None
     with tempfile.TemporaryDirectory(prefix="gpuflow-") as folder:
         made, database, order = (Path(folder, name) for name in ("run.nsys-rep", "run.sqlite", "job"))

@@ -34,10 +34,14 @@ class Job(NamedTuple):
     options: Options
     sources: Mapping[str, str]
     items: int
+    decode: str
+    every: int
 
 
 def run(job: Job) -> None:
-    workload = Workload(Pipeline(job.path, job.params), job.ordinal, job.options, job.sources)
+    workload = Workload(
+        Pipeline(job.path, job.params), job.ordinal, job.options, job.sources, None, job.decode, job.every
+    )
     program, options = workload.as_run
     with workload.endless() as given, contextlib.ExitStack() as stack:
         items = _with_defaults(program, given)

@@ -23,7 +23,8 @@ _ACTIVITIES = ("KERNEL", "MEMCPY", "MEMSET")
 #: Runs just before each loop in a graph.
 _LOOP_KERNEL = "gpuflow_loop_begin"
 #: Ranges of these kinds are no step, even where a node has the same name.
-_NOT_STEPS = ("phase", "item", "graph")
+_KINDS = dict(enumerate(tracing.COLOURS, 1))
+_NOT_STEPS = ("decode", "phase", "item", "graph")
 
 
 class Range(NamedTuple):
@@ -105,7 +106,6 @@ def _busy(activities: Iterable[Activity]) -> int:
 
 def read_ranges(connection: sqlite3.Connection) -> list[Range]:
     """Those of gpuflow's domain."""
-    kinds = dict(enumerate(tracing.COLOURS, 1))
     rows = connection.execute(
         """SELECT start, end, coalesce(text, value), category, coalesce(int64Value, uint64Value)
         FROM NVTX_EVENTS LEFT JOIN StringIds ON textId = id
@@ -114,7 +114,7 @@ def read_ranges(connection: sqlite3.Connection) -> list[Range]:
         """,
         (_DOMAIN_CREATED, tracing.DOMAIN),
     )
-    return [Range(start, end, name, kinds.get(kind, ""), number) for start, end, name, kind, number in rows]
+    return [Range(start, end, name, _KINDS.get(kind, ""), number) for start, end, name, kind, number in rows]
 
 
 def _rows(connection: sqlite3.Connection, table: str, *columns: str) -> list[Any]:
@@ -125,7 +125,13 @@ def _rows(connection: sqlite3.Connection, table: str, *columns: str) -> list[Any
 
 
 def _activities(connection: sqlite3.Connection) -> Iterator[Activity]:
-    calls = dict(_rows(connection, "CUPTI_ACTIVITY_KIND_RUNTIME", "correlationId", "start"))
+    """Without those of the decoder's threads, which may fall within any step's range."""
+    threads: dict[str, set[int]] = defaultdict(set)
+    for kind, thread in _rows(connection, "NVTX_EVENTS", "category", "globalTid"):
+        threads[_KINDS.get(kind, "")].add(thread)
+    decoding = threads["decode"] - threads["item"]
+    runtime = _rows(connection, "CUPTI_ACTIVITY_KIND_RUNTIME", "correlationId", "start", "globalTid")
+    calls = {call: start for call, start, thread in runtime if thread not in decoding}
     made: dict[int, int] = {}
     originals: dict[int, int] = {}
     nodes = _rows(connection, "CUDA_GRAPH_NODE_EVENTS", "start", "graphNodeId", "originalGraphNodeId")

@@ -119,11 +119,9 @@ class ImageStation(Station):
         nbytes = found.raster.height * found.raster.pitch
         if len(getattr(_own, "pixels", ())) < nbytes:
             _own.pixels = np.empty(nbytes, np.uint8)
-        if not found.plain.decode_into(
-            self._reader.data[found.start : found.start + found.length], _own.pixels
-        ):
-            return False
-        # A copy from pageable memory has read its source when the call returns.
-        with beside_captures(self.context):
-            call(cu.cuMemcpyHtoDAsync, found.raster.address, _own.pixels.ctypes.data, nbytes, self.stream)
-        return True
+        data = self._reader.data[found.start : found.start + found.length]
+        with tracing.span("decode", "decode"), beside_captures(self.context):
+            if decoded := found.plain.decode_into(data, _own.pixels):
+                # A copy from pageable memory has read its source when the call returns.
+                call(cu.cuMemcpyHtoDAsync, found.raster.address, _own.pixels.ctypes.data, nbytes, self.stream)
+        return decoded
