@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+from gpuflow.backends.cuda.decoding import nvjpeg
 from gpuflow.cli.app import app
 from tests.support import buffer, write
 
@@ -28,6 +29,10 @@ def photo(height, width, seed=0, mode="RGB", codec="JPEG", orientation=None, **o
         options["exif"][0x112] = orientation
     Image.fromarray(scene(height, width, seed)).convert(mode).save(file := io.BytesIO(), codec, **options)
     return file.getvalue()
+
+
+def jpeg_on_gpu(backend):
+    return backend == "cuda" and nvjpeg.has_engines(0)
 
 
 def folder_of(files, name="in"):

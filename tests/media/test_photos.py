@@ -11,9 +11,10 @@ from PIL import Image
 import gpuflow
 from gpuflow.backends.copier import files as reading
 from gpuflow.backends.cuda.decoding import nvjpeg
+from gpuflow.data.notices import notice_once
 from gpuflow.data.ports import Encoded
 from tests.data.support import assert_same
-from tests.media.support import folder_of, gap, lines, passing, photo, run, scene
+from tests.media.support import folder_of, gap, jpeg_on_gpu, lines, passing, photo, run, scene
 from tests.support import buffer, command, load
 
 USUAL = {
@@ -56,7 +57,7 @@ def test_a_mixed_folder_gives_the_same_pixels_whoever_decodes(backend, fit, shap
     _, expected = results("expected", "cpu")
     for decode in ("auto", "cpu"):
         counts, got = results(decode, backend, "--decode", decode)
-        on_gpu = len(USUAL) * (backend == "cuda" and decode == "auto")
+        on_gpu = len(USUAL) * (jpeg_on_gpu(backend) and decode == "auto")
         assert got.keys() == expected.keys() and lines(f"{decode}.jsonl") == lines("expected.jsonl")
         assert {name: it for name in got if (it := gap(got[name], expected[name])) > 2 * bool(on_gpu)} == {}
         assert counts == {"gpu": on_gpu, "cpu": len(USUAL) + len(UNUSUAL) - on_gpu}
@@ -70,10 +71,20 @@ def test_many_photos_of_mixed_sizes_keep_their_order(backends, device, monkeypat
     sizes = np.random.default_rng(0).integers(16, 400, (300, 2)).tolist()
     source = folder_of({f"{n}.jpg": photo(*size, n) for n, size in enumerate([*sizes, (1080, 1920)])})
     pipeline = passing((48, 64, 3), batch=24, fit="crop")
-    summary = run(pipeline, "-i", f"x={source}", "-o", "y=got.npy", "--device", device, backend="cuda")
+    flags = "-i", f"x={source}", "-o", "y=got.npy", "--device", device, "--decode", "gpu"
+    summary = run(pipeline, *flags, backend="cuda")
     run(pipeline, "-i", f"x={source}", "-o", "y=expected.npy")
     assert summary["decoded"] == {"gpu": 301, "cpu": 0}
-    assert gap(np.load("got.npy"), np.load("expected.npy")) <= 2
+    assert gap(np.load("got.npy"), np.load("expected.npy")) <= (2 if nvjpeg.has_engines(0) else 3)
+
+
+@pytest.mark.gpu
+def test_without_jpeg_engines_the_cpu_decodes_and_says_so(monkeypatch, caplog):
+    monkeypatch.setattr(nvjpeg, "BACKENDS", (nvjpeg.KERNELS,))
+    notice_once.cache_clear()
+    flags = "-i", f"x={folder_of(USUAL)}", "-o", "y=y.npy"
+    summary = run(passing((8, 8, 3), fit="crop"), *flags, backend="cuda")
+    assert summary["decoded"] == {"gpu": 0, "cpu": len(USUAL)} and "no JPEG engines" in caplog.text
 
 
 @pytest.mark.parametrize("name", DAMAGED)
@@ -100,7 +111,7 @@ def test_a_program_gives_bytes_and_paths(backend, batch):
         assert executor.decoded == {"gpu": 0, "cpu": 0}
         with ThreadPoolExecutor(4) as pool:
             submitted = list(pool.map(lambda data: executor.submit({"x": data}).result(), good))
-        on_gpu = len(USUAL) * (backend == "cuda")
+        on_gpu = len(USUAL) * jpeg_on_gpu(backend)
         assert executor.decoded == {"gpu": on_gpu, "cpu": len(good) - on_gpu}
         live = executor.stream(({"x": data} for data in good), live=True)
         for results in (submitted, executor.stream(rewriting()), live):
@@ -209,6 +220,6 @@ def test_profile_shows_decoding_and_devices_the_decoders(backend):
     source = folder_of(USUAL)
     flags = "-i", f"x={source}", "--backend", backend, "--seconds", 0.1
     done = command("profile", passing((32, 32, 3), batch=4, fit="crop"), *flags)
-    assert f"{100 * (backend == 'cuda')}% on the GPU" in done.stdout, done.stderr
+    assert f"{100 * jpeg_on_gpu(backend)}% on the GPU" in done.stdout, done.stderr
     listed = command("devices").stdout
     assert all(f"  {name}: " in listed for name in ("Pillow", "PyAV", "nvJPEG", "NVDEC"))

@@ -69,7 +69,7 @@ class GpuDecoder(Decoder):
         try:
             with self._station() as station:
                 if not station.has_tried_nvjpeg:
-                    self._started(station.use_nvjpeg, "JPEG")
+                    self._started(lambda: station.use_nvjpeg(self._decode == "auto"), "JPEG")
                     station.has_tried_nvjpeg = True
                 loaded, on_gpu = station.load(files, fitting)
         except OutOfMemoryError:

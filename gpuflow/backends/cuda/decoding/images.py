@@ -12,7 +12,7 @@ import numpy as np
 from gpuflow import tracing
 from gpuflow.backends.copier.files import FileReader
 from gpuflow.backends.cuda.decoding.jobs import GREY, RGB, RGBX, Fitting, Raster
-from gpuflow.backends.cuda.decoding.nvjpeg import BatchDecoder
+from gpuflow.backends.cuda.decoding.nvjpeg import BatchDecoder, has_engines
 from gpuflow.backends.cuda.decoding.station import Station
 from gpuflow.data.decoding import File
 from gpuflow.data.images.channels import report_grey
@@ -20,6 +20,7 @@ from gpuflow.data.images.plain import Plain, look
 from gpuflow.data.ports import Resident, subject
 from gpuflow.driver.api import call, cu
 from gpuflow.driver.memory import beside_captures
+from gpuflow.errors import UsageError
 from gpuflow.tensor import align
 
 #: The pixels that are decoded before any is fitted; a single image may have more.
@@ -45,8 +46,12 @@ class ImageStation(Station):
         self._jpeg: BatchDecoder | None = None
         self.has_tried_nvjpeg = False
 
-    def use_nvjpeg(self) -> None:
+    def use_nvjpeg(self, engines_only: bool) -> None:
         with self.working():
+            if engines_only and not has_engines(self.context.device.ordinal):
+                raise UsageError(
+                    "the GPU has no JPEG engines; --decode gpu uses CUDA kernels, which are less exact"
+                )
             self._jpeg = BatchDecoder(self.context.device.ordinal)
         self.resources.cleanup.callback(self._jpeg.close)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 from collections.abc import Sequence
-from ctypes import byref, c_int, c_uint, c_void_p
+from ctypes import byref, c_int, c_void_p
 from typing import Any
 
 import numpy as np
@@ -50,13 +50,15 @@ def _handle(ordinal: int, backends: Sequence[int]) -> tuple[c_void_p, int]:
     raise UsageError(f"nvJPEG does not start on {device.device(ordinal).name} (status {status})")
 
 
+def has_engines(ordinal: int) -> bool:
+    return _handle(ordinal, BACKENDS)[1] == HARDWARE
+
+
 def describe() -> str:
-    (handle, backend), parts, engines = _handle(0, BACKENDS), (c_int(), c_int()), c_uint()
+    parts = c_int(), c_int()
+    means = "JPEG engines" if has_engines(0) else "CUDA kernels, under --decode gpu"
     for which, part in enumerate(parts):
         library().nvjpegGetProperty(which, byref(part))
-    if backend == HARDWARE:
-        library().nvjpegGetHardwareDecoderInfo(handle, byref(engines), byref(c_uint()))
-    means = f"{engines.value} JPEG engines" if backend == HARDWARE else "CUDA kernels"
     return f"{parts[0].value}.{parts[1].value}, with {means}"
 
 
