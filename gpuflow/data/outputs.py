@@ -75,7 +75,7 @@ class Outputs:
         self.folders_only = bool(folders) and len(folders) == len(per_item)
         #: Whether `write` has any use for results.
         self.takes_items = bool(per_item)
-        self._inputs, self._count, self._resume, self._fps = inputs, inputs.count, resume, fps
+        self._inputs, self._resume, self._fps = inputs, resume, fps
         self._names = [place.port.name for place in per_item]
         self._folder_writer = FolderWriter(folders, inputs.file_stems if folders else ())
         self._files: list[FileWriter] = []
@@ -124,12 +124,12 @@ class Outputs:
         in_lines = min((lines.next for lines in self._lines), default=sys.maxsize)
         everything, in_folders = self._inputs.indexes_from(0), self._folder_writer.is_finished
         rest = (index for index in everything if index >= in_lines or not in_folders(index))
-        if self._count is None:
+        if (count := self._inputs.count) is None:
             start = next(rest, len(everything))
             notice(f"resuming: the first {start} items are finished")
             return everything[start:]
         left = list(rest)
-        notice(f"resuming: {self._count - len(left)} of {self._count} items are finished")
+        notice(f"resuming: {count - len(left)} of {count} items are finished")
         return left
 
     def write(self, index: int, results: Mapping[str, Array]) -> None:
@@ -214,7 +214,7 @@ class Outputs:
             self._behind.check()
         self._flush()
         for name, column in self._columns.items():
-            expected = 1 if column.destination.final else self._count
+            expected = 1 if column.destination.final else self._inputs.count
             if expected not in (None, column.count):
                 place = column.destination.text
                 raise RunError(f"'{name}' got {column.count} of {expected} results, so {place} is incomplete")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from gpuflow.data.images.picture import is_image_shape
 from gpuflow.errors import SpecError
 from gpuflow.nodes.initial import element
 from gpuflow.nodes.scope import Scope
@@ -52,7 +53,7 @@ def names(node: Allocate, dtype: DType, where: Cursor, scope: Scope) -> tuple[st
 
 def _fit(fit: Fit, buffer: Buffer, where: Cursor, scope: Scope) -> dict[str, Any]:
     image = buffer.shape[scope.batched :]
-    if not (len(image) == 2 or (len(image) == 3 and image[2] in (1, 3, 4))):
+    if not is_image_shape(image):
         message = f"'fit' needs height x width, or height x width x 1, 3 or 4 channels, not {list(image)}"
         raise SpecError(message, where.location)
     found: dict[str, Any] = {"fit": fit.mode, "size": fit.size and scope.text(fit.size, where)}

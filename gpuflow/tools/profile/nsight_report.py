@@ -22,8 +22,8 @@ _DOMAIN_CREATED = 75
 _ACTIVITIES = ("KERNEL", "MEMCPY", "MEMSET")
 #: Runs just before each loop in a graph.
 _LOOP_KERNEL = "gpuflow_loop_begin"
-#: Ranges of these kinds are no step, even where a node has the same name.
 _KINDS = dict(enumerate(tracing.COLOURS, 1))
+#: Ranges of these kinds are no step, even where a node has the same name.
 _NOT_STEPS = ("decode", "phase", "item", "graph")
 
 
