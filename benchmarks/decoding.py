@@ -6,6 +6,7 @@ import functools
 import os
 import subprocess
 import sys
+import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -15,11 +16,11 @@ from PIL import Image, ImageOps
 
 from benchmarks import files
 from benchmarks.files import LARGE, SMALL
-from benchmarks.measure import Comparison, compare_times, seconds
+from benchmarks.measure import Comparison, compare_times, repeated, seconds
 
 CORES = len(os.sched_getaffinity(0))
 MEAN, DEVIATION = 255 * np.array([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])
-DALI_BATCH = 256
+DALI_BATCH, DALI_AHEAD = 256, 2
 #: Gives the time of one item.
 Timed = Callable[[], float]
 
@@ -40,10 +41,11 @@ def jpeg() -> Iterator[Comparison]:
 
 
 def on_cpu() -> Iterator[Comparison]:
+    loader = _data_loader()
     with files.scratch() as root, files.classifier("cpu") as run:
         for size, kind, count in ((SMALL, "JPEG", 4096), (LARGE, "JPEG", 1024), (SMALL, "PNG", 2048)):
             paths = files.photos(folder := root / str(count), size, f".{kind.lower()}", count)
-            theirs = best(*(_data_loader(paths, read) for read in (_by_pillow, _by_torchvision)))
+            theirs = best(*(functools.partial(loader, paths, read) for read in (_by_pillow, _by_torchvision)))
             ours = functools.partial(run, folder, count, "cpu")
             name = f"{_name(kind, size, paths)}, `--decode cpu`"
             yield compare_times(name, "`DataLoader` and ResNet-18", 1.2, ours, theirs)
@@ -89,7 +91,7 @@ def _name(kind: str, size: tuple[int, int], paths: list[str]) -> str:
 def _dali(paths: list[str], hardware_share: float) -> Timed:
     from nvidia.dali import fn, pipeline_def, types
 
-    @pipeline_def(batch_size=DALI_BATCH, num_threads=CORES, device_id=0)
+    @pipeline_def(batch_size=DALI_BATCH, num_threads=CORES, device_id=0, prefetch_queue_depth=DALI_AHEAD)
     def prepare() -> Any:
         images = fn.decoders.image(
             fn.readers.file(files=paths)[0], device="mixed", hw_decoder_load=hardware_share
@@ -101,11 +103,14 @@ def _dali(paths: list[str], hardware_share: float) -> Timed:
 
     (pipeline := prepare()).build()
 
-    def all_files() -> None:
-        for _ in range(len(paths) // DALI_BATCH):
-            pipeline.run()
+    def timed() -> float:
+        """Its steady rate: what it prepares ahead falls neither into this time nor into the next."""
+        repeated(pipeline.run, DALI_AHEAD)()
+        spent = seconds(repeated(pipeline.run, len(paths) // DALI_BATCH))
+        time.sleep(2 * DALI_AHEAD * DALI_BATCH * spent / len(paths))
+        return spent / len(paths)
 
-    return lambda: seconds(all_files) / len(paths)
+    return timed
 
 
 def _by_pillow(path: str) -> Any:
@@ -121,24 +126,31 @@ def _by_torchvision(path: str) -> Any:
     return functional.resize(functional.center_crop(image, [min(image.shape[1:])] * 2), [224, 224])
 
 
-def _data_loader(paths: list[str], read: Callable[[str], Any]) -> Timed:
+class _Photos:
+    def __getitem__(self, key: tuple[Callable[[str], Any], str]) -> Any:
+        return key[0](key[1])
+
+
+def _data_loader() -> Callable[[list[str], Callable[[str], Any]], float]:
     """Its workers stay between rounds, and it normalises on the GPU."""
     import torch
     import torchvision
 
+    keys: list[Any] = []
+    loader = torch.utils.data.DataLoader(
+        _Photos(),  # type: ignore[arg-type]
+        files.BATCH,
+        sampler=keys,
+        num_workers=CORES,
+        pin_memory=True,
+        persistent_workers=True,
+    )
+    iter(loader)  # the workers fork now, while that is quick
     network = (
         torchvision.models.resnet18().eval().to("cuda", torch.float16, memory_format=torch.channels_last)
     )
     mean, deviation = (
         torch.tensor(it[:, None, None], dtype=torch.float16).cuda() for it in (MEAN, DEVIATION)
-    )
-    loader = torch.utils.data.DataLoader(
-        paths,  # type: ignore[arg-type]
-        files.BATCH,
-        num_workers=CORES,
-        collate_fn=lambda batch: torch.utils.data.default_collate(list(map(read, batch))),
-        pin_memory=True,
-        persistent_workers=True,
     )
 
     @torch.inference_mode()
@@ -146,4 +158,8 @@ def _data_loader(paths: list[str], read: Callable[[str], Any]) -> Timed:
         batches = ((batch.cuda(non_blocking=True) - mean) / deviation for batch in loader)
         torch.cat([network(batch).topk(5).indices for batch in batches]).cpu()
 
-    return lambda: seconds(all_files) / len(paths)
+    def timed(paths: list[str], read: Callable[[str], Any]) -> float:
+        keys[:] = [(read, path) for path in paths]
+        return seconds(all_files) / len(paths)
+
+    return timed

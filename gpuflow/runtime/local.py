@@ -147,9 +147,10 @@ def _samples(batch: Outcome, rows: int) -> list[Outcome]:
         return [batch] * rows
     samples: list[Any] = [{} for _ in range(rows)]
     for name, data in batch.items():
-        plain = isinstance(data, np.ndarray)  # and contiguous, as every result is
-        for row, sample in enumerate(samples):
-            sample[name] = data[row, ...] if plain else part(data, (row, ...))
+        plain = isinstance(data, np.ndarray) and data.ndim > 1  # and contiguous, as every result is
+        views = data if plain else (part(data, (row, ...)) for row in range(rows))
+        for sample, view in zip(samples, views, strict=False):
+            sample[name] = view
     return samples
 
 

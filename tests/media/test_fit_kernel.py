@@ -22,8 +22,8 @@ def fit():
 
         def run(rasters, into):
             fitting, images = jobs.Fitting(into), np.ones((len(rasters), *into.shape), into.dtype)
-            memory = np.full(fitting.memory(rasters) + 64, 0xEE, np.uint8)
-            table = fitting.jobs(rasters, memory.ctypes.data)
+            table, nbytes, _ = fitting.jobs(rasters)
+            memory = np.full(nbytes + 64, 0xEE, np.uint8)
             memory[: len(table)] = np.frombuffer(table, np.uint8)
             for name, grid, block, arguments in fitting.launches(
                 len(rasters), memory.ctypes.data, images.ctypes.data
@@ -63,7 +63,7 @@ def test_every_fit_and_orientation_gives_the_bits_of_the_cpu(fit, mode, shape, d
         )
     for got, raster, data in zip(fit(rasters, into), rasters, files, strict=True):
         expected, size = load_image(io.BytesIO(data), into)
-        assert raster.upright == size
+        assert jobs.Fitting(into).jobs([raster])[2] == [size]
         assert_same(got, np.pad(expected, [(0, it) for it in np.subtract(shape, expected.shape)]))
 
 

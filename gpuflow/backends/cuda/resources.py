@@ -63,10 +63,10 @@ class Resources:
         array[...] = 0
         return array
 
-    def stream(self, name: str) -> Any:
-        stream = self.own(
-            call(cu.cuStreamCreate, cu.CUstream_flags.CU_STREAM_NON_BLOCKING), cu.cuStreamDestroy
-        )
+    def stream(self, name: str, urgent: bool = False) -> Any:
+        """The blocks of an ``urgent`` stream's kernels start before those that wait on other streams."""
+        flags = cu.CUstream_flags.CU_STREAM_NON_BLOCKING
+        stream = self.own(call(cu.cuStreamCreateWithPriority, flags, -urgent), cu.cuStreamDestroy)
         tracing.name_stream(int(stream), f"gpuflow {name}")
         self.streams.append(stream)
         return stream

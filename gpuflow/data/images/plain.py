@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import re
+import struct
 import zlib
 from typing import Any, NamedTuple
 
@@ -12,9 +14,10 @@ from gpuflow.data.images import metadata, pillow
 from gpuflow.data.ports import Port, subject
 from gpuflow.tensor import Array
 
-_BASELINE, _PROGRESSIVE, _HUFFMAN, _SCAN, _APP1, _ADOBE = 0xC0, 0xC2, 0xC4, 0xDA, 0xE1, 0xEE
+_BASELINE, _PROGRESSIVE, _HUFFMAN, _SCAN, _APP1, _ADOBE = 0xFFC0, 0xFFC2, 0xFFC4, 0xFFDA, 0xFFE1, 0xFFEE
 #: Quantisation tables, the restart interval, comments, and the other application segments.
-_IGNORED = frozenset({0xDB, 0xDD, 0xFE, *range(0xE0, 0xF0)})
+_IGNORED = frozenset({0xFFDB, 0xFFDD, 0xFFFE, *range(0xFFE0, 0xFFF0)}) - {_APP1, _ADOBE}
+_marker_and_length = struct.Struct(">2H").unpack_from
 _END = re.compile(b"\xff\xd9")
 _XMP = b"http://ns.adobe.com/xap/1.0/\0"
 #: Grey, 4:4:4, 4:2:2 and 4:2:0.
@@ -58,48 +61,49 @@ class Plain(NamedTuple):
 def look(data: memoryview, port: Port) -> Plain | None:
     """None for any other file, which Pillow then reads or refuses in its ordinary way."""
     try:
-        if data[:2] == metadata.JPEG_START:
+        if data[0] == 0xFF and data[1] == 0xD8:
             return _jpeg(data, port)
         return _png(data) if data[:8] == metadata.PNG_SIGNATURE else None
-    except IndexError:
+    except (IndexError, struct.error):
         return None
 
 
 def _jpeg(data: memoryview, port: Port) -> Plain | None:
     frame, baseline, tables, place = b"", False, False, 2
     info: dict[Any, bytes] = {}
-    while data[place] == 0xFF and (marker := data[place + 1]) != _SCAN:
-        start, place = place + 4, place + 2 + (data[place + 2] << 8 | data[place + 3])
-        if marker == _HUFFMAN:
+    marker, length = _marker_and_length(data, place)
+    while marker != _SCAN:
+        if marker in _IGNORED:
+            pass
+        elif marker == _HUFFMAN:
             tables = True
         elif marker in (_BASELINE, _PROGRESSIVE) and not frame:
-            frame, baseline = bytes(data[start:place]), marker == _BASELINE
+            frame, baseline = bytes(data[place + 4 : place + 2 + length]), marker == _BASELINE
         elif marker == _APP1:
-            content = bytes(data[start:place])
+            content = bytes(data[place + 4 : place + 2 + length])
             if content.startswith(metadata.EXIF):
                 info.setdefault("exif", content)
             elif content.startswith(_XMP):
                 info["xmp"] = content
-        elif marker not in _IGNORED or (marker == _ADOBE and data[start + 11] != 1):
+        elif marker != _ADOBE or data[place + 15] != 1:
             return None
-    height, width, components = int.from_bytes(frame[1:3]), int.from_bytes(frame[3:5]), frame[5]
+        marker, length = _marker_and_length(data, place := place + 2 + length)
     # nvJPEG reports success for a file that stops short of its end marker.
-    ended = data[-2:] == _END.pattern or _END.search(data, place)
-    if (
-        data[place] != 0xFF
-        or not ended
-        or frame[0] != 8
-        or frame[6::3] not in _USUAL_NAMES
-        or not height * width
-    ):
+    ended = (data[-1] == 0xD9 and data[-2] == 0xFF) or _END.search(data, place)
+    plain = _framed(frame, baseline and tables and data[place + 4] == frame[5]) if ended else None
+    if not (plain and info):
+        return plain
+    (bare := Image.Image()).info = info
+    return plain._replace(orientation=pillow.orientation_of(bare, port, subject(port)))
+
+
+@functools.lru_cache(4096)
+def _framed(frame: bytes, one_scan: bool) -> Plain | None:
+    bits, height, width, components = struct.unpack_from(">BHHB", frame)
+    if bits != 8 or frame[6::3] not in _USUAL_NAMES or not height * width:
         return None
-    one_scan = baseline and tables and data[place + 4] == components
     usual = one_scan and frame[7::3] in _USUAL_SAMPLING and height in _USUAL_SIDES and width in _USUAL_SIDES
-    orientation = 1
-    if info:
-        (bare := Image.Image()).info = info
-        orientation = pillow.orientation_of(bare, port, subject(port))
-    return Plain(height, width, components == 1, orientation, "jpeg", usual)
+    return Plain(height, width, components == 1, 1, "jpeg", usual)
 
 
 def _png(data: memoryview) -> Plain | None:

@@ -15,7 +15,7 @@ struct Axis {
 struct Job {
     const unsigned char* pixels;
     const unsigned char* chroma;
-    int* table;
+    long long table;  // in words from the first job
     int pitch, layout;
     Axis axes[2];  // down, across
     int transposed, down_first;
@@ -30,7 +30,7 @@ __device__ double weight_at(int position, double centre, double narrowing) {
     return fmax(1.0 - fabs(__dmul_rn(position - centre + 0.5, narrowing)), 0.0);
 }
 
-__global__ void gpuflow_weigh(const Job* jobs) {
+__global__ void gpuflow_weigh(Job* jobs) {
     const Job& job = jobs[blockIdx.z];
     const Axis& axis = job.axes[blockIdx.y];
     int index = blockIdx.x * blockDim.x + threadIdx.x;
@@ -38,7 +38,7 @@ __global__ void gpuflow_weigh(const Job* jobs) {
     double scale = double(axis.last - axis.first) / axis.count, reach = fmax(scale, 1.0), narrowing = 1.0 / reach;
     double centre = axis.first + __dmul_rn(index + 0.5, scale), total = 0;
     int from = max(int(centre - reach + 0.5), 0), number = min(int(centre + reach + 0.5), axis.length) - from;
-    int* entry = job.table + axis.table + index * axis.entry;
+    int* entry = (int*)jobs + job.table + axis.table + index * axis.entry;
     entry[0] = from, entry[1] = number;
     for (int tap = 0; tap < number; ++tap) total += weight_at(from + tap, centre, narrowing);
     for (int tap = 0; tap < number; ++tap)
@@ -87,8 +87,9 @@ __global__ void gpuflow_fit(const Job* __restrict__ jobs, T* images, int height,
         for (int channel = 0; channel < channels; ++channel) result[channel] = T(fill);
         return;
     }
-    const int* down = job.table + job.axes[0].table + y * job.axes[0].entry;
-    const int* across = job.table + job.axes[1].table + x * job.axes[1].entry;
+    const int* table = (const int*)jobs + job.table;
+    const int* down = table + job.axes[0].table + y * job.axes[0].entry;
+    const int* across = table + job.axes[1].table + x * job.axes[1].entry;
     const int *inner = job.down_first ? down : across, *outer = job.down_first ? across : down;
     int3 sum = make_int3(HALF, HALF, HALF);
     for (int line = 0; line < outer[1]; ++line) {

@@ -7,25 +7,25 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import Executor, wait
 from typing import NamedTuple
 
-import numpy as np
-
 from gpuflow import tracing
 from gpuflow.backends.copier.files import FileReader
 from gpuflow.backends.cuda.decoding.jobs import GREY, RGB, RGBX, Fitting, Raster
 from gpuflow.backends.cuda.decoding.nvjpeg import BatchDecoder, has_engines
-from gpuflow.backends.cuda.decoding.station import Station
-from gpuflow.data.decoding import File
+from gpuflow.backends.cuda.decoding.station import Station, rounded_up
+from gpuflow.data.decoding import File, thread_count
 from gpuflow.data.images.channels import report_grey
 from gpuflow.data.images.plain import Plain, look
 from gpuflow.data.ports import Resident, subject
 from gpuflow.driver.api import call, cu
-from gpuflow.driver.memory import beside_captures
+from gpuflow.driver.memory import beside_captures, pinned_empty
 from gpuflow.errors import UsageError
 from gpuflow.tensor import align
 
 #: The pixels that are decoded before any is fitted; a single image may have more.
 _ROUND_BYTES = 256 << 20
-#: Each of the CPU's threads keeps the memory that it decodes into.
+#: The same for what one of the CPU's threads decodes before it uploads.
+_SHARE_BYTES = 4 << 20
+#: Each of those keeps the pinned memory that it decodes into. Uploads from other memory take turns.
 _own = threading.local()
 
 
@@ -34,9 +34,9 @@ class _Found(NamedTuple):
     start: int
     length: int
     plain: Plain
-    on_gpu: bool
-    #: Its address is from the start of its round's memory.
-    raster: Raster
+    #: RGB if nvJPEG is to decode it.
+    layout: int
+    nbytes: int
 
 
 class ImageStation(Station):
@@ -65,12 +65,12 @@ class ImageStation(Station):
                     places = self._reader.read(files[first:])
                 for found in self._rounds(places, first, fitting):
                     with tracing.span("decode", "decode", len(found)):
-                        good = self._decode(found)
-                    if good:
-                        with tracing.span("fit", "decode", len(good)):
-                            images = self.fit([it.raster for it in good], fitting)
-                        loaded.update(zip((it.position for it in good), images, strict=True))
-                        on_gpu += sum(it.on_gpu for it in good)
+                        rasters = self._decode(found)
+                    if rasters:
+                        with tracing.span("fit", "decode", len(rasters)):
+                            images = self.fit(list(rasters.values()), fitting)
+                        loaded.update(zip(rasters, images, strict=True))
+                        on_gpu += [it.layout for it in rasters.values()].count(RGB)
                 first += len(places)
         return loaded, on_gpu
 
@@ -81,52 +81,70 @@ class ImageStation(Station):
             if not (plain := look(data[start : start + length], fitting.port)):
                 continue
             height, width, grey, orientation, _, usual = plain
-            if not fitting.takes((width, height) if orientation > 4 else (height, width)):
+            if not fitting.takes(height, width, orientation):
                 continue
-            if not grey and fitting.grey:
+            if fitting.grey and not grey:
                 report_grey(fitting.port, subject(fitting.port))
-            on_gpu = usual and self._jpeg is not None
-            layout = RGB if on_gpu else GREY if grey else RGBX
-            if found and used + height * width * layout > _ROUND_BYTES:
+            layout = RGB if usual and self._jpeg else GREY if grey else RGBX
+            nbytes = align(height * width * layout)
+            if found and used + nbytes > _ROUND_BYTES:
                 yield found
                 found, used = [], 0
-            raster = Raster(used, width * layout, layout, height, width, orientation)
-            found.append(_Found(position, start, length, plain, on_gpu, raster))
-            used += align(height * raster.pitch)
+            found.append(_Found(position, start, length, plain, layout, nbytes))
+            used += nbytes
         if found:
             yield found
 
-    def _decode(self, found: list[_Found]) -> list[_Found]:
-        """Those that are not damaged, with the true addresses of their pixels."""
-        last = found[-1].raster
-        base = self.scratch("pixels", last.address + last.height * last.pitch)
-        found = [_Found(*it[:-1], Raster(base + it.raster.address, *it.raster[1:])) for it in found]
-        on_cpu = {it.position: self._pool.submit(self._upload, it) for it in found if not it.on_gpu}
+    def _decode(self, found: list[_Found]) -> dict[int, Raster]:
+        """By position, those that are not damaged."""
+        on_cpu, on_gpu = [it for it in found if it.layout != RGB], [it for it in found if it.layout == RGB]
+        address, rasters = self.scratch("pixels", sum([it.nbytes for it in found])), {}
+        for position, _, _, (height, width, _, orientation, _, _), layout, nbytes in on_cpu + on_gpu:
+            rasters[position] = Raster(address, width * layout, layout, height, width, orientation)
+            address += nbytes
+        uploads = [
+            self._pool.submit(self._upload, it, rasters[it[0].position].address) for it in _shares(on_cpu)
+        ]
         try:
-            refused = self._refused([it for it in found if it.on_gpu])
+            refused = self._refused(on_gpu, rasters)
         finally:
-            wait(on_cpu.values())
-        refused.update(position for position, decoded in on_cpu.items() if not decoded.result())
-        return [it for it in found if it.position not in refused]
+            wait(uploads)
+        refused.update(*(it.result() for it in uploads))
+        return {position: rasters[position] for position in sorted(rasters.keys() - refused)}
 
-    def _refused(self, found: list[_Found]) -> set[int]:
+    def _refused(self, found: list[_Found], rasters: dict[int, Raster]) -> set[int]:
         """One file can fail a whole batch, so that is halved until the file is alone."""
         if not (found and self._jpeg):
             return set()
         files = [(self._reader.address + it.start, it.length) for it in found]
-        accepted = self._jpeg.decode(files, [it.raster for it in found], self.stream)
-        call(cu.cuStreamSynchronize, self.stream)  # until then, the decoder's own memory is in use
-        if accepted or len(found) == 1:
-            return set() if accepted else {found[0].position}
-        return self._refused(found[: len(found) // 2]) | self._refused(found[len(found) // 2 :])
+        if self._jpeg.decode(files, [rasters[it.position] for it in found], self.stream):
+            return set()
+        self.wait()  # until then, the decoder's own memory is in use
+        if len(found) == 1:
+            return {found[0].position}
+        refused = self._refused(found[: len(found) // 2], rasters)
+        self.wait()
+        return refused | self._refused(found[len(found) // 2 :], rasters)
 
-    def _upload(self, found: _Found) -> bool:
-        nbytes = found.raster.height * found.raster.pitch
-        if len(getattr(_own, "pixels", ())) < nbytes:
-            _own.pixels = np.empty(nbytes, np.uint8)
-        data = self._reader.data[found.start : found.start + found.length]
-        with tracing.span("decode", "decode"), beside_captures(self.context):
-            if decoded := found.plain.decode_into(data, _own.pixels):
-                # A copy from pageable memory has read its source when the call returns.
-                call(cu.cuMemcpyHtoDAsync, found.raster.address, _own.pixels.ctypes.data, nbytes, self.stream)
-        return decoded
+    def _upload(self, share: list[_Found], address: int) -> list[int]:
+        """Decodes images that lie one behind the other from ``address`` on. Gives those that are damaged."""
+        damaged, used, nbytes = [], 0, sum(it.nbytes for it in share)
+        with tracing.span("decode", "decode", len(share)), beside_captures(self.context):
+            if len(getattr(_own, "pixels", ())) < nbytes:
+                _own.pixels = pinned_empty(rounded_up(max(nbytes, _SHARE_BYTES)), "uint8")
+            for it in share:
+                if not it.plain.decode_into(
+                    self._reader.data[it.start : it.start + it.length], _own.pixels[used:]
+                ):
+                    damaged.append(it.position)
+                used += it.nbytes
+            call(cu.cuMemcpyHtoDAsync, address, _own.pixels.ctypes.data, nbytes, self.stream)
+            self.wait()
+        return damaged
+
+
+def _shares(found: list[_Found]) -> Iterator[list[_Found]]:
+    """Each call of the driver queues for the interpreter again, so small images are uploaded together."""
+    if found:
+        size = max(1, min(len(found) // thread_count(), _SHARE_BYTES // max(it.nbytes for it in found)))
+        yield from (found[start : start + size] for start in range(0, len(found), size))

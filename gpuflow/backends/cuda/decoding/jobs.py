@@ -6,7 +6,7 @@ import functools
 import math
 import struct
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import PIL
 
@@ -17,11 +17,12 @@ from gpuflow.data.images.fit import place
 from gpuflow.data.images.picture import channels_of, is_image_shape
 from gpuflow.data.ports import Port
 from gpuflow.data.shapes import shape_fits
-from gpuflow.tensor import Shape
+
+Size: TypeAlias = tuple[int, int]
 
 GREY, NV12, RGB, RGBX = 1, 2, 3, 4
 _HEAD, _GEOMETRY = struct.Struct("<3Q2i"), struct.Struct("<" + "2f6i" * 2 + "2i6f")
-JOB_BYTES = _HEAD.size + _GEOMETRY.size
+_JOB_WORDS = (_HEAD.size + _GEOMETRY.size) // 4
 #: By EXIF's orientation: whether the rows, and the columns, of the upright image run backwards.
 _FLIPS = {1: (0, 0), 2: (0, 1), 3: (1, 1), 4: (1, 0), 5: (0, 0), 6: (0, 1), 7: (1, 1), 8: (1, 0)}
 #: Red's and blue's shares of luma, by FFmpeg's number for a colour matrix. With none named, it takes BT.601.
@@ -46,10 +47,6 @@ class Raster(NamedTuple):
     chroma: int = 0
     colours: tuple[int, bool] = (2, False)
 
-    @property
-    def upright(self) -> tuple[int, int]:
-        return (self.width, self.height) if self.orientation > 4 else (self.height, self.width)
-
 
 class Launch(NamedTuple):
     function: str
@@ -72,24 +69,21 @@ class Fitting:
         self.takes = functools.lru_cache(4096)(self._takes)
         self._geometry = functools.lru_cache(4096)(self._make_geometry)
 
-    def _takes(self, size: Shape) -> bool:
-        """Of an upright image."""
-        small = max(size) <= _LONGEST_SIDE and math.prod(size) <= _MOST_PIXELS
+    def _takes(self, height: int, width: int, orientation: int) -> bool:
+        small = max(height, width) <= _LONGEST_SIDE and height * width <= _MOST_PIXELS
+        size = _upright(height, width, orientation)
         return small and shape_fits((*size, *channels_of(self.port)), self.port)
 
-    def memory(self, rasters: Sequence[Raster]) -> int:
-        """The bytes of the jobs and of their tables."""
-        return sum(JOB_BYTES + self._geometry(it.upright, it.orientation, it.colours)[1] for it in rasters)
-
-    def jobs(self, rasters: Sequence[Raster], address: int) -> bytes:
-        """What is to lie at the start of that memory."""
+    def jobs(self, rasters: Sequence[Raster]) -> tuple[bytes, int, list[Size]]:
+        """The jobs; their bytes with the tables that are to follow them; and each image's upright size."""
         parts: list[bytes] = []
-        table = address + JOB_BYTES * len(rasters)
-        for it in rasters:
-            geometry, table_bytes = self._geometry(it.upright, it.orientation, it.colours)
-            parts += _HEAD.pack(it.address, it.chroma, table, it.pitch, it.layout), geometry
-            table += table_bytes
-        return b"".join(parts)
+        sizes, table = [], _JOB_WORDS * len(rasters)
+        for address, pitch, layout, height, width, orientation, chroma, colours in rasters:
+            geometry, words, size = self._geometry(height, width, orientation, colours)
+            parts += _HEAD.pack(address, chroma, table, pitch, layout), geometry
+            sizes.append(size)
+            table += words
+        return b"".join(parts), 4 * table, sizes
 
     def launches(self, count: int, jobs: int, images: int) -> list[Launch]:
         port, (height, width) = self.port, self.port.shape[:2]
@@ -103,8 +97,11 @@ class Fitting:
             Launch(fit, tiles, _FIT_THREADS, [pointer(jobs), pointer(images), *sizes]),
         ]
 
-    def _make_geometry(self, size: Shape, orientation: int, colours: tuple[int, bool]) -> tuple[bytes, int]:
-        """A job from its axes on, and the bytes of its table."""
+    def _make_geometry(
+        self, stored_height: int, stored_width: int, orientation: int, colours: tuple[int, bool]
+    ) -> tuple[bytes, int, Size]:
+        """A job from its axes on, the words of its table, and the upright size."""
+        size = _upright(stored_height, stored_width, orientation)
         (left, top, right, bottom), row, column, height, width = place(size[0], size[1], self.port)
         axes = (top, bottom, size[0], row, height), (left, right, size[1], column, width)
         fields: list[float] = []
@@ -115,7 +112,11 @@ class Fitting:
             fields += *axis, flipped, words, entry
             words += count * entry
         down_first = _PILLOW_CHOOSES and size[0] - height > max(2 * (size[1] - width), 0)
-        return _GEOMETRY.pack(*fields, orientation > 4, down_first, *_matrix(*colours)), 4 * words
+        return _GEOMETRY.pack(*fields, orientation > 4, down_first, *_matrix(*colours)), words, size
+
+
+def _upright(height: int, width: int, orientation: int) -> Size:
+    return (width, height) if orientation > 4 else (height, width)
 
 
 def _matrix(space: int, full: bool) -> tuple[float, ...]:

@@ -7,8 +7,6 @@ import functools
 from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 
-import numpy as np
-
 from gpuflow.backends.cuda.decoding.jobs import Fitting, Raster
 from gpuflow.backends.cuda.launching import KernelLaunch
 from gpuflow.backends.cuda.pools import Lease
@@ -22,7 +20,7 @@ from gpuflow.garbage import Finalizer
 from gpuflow.tensor import Tensor
 
 
-def _rounded_up(nbytes: int) -> int:
+def rounded_up(nbytes: int) -> int:
     """To one of four sizes between two powers of two, so that memory can be used again."""
     step = 1 << max(nbytes.bit_length() - 3, 12)
     return -(-nbytes // step) * step
@@ -45,7 +43,7 @@ class Station:
         self.resources.cleanup.callback(self._scratch.clear)
         self.resources.cleanup.callback(self._free.clear)
         with self.context:
-            self.stream = self.resources.stream("decode")
+            self.stream = self.resources.stream("decode", urgent=True)
 
     @contextlib.contextmanager
     def working(self) -> Iterator[None]:
@@ -57,29 +55,32 @@ class Station:
                 self.resources.drain()
                 raise
 
+    def wait(self) -> None:
+        call(cu.cuStreamSynchronize, self.stream)
+
     def scratch(self, use: str, nbytes: int) -> int:
         """Its address holds until the next call for that use."""
         if use not in self._scratch or self._scratch[use].nbytes < nbytes:
-            self._scratch[use] = Allocation(self.context, "device", _rounded_up(nbytes))
+            self._scratch[use] = Allocation(self.context, "device", rounded_up(nbytes))
         return self._scratch[use].address
 
     def fit(self, rasters: Sequence[Raster], fitting: Fitting) -> list[Resident]:
         """Behind the work on the stream, and waits."""
         port, count = fitting.port, len(rasters)
-        nbytes, address = count * port.nbytes, self.scratch("jobs", fitting.memory(rasters))
+        jobs, with_tables, sizes = fitting.jobs(rasters)
+        nbytes, address = count * port.nbytes, self.scratch("jobs", with_tables)
         block, free = self._block(nbytes)
         images = self.scratch("images", nbytes) if self._shared else block.address
-        jobs = np.frombuffer(fitting.jobs(rasters, address), np.uint8)
-        call(cu.cuMemcpyHtoDAsync, address, jobs.ctypes.data, jobs.nbytes, self.stream)
+        call(cu.cuMemcpyHtoDAsync, address, jobs, len(jobs), self.stream)
         for name, grid, threads, arguments in fitting.launches(count, address, images):
             KernelLaunch(self._function(name), grid, threads, arguments, self.stream)()
         if self._shared:
             call(cu.cuMemcpyAsync, block.address, images, nbytes, self.stream)
-        call(cu.cuStreamSynchronize, self.stream)
+        self.wait()
         Finalizer(lease := Lease(block), functools.partial(free.append, block))
         tensor = Tensor.dense(block.address, (count, *port.shape), port.dtype)
         array = DeviceArray(tensor, None if self._shared else self.context.device.ordinal, lease)
-        return [Resident(array, row, raster.upright) for row, raster in enumerate(rasters)]
+        return [Resident(array, row, size) for row, size in enumerate(sizes)]
 
     def _block(self, nbytes: int) -> tuple[Allocation, deque[Allocation]]:
         """A block, and where it goes back to."""
