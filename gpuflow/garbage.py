@@ -61,3 +61,13 @@ def collection_paused() -> Iterator[None]:
     finally:
         if enabled:
             gc.enable()
+
+
+@contextlib.contextmanager
+def sparing_the_old() -> Iterator[None]:
+    """Collections leave out all that exists now, since walking the loaded modules stops every thread."""
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from gpuflow import tracing
+from gpuflow import garbage, tracing
 from gpuflow.cli.piped import stream_piped
 from gpuflow.cli.summary import Summary
 from gpuflow.cli.terminal import Progress, print_json, say, stdout_to_stderr, writing_stdout
@@ -78,6 +78,7 @@ def run_job(job: Job, json: bool) -> None:
             executor.description,
             executor.engines,
         )
+        stack.enter_context(garbage.sparing_the_old())
         _stream(executor, inputs, outputs, summary, job.skipping)
         summary.decoded = executor.decoded
         for name in program.final:

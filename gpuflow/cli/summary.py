@@ -104,7 +104,7 @@ def _described(arrays: list[Array]) -> dict[str, Any]:
     finite = values if (mask := np.isfinite(values)).all() else values[mask]
     low, high = (finite.min().item(), finite.max().item()) if finite.size else (None, None)
     shown = len(arrays) == 1 and 1 < finite.size == first.size <= _SHOWN_ELEMENTS and first.dtype.kind != "c"
-    sizes = zip(*(array.shape for array in arrays), strict=True)
+    sizes = zip(*{array.shape for array in arrays}, strict=True)
     axes = [axis[0] if len(set(axis)) == 1 else f"{min(axis)} to {max(axis)}" for axis in sizes]
     return {
         **(

@@ -55,8 +55,8 @@ class Decoder:
         self._counting = threading.Lock()
         self._pool = ThreadPoolExecutor(thread_count(), "gpuflow-decode")
 
-    def pace(self, port: Port) -> Pace:
-        """For images."""
+    def pace(self, port: Port, file_bytes: int) -> Pace:
+        """For images, whose files are about that large."""
         return cpu_pace(port)
 
     def load(self, files: Sequence[File], port: Port, key: str | None = None) -> list[Loaded]:

@@ -8,6 +8,7 @@ import functools
 import io
 import itertools
 import math
+import os
 import select
 import sys
 import termios
@@ -35,6 +36,7 @@ _BLOCK_BYTES = 1 << 20
 #: Each block of a Fortran-order file costs a pass over the whole file, so these are large.
 _FORTRAN_BLOCK_BYTES = 32 << 20
 _BLOCK_ITEMS = 8192
+_SAMPLED_FILES = 16
 
 
 class Feed(Protocol):
@@ -144,12 +146,22 @@ class FilePerItem:
         self.count, self._has_images = len(paths), any(map(is_image, paths))
 
     def items(self, indexes: Iterable[int], decoder: Decoder) -> Values:
-        files, *ahead = (decoder.pace if self._has_images else cpu_pace)(self.port)
+        pace = decoder.pace(self.port, self._usual_bytes) if self._has_images else cpu_pace(self.port)
         load = functools.partial(decoder.load, port=self.port, key=self.key)
         paths = map(self.paths.__getitem__, indexes)
-        shares = iter(lambda: list(itertools.islice(paths, files)), [])
-        with contextlib.closing(read_ahead(load, shares, *ahead)) as loaded:
+        # The first shares are smaller, so that results come soon and the threads are out of step.
+        sizes = (math.ceil(pace.files * min(turn / pace.threads, 1)) for turn in itertools.count(1))
+        shares = itertools.takewhile(bool, (list(itertools.islice(paths, size)) for size in sizes))
+        with contextlib.closing(read_ahead(load, shares, pace.threads, pace.depth)) as loaded:
             yield from itertools.chain.from_iterable(loaded)
+
+    @functools.cached_property
+    def _usual_bytes(self) -> int:
+        sizes = []
+        for path in self.paths[:: math.ceil(self.count / _SAMPLED_FILES)]:
+            with contextlib.suppress(OSError):
+                sizes.append(os.path.getsize(path))
+        return sum(sizes) // max(len(sizes), 1)
 
 
 class StandardInput:

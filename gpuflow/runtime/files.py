@@ -51,7 +51,7 @@ def decoded_by_batch(
             raise
         if (
             holding := isinstance(item, dict)
-            and bool(item)
+            and isinstance(next(iter(item.values()), None), KINDS)
             and all(isinstance(value, KINDS) and name in ports for name, value in item.items())
         ):
             held.append({name: read(value, ports[name]) for name, value in item.items()})

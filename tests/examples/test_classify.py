@@ -12,7 +12,6 @@ from PIL import Image, ImageOps
 
 import gpuflow
 from tests.examples.support import pipeline_file, run_command
-from tests.media.support import jpeg_on_gpu
 
 PIPELINE = pipeline_file("classify")
 PHOTOS = [
@@ -94,7 +93,7 @@ def test_a_mixed_folder_gets_the_same_names_whoever_decodes(backend, resnet, pho
     for decode in ("auto", "cpu"):
         flags = f"--input=photos={folder}", f"--output=classes={tmp_path / 'found.jsonl'}", "--on-error=skip"
         summary = run_command(PIPELINE, backend, params, *flags, f"--decode={decode}")
-        on_gpu = 10 * (jpeg_on_gpu(backend) and decode == "auto")
+        on_gpu = 10 * (backend == "cuda" and decode == "auto")
         assert summary["decoded"] == {"gpu": on_gpu, "cpu": 18 - on_gpu} and len(summary["skipped"]) == 2
         lines = map(json.loads, (tmp_path / "found.jsonl").read_text().splitlines())
         found[decode] = {Path(line["source"]).name: line["classes"][0] for line in lines}

@@ -3,6 +3,8 @@
 import contextlib
 import io
 import json
+import struct
+import zlib
 from fractions import Fraction
 from pathlib import Path
 
@@ -11,6 +13,7 @@ from PIL import Image
 
 from gpuflow.backends.cuda.decoding import nvjpeg
 from gpuflow.cli.app import app
+from gpuflow.data.images.metadata import PNG_SIGNATURE
 from tests.support import buffer, write
 
 
@@ -31,8 +34,24 @@ def photo(height, width, seed=0, mode="RGB", codec="JPEG", orientation=None, **o
     return file.getvalue()
 
 
-def jpeg_on_gpu(backend):
-    return backend == "cuda" and nvjpeg.has_engines(0)
+def filtered_png(height, width, bands, filters=5, missing=0):
+    """Random bytes, with a random filter for each row."""
+    random = np.random.default_rng(height)
+    rows = random.integers(0, 256, (height, 1 + width * bands), np.uint8)
+    rows[:, 0] = random.integers(0, filters, height)
+    chunks = [
+        b"IHDR" + struct.pack(">2I5B", width, height, 8, bands - 1, 0, 0, 0),
+        b"IDAT" + zlib.compress(rows.tobytes()[: rows.size - missing]),
+        b"IEND",
+    ]
+    return PNG_SIGNATURE + b"".join(
+        (len(it) - 4).to_bytes(4) + it + zlib.crc32(it).to_bytes(4) for it in chunks
+    )
+
+
+def levels(backend):
+    """How far nvJPEG's pixels may be from Pillow's."""
+    return 0 if backend == "cpu" else 2 if nvjpeg.engines(0) else 3
 
 
 def folder_of(files, name="in"):

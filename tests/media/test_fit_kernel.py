@@ -13,7 +13,7 @@ from gpuflow.backends.cuda.resources import own_module
 from gpuflow.data.arrays import load_image
 from gpuflow.data.images.plain import look
 from tests.data.support import assert_same, port
-from tests.media.support import gap, photo, scene
+from tests.media.support import filtered_png, gap, photo, scene
 
 
 @pytest.fixture(scope="module")
@@ -26,13 +26,40 @@ def fit():
             memory = np.full(nbytes + 64, 0xEE, np.uint8)
             memory[: len(table)] = np.frombuffer(table, np.uint8)
             for name, grid, block, arguments in fitting.launches(
-                len(rasters), memory.ctypes.data, images.ctypes.data
+                rasters, memory.ctypes.data, images.ctypes.data
             ):
                 module.prepare(name, grid, block, 0, arguments)()
             assert (memory[-64:] == 0xEE).all()
             return images
 
         yield run
+
+
+def decoded(data, into):
+    """A raster, and its memory."""
+    plain = look(memoryview(data), into)
+    pitch = plain.filtered + plain.width * plain.pixel_bytes
+    pixels = np.empty(plain.height * pitch, np.uint8)
+    assert plain.decode_into(memoryview(data), pixels)
+    size = plain.height, plain.width
+    return jobs.Raster(
+        pixels.ctypes.data, pitch, plain.pixel_bytes, *size, plain.orientation, plain.filtered
+    ), pixels
+
+
+def test_every_png_filter_is_undone(fit):
+    into = port((600, 40, 3), "uint8", fit="pad")
+    files = [filtered_png(*size, bands) for size in [(1, 1), (1, 40), (600, 1), (513, 9)] for bands in (1, 3)]
+    rasters, _kept = zip(*(decoded(data, into) for data in files), strict=True)
+    for got, data in zip(fit(rasters, into), files, strict=True):
+        expected = np.asarray(Image.open(io.BytesIO(data)).convert("RGB"))
+        assert_same(got[: len(expected), : expected.shape[1]], expected)
+
+
+@pytest.mark.parametrize("damage", [{"filters": 6}, {"missing": 1}])
+def test_a_png_with_an_unknown_filter_or_too_few_bytes_is_damaged(damage):
+    data = memoryview(filtered_png(50, 8, 3, **damage))
+    assert not look(data, port((8, 8, 3), "uint8", fit="crop")).decode_into(data, np.empty(2000, np.uint8))
 
 
 @pytest.mark.parametrize("mode", ["stretch", "crop", "letterbox", "pad"])
@@ -51,16 +78,7 @@ def test_every_fit_and_orientation_gives_the_bits_of_the_cpu(fit, mode, shape, d
         )
         for seed, size in enumerate(sizes)
     ]
-    rasters, kept = [], []
-    for data in map(memoryview, files):
-        plain = look(data, into)
-        layout = jobs.GREY if plain.grey else jobs.RGBX
-        kept.append(pixels := np.empty(plain.height * plain.width * layout, np.uint8))
-        assert plain.decode_into(data, pixels)
-        size = plain.height, plain.width
-        rasters.append(
-            jobs.Raster(pixels.ctypes.data, plain.width * layout, layout, *size, plain.orientation)
-        )
+    rasters, _kept = zip(*(decoded(data, into) for data in files), strict=True)
     for got, raster, data in zip(fit(rasters, into), rasters, files, strict=True):
         expected, size = load_image(io.BytesIO(data), into)
         assert jobs.Fitting(into).jobs([raster])[2] == [size]
@@ -75,7 +93,7 @@ def test_video_colours_are_within_three_levels_of_pyav(fit, space, full):
     frame = av.VideoFrame.from_ndarray(planes, "nv12").reformat(format="yuv420p")
     frame.colorspace, frame.color_range = space, 1 + full
     raster = jobs.Raster(
-        planes.ctypes.data, 256, jobs.NV12, 256, 256, 1, planes[256:].ctypes.data, (space, full)
+        planes.ctypes.data, 256, jobs.NV12, 256, 256, 1, False, planes[256:].ctypes.data, (space, full)
     )
     assert gap(fit([raster], port([256, 256, 3], "uint8"))[0], frame.to_ndarray(format="rgb24")) <= 3
 

@@ -11,10 +11,9 @@ from PIL import Image
 import gpuflow
 from gpuflow.backends.copier import files as reading
 from gpuflow.backends.cuda.decoding import nvjpeg
-from gpuflow.data.notices import notice_once
 from gpuflow.data.ports import Encoded
 from tests.data.support import assert_same
-from tests.media.support import folder_of, gap, jpeg_on_gpu, lines, passing, photo, run, scene
+from tests.media.support import filtered_png, folder_of, gap, levels, lines, passing, photo, run, scene
 from tests.support import buffer, command, load
 
 USUAL = {
@@ -57,9 +56,13 @@ def test_a_mixed_folder_gives_the_same_pixels_whoever_decodes(backend, fit, shap
     _, expected = results("expected", "cpu")
     for decode in ("auto", "cpu"):
         counts, got = results(decode, backend, "--decode", decode)
-        on_gpu = len(USUAL) * (jpeg_on_gpu(backend) and decode == "auto")
+        on_gpu = len(USUAL) * (backend == "cuda" and decode == "auto")
         assert got.keys() == expected.keys() and lines(f"{decode}.jsonl") == lines("expected.jsonl")
-        assert {name: it for name in got if (it := gap(got[name], expected[name])) > 2 * bool(on_gpu)} == {}
+        assert {
+            name: it
+            for name in got
+            if (it := gap(got[name], expected[name])) > levels(backend) * bool(on_gpu)
+        } == {}
         assert counts == {"gpu": on_gpu, "cpu": len(USUAL) + len(UNUSUAL) - on_gpu}
 
 
@@ -71,20 +74,32 @@ def test_many_photos_of_mixed_sizes_keep_their_order(backends, device, monkeypat
     sizes = np.random.default_rng(0).integers(16, 400, (300, 2)).tolist()
     source = folder_of({f"{n}.jpg": photo(*size, n) for n, size in enumerate([*sizes, (1080, 1920)])})
     pipeline = passing((48, 64, 3), batch=24, fit="crop")
-    flags = "-i", f"x={source}", "-o", "y=got.npy", "--device", device, "--decode", "gpu"
+    flags = "-i", f"x={source}", "-o", "y=got.npy", "--device", device
     summary = run(pipeline, *flags, backend="cuda")
     run(pipeline, "-i", f"x={source}", "-o", "y=expected.npy")
     assert summary["decoded"] == {"gpu": 301, "cpu": 0}
-    assert gap(np.load("got.npy"), np.load("expected.npy")) <= (2 if nvjpeg.has_engines(0) else 3)
+    assert gap(np.load("got.npy"), np.load("expected.npy")) <= levels("cuda")
 
 
 @pytest.mark.gpu
-def test_without_jpeg_engines_the_cpu_decodes_and_says_so(monkeypatch, caplog):
+def test_without_jpeg_engines_a_mixed_folder_is_decoded_by_kernels(monkeypatch):
     monkeypatch.setattr(nvjpeg, "BACKENDS", (nvjpeg.KERNELS,))
-    notice_once.cache_clear()
-    flags = "-i", f"x={folder_of(USUAL)}", "-o", "y=y.npy"
-    summary = run(passing((8, 8, 3), fit="crop"), *flags, backend="cuda")
-    assert summary["decoded"] == {"gpu": 0, "cpu": len(USUAL)} and "no JPEG engines" in caplog.text
+    pipeline, source = passing((128, 128, 3), fit="pad"), folder_of(USUAL | UNUSUAL)
+    summary = run(pipeline, "-i", f"x={source}", "-o", "y=got.npy", backend="cuda")
+    run(pipeline, "-i", f"x={source}", "-o", "y=expected.npy")
+    assert summary["decoded"] == {"gpu": len(USUAL), "cpu": len(UNUSUAL)}
+    assert gap(np.load("got.npy"), np.load("expected.npy")) <= 3
+
+
+@pytest.mark.gpu
+def test_many_photos_from_the_cpu_give_its_bits():
+    sizes = [*np.random.default_rng(0).integers(1, 200, (600, 2)).tolist(), (1100, 1500), (1500, 1100)]
+    files = [photo(*size, n) if n % 2 else filtered_png(*size, 3 - n % 4) for n, size in enumerate(sizes)]
+    flags = "-i", f"x={folder_of({f'{n}.png': data for n, data in enumerate(files)})}", "--decode", "cpu"
+    pipeline = passing((48, 64, 3), batch=24, fit="stretch")
+    for backend in ("cuda", "cpu"):
+        run(pipeline, *flags, "-o", f"y={backend}.npy", backend=backend)
+    assert_same(np.load("cuda.npy"), np.load("cpu.npy"))
 
 
 @pytest.mark.parametrize("name", DAMAGED)
@@ -111,18 +126,20 @@ def test_a_program_gives_bytes_and_paths(backend, batch):
         assert executor.decoded == {"gpu": 0, "cpu": 0}
         with ThreadPoolExecutor(4) as pool:
             submitted = list(pool.map(lambda data: executor.submit({"x": data}).result(), good))
-        on_gpu = len(USUAL) * jpeg_on_gpu(backend)
+        on_gpu = len(USUAL) * (backend == "cuda")
         assert executor.decoded == {"gpu": on_gpu, "cpu": len(good) - on_gpu}
         live = executor.stream(({"x": data} for data in good), live=True)
         for results in (submitted, executor.stream(rewriting()), live):
-            assert gap([it["y"] for it in results], expected) <= 2
-        assert gap(asyncio.run(executor.arun({"x": Path("one.jpg")}))["y"], expected[0]) <= 2
+            assert gap([it["y"] for it in results], expected) <= levels(backend)
+        assert gap(asyncio.run(executor.arun({"x": Path("one.jpg")}))["y"], expected[0]) <= levels(backend)
 
         given = [good[0], DAMAGED["cut.jpg"], scene(32, 32), Path("none.jpg"), Path("one.npy"), good[1]]
         outcomes = list(executor.stream(({"x": it} for it in given), errors="return"))
     assert "none.jpg: no such file" in str(outcomes.pop(3))
     assert "input 'x': the image is damaged" in str(outcomes.pop(1))
-    assert gap([it["y"] for it in outcomes], [expected[0], scene(32, 32), scene(32, 32), expected[1]]) <= 2
+    assert gap(
+        [it["y"] for it in outcomes], [expected[0], scene(32, 32), scene(32, 32), expected[1]]
+    ) <= levels(backend)
 
 
 def test_the_photos_before_a_source_fails_are_given_first():
@@ -220,6 +237,6 @@ def test_profile_shows_decoding_and_devices_the_decoders(backend):
     source = folder_of(USUAL)
     flags = "-i", f"x={source}", "--backend", backend, "--seconds", 0.1
     done = command("profile", passing((32, 32, 3), batch=4, fit="crop"), *flags)
-    assert f"{100 * jpeg_on_gpu(backend)}% on the GPU" in done.stdout, done.stderr
+    assert f"{100 * (backend == 'cuda')}% on the GPU" in done.stdout, done.stderr
     listed = command("devices").stdout
     assert all(f"  {name}: " in listed for name in ("Pillow", "PyAV", "nvJPEG", "NVDEC"))

@@ -26,7 +26,11 @@ _OWN_KERNELS = {
         *(f"gpuflow_{action}<{word}>" for action in ("copy", "fill") for word in WORDS.values()),
     ],
     "loops.cu": ["gpuflow_loop_begin", "gpuflow_loop_next"],
-    "decoding/fit.cu": ["gpuflow_weigh", *(f"gpuflow_fit<{name}>" for name in FIT_TYPES.values())],
+    "decoding/fit.cu": [
+        "gpuflow_unfilter",
+        "gpuflow_weigh",
+        *(f"gpuflow_fit<{name}>" for name in FIT_TYPES.values()),
+    ],
 }
 
 

@@ -8,6 +8,7 @@ import struct
 import zlib
 from typing import Any, NamedTuple
 
+import numpy as np
 from PIL import Image
 
 from gpuflow.data.images import metadata, pillow
@@ -28,6 +29,7 @@ _USUAL_SIDES = range(16, 8193)
 _PNG_CHUNKS = {b"IHDR", b"IDAT", b"IEND", b"pHYs", b"sRGB", b"gAMA", b"cHRM", b"iCCP", b"tIME", b"bKGD"}
 #: 8 bits of grey or RGB, not interlaced: by the end of the header, whether it is grey.
 _PNG_KINDS = {b"\x08\0\0\0\0": True, b"\x08\2\0\0\0": False}
+_LAST_FILTER = 4
 
 
 class Plain(NamedTuple):
@@ -35,27 +37,34 @@ class Plain(NamedTuple):
     width: int
     grey: bool
     orientation: int
-    #: Pillow's name for its decoder.
-    codec: str
+    #: A PNG. Each row has a byte in front that names its filter, and undoing those is left to the GPU.
+    filtered: bool
     #: A JPEG of one scan in a common sampling of YCbCr, which nvJPEG decodes as libjpeg does.
     usual: bool
 
+    @property
+    def pixel_bytes(self) -> int:
+        """Of what `decode_into` gives."""
+        return 1 if self.grey else 3 if self.filtered else 4
+
     def decode_into(self, data: memoryview, pixels: Array) -> bool:
-        """One byte a pixel if it is grey, else four. Other threads run meanwhile. False if it is damaged."""
-        mode, stored = ("L", "L") if self.grey else ("RGBX", "RGB")
-        image = Image.frombuffer(mode, (self.width, self.height), pixels, "raw", mode, 0, 1)  # type: ignore[arg-type]
+        """Other threads run meanwhile. False if it is damaged."""
         try:
-            if self.codec == "zip":
-                image.frombytes(
-                    b"".join(it[8:-4] for kind, it in metadata.png_chunks(data) if kind == b"IDAT"),
-                    "zip",
-                    stored,
-                )
-            else:
-                image.frombytes(data, "jpeg", stored, "")  # type: ignore[arg-type]
-        except pillow.DAMAGE:
+            if self.filtered:
+                return self._inflate(data, pixels)
+            mode, stored = ("L", "L") if self.grey else ("RGBX", "RGB")
+            image = Image.frombuffer(mode, (self.width, self.height), pixels, "raw", mode, 0, 1)  # type: ignore[arg-type]
+            image.frombytes(data, "jpeg", stored, "")  # type: ignore[arg-type]
+        except (*pillow.DAMAGE, zlib.error):
             return False
         return True
+
+    def _inflate(self, data: memoryview, pixels: Array) -> bool:
+        nbytes = self.height * (pitch := 1 + self.width * self.pixel_bytes)
+        packed = b"".join(it[8:-4] for kind, it in metadata.png_chunks(data) if kind == b"IDAT")
+        rows = zlib.decompressobj().decompress(packed, nbytes)
+        pixels[: len(rows)] = np.frombuffer(rows, np.uint8)
+        return len(rows) == nbytes and max(rows[::pitch]) <= _LAST_FILTER
 
 
 def look(data: memoryview, port: Port) -> Plain | None:
@@ -103,7 +112,7 @@ def _framed(frame: bytes, one_scan: bool) -> Plain | None:
     if bits != 8 or frame[6::3] not in _USUAL_NAMES or not height * width:
         return None
     usual = one_scan and frame[7::3] in _USUAL_SAMPLING and height in _USUAL_SIDES and width in _USUAL_SIDES
-    return Plain(height, width, components == 1, 1, "jpeg", usual)
+    return Plain(height, width, components == 1, 1, False, usual)
 
 
 def _png(data: memoryview) -> Plain | None:
@@ -117,4 +126,4 @@ def _png(data: memoryview) -> Plain | None:
     )
     if grey is None or not height * width or zlib.crc32(data[12:29]) != int.from_bytes(data[29:33]):
         return None
-    return Plain(height, width, grey, 1, "zip", False)
+    return Plain(height, width, grey, 1, True, False)

@@ -18,8 +18,8 @@ if TYPE_CHECKING:
     from gpuflow.backends.cuda.decoding.images import ImageStation
     from gpuflow.backends.cuda.decoding.jobs import Fitting
 
-#: For one call: enough files to keep the JPEG engines busy, and the most that their results may take.
-_FILES, _BLOCK_BYTES = 64, 64 << 20
+#: The most for one call: files, their bytes, and those of their results. Each call has a cost in waits.
+_FILES, _FILE_BYTES, _BLOCK_BYTES = 256, 32 << 20, 64 << 20
 #: For each GPU: while some wait for it, others read their files.
 _THREADS = 4
 
@@ -34,11 +34,18 @@ class GpuDecoder(Decoder):
         self._idle: list[deque[ImageStation]] = [deque() for _ in ordinals]
         self._fittings: dict[int, tuple[Port, Fitting | None]] = {}
 
-    def pace(self, port: Port) -> Pace:
+    def pace(self, port: Port, file_bytes: int) -> Pace:
+        from gpuflow.backends.cuda.decoding import nvjpeg
+
         if not self._fitting(port):
-            return super().pace(port)
+            return super().pace(port, file_bytes)
+        files = max(1, min(_FILES, _FILE_BYTES // max(file_bytes, 1), _BLOCK_BYTES // port.nbytes))
+        with contextlib.suppress(UsageError):  # it is reported with the first file
+            # A call takes as long as the engine that gets the most files.
+            if self._decode != "cpu" and 0 < (engines := nvjpeg.engines(self._ordinals[0])) < files:
+                files -= files % engines
         threads = _THREADS * len(self._ordinals)
-        return Pace(max(1, min(_FILES, _BLOCK_BYTES // port.nbytes)), threads, 2 * threads)
+        return Pace(files, threads, threads + 1)
 
     def load(self, files: Sequence[File], port: Port, key: str | None = None) -> list[Loaded]:
         images = [position for position, file in enumerate(files) if is_image(file)]
@@ -69,7 +76,7 @@ class GpuDecoder(Decoder):
         try:
             with self._station() as station:
                 if not station.has_tried_nvjpeg:
-                    self._started(lambda: station.use_nvjpeg(self._decode == "auto"), "JPEG")
+                    self._started(station.use_nvjpeg, "JPEG")
                     station.has_tried_nvjpeg = True
                 loaded, on_gpu = station.load(files, fitting)
         except OutOfMemoryError:

@@ -13,10 +13,11 @@ struct Axis {
 };
 
 struct Job {
-    const unsigned char* pixels;
+    unsigned char* pixels;
     const unsigned char* chroma;
     long long table;  // in words from the first job
-    int pitch, layout;
+    int pitch;
+    short layout, filtered;
     Axis axes[2];  // down, across
     int transposed, down_first;
     // For NV12: black's level, luma's gain, and the shares of V in red, U and V in green, and U in blue.
@@ -24,6 +25,36 @@ struct Job {
 };
 
 constexpr int BITS = 22, HALF = 1 << (BITS - 1);
+
+__device__ int predicted(int filter, int left, int above, int corner) {
+    int to_left = abs(above - corner), to_above = abs(left - corner), to_corner = abs(left + above - 2 * corner);
+    int nearest = to_left <= min(to_above, to_corner) ? left : to_above <= to_corner ? above : corner;
+    return filter == 4 ? nearest : filter == 3 ? (left + above) / 2 : filter == 2 ? above : filter ? left : 0;
+}
+
+// Undoes a PNG's filters, with a block for each image. A pixel needs those to its left and above it, so each
+// thread takes a row, and keeps one pixel behind the thread above.
+__global__ void gpuflow_unfilter(const Job* jobs) {
+    const Job& job = jobs[blockIdx.x];
+    if (!job.filtered) return;
+    int height = job.axes[0].length, width = job.axes[1].length, bytes = job.layout, pitch = job.pitch;
+    for (int top = 0; top < height; top += blockDim.x) {
+        int y = top + threadIdx.x, rows = min(int(blockDim.x), height - top), left[3] = {}, corner[3] = {};
+        unsigned char* line = job.pixels + (long long)min(y, height - 1) * pitch;
+        int filter = line[-1];
+        for (int step = 0; step < width + rows - 1; ++step) {
+            int x = step - int(threadIdx.x);
+            for (int channel = 0; channel < 3; ++channel) {
+                if (y >= height || x < 0 || x >= width || channel >= bytes) break;
+                unsigned char* sample = line + x * bytes + channel;
+                int above = y ? sample[-pitch] : 0;
+                left[channel] = *sample += predicted(filter, left[channel], above, corner[channel]);
+                corner[channel] = above;
+            }
+            __syncthreads();
+        }
+    }
+}
 
 // Products are rounded by themselves, as on the host; a fused multiply-add could move a weight.
 __device__ double weight_at(int position, double centre, double narrowing) {

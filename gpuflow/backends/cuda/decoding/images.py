@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from gpuflow import tracing
 from gpuflow.backends.copier.files import FileReader
-from gpuflow.backends.cuda.decoding.jobs import GREY, RGB, RGBX, Fitting, Raster
-from gpuflow.backends.cuda.decoding.nvjpeg import BatchDecoder, has_engines
+from gpuflow.backends.cuda.decoding.jobs import RGB, Fitting, Raster
+from gpuflow.backends.cuda.decoding.nvjpeg import BatchDecoder
 from gpuflow.backends.cuda.decoding.station import Station, rounded_up
 from gpuflow.data.decoding import File, thread_count
 from gpuflow.data.images.channels import report_grey
@@ -18,11 +18,10 @@ from gpuflow.data.images.plain import Plain, look
 from gpuflow.data.ports import Resident, subject
 from gpuflow.driver.api import call, cu
 from gpuflow.driver.memory import beside_captures, pinned_empty
-from gpuflow.errors import UsageError
 from gpuflow.tensor import align
 
 #: The pixels that are decoded before any is fitted; a single image may have more.
-_ROUND_BYTES = 256 << 20
+_ROUND_BYTES = 512 << 20
 #: The same for what one of the CPU's threads decodes before it uploads.
 _SHARE_BYTES = 4 << 20
 #: Each of those keeps the pinned memory that it decodes into. Uploads from other memory take turns.
@@ -34,8 +33,8 @@ class _Found(NamedTuple):
     start: int
     length: int
     plain: Plain
-    #: RGB if nvJPEG is to decode it.
     layout: int
+    on_gpu: bool
     nbytes: int
 
 
@@ -46,12 +45,8 @@ class ImageStation(Station):
         self._jpeg: BatchDecoder | None = None
         self.has_tried_nvjpeg = False
 
-    def use_nvjpeg(self, engines_only: bool) -> None:
+    def use_nvjpeg(self) -> None:
         with self.working():
-            if engines_only and not has_engines(self.context.device.ordinal):
-                raise UsageError(
-                    "the GPU has no JPEG engines; --decode gpu uses CUDA kernels, which are less exact"
-                )
             self._jpeg = BatchDecoder(self.context.device.ordinal)
         self.resources.cleanup.callback(self._jpeg.close)
 
@@ -70,7 +65,7 @@ class ImageStation(Station):
                         with tracing.span("fit", "decode", len(rasters)):
                             images = self.fit(list(rasters.values()), fitting)
                         loaded.update(zip(rasters, images, strict=True))
-                        on_gpu += [it.layout for it in rasters.values()].count(RGB)
+                        on_gpu += len([it for it in found if it.on_gpu and it.position in rasters])
                 first += len(places)
         return loaded, on_gpu
 
@@ -80,27 +75,31 @@ class ImageStation(Station):
         for position, (start, length) in enumerate(places, first):
             if not (plain := look(data[start : start + length], fitting.port)):
                 continue
-            height, width, grey, orientation, _, usual = plain
+            height, width, grey, orientation, filtered, usual = plain
             if not fitting.takes(height, width, orientation):
                 continue
             if fitting.grey and not grey:
                 report_grey(fitting.port, subject(fitting.port))
-            layout = RGB if usual and self._jpeg else GREY if grey else RGBX
-            nbytes = align(height * width * layout)
+            on_gpu = usual and self._jpeg is not None
+            layout = RGB if on_gpu else plain.pixel_bytes
+            nbytes = align(height * (filtered + width * layout))
             if found and used + nbytes > _ROUND_BYTES:
                 yield found
                 found, used = [], 0
-            found.append(_Found(position, start, length, plain, layout, nbytes))
+            found.append(_Found(position, start, length, plain, layout, on_gpu, nbytes))
             used += nbytes
         if found:
             yield found
 
     def _decode(self, found: list[_Found]) -> dict[int, Raster]:
         """By position, those that are not damaged."""
-        on_cpu, on_gpu = [it for it in found if it.layout != RGB], [it for it in found if it.layout == RGB]
+        on_cpu, on_gpu = [it for it in found if not it.on_gpu], [it for it in found if it.on_gpu]
         address, rasters = self.scratch("pixels", sum([it.nbytes for it in found])), {}
-        for position, _, _, (height, width, _, orientation, _, _), layout, nbytes in on_cpu + on_gpu:
-            rasters[position] = Raster(address, width * layout, layout, height, width, orientation)
+        for position, _, _, plain, layout, _, nbytes in on_cpu + on_gpu:
+            height, width, _, orientation, filtered, _ = plain
+            rasters[position] = Raster(
+                address, filtered + width * layout, layout, height, width, orientation, filtered
+            )
             address += nbytes
         uploads = [
             self._pool.submit(self._upload, it, rasters[it[0].position].address) for it in _shares(on_cpu)

@@ -21,7 +21,7 @@ from gpuflow.data.shapes import shape_fits
 Size: TypeAlias = tuple[int, int]
 
 GREY, NV12, RGB, RGBX = 1, 2, 3, 4
-_HEAD, _GEOMETRY = struct.Struct("<3Q2i"), struct.Struct("<" + "2f6i" * 2 + "2i6f")
+_HEAD, _GEOMETRY = struct.Struct("<3Qi2h"), struct.Struct("<" + "2f6i" * 2 + "2i6f")
 _JOB_WORDS = (_HEAD.size + _GEOMETRY.size) // 4
 #: By EXIF's orientation: whether the rows, and the columns, of the upright image run backwards.
 _FLIPS = {1: (0, 0), 2: (0, 1), 3: (1, 1), 4: (1, 0), 5: (0, 0), 6: (0, 1), 7: (1, 1), 8: (1, 0)}
@@ -31,7 +31,7 @@ LUMA_SHARES = {1: (0.2126, 0.0722), **dict.fromkeys((2, 5, 6), (0.299, 0.114)), 
 _LONGEST_SIDE, _MOST_PIXELS = 1 << 14, 1 << 26
 #: From 13 on, Pillow resizes the height first where that shrinks much more. The order moves roundings.
 _PILLOW_CHOOSES = int(PIL.__version__.partition(".")[0]) >= 13
-_WEIGH_THREADS, _FIT_THREADS = 128, (32, 8, 1)
+_UNFILTER_THREADS, _WEIGH_THREADS, _FIT_THREADS = 512, 128, (32, 8, 1)
 
 
 class Raster(NamedTuple):
@@ -43,6 +43,8 @@ class Raster(NamedTuple):
     height: int
     width: int
     orientation: int = 1
+    #: The rows of a PNG, each behind the byte that names its filter. They are unfiltered in place.
+    filtered: bool = False
     #: For NV12: the second plane, which has the same pitch; the colour matrix; and whether black is 0.
     chroma: int = 0
     colours: tuple[int, bool] = (2, False)
@@ -78,21 +80,23 @@ class Fitting:
         """The jobs; their bytes with the tables that are to follow them; and each image's upright size."""
         parts: list[bytes] = []
         sizes, table = [], _JOB_WORDS * len(rasters)
-        for address, pitch, layout, height, width, orientation, chroma, colours in rasters:
+        for address, pitch, layout, height, width, orientation, filtered, chroma, colours in rasters:
             geometry, words, size = self._geometry(height, width, orientation, colours)
-            parts += _HEAD.pack(address, chroma, table, pitch, layout), geometry
+            parts += _HEAD.pack(address + filtered, chroma, table, pitch, layout, filtered), geometry
             sizes.append(size)
             table += words
         return b"".join(parts), 4 * table, sizes
 
-    def launches(self, count: int, jobs: int, images: int) -> list[Launch]:
-        port, (height, width) = self.port, self.port.shape[:2]
+    def launches(self, rasters: Sequence[Raster], jobs: int, images: int) -> list[Launch]:
+        port, (height, width), count = self.port, self.port.shape[:2], len(rasters)
         numbers = height, width, math.prod(port.shape[2:])
         sizes = [*(struct.pack("<i", number) for number in numbers), struct.pack("<f", port.fill)]
         lines = (-(-max(height, width) // _WEIGH_THREADS), 2, count)
         tiles = (-(-width // _FIT_THREADS[0]), -(-height // _FIT_THREADS[1]), count)
         fit = f"gpuflow_fit<{FIT_TYPES[port.dtype.name]}>"
+        unfilter = Launch("gpuflow_unfilter", (count, 1, 1), (_UNFILTER_THREADS, 1, 1), [pointer(jobs)])
         return [
+            *[unfilter] * any(it.filtered for it in rasters),
             Launch("gpuflow_weigh", lines, (_WEIGH_THREADS, 1, 1), [pointer(jobs)]),
             Launch(fit, tiles, _FIT_THREADS, [pointer(jobs), pointer(images), *sizes]),
         ]

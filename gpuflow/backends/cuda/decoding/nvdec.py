@@ -86,7 +86,9 @@ class GpuFrameMaker(FrameMaker):
         luma, chroma = frame.planes
         colours = frame.colorspace, frame.color_range == _FULL_RANGE
         size = frame.height, frame.width
-        raster = Raster(luma.buffer_ptr, luma.line_size, NV12, *size, orientation, chroma.buffer_ptr, colours)
+        raster = Raster(
+            luma.buffer_ptr, luma.line_size, NV12, *size, orientation, False, chroma.buffer_ptr, colours
+        )
         return (
             raster if luma.line_size == chroma.line_size and self._fitting.takes(*size, orientation) else None
         )

@@ -50,13 +50,17 @@ def _handle(ordinal: int, backends: Sequence[int]) -> tuple[c_void_p, int]:
     raise UsageError(f"nvJPEG does not start on {device.device(ordinal).name} (status {status})")
 
 
-def has_engines(ordinal: int) -> bool:
-    return _handle(ordinal, BACKENDS)[1] == HARDWARE
+def engines(ordinal: int) -> int:
+    """How many files the GPU's JPEG engines work on at once; 0 if CUDA kernels decode."""
+    (handle, backend), count, cores = _handle(ordinal, BACKENDS), c_int(), c_int()
+    if backend == HARDWARE:
+        library().nvjpegGetHardwareDecoderInfo(handle, byref(count), byref(cores))
+    return count.value * cores.value
 
 
 def describe() -> str:
     parts = c_int(), c_int()
-    means = "JPEG engines" if has_engines(0) else "CUDA kernels, under --decode gpu"
+    means = f"{count} JPEG engines" if (count := engines(0)) else "CUDA kernels"
     for which, part in enumerate(parts):
         library().nvjpegGetProperty(which, byref(part))
     return f"{parts[0].value}.{parts[1].value}, with {means}"

@@ -72,7 +72,7 @@ class Station:
         block, free = self._block(nbytes)
         images = self.scratch("images", nbytes) if self._shared else block.address
         call(cu.cuMemcpyHtoDAsync, address, jobs, len(jobs), self.stream)
-        for name, grid, threads, arguments in fitting.launches(count, address, images):
+        for name, grid, threads, arguments in fitting.launches(rasters, address, images):
             KernelLaunch(self._function(name), grid, threads, arguments, self.stream)()
         if self._shared:
             call(cu.cuMemcpyAsync, block.address, images, nbytes, self.stream)
