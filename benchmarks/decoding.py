@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+import resource
 import subprocess
 import sys
 import time
@@ -17,6 +18,7 @@ from PIL import Image, ImageOps
 from benchmarks import files
 from benchmarks.files import LARGE, SMALL
 from benchmarks.measure import Comparison, compare_times, repeated, seconds
+from gpuflow.driver import device
 
 CORES = len(os.sched_getaffinity(0))
 MEAN, DEVIATION = 255 * np.array([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])
@@ -54,34 +56,51 @@ def on_cpu() -> Iterator[Comparison]:
 def video() -> Iterator[Comparison]:
     import PyNvVideoCodec as codec
 
+    def one_session(path: Path, count: int) -> float:
+        start = time.perf_counter()
+        packets = codec.CreateDemuxer(filename=str(path))
+        decoder = codec.CreateDecoder(gpuid=0, codec=packets.GetNvCodecId(), usedevicememory=True)
+        assert sum(len(decoder.Decode(packet)) for packet in packets) == count
+        return (time.perf_counter() - start) / count
+
     with files.scratch() as root, files.classifier("auto") as run:
-        count = files.clip(path := root / "clip.mp4", 1)
-
-        def one_session() -> None:
-            packets = codec.CreateDemuxer(filename=str(path))
-            decoder = codec.CreateDecoder(gpuid=0, codec=packets.GetNvCodecId(), usedevicememory=True)
-            assert sum(len(decoder.Decode(packet)) for packet in packets) == count
-
-        ours, theirs = functools.partial(run, path, count, "gpu"), lambda: seconds(one_session) / count
-        yield compare_times("1080p H.264, one minute", "one NVDEC session, decoding alone", 3, ours, theirs)
+        for minutes in (1, 3):
+            count = files.clip(path := root / f"{minutes}.mp4", minutes)
+            ours, theirs = (
+                functools.partial(run, path, count, "gpu"),
+                functools.partial(one_session, path, count),
+            )
+            yield compare_times(
+                f"1080p H.264, {minutes} min", "one NVDEC session, decoding alone", 3, ours, theirs
+            )
 
 
 def memory() -> Iterator[str]:
     with files.scratch() as root:
         for minutes in (1, 10):
             files.clip(path := root / f"{minutes}.mp4", minutes)
-            yield f"a clip of {minutes} min: {_peak(path)}"
+            yield f"a clip of {minutes} min: {_command(path)}"
         for count in (10_000, 100_000):
             files.photos(folder := root / str(count), SMALL, ".jpg", count)
-            yield f"{count:,} photos: {_peak(folder)}"
+            yield f"{count:,} photos: {_command(folder)}"
 
 
-def _peak(source: Path) -> str:
+def _command(source: Path) -> str:
+    """The time and the peaks of memory of a whole ``gpuflow run``, from its start to its exit."""
     flags = f"-pbatch={files.BATCH}", f"-iphotos={source}", f"-oclasses={source}.jsonl"
-    line = [sys.executable, "-m", "gpuflow", "run", files.CLASSIFY, *flags]
-    _, status, usage = os.wait4(subprocess.Popen(line, stdout=subprocess.DEVNULL).pid, 0)
-    assert status == 0
-    return f"at most {usage.ru_maxrss / 1024:,.0f} MiB of host memory"
+    line, gpu = [sys.executable, "-m", "gpuflow", "run", files.CLASSIFY, *flags], device.context(0)
+    free, start = [gpu.free_bytes()], time.perf_counter()
+    resident = 0
+    with subprocess.Popen(line, stdout=subprocess.DEVNULL) as process:
+        while process.poll() is None:
+            free.append(gpu.free_bytes())
+            resident = max(resident, int(Path(f"/proc/{process.pid}/statm").read_text().split()[1]))
+            time.sleep(0.02)
+    assert process.returncode == 0
+    host, on_gpu = resident * resource.getpagesize() >> 20, free[0] - min(free) >> 20
+    return (
+        f"{time.perf_counter() - start:.1f} s, and at most {host:,} MiB on the host and {on_gpu:,} on the GPU"
+    )
 
 
 def _name(kind: str, size: tuple[int, int], paths: list[str]) -> str:

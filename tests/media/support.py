@@ -51,7 +51,7 @@ def filtered_png(height, width, bands, filters=5, missing=0):
 
 def levels(backend):
     """How far nvJPEG's pixels may be from Pillow's."""
-    return 0 if backend == "cpu" else 2 if nvjpeg.engines(0) else 3
+    return 0 if backend == "cpu" else 2 if nvjpeg.has_engines(0) else 3
 
 
 def folder_of(files, name="in"):

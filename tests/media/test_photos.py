@@ -221,12 +221,13 @@ def test_decode_gpu_is_refused_where_there_is_none():
 
 @pytest.mark.parametrize("native", [True, False])
 def test_files_are_read_until_the_room_is_full(native, monkeypatch):
-    monkeypatch.setattr(reading, "_ROOM_BYTES", 10)
+    monkeypatch.setattr(reading, "_ROOM_BYTES", 8)
+    monkeypatch.setattr(reading, "_FIRST_ROOM_BYTES", 2)
     if not native:
         monkeypatch.setattr(reading, "library", lambda: None)
     folder_of({"a": b"abcd", "b": b"efg", "c": b"hijk", "large": bytes(20)})
     os.mkfifo("in/pipe")
-    reader = reading.FileReader()
+    reader = reading.FileReader(np.empty)
     places = reader.read([f"in/{name}" for name in ("a", "none", "pipe", ".", "b", "c")])
     assert [bytes(reader.data[at : at + length]) for at, length in places] == [b"abcd", b"", b"", b"", b"efg"]
     assert reader.read(["in/large", "in/a"]) == [(0, 0)]

@@ -4,42 +4,50 @@ from __future__ import annotations
 
 import ctypes
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from gpuflow.backends.copier.thread_pool import library
 from gpuflow.data.decoding import File
 from gpuflow.data.ports import Encoded
+from gpuflow.tensor import Array
 
-_ROOM_BYTES = 64 << 20
+_FIRST_ROOM_BYTES, _ROOM_BYTES = 1 << 20, 64 << 20
 
 
 class FileReader:
     """For one thread at a time. What it has read lasts until its next call."""
 
-    def __init__(self) -> None:
-        self._room = np.empty(_ROOM_BYTES, np.uint8)
-        self.address, self.data = self._room.ctypes.data, self._room.data
+    def __init__(self, allocate: Callable[[int, str], Array]) -> None:
+        self._allocate, self.address, self.data = allocate, 0, memoryview(b"")
 
     def read(self, files: Sequence[File]) -> list[tuple[int, int]]:
         """The start and length of as many as fit, and at least one. What cannot be read has no length."""
+        while len(places := self._fill(files)) < len(files) and len(self.data) < _ROOM_BYTES:
+            room = self._allocate(max(4 * len(self.data), _FIRST_ROOM_BYTES), "uint8")
+            self.address, self.data = room.ctypes.data, room.data
+        return places or [(0, 0)]
+
+    def _fill(self, files: Sequence[File]) -> list[tuple[int, int]]:
         paths = [os.fsencode(file) for file in files if isinstance(file, str)]
         if len(paths) == len(files) and (native := library()):
             places = np.empty((len(paths), 2), np.int64)
             names = (ctypes.c_char_p * len(paths))(*paths)
-            count = native.read_files(names, len(paths), self.address, _ROOM_BYTES, places.ctypes.data)
-            return list(map(tuple, places[:count].tolist())) or [(0, 0)]
+            count = native.read_files(names, len(paths), self.address, len(self.data), places.ctypes.data)
+            return list(map(tuple, places[:count].tolist()))
         found, start = [], 0
         for file in files:
-            if (length := self._read_one(file, self.data[start:])) >= _ROOM_BYTES - start:
+            if (length := self._read_one(file, self.data[start:])) >= len(self.data) - start:
                 break
             found.append((start, length))
             start += length
-        return found or [(0, 0)]
+        return found
 
     @staticmethod
     def _read_one(file: File, room: memoryview) -> int:
+        if not room:
+            return 0
         if isinstance(file, Encoded):
             if len(file.data) < len(room):
                 room[: len(file.data)] = file.data

@@ -16,12 +16,12 @@ from gpuflow.data.video.session import Frame, Share, session
 from gpuflow.errors import InputError
 
 #: No GPU has more video engines.
-_MOST_SESSIONS = 8
+_MOST_SESSIONS = 7
 _SECONDS_A_SESSION = 2
 #: Sessions run side by side only as far as each can hold its whole stretch.
 _SESSION_BYTES = 128 << 20
 _MOST_FRAMES = 320
-_GROUP_FRAMES = 8
+_GROUP_FRAMES = 4
 
 
 class _OutOfStep(Exception):

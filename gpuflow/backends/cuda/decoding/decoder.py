@@ -35,15 +35,9 @@ class GpuDecoder(Decoder):
         self._fittings: dict[int, tuple[Port, Fitting | None]] = {}
 
     def pace(self, port: Port, file_bytes: int) -> Pace:
-        from gpuflow.backends.cuda.decoding import nvjpeg
-
         if not self._fitting(port):
             return super().pace(port, file_bytes)
         files = max(1, min(_FILES, _FILE_BYTES // max(file_bytes, 1), _BLOCK_BYTES // port.nbytes))
-        with contextlib.suppress(UsageError):  # it is reported with the first file
-            # A call takes as long as the engine that gets the most files.
-            if self._decode != "cpu" and 0 < (engines := nvjpeg.engines(self._ordinals[0])) < files:
-                files -= files % engines
         threads = _THREADS * len(self._ordinals)
         return Pace(files, threads, threads + 1)
 

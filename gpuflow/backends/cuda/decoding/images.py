@@ -41,7 +41,7 @@ class _Found(NamedTuple):
 class ImageStation(Station):
     def __init__(self, ordinal: int, shared: bool, pool: Executor) -> None:
         super().__init__(ordinal, shared)
-        self._pool, self._reader = pool, FileReader()
+        self._pool, self._reader = pool, FileReader(pinned_empty)
         self._jpeg: BatchDecoder | None = None
         self.has_tried_nvjpeg = False
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import threading
 from collections.abc import Sequence
 from ctypes import byref, c_int, c_void_p
 from typing import Any
@@ -16,11 +17,15 @@ from gpuflow.errors import RunError, UsageError
 from gpuflow.kernels import toolkit
 
 #: The back ends, the best first: the JPEG engines that some GPUs have, and CUDA kernels.
-HARDWARE, KERNELS = 3, 0
+#: nvJPEG's default back end would leave the Huffman codes to one thread of the CPU.
+HARDWARE, KERNELS = 3, 2
 BACKENDS = (HARDWARE, KERNELS)
 #: Without it, colours are up to 62 levels from libjpeg's.
 _INTERPOLATE_CHROMA = 1 << 5
 _INTERLEAVED_RGB = 5
+#: One call with files this large keeps the engines busy, and two with smaller ones. More slow each other.
+_LARGE_FILE_BYTES = 128 << 10
+_creating = threading.Lock()
 
 
 @functools.cache
@@ -50,17 +55,18 @@ def _handle(ordinal: int, backends: Sequence[int]) -> tuple[c_void_p, int]:
     raise UsageError(f"nvJPEG does not start on {device.device(ordinal).name} (status {status})")
 
 
-def engines(ordinal: int) -> int:
-    """How many files the GPU's JPEG engines work on at once; 0 if CUDA kernels decode."""
-    (handle, backend), count, cores = _handle(ordinal, BACKENDS), c_int(), c_int()
-    if backend == HARDWARE:
-        library().nvjpegGetHardwareDecoderInfo(handle, byref(count), byref(cores))
-    return count.value * cores.value
+def has_engines(ordinal: int) -> bool:
+    return _handle(ordinal, BACKENDS)[1] == HARDWARE
+
+
+@functools.cache
+def _turns(ordinal: int, at_once: int) -> threading.Semaphore:
+    return threading.Semaphore(at_once)
 
 
 def describe() -> str:
     parts = c_int(), c_int()
-    means = f"{count} JPEG engines" if (count := engines(0)) else "CUDA kernels"
+    means = "JPEG engines" if has_engines(0) else "CUDA kernels"
     for which, part in enumerate(parts):
         library().nvjpegGetProperty(which, byref(part))
     return f"{parts[0].value}.{parts[1].value}, with {means}"
@@ -70,7 +76,9 @@ class BatchDecoder:
     """For one thread at a time, within the GPU's context."""
 
     def __init__(self, ordinal: int) -> None:
-        self._library, (self._handle, _) = library(), _handle(ordinal, BACKENDS)
+        with _creating:
+            self._library, (self._handle, _) = library(), _handle(ordinal, BACKENDS)
+            self._alone, self._in_pairs = _turns(ordinal, 1), _turns(ordinal, 2)
         self._state, self._batch = c_void_p(), 0
         if status := self._library.nvjpegJpegStateCreate(self._handle, byref(self._state)):
             raise RunError(f"nvJPEG cannot start a decoder (status {status}); --decode cpu needs none")
@@ -86,8 +94,9 @@ class BatchDecoder:
         images = np.zeros((count, 2, 4), np.uint64)
         images[:, :, 0] = [(raster.address, raster.pitch) for raster in rasters]
         tables = (c_void_p(table.ctypes.data) for table in (addresses, lengths, images))
-        if nvjpeg.nvjpegDecodeBatched(*both, *tables, c_void_p(int(stream))):
-            return False
+        with self._alone if lengths.mean() > _LARGE_FILE_BYTES else self._in_pairs:
+            if nvjpeg.nvjpegDecodeBatched(*both, *tables, c_void_p(int(stream))):
+                return False
         self._batch = count
         return True
 
