@@ -129,15 +129,16 @@ def test_workers_that_lack_the_files_fail_and_die(address, caplog, monkeypatch):
         executor.run({"x": items[0]})
 
 
-def test_workers_decode_photos_and_skip_the_damaged(address):
+def test_workers_decode_photos_and_skip_the_damaged(address, backend):
     photos = {f"{n}.jpg": media.photo(30, 20 + n, n)[: -50 if n == 3 else None] for n in range(7)}
     pipeline = media.passing((8, 8, 3), batch=2, fit="crop")
     flags = pipeline, "-i", f"x={media.folder_of(photos)}", "--on-error", "skip"
-    media.run(*flags, "-o", "y=here.jsonl")
-    summary = media.run(*flags, "-o", "y=there.jsonl", "--ray", address)
-    assert summary["decoded"] == {"gpu": 0, "cpu": 6} and [it["item"] for it in summary["skipped"]] == [3]
+    media.run(*flags, "-o", "y=here.jsonl", backend=backend)
+    summary = media.run(*flags, "-o", "y=there.jsonl", "--ray", address, backend=backend)
+    assert summary["decoded"] == ({"gpu": 6, "cpu": 0} if backend == "cuda" else {"gpu": 0, "cpu": 6})
+    assert [it["item"] for it in summary["skipped"]] == [3]
     assert media.lines("there.jsonl") == media.lines("here.jsonl")
-    with gpuflow.load(pipeline).compile("cpu", ray=address) as executor:
+    with gpuflow.load(pipeline).compile(backend, ray=address) as executor:
         outcomes = list(executor.stream(({"x": data} for data in photos.values()), errors="return"))
     assert "truncated" in str(outcomes.pop(3))
     assert [it["y"].tolist() for it in outcomes] == [it["y"] for it in media.lines("here.jsonl")]

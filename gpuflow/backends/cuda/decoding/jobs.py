@@ -20,7 +20,8 @@ from gpuflow.data.shapes import shape_fits
 
 Size: TypeAlias = tuple[int, int]
 
-GREY, NV12, RGB, RGBX = 1, 2, 3, 4
+#: Layouts. That of grey, RGB or RGBX is the number of bytes in a pixel.
+NV12, RGB = 2, 3
 _HEAD, _GEOMETRY = struct.Struct("<3Qi2h"), struct.Struct("<" + "2f6i" * 2 + "2i6f")
 _JOB_WORDS = (_HEAD.size + _GEOMETRY.size) // 4
 #: By EXIF's orientation: whether the rows, and the columns, of the upright image run backwards.

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import itertools
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from ctypes import byref, c_int, c_void_p
 from typing import Any
 
@@ -60,8 +61,10 @@ def has_engines(ordinal: int) -> bool:
 
 
 @functools.cache
-def _turns(ordinal: int, at_once: int) -> threading.Semaphore:
-    return threading.Semaphore(at_once)
+def _locks(ordinal: int) -> tuple[threading.RLock, Iterator[threading.RLock]]:
+    """For calls with large files; and two for the others to take in turns."""
+    first, second = threading.RLock(), threading.RLock()
+    return first, itertools.cycle((first, second))
 
 
 def describe() -> str:
@@ -78,7 +81,7 @@ class BatchDecoder:
     def __init__(self, ordinal: int) -> None:
         with _creating:
             self._library, (self._handle, _) = library(), _handle(ordinal, BACKENDS)
-            self._alone, self._in_pairs = _turns(ordinal, 1), _turns(ordinal, 2)
+            self._alone, self._in_pairs = _locks(ordinal)
         self._state, self._batch = c_void_p(), 0
         if status := self._library.nvjpegJpegStateCreate(self._handle, byref(self._state)):
             raise RunError(f"nvJPEG cannot start a decoder (status {status}); --decode cpu needs none")
@@ -94,7 +97,7 @@ class BatchDecoder:
         images = np.zeros((count, 2, 4), np.uint64)
         images[:, :, 0] = [(raster.address, raster.pitch) for raster in rasters]
         tables = (c_void_p(table.ctypes.data) for table in (addresses, lengths, images))
-        with self._alone if lengths.mean() > _LARGE_FILE_BYTES else self._in_pairs:
+        with self._alone if lengths.mean() > _LARGE_FILE_BYTES else next(self._in_pairs):
             if nvjpeg.nvjpegDecodeBatched(*both, *tables, c_void_p(int(stream))):
                 return False
         self._batch = count
