@@ -124,12 +124,13 @@ class Outputs:
         in_lines = min((lines.next for lines in self._lines), default=sys.maxsize)
         everything, in_folders = self._inputs.indexes_from(0), self._folder_writer.is_finished
         rest = (index for index in everything if index >= in_lines or not in_folders(index))
+        done = "finished or skipped" if self._lines else "finished"
         if (count := self._inputs.count) is None:
             start = next(rest, len(everything))
-            notice(f"resuming: the first {start} items are finished")
+            notice(f"resuming: the first {start} items are {done}")
             return everything[start:]
         left = list(rest)
-        notice(f"resuming: {count - len(left)} of {count} items are finished")
+        notice(f"resuming: {count - len(left)} of {count} items are {done}")
         return left
 
     def write(self, index: int, results: Mapping[str, Array]) -> None:

@@ -140,6 +140,8 @@ class Checker:
                 raise InputError(f"the pipeline has no input '{name}'{suggest(name, self._endpoints)}")
 
     def _checked(self, name: str, value: Any) -> Given:
+        if isinstance(value, bytearray) and len(self._ports[name].shape) > 1:
+            value = bytes(value)
         if isinstance(value, files.KINDS):
             value = files.read(value, port := self._ports[name])
             if isinstance(value, Encoded) and self._decoder:

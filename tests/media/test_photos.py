@@ -131,6 +131,7 @@ def test_a_program_gives_bytes_and_paths(backend, batch):
         live = executor.stream(({"x": data} for data in good), live=True)
         for results in (submitted, executor.stream(rewriting()), live):
             assert gap([it["y"] for it in results], expected) <= levels(backend)
+        assert gap(executor.run({"x": bytearray(good[0])})["y"], expected[0]) <= levels(backend)
         assert gap(asyncio.run(executor.arun({"x": Path("one.jpg")}))["y"], expected[0]) <= levels(backend)
 
         given = [good[0], DAMAGED["cut.jpg"], scene(32, 32), Path("none.jpg"), Path("one.npy"), good[1]]

@@ -44,7 +44,8 @@ _TURNS = {
 def open_image(file: IO[bytes]) -> Image.Image:
     """As ``Image.open``, with gpuflow's limit on pixels in place of the one that the whole process shares."""
     file.seek(0)
-    start = file.read(16)
+    if not (start := file.read(16)):
+        raise InputError("the image is damaged: its file is empty")
     if start[4:8] == b"ftyp" and start[8:12] in _HEIC_BRANDS:
         raise InputError(f"despite its name, it is HEIC. {HEIC_REMEDY}")
     for plugin in _PLUGINS:
