@@ -19,7 +19,7 @@ _THREADED_BYTES = 2**20
 _THREADED_BYTES_FOR_GPU = 2**17
 #: A native thread is started for each this many bytes of the largest copy.
 _SHARE_BYTES = 48 * 2**10
-_MOST_NATIVE_THREADS = 12
+_MOST_NATIVE_THREADS = 14
 #: More of Python's threads only queue for the interpreter's lock.
 _MOST_PYTHON_THREADS = 6
 _BRIEF_BYTES = 2**20
@@ -32,7 +32,7 @@ class Copier:
         self._least = _THREADED_BYTES_FOR_GPU if for_gpu else _THREADED_BYTES
         self._largest = 0
         cores = len(os.sched_getaffinity(0))
-        self._helpers = min(cores - cores // 4, _MOST_NATIVE_THREADS) - 1
+        self._helpers = min(cores - min(cores // 4, 2), _MOST_NATIVE_THREADS) - 1
         self._shares = min(cores, _MOST_PYTHON_THREADS)
         self._threads: list[JobThread] = []
         self._library: Any = None

@@ -15,7 +15,7 @@
 
 namespace {
 
-constexpr size_t LEAST_CHUNK_BYTES = 32 * 1024, MOST_CHUNK_BYTES = 256 * 1024, PAGE_BYTES = 4096;
+constexpr size_t LEAST_CHUNK_BYTES = 32 * 1024, MOST_CHUNK_BYTES = 64 * 1024, PAGE_BYTES = 4096;
 // The hardware's own prefetcher stops at the end of each page.
 constexpr size_t PREFETCH_BYTES = 2 * PAGE_BYTES;
 // A smaller job is over before a sleeping thread could join it.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
@@ -17,6 +17,7 @@ from gpuflow.errors import OutOfMemoryError, UsageError
 if TYPE_CHECKING:
     from gpuflow.backends.cuda.decoding.images import ImageStation
     from gpuflow.backends.cuda.decoding.jobs import Fitting
+    from gpuflow.backends.cuda.decoding.station import FreeBlocks
 
 #: The most for one call: files, their bytes, and those of their results. Each call has a cost in waits.
 _FILES, _FILE_BYTES, _BLOCK_BYTES = 256, 32 << 20, 64 << 20
@@ -32,6 +33,7 @@ class GpuDecoder(Decoder):
         self._ordinals, self._decode = ordinals, decode
         self._turns = itertools.count()
         self._idle: list[deque[ImageStation]] = [deque() for _ in ordinals]
+        self._free: list[FreeBlocks] = [defaultdict(deque) for _ in ordinals]
         self._fittings: dict[int, tuple[Port, Fitting | None]] = {}
 
     def pace(self, port: Port, file_bytes: int) -> Pace:
@@ -108,6 +110,8 @@ class GpuDecoder(Decoder):
         try:
             station = self._idle[turn].pop()
         except IndexError:
-            station = ImageStation(self._ordinals[turn], len(self._ordinals) > 1, self._pool)
+            station = ImageStation(
+                self._ordinals[turn], len(self._ordinals) > 1, self._free[turn], self._pool
+            )
         yield station
         self._idle[turn].append(station)

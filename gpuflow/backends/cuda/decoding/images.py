@@ -11,7 +11,7 @@ from gpuflow import tracing
 from gpuflow.backends.copier.files import FileReader
 from gpuflow.backends.cuda.decoding.jobs import RGB, Fitting, Raster
 from gpuflow.backends.cuda.decoding.nvjpeg import BatchDecoder
-from gpuflow.backends.cuda.decoding.station import Station, rounded_up
+from gpuflow.backends.cuda.decoding.station import FreeBlocks, Station, rounded_up
 from gpuflow.data.decoding import File, thread_count
 from gpuflow.data.images.channels import report_grey
 from gpuflow.data.images.plain import Plain, look
@@ -39,8 +39,8 @@ class _Found(NamedTuple):
 
 
 class ImageStation(Station):
-    def __init__(self, ordinal: int, shared: bool, pool: Executor) -> None:
-        super().__init__(ordinal, shared)
+    def __init__(self, ordinal: int, shared: bool, free: FreeBlocks, pool: Executor) -> None:
+        super().__init__(ordinal, shared, free)
         self._pool, self._reader = pool, FileReader(pinned_empty)
         self._jpeg: BatchDecoder | None = None
         self.has_tried_nvjpeg = False

@@ -6,6 +6,7 @@ import contextlib
 import functools
 from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
+from typing import TypeAlias
 
 from gpuflow.backends.cuda.decoding.jobs import Fitting, Raster
 from gpuflow.backends.cuda.launching import KernelLaunch
@@ -18,6 +19,9 @@ from gpuflow.driver.api import call, cu
 from gpuflow.driver.memory import Allocation, Space, beside_captures
 from gpuflow.garbage import Finalizer
 from gpuflow.tensor import Tensor
+
+#: By size: the blocks whose images have all been dropped. The stations of a GPU share them.
+FreeBlocks: TypeAlias = defaultdict[int, deque[Allocation]]
 
 
 def rounded_up(nbytes: int) -> int:
@@ -32,14 +36,13 @@ class Station:
     With ``shared``, results are in pinned memory, which every GPU can read.
     """
 
-    def __init__(self, ordinal: int, shared: bool) -> None:
+    def __init__(self, ordinal: int, shared: bool, free: FreeBlocks) -> None:
         self.context = device.context(ordinal)
         self.resources, self._shared = Resources(self.context, ()), shared
         self.close = Finalizer(self, self.resources.close)
         self._function = functools.cache(self.resources.own_function)
         self._scratch: dict[str, Allocation] = {}
-        #: By size: the blocks whose images have all been dropped.
-        self._free: defaultdict[int, deque[Allocation]] = defaultdict(deque)
+        self._free = free
         self.resources.cleanup.callback(self._scratch.clear)
         self.resources.cleanup.callback(self._free.clear)
         with self.context:
@@ -86,4 +89,6 @@ class Station:
         """A block, and where it goes back to."""
         space: Space = "pinned" if self._shared else "device"
         free = self._free[size := 1 << (nbytes - 1).bit_length()]
-        return free.pop() if free else Allocation(self.context, space, size), free
+        with contextlib.suppress(IndexError):
+            return free.pop(), free
+        return Allocation(self.context, space, size), free
