@@ -50,7 +50,7 @@ def test_threads_start_as_the_copies_grow_and_end_on_close(monkeypatch):
     def started():
         return len(set(os.listdir("/proc/self/task")) - before)
 
-    for nbytes, threads in (2**16, 0), (192 * 1024, 3), (2**17, 3), (2**22, 11):
+    for nbytes, threads in (2**16, 0), (192 * 1024, 3), (2**17, 3), (2**22, 13):
         np.testing.assert_array_equal(copier.duplicate(DATA[:nbytes]), DATA[:nbytes])
         assert started() == threads
     copier.close()
