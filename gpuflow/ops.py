@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, Literal, NamedTuple, TypeAlias, TypeVar
 
 from gpuflow.data.ports import Port
+from gpuflow.engines.math_libraries import Routine
 from gpuflow.engines.protocol import Request
 from gpuflow.errors import Location
 from gpuflow.kernels.model import Kernel, Module, Variable
 from gpuflow.tensor import Access, Buffer, Region, Shape
 
 Triple: TypeAlias = tuple[int, int, int]
+#: The buffer in which kernels note a `Failure`. No pipeline can give a buffer this name.
+FAILURES = "[failures]"
 
 
 @dataclass(frozen=True)
@@ -159,6 +162,35 @@ class Launch(BaseOp):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
+class Computed(BaseOp):
+    """Work that comes from ``compute`` statements."""
+
+    nodes: tuple[str, ...]
+    #: How many of them were fused into it.
+    statements: int
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return (self.name, *self.nodes)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Generated(Computed, Launch):
+    kind = "compute"
+    runs_user_code = False
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Library(Computed):
+    kind = "compute"
+    has_runner = True
+    start_microseconds = 5.0
+    routine: Routine
+    #: Its operands, and then what it writes.
+    arrays: tuple[Region, ...]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Infer(BaseOp):
     kind = "infer"
     runs_user_code = has_runner = True
@@ -227,11 +259,11 @@ class Download(Transfer):
 
 
 #: A ``match`` over these ends in ``assert_never``, so that mypy names each place that a new op needs.
-Op: TypeAlias = Copy | Fill | Launch | Infer | Call | Repeat | Upload | Download
+Op: TypeAlias = Copy | Fill | Launch | Library | Infer | Call | Repeat | Upload | Download
 _Kind = TypeVar("_Kind", bound=BaseOp)
 
 
-def node_of(op: Op) -> str:
+def node_of(op: BaseOp) -> str:
     """The copies that stage a call's arguments on the host count as the call."""
     return op.stages if isinstance(op, Copy) and op.stages else op.name
 
@@ -270,6 +302,14 @@ class Expectation:
     atol: float
 
 
+class Failure(NamedTuple):
+    """What a kernel may find wrong with an item. The message has the number at fault in its middle."""
+
+    before: str
+    after: str
+    location: Location
+
+
 @dataclass(frozen=True)
 class NodeInfo:
     kind: str
@@ -304,6 +344,17 @@ class Program:
     unchecked: tuple[str, ...]
     #: For ``check``: what is allowed, but may not be what was meant.
     hints: tuple[str, ...]
+    #: What each node or statement touches, in the order written, with a loop as one pass.
+    written: tuple[BaseOp, ...] = ()
+    #: One for each element of `FAILURES`.
+    failures: tuple[Failure, ...] = ()
+    #: Compiles the ops again, with each statement by itself; None if there is no statement.
+    unfuse: Callable[[], tuple[Op, ...]] | None = None
+
+    @cached_property
+    def unfused(self) -> Program:
+        """It has the same buffers, and more."""
+        return replace(self, ops=self.unfuse(), unfuse=None) if self.unfuse else self
 
     def find(self, kind: type[_Kind]) -> list[_Kind]:
         """The ops of one kind, inside bodies too, in the order written."""
@@ -317,13 +368,14 @@ class Program:
 
     @cached_property
     def fetched(self) -> tuple[str, ...]:
-        """The outputs, and the counts that trim them."""
-        return tuple(dict.fromkeys([*self.outputs, *self.output_counts]))
+        """The outputs, and what the host needs beside them."""
+        return tuple(dict.fromkeys([*self.outputs, *self.for_host]))
 
     @cached_property
-    def output_counts(self) -> tuple[str, ...]:
-        """These come to the host even when the outputs stay on the GPU."""
-        return tuple(count for name in self.outputs if (count := self.endpoints[name].count))
+    def for_host(self) -> tuple[str, ...]:
+        """The outputs' counts, and the failures. They come to the host even if outputs stay on the GPU."""
+        counts = (count for name in self.outputs if (count := self.endpoints[name].count))
+        return (*counts, *[FAILURES] * bool(self.failures))
 
     def _companions(self, name: str) -> list[str]:
         endpoint = self.endpoints[name]

@@ -34,9 +34,13 @@ _OTHER_SPELLINGS = {
 }  # fmt: skip
 
 
+def usual_spelling(name: str) -> str:
+    return _OTHER_SPELLINGS.get(name, name)
+
+
 def dtype_named(name: str) -> DType:
     if name not in DTYPES:
-        raise SpecError(f"unknown dtype '{name}'{suggest(_OTHER_SPELLINGS.get(name, name), DTYPES)}")
+        raise SpecError(f"unknown dtype '{name}'{suggest(usual_spelling(name), DTYPES)}")
     return DTYPES[name]
 
 

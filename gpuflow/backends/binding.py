@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from gpuflow import ops
-from gpuflow.engines import calls, registry
+from gpuflow.engines import calls, math_libraries, registry
 from gpuflow.engines.protocol import Model, Runner
 from gpuflow.errors import GpuflowError, located
 from gpuflow.plan.model import Arena, Layout, Plan
@@ -72,12 +72,14 @@ def load_models(plan: Plan, device: int | None, cleanup: contextlib.ExitStack) -
 
 
 def bind_runner(
-    op: ops.Infer | ops.Call,
+    op: ops.Infer | ops.Call | ops.Library,
     addresses: Addresses,
     models: Mapping[str, Model],
     device: int | None,
     stream: int,
 ) -> Runner:
+    if isinstance(op, ops.Library):
+        return math_libraries.bind(op.routine, list(map(addresses.of, op.arrays)), device, stream)
     if isinstance(op, ops.Infer):
         inputs, outputs, counts = (
             {key: addresses.of(region) for key, region in regions.items()}

@@ -19,6 +19,7 @@ _LIBRARIES = {
     "torch": ("torch", ("torch",)),
     "onnx": ("onnx", ("onnx",)),
     "cupy": ("cupy-cuda13x", ("cupy-cuda13x", "cupy-cuda12x")),
+    "nvmath": ("'gpuflow[math]'", ("nvmath-python",)),
     "huggingface_hub": ("huggingface-hub", ("huggingface-hub",)),
 }
 _FOR_CUDA_12 = {
@@ -27,6 +28,7 @@ _FOR_CUDA_12 = {
     "onnxruntime": "'gpuflow[onnx-gpu-cu12]'",
     "torch": "'gpuflow[torch-cu12]'",
     "cupy": "cupy-cuda12x",
+    "nvmath": "'gpuflow[math-cu12]'",
 }
 
 

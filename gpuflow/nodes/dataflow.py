@@ -6,13 +6,16 @@ from collections.abc import Sequence
 from typing import assert_never
 
 from gpuflow import ops
+from gpuflow.compute.stages import Statement, uses_of
 from gpuflow.errors import Location, SpecError
+from gpuflow.nodes.assembly import Linked
+from gpuflow.nodes.walk import Loop
 from gpuflow.overlap import RegionIndex
 from gpuflow.tensor import Access, Buffer, Region
 
 
 class Dataflow:
-    def __init__(self, program: Sequence[ops.Op]) -> None:
+    def __init__(self, program: Sequence[Linked]) -> None:
         self._written: RegionIndex[None] = RegionIndex()
         self._state: dict[Buffer, None] = {}
         #: For each module variable, the bytes that ``symbols`` fills before anything else touches it.
@@ -31,28 +34,34 @@ class Dataflow:
                 location,
             )
 
-    def _follow(self, program: Sequence[ops.Op]) -> None:
+    def _follow(self, program: Sequence[Linked]) -> None:
         for position, op in enumerate(program):
             match op:
-                case ops.Repeat():
+                case Loop():
                     self._follow(op.body)
                     if op.until:
-                        self.require_written(op.until, "'until' reads", op.location)
+                        self.require_written(op.until, "'until' reads", op.where.location)
+                case Statement():
+                    for stage in op.stages:
+                        self._visit(op, uses_of(stage.reads, ()))
+                        self._visit(op, uses_of((), stage.writes))
                 case ops.Launch():
                     for pair in op.symbols:
                         self._filled_first.setdefault(pair.destination.buffer, pair.destination.end)
                     self._visit(op, op.uses)
                 case ops.Call():
                     # The copies that stage its arguments on the host stand on both sides of it.
-                    around = program[max(position - 1, 0) : position + 2]
+                    around = [
+                        it for it in program[max(position - 1, 0) : position + 2] if not isinstance(it, Loop)
+                    ]
                     self._visit(op, [use for it in around if ops.node_of(it) == op.name for use in it.uses])
-                case ops.Copy() | ops.Fill() | ops.Infer() | ops.Upload() | ops.Download():
+                case ops.Copy() | ops.Fill() | ops.Library() | ops.Infer() | ops.Repeat() | ops.Transfer():
                     if op.node is not None:
                         self._visit(op, op.uses)
                 case _:
                     assert_never(op)
 
-    def _visit(self, op: ops.Op, uses: Sequence[ops.Use]) -> None:
+    def _visit(self, op: ops.BaseOp, uses: Sequence[ops.Use]) -> None:
         for region, access in uses:
             buffer = region.buffer
             refilled = buffer.memory == "module" and region.end <= self._filled_first.setdefault(buffer, 0)

@@ -177,7 +177,7 @@ def _check_inputs(info: ModelInfo, bound: Mapping[Key, Region], where: Cursor, s
                 message = f"the model's axis '{axis}' is {size} in '{region.label}' but {first} in {other}"
                 if not info.loose_shapes:
                     raise SpecError(message, where.location)
-                scope.hint(f"{message}; that is right only if they may differ", where)
+                scope.hint(f"{message}; that is right only if they may differ", where.location)
 
 
 def _create(name: str, tensor: TensorInfo | None, where: Cursor, scope: Scope) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -14,7 +15,7 @@ from gpuflow.nodes.initial import file_with_key
 from gpuflow.nodes.scope import Scope
 from gpuflow.spec import expressions, limits
 from gpuflow.spec.cursor import Cursor
-from gpuflow.spec.models import Batch, Derived, Expectation, FileData, Spec
+from gpuflow.spec.models import Batch, Derived, Expectation, FileData, Spec, param_value
 from gpuflow.tensor import DTYPES, DType, describe
 
 
@@ -22,7 +23,7 @@ def set_params(spec: Spec, where: Cursor, given: Mapping[str, Any], scope: Scope
     for name, value in given.items():
         if name not in spec.params:
             raise UsageError(f"the pipeline has no param '{name}'{suggest(name, spec.params)}")
-        if not isinstance(value, int | float | str):
+        if not isinstance(value, int | float | str) and not isinstance(spec.params[name], tuple):
             raise UsageError(f"the param '{name}' takes a number, a boolean or text, not {value!r}")
     for name, default in spec.params.items():
         with where["params"][name] as place:
@@ -40,6 +41,12 @@ def set_params(spec: Spec, where: Cursor, given: Mapping[str, Any], scope: Scope
 
 
 def _like(default: Any, value: Any, name: str) -> Any:
+    if isinstance(default, tuple):
+        with contextlib.suppress(SpecError, ValueError):
+            listed = expressions.evaluate(value, {}) if isinstance(value, str) else value
+            if isinstance(listed, list | tuple):
+                return param_value(listed)
+        raise UsageError(f"the param '{name}' takes a list of numbers, such as [1, 2], not {value!r}")
     if isinstance(default, int | float) and isinstance(value, str):
         try:
             return expressions.as_number(value)

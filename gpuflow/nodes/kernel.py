@@ -101,7 +101,7 @@ def _geometry(node: Kernel, where: Cursor, scope: Scope, tuning: Tuning) -> tupl
     block = _triple(tuning.block or given, where["block"])
     if key == "threads" and x * y * z == 1 < math.prod(block):
         message = f"'threads' is rounded up to a whole block, so {math.prod(block)} threads run this kernel"
-        scope.hint(f"{message}; for one, add 'block: [1]'", where[key])
+        scope.hint(f"{message}; for one, add 'block: [1]'", where[key].location)
     return ((x, y, z) if key == "grid" else (-(-x // block[0]), -(-y // block[1]), -(-z // block[2]))), block
 
 

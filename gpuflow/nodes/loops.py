@@ -11,9 +11,10 @@ from gpuflow.errors import SpecError
 from gpuflow.spec import expressions, limits
 from gpuflow.spec.cursor import Cursor
 from gpuflow.spec.limits import Excess, Tally
-from gpuflow.spec.models import Allocate, For, Node, Repeat
+from gpuflow.spec.models import Allocate, Compute, For, Node, Repeat
 
 _WORD = re.compile(r"[\w./-]+")
+_STATEMENT = re.compile(r"(?:^|;)[^#;=\n]*=", re.MULTILINE)
 
 
 def _value(expression: Any, names: dict[str, Any]) -> Any:
@@ -77,6 +78,9 @@ class Unroller:
         values, characters = self._size_of(node, where.value)
         if isinstance(node, Allocate) and isinstance(node.init, list):  # a table is converted all at once
             values -= self._size_of(node.init, node.init)[0]
+        if isinstance(node, Compute):
+            tally.add("statements", len(_STATEMENT.findall(node.do)))
+            tally.add("statement text", len(node.do))
         tally.add("nodes", 1)
         tally.add("values", values + after)
         tally.add("characters", characters)

@@ -8,8 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from gpuflow import garbage, ops
+from gpuflow.compute.stages import Statement
+from gpuflow.data.ports import Port
 from gpuflow.errors import SpecError, notice, suggest
 from gpuflow.nodes import interface
+from gpuflow.nodes.assembly import Assembly, Linked, leaves, untils
 from gpuflow.nodes.dataflow import Dataflow
 from gpuflow.nodes.kernel import Draft
 from gpuflow.nodes.linking import Linker
@@ -17,7 +20,7 @@ from gpuflow.nodes.scope import Scope, Tuning
 from gpuflow.nodes.walk import Loop, Pending, Walker, drafts_in
 from gpuflow.spec.cursor import Cursor
 from gpuflow.spec.models import Batch, Spec
-from gpuflow.tensor import Access, Region
+from gpuflow.tensor import Access, Buffer, Region
 
 
 @garbage.collection_paused()
@@ -51,13 +54,25 @@ def lower(
 
     linker = Linker(list(drafts_in(pending)), target.arch)
     program = _link(pending, linker, scope)
+    written, failures = tuple(leaves(program)), tuple(scope.computed.failures)
+    fetched = [endpoints[it] for name in outputs for it in (name, endpoints[name].count) if it]
+    if failures:
+        flags = scope.computed.flags.region()
+        program.insert(0, _clearing(flags))
+        endpoints[ops.FAILURES] = ops.Endpoint(Port(ops.FAILURES, flags.shape, flags.dtype), flags, flags)
+        fetched.append(endpoints[ops.FAILURES])
+    kept, temporaries = {end.region.buffer for end in fetched}, scope.computed.temporaries
+
+    def assemble(fuse: bool = False) -> tuple[ops.Op, ...]:
+        return Assembly(program, kept, temporaries, target.arch, fuse).program()
+
     flow = Dataflow(program)
     for position, name in enumerate(outputs):
         listed = where["outputs"][position].location
         flow.require_written(endpoints[name].region, "'outputs' needs", listed)
         if count := endpoints[name].count:
             flow.require_written(endpoints[count].region, f"the output '{name}' is cut to its count", listed)
-    _report_unread_creations(program, walker.nodes, [endpoints[name].region for name in outputs])
+    _report_unread_creations(written, kept | set(untils(program)), walker.nodes, scope)
     if spec.batch is True and flow.written_state:
         raise SpecError(
             f"the state '{flow.written_state[0].name}' is written, so the zeros that pad a short batch "
@@ -80,7 +95,7 @@ def lower(
         target=target,
         params=values,
         nodes=walker.nodes,
-        ops=program,
+        ops=assemble(fuse=True),
         endpoints=endpoints,
         inputs=inputs,
         outputs=outputs,
@@ -93,62 +108,53 @@ def lower(
         files=tuple(dict.fromkeys([*scope.files, *headers])),
         unchecked=tuple(scope.unchecked),
         hints=tuple(scope.hints),
+        written=written,
+        failures=failures,
+        unfuse=assemble if any(isinstance(op, Statement) for op in written) else None,
     )
 
 
 _LISTS = ("inputs", "outputs", "final")
 
 
-def _link(pending: Sequence[Pending], linker: Linker, scope: Scope) -> tuple[ops.Op, ...]:
-    program: list[ops.Op] = []
+def _link(pending: Sequence[Pending], linker: Linker, scope: Scope) -> list[Linked]:
+    """Leaves out what never runs."""
+    program: list[Linked] = []
     for item in pending:
-        op: ops.Op | None
         if isinstance(item, Loop):
-            op = _repeat(item, _link(item.body, linker, scope))
-        elif isinstance(item, Draft):
-            launch = linker.link(item)
-            op = None if 0 in item.grid else launch
-        else:
-            op = item
-        if op is not None:
+            if (body := _link(item.body, linker, scope)) and item.times:
+                program.append(Loop(item.name, item.where, item.stream, item.times, item.until, body))
+            continue
+        op = linker.link(item) if isinstance(item, Draft) else item
+        if not (isinstance(item, Draft) and 0 in item.grid):
             program.append(_after_its_buffers(op, scope))
-    return tuple(program)
+    return program
 
 
-def _after_its_buffers(op: ops.Op, scope: Scope) -> ops.Op:
+def _after_its_buffers(op: ops.Op | Statement, scope: Scope) -> ops.Op | Statement:
     """An ``after`` on an ``allocate`` holds back whatever uses the buffer."""
-    buffers = (use.region.buffer for use in op.uses if use.region.buffer.name in scope.buffers)
-    held = [name for buffer in buffers for name in scope.stands_for.get(buffer.name, ())]
+    names = (use.region.buffer.name for use in op.uses)
+    allocated = (name for name in names if name in scope.buffers and name not in scope.created)
+    held = [earlier for name in allocated for earlier in scope.stands_for.get(name, ())]
     return replace(op, after=tuple(dict.fromkeys([*op.after, *held]))) if held else op
 
 
-def _repeat(loop: Loop, body: tuple[ops.Op, ...]) -> ops.Repeat | None:
-    if not (loop.times and body):
-        return None
-    uses = [use for op in body for use in op.uses]
-    if loop.until:
-        uses.append(ops.Use(loop.until, Access.READ))
-    return ops.Repeat(
-        name=loop.name,
-        location=loop.where.location,
-        uses=tuple(dict.fromkeys(uses)),
-        after=tuple(dict.fromkeys(name for op in body for name in op.after)),
-        stream=loop.stream,
-        times=loop.times,
-        until=loop.until,
-        body=body,
-    )
+def _clearing(flags: Region) -> ops.Fill:
+    uses = (ops.Use(flags, Access.WRITE),)
+    return ops.Fill(name="clear [failures]", uses=uses, destination=flags, value=bytes(flags.dtype.itemsize))
 
 
 def _report_unread_creations(
-    program: Sequence[ops.Op], nodes: Collection[str], outputs: list[Region]
+    written: Sequence[ops.BaseOp], read: set[Buffer], nodes: Collection[str], scope: Scope
 ) -> None:
-    """A misspelt name in a model's ``outputs`` makes a new buffer, and leaves the one meant as it is."""
-    read = {use.region.buffer for op in program for use in op.uses if use.access.reads}
-    read.update(region.buffer for region in outputs)
-    for op in ops.flatten(program):
+    """A misspelt name among a model's outputs, or left of ``=``, makes a new buffer."""
+    read = read | {use.region.buffer for op in written for use in op.uses if use.access.reads}
+    for op in written:
         for region in op.outputs.values() if isinstance(op, ops.Infer) else ():
             if (buffer := region.buffer) not in read and buffer.name not in nodes:
                 notice(
                     f"{buffer.location}: '{buffer.name}' is created here, and nothing reads it or lists it"
                 )
+    for name in scope.created:
+        if (buffer := scope.buffers[name].region.buffer) not in read and buffer.nbytes and name[0] != "_":
+            scope.hint(f"'{name}' is created here, and nothing reads it or lists it", buffer.location)

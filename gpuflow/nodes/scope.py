@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypedDict
 
+from gpuflow.compute.builder import Shared
 from gpuflow.data.ports import FitMode, Port
 from gpuflow.errors import Location, SpecError, did_you_mean
 from gpuflow.ops import Target
@@ -72,10 +73,14 @@ class Scope:
         self.hints: dict[str, None] = {}
         self.tally = limits.Tally()
         self.memo: dict[Any, Any] = {}
+        self.computed = Shared()
+        #: The ``repeat`` loops around this node, and around each name that ``compute`` created.
+        self.repeats: tuple[str, ...] = ()
+        self.created: dict[str, tuple[str, ...]] = {}
 
-    def hint(self, message: str, where: Cursor) -> None:
+    def hint(self, message: str, location: Location | None) -> None:
         """For ``check``. It is given once, however often a loop repeats it."""
-        self.hints[f"{where.location}: hint: {message}"] = None
+        self.hints[f"{location}: hint: {message}"] = None
 
     def text(self, template: str, where: Cursor) -> str:
         text = template

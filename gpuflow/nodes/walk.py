@@ -5,19 +5,22 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, TypeAlias
+from typing import Any, Generic, TypeAlias, TypeVar
 
 from gpuflow import ops
+from gpuflow.compute.stages import Statement
 from gpuflow.errors import SpecError, suggest
-from gpuflow.nodes import allocate, call, copy, infer, kernel, loops
+from gpuflow.nodes import allocate, call, compute, copy, infer, kernel, loops
 from gpuflow.nodes.scope import Common, Scope
 from gpuflow.spec import expressions, models
 from gpuflow.spec.cursor import Cursor
 from gpuflow.tensor import Region
 
+T = TypeVar("T")
 _KINDS: dict[type, tuple[str, Callable[[Any, Cursor, Scope, Common], Sequence[Any]]]] = {
     models.Allocate: ("allocate", allocate.lower),
     models.Copy: ("copy", copy.lower),
+    models.Compute: ("compute", compute.lower),
     models.Kernel: ("kernel", kernel.lower),
     models.Infer: ("infer", infer.lower),
     models.Call: ("call", call.lower),
@@ -25,7 +28,7 @@ _KINDS: dict[type, tuple[str, Callable[[Any, Cursor, Scope, Common], Sequence[An
 
 
 @dataclass(frozen=True)
-class Loop:
+class Loop(Generic[T]):
     """A ``repeat`` whose kernels are not compiled yet."""
 
     name: str
@@ -33,10 +36,10 @@ class Loop:
     stream: str | None
     times: int
     until: Region | None
-    body: list[Pending]
+    body: list[T]
 
 
-Pending: TypeAlias = ops.Op | kernel.Draft | Loop
+Pending: TypeAlias = "ops.Op | kernel.Draft | Statement | Loop[Pending]"
 
 
 def drafts_in(pending: Sequence[Pending]) -> Iterator[kernel.Draft]:
@@ -161,7 +164,9 @@ class Walker:
             raise SpecError(f"repeat is limited to {2**31 - 1} times", where["repeat"].location)
         self._loops += 1
         name = f"repeat #{self._loops}"
+        outer, self.scope.repeats = self.scope.repeats, (*self.scope.repeats, name)
         body = self.walk(node.nodes, where["nodes"], replace(own, idle=own.idle or not times))
+        self.scope.repeats = outer
         until = self.scope.int32_scalar(node.until, where["until"]) if node.until else None
         return [Loop(name, where, own.stream, times, until, body)]
 

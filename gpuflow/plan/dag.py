@@ -22,7 +22,7 @@ def graph_of(program: ops.Program) -> nx.DiGraph[str]:
         if reason not in (reasons := graph.edges[earlier, later]["reasons"]):
             reasons.append(reason)
 
-    flat = list(ops.flatten(program.ops))
+    flat = program.written
     owners = [ops.node_of(op) for op in flat]
     for op, owner, needs in zip(flat, owners, hazards.within_item(flat), strict=True):
         for use in op.uses:

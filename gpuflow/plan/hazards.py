@@ -43,7 +43,7 @@ class _Tracker:
         return needs
 
 
-def within_item(program: Sequence[ops.Op]) -> list[Needs]:
+def within_item(program: Sequence[ops.BaseOp]) -> list[Needs]:
     tracker = _Tracker()
     named: dict[str, int] = {}
     last_on: dict[str, int] = {}

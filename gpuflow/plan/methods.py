@@ -51,6 +51,8 @@ def choose(op: ops.Op, options: Options, bodies: tuple[Schedule, ...], in_loop: 
             return Method("kernel", capturable=not pageable, blocking=pageable)
         case ops.Infer():
             return Method("engine", capturable=not op.counts and op.name not in options.direct)
+        case ops.Library():
+            return Method("library", capturable=op.name not in options.direct)
         case ops.Call():
             return Method(op.arrays, op.capture and op.name not in options.direct, op.arrays == "numpy")
         case ops.Repeat():

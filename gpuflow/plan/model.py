@@ -31,7 +31,8 @@ Needs: TypeAlias = dict[int, list[Reason]]
 #: The way for one copy. ``host`` is by NumPy; ``bounce`` packs pageable data through pinned memory.
 Route: TypeAlias = Literal["linear", "rectangle", "kernel", "host", "bounce"]
 MethodName: TypeAlias = (
-    Route | Literal["batch", "gather", "engine", "numpy", "cupy", "torch", "graph loop", "host loop"]
+    Route
+    | Literal["batch", "gather", "engine", "library", "numpy", "cupy", "torch", "graph loop", "host loop"]
 )
 
 

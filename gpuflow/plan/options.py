@@ -8,6 +8,7 @@ from typing import Literal, TypeAlias
 from gpuflow.errors import UsageError, suggest
 
 Rewrite: TypeAlias = Literal[
+    "fuse",
     "merge-copies",
     "gather-kernel",
     "small-copies",
@@ -17,6 +18,7 @@ Rewrite: TypeAlias = Literal[
     "item-groups",
 ]
 REWRITES: dict[Rewrite, str] = {
+    "fuse": "neighbouring compute statements share kernels, and what nothing else reads is not stored",
     "merge-copies": "a run of small independent copies becomes one batch",
     "gather-kernel": "a batch of small copies becomes one kernel",
     "small-copies": "a small copy, upload or download becomes a kernel in the graph",

@@ -15,6 +15,7 @@ from gpuflow.tensor import Access, Buffer
 @garbage.collection_paused()
 def make_plan(program: ops.Program, options: Options) -> Plan:
     options = options.resolved()
+    program = program if options.allows("fuse") else program.unfused
     uploads, downloads, kept = _transfers(program, options)
     schedule, timeline = scheduler.schedule([*uploads, *program.ops, *downloads], options, program.target)
     layout = memory.lay_out(schedule.steps, timeline, kept, not options.serial, options.guard)
@@ -41,7 +42,7 @@ def _transfers(
             uploads.append(ops.Upload(name=f"upload {name}", uses=uses, port=name, region=region))
     for name in program.fetched:
         region = program.endpoints[name].storage
-        on_device = options.outputs_on == "device" and name not in program.output_counts
+        on_device = options.outputs_on == "device" and name not in program.for_host
         if not region.size or (region.buffer.on_host and region.buffer.role != "state" and not on_device):
             kept[region.buffer] = None
         else:

@@ -12,12 +12,20 @@ from gpuflow.plan.rewrites import group_size, lone_segments
 from gpuflow.tensor import align, describe
 
 
-def _parts(step: Step) -> tuple[ops.Op, ...]:
-    return (step.op.parts if isinstance(step.op, ops.Copy) else ()) or (step.op,)
+def _parts(step: Step) -> list[tuple[str | None, str]]:
+    """The node and the name of each."""
+    op = step.op
+    if isinstance(op, ops.Computed):
+        return [(node, op.name) for node in op.nodes]
+    return [(part.node, part.name) for part in (op.parts if isinstance(op, ops.Copy) else ()) or (op,)]
 
 
 def rewrites_of(step: Step) -> list[str]:
-    applied = {"merge-copies": len(_parts(step)) > 1, "programmatic-launch": step.programmatic}
+    applied = {
+        "fuse": isinstance(step.op, ops.Computed) and step.op.statements > 1,
+        "merge-copies": isinstance(step.op, ops.Copy) and bool(step.op.parts),
+        "programmatic-launch": step.programmatic,
+    }
     return [*filter(applied.get, applied), *filter(None, [step.method.rewrite])]
 
 
@@ -59,7 +67,7 @@ def as_json(plan: Plan) -> dict[str, Any]:
 
 
 class _Listing:
-    """One flat list in which every node has its step: merged copies one by one, and a loop as one pass."""
+    """One flat list in which every node has its step: also where merged or fused; a loop as one pass."""
 
     def __init__(self, schedule: Schedule) -> None:
         self.entries: list[dict[str, Any]] = []
@@ -81,8 +89,8 @@ class _Listing:
                     "rewrites": rewrites_of(step),
                     "graph": number if segment.graph else None,
                 }
-                for op in _parts(step):
-                    self._append(op.node, op.name, op.kind, common)
+                for node, name in _parts(step):
+                    self._append(node, name, step.op.kind, common)
                 for body in step.bodies:
                     self.entries[firsts[-1]]["repeat"] = step.op.passes
                     own = range(self._streams, self._streams + body.stream_count - 1)

@@ -15,10 +15,11 @@ from gpuflow.data.output_writers import FolderWriter
 from gpuflow.data.ports import Item
 from gpuflow.data.sources import Inputs
 from gpuflow.errors import GpuflowError, OutOfMemoryError, RunError
+from gpuflow.ops import FAILURES
 from gpuflow.runtime import machines
 from gpuflow.runtime.inputs import Checker, Prepared
 from gpuflow.runtime.lanes import Lane, Lanes
-from gpuflow.runtime.results import Outcome, needs_trimming, outcome_of, part, trimmed
+from gpuflow.runtime.results import Outcome, failure_in, needs_trimming, outcome_of, part, trimmed
 from gpuflow.runtime.spread import SpreadMachine
 from gpuflow.runtime.staging import Stager
 from gpuflow.tensor import Array
@@ -43,7 +44,8 @@ class LocalLanes(Lanes):
         groups = [_GroupLane(self, lane, lane.slot.group) for lane in plain if lane.slot.group]
         self.groups, self.group_size = groups, groups[0].size if groups else 0
         ends = [plan.program.endpoints[name] for name in (*plan.program.inputs, *plan.program.outputs)]
-        if all(end.storage is end.region and not (end.count or end.size) for end in ends):
+        plain_ends = all(end.storage is end.region and not (end.count or end.size) for end in ends)
+        if plain_ends and not plan.program.failures:
             self.blocks = [_BlockLane(self, slot, slot.group) for slot in machine.slots if slot.group]
         self.threads = machine.threads if isinstance(machine, SpreadMachine) else ()
         self.launch_is_quick = self.backend == "cuda" and plan.is_replayed
@@ -136,6 +138,9 @@ class _SlotLane:
             except MemoryError as error:
                 failure = OutOfMemoryError(f"out of host memory for a result: {error}")
         outcome: Outcome = self._owner.recover(slot, failure) if failure else fetched
+        if self._program.failures and not failure:
+            failure = failure_in(self._program, fetched)
+            outcome = failure or {name: fetched[name] for name in fetched if name != FAILURES}
         if self._loans:
             self._loans.clear()
         outcomes: list[Any] = _samples(outcome, rows) if self._batch else [outcome]
@@ -189,7 +194,8 @@ class _GroupLane:
             fetched = {}
             for name, array in results:
                 fetched[name] = array.copy()
-            outcomes.append(outcome_of(self._program, fetched) if self._trims else fetched)
+            noted = failure_in(self._program, fetched) if self._program.failures else None
+            outcomes.append(noted or (outcome_of(self._program, fetched) if self._trims else fetched))
         return outcomes
 
 

@@ -26,7 +26,9 @@ _PREFIXED = re.compile(r"0o[0-7]{1,400}|0x[0-9a-fA-F]{1,400}")
 _FLOAT = re.compile(r"[-+]?(\.[0-9]+|[0-9]+(\.[0-9]*)?)([eE][-+]?[0-9]+)?")
 _SPECIAL_FLOAT = re.compile(r"[-+]?\.(inf|Inf|INF)|\.(nan|NaN|NAN)")
 _NEEDS_QUOTES = re.compile(r"""(?<![\w"'])[\w.]+(\[[^\]]*\]|\{[^}]*\})[^\s,\]}]*""")
-_KIND_KEY = re.compile(r"[\s{,](?:allocate|copy|kernel|infer|call): ")
+_KIND_KEY = re.compile(r"[\s{,](?:allocate|copy|compute|kernel|infer|call): ")
+_STATEMENTS = re.compile(r"[\s{,]do: +[^\s|]")
+AS_BLOCK = "write 'do: |', and the statements on indented lines below it"
 _STANDARD_TAG = re.compile(r"!|tag:yaml\.org,2002:(str|int|float|bool|null|seq|map|merge)")
 
 
@@ -122,6 +124,8 @@ def _syntax_error(error: yaml.MarkedYAMLError, text: str, file: str) -> SpecErro
         message = f"nesting is limited to {limits.NESTING} levels"
     elif "\t" in line[: column + 1]:
         message = "YAML does not allow a tab here; indent with spaces"
+    elif _STATEMENTS.search(line[: column + 1]):
+        message = f"YAML has cut the statement here; {AS_BLOCK}"
     elif found := next((match for match in _NEEDS_QUOTES.finditer(line) if match.end() > column), None):
         message += f'; inside [] or {{}}, write it in quotes: "{found[0]}"'
     elif error.context and error.context_mark:
@@ -245,6 +249,9 @@ class _Builder:
                     f"'{key}' is given twice, first on line {items.key_marks[key][0]}", key_event
                 )
             value = self.value(event := next(self.events), depth, "{" if flow else "")
+            if key == "do" and type(value) is str and isinstance(event, yaml.ScalarEvent):
+                value, (row, column) = Code(value), _mark(event)
+                value.start = row, column + bool(event.style)
             if key == "<<" and not getattr(key_event, "style", None):
                 merged += value if isinstance(value, list) else [value]
                 if not all(isinstance(other, MarkedDict) for other in merged):

@@ -48,7 +48,7 @@ def _ceil_div(dividend: Any, divisor: Any) -> int:
     return int(-(-dividend // divisor))
 
 
-_ARITHMETIC: dict[type, Callable[..., Any]] = {
+ARITHMETIC: dict[type, Callable[..., Any]] = {
     ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.truediv,
     ast.FloorDiv: operator.floordiv, ast.Mod: operator.mod, ast.Pow: _power,
     ast.USub: operator.neg, ast.UAdd: operator.pos,
@@ -69,7 +69,7 @@ _CONSTANTS = {"true": True, "false": False}
 _FREE_KEYWORDS = set(keyword.kwlist) - {"and", "or", "not", "if", "else", "True", "False"}
 _KEYWORD = re.compile(rf"""("[^"]*"|'[^']*')|\b({"|".join(sorted(_FREE_KEYWORDS))})\b""")
 _KEYWORD_PREFIX = "_keyword_"
-_TEMPLATE = re.compile(r"\{([^{}]*)\}")
+TEMPLATE = re.compile(r"\{([^{}]*)\}")
 
 
 def evaluate(expression: Any, names: Names) -> Any:
@@ -148,11 +148,16 @@ def words(text: str) -> list[str]:
     return re.findall(r"\w+", text)
 
 
+def without_keywords(text: str) -> str:
+    """With a name of the same length in place of each keyword that is a name here."""
+    return _KEYWORD.sub(lambda match: match[1] or "_" * len(match[2]), text)
+
+
 def fill_in(template: str, names: Names) -> str:
     """Replaces each ``{EXPR}`` by its value."""
     if "{" not in template:
         return template
-    parts, length = _TEMPLATE.split(template), 0
+    parts, length = TEMPLATE.split(template), 0
     for position, part in enumerate(parts):
         if position % 2:
             parts[position] = spell(evaluate(part, names))
@@ -237,13 +242,13 @@ class _Walker:
                 return self.look_up(name.removeprefix(_KEYWORD_PREFIX))
             case ast.Constant(value) if isinstance(value, int | float | str):
                 return _bounded(value)
-            case ast.BinOp(left, op, right) if type(op) in _ARITHMETIC:
+            case ast.BinOp(left, op, right) if type(op) in ARITHMETIC:
                 operands = as_number(self.walk(left, depth)), as_number(self.walk(right, depth))
-                return _bounded(_ARITHMETIC[type(op)](*operands))
+                return _bounded(ARITHMETIC[type(op)](*operands))
             case ast.UnaryOp(ast.Not(), operand):
                 return not as_number(self.walk(operand, depth))
-            case ast.UnaryOp(op, operand) if type(op) in _ARITHMETIC:
-                return _ARITHMETIC[type(op)](as_number(self.walk(operand, depth)))
+            case ast.UnaryOp(op, operand) if type(op) in ARITHMETIC:
+                return ARITHMETIC[type(op)](as_number(self.walk(operand, depth)))
             case ast.BoolOp(op, operands):
                 for operand in operands[:-1]:
                     if bool(result := as_number(self.walk(operand, depth))) == isinstance(op, ast.Or):

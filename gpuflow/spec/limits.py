@@ -23,8 +23,14 @@ INTEGER_BITS = 128
 AXES = 16
 BUFFER_BYTES = 2**48
 BATCH_ROWS = 2**20
+#: Of one ``compute`` node. Each of its statements is limited as an expression is.
+COMPUTE_CHARACTERS = 100_000
+#: Of a value in a statement, stored or not. A grid has room for that many.
+VALUE_ELEMENTS = 2**36
 
-Work: TypeAlias = Literal["nodes", "passes", "values", "characters", "loop text", "filled text"]
+Work: TypeAlias = Literal[
+    "nodes", "passes", "values", "characters", "loop text", "filled text", "statements", "statement text"
+]
 #: For each kind of work, how much of it there may be after unrolling, and what messages call it.
 _TOTALS: dict[Work, tuple[int, str]] = {
     "nodes": (NODES, "nodes"),
@@ -33,6 +39,8 @@ _TOTALS: dict[Work, tuple[int, str]] = {
     "characters": (200_000_000, "characters in its nodes"),
     "loop text": (1_000_000, "characters in the heads of its loops"),
     "filled text": (20_000_000, "characters of text with {...} filled in"),
+    "statements": (5_000, "compute statements"),
+    "statement text": (500_000, "characters in compute statements"),
 }
 
 

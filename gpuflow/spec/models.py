@@ -12,13 +12,21 @@ from gpuflow.data.ports import FitMode
 from gpuflow.errors import did_you_mean
 
 T = TypeVar("T")
-KINDS = ("allocate", "copy", "kernel", "infer", "call", "for", "repeat")
+KINDS = ("allocate", "copy", "compute", "kernel", "infer", "call", "for", "repeat")
 
 
 def _expression(value: Any) -> Any:
     if not isinstance(value, int | float | str):
         raise ValueError("a number or an expression is needed")
     return value
+
+
+def param_value(value: Any) -> Any:
+    if not isinstance(value, list | tuple):
+        return _expression(value)
+    if not all(isinstance(item, int | float | list | tuple) for item in value):
+        raise ValueError("a param's list holds numbers, or lists of them")
+    return tuple(map(param_value, value))
 
 
 def _text(value: Any) -> str:
@@ -68,6 +76,9 @@ def _by_form(**tags: str) -> Callable[[Any], str]:
 
 _SCALAR_SCHEMA = {"type": ["number", "boolean", "string"]}
 Expression: TypeAlias = Annotated[Any, PlainValidator(_expression), WithJsonSchema(_SCALAR_SCHEMA)]
+Param: TypeAlias = Annotated[
+    Any, PlainValidator(param_value), WithJsonSchema({"type": ["number", "boolean", "string", "array"]})
+]
 Text: TypeAlias = Annotated[str, PlainValidator(_text), WithJsonSchema({"type": "string"})]
 SymbolSource: TypeAlias = Annotated[str, PlainValidator(_symbol_source), WithJsonSchema({"type": "string"})]
 Texts: TypeAlias = Annotated[list[Text], BeforeValidator(_listed, json_schema_input_type=list[Text] | Text)]
@@ -172,6 +183,14 @@ class Copy(Node):
     fill: Expression = None
     items: list[CopyItem] | None = None
     options: CopyOptions = CopyOptions()
+
+
+class Compute(Node):
+    """NumPy statements, which are compiled to fused kernels."""
+
+    compute: Text
+    do: Text
+    """One assignment a line."""
 
 
 class Texture(Model):
@@ -286,6 +305,7 @@ def _one_kind(value: Any) -> Any:
 AnyNode: TypeAlias = Annotated[
     Annotated[Allocate, Tag("<allocate>")]
     | Annotated[Copy, Tag("<copy>")]
+    | Annotated[Compute, Tag("<compute>")]
     | Annotated[Kernel, Tag("<kernel>")]
     | Annotated[Infer, Tag("<infer>")]
     | Annotated[Call, Tag("<call>")]
@@ -323,7 +343,7 @@ class Spec(Model):
     version: Annotated[int, PlainValidator(_version), WithJsonSchema({"const": 1})]
     name: Annotated[str, BeforeValidator(lambda v: str(v) if type(v) is int else v)] = ""
     description: str = ""
-    params: dict[Text, Annotated[Plain[Expression] | Mapped[Derived], _EITHER]] = {}
+    params: dict[Text, Annotated[Plain[Param] | Mapped[Derived], _EITHER]] = {}
     require: Expressions = []
     """The pipeline is refused when one of these is false."""
     inputs: Texts = []

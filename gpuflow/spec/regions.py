@@ -13,7 +13,7 @@ from gpuflow.tensor import Region, describe
 def select(region: Region, brackets: str, names: Names) -> Region:
     """The part of ``region`` that text such as ``[8:72, :, 0]`` names."""
     for indexes in subscripts(brackets, names):
-        region = _index(region, indexes)
+        region = part(region, indexes)
     return region
 
 
@@ -24,7 +24,7 @@ def _spelled(index: Any) -> str:
     return ":".join("" if bound is None else str(bound) for bound in bounds)
 
 
-def _index(region: Region, indexes: list[Any]) -> Region:
+def part(region: Region, indexes: list[Any]) -> Region:
     label = f"{region.label}[{', '.join(map(_spelled, indexes))}]"
     whole = f"'{region.label}' is {describe(region.shape, region.dtype)}"
     if indexes.count(...) > 1:

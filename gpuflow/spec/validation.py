@@ -13,10 +13,12 @@ from gpuflow import garbage
 from gpuflow.errors import SpecError, suggest
 from gpuflow.spec import limits
 from gpuflow.spec.cursor import Cursor
-from gpuflow.spec.models import Allocate, Call, Copy, For, Infer, Kernel, Model, Repeat, Spec
+from gpuflow.spec.document import AS_BLOCK
+from gpuflow.spec.models import Allocate, Call, Compute, Copy, For, Infer, Kernel, Model, Repeat, Spec
 
 _BY_TAG: dict[str, type[Model]] = {
-    f"<{model.__name__.lower()}>": model for model in (Allocate, Copy, Kernel, Infer, Call, For, Repeat)
+    f"<{model.__name__.lower()}>": model
+    for model in (Allocate, Copy, Compute, Kernel, Infer, Call, For, Repeat)
 }
 _WANTED = {
     "dict_type": "a mapping", "model_type": "a mapping", "list_type": "a list", "string_type": "text",
@@ -65,6 +67,8 @@ def _explain(problem: Any, document: Cursor) -> SpecError:
     for step in path:
         cursor = cursor[step]
     if kind in ("extra_forbidden", "invalid_key"):
+        if path[-2:-1] == ("<compute>",) and (got is None or not str(path[-1]).isidentifier()):
+            return SpecError(f"YAML has cut the statement here; {AS_BLOCK}", cursor.key_location)
         return SpecError(
             f"unknown key '{path[-1]}'{suggest(path[-1], _keys_at(path[:-1]))}", cursor.key_location
         )
@@ -83,7 +87,7 @@ def _explain(problem: Any, document: Cursor) -> SpecError:
     else:
         message = problem["msg"].removeprefix("Value error, ")
         if key != "nodes":
-            message = f"'{key}' is {_brief(got)}, but {message}"
+            message = f"'{key}' is {_brief(got)}, but {message}" + f"; {AS_BLOCK}" * (key == "do")
     return SpecError(message, cursor.key_location if path[-1] == "[key]" else cursor.location)
 
 

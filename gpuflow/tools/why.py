@@ -25,7 +25,7 @@ class Link(NamedTuple):
 class Answer:
     first: str
     second: str
-    #: ``data``, ``schedule`` or ``none``.
+    #: ``data``, ``schedule``, ``fused`` or ``none``.
     order: str
     #: From the earlier node to the later one.
     links: list[Link]
@@ -34,9 +34,10 @@ class Answer:
     across_items: list[Link]
 
     def as_text(self) -> str:
+        together = {"none": "may overlap", "fused": "are fused"}
         opening = (
-            f"'{self.first}' and '{self.second}' may overlap"
-            if self.order == "none"
+            f"'{self.first}' and '{self.second}' {together[self.order]}"
+            if self.order in together
             else f"'{self.second}' follows '{self.first}'"
         )
         lines = [f"{opening}: {self.remark}"]
@@ -57,7 +58,8 @@ def why(plan: Plan, first: str, second: str) -> Answer:
     for name in (first, second):
         if name in plan.program.nodes and name not in known:
             kind = plan.program.nodes[name].kind
-            reason = "names a buffer" if kind == "allocate" else "is empty"
+            reasons = {"allocate": "names a buffer", "compute": "gives nothing that is read"}
+            reason = reasons.get(kind, "is empty")
             raise UsageError(f"'{name}' {reason}, so it has no step; --why takes two nodes that do work")
         if name not in known:
             raise UsageError(f"there is no node '{name}'{suggest(name, known)}")
@@ -80,6 +82,8 @@ def _within(schedule: Schedule, first: str, second: str) -> Answer:
         for body in steps[start].bodies:
             if {first, second} <= {name for step in body.steps for name in _names(step)}:
                 return _within(body, first, second)
+        if steps[start].op.kind == "compute":
+            return Answer(first, second, "fused", [], f"they are parts of '{steps[start].op.name}'", [])
         whole = "loop" if steps[start].bodies else "batch of copies"
         return Answer(first, second, "none", [], f"they are parts of one {whole}", [])
 

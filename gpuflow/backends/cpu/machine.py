@@ -148,7 +148,7 @@ class CpuSlot:
                 return (
                     functools.partial(_in_order, [self._copies(op.symbols), launch]) if op.symbols else launch
                 )
-            case ops.Infer() | ops.Call():
+            case ops.Infer() | ops.Call() | ops.Library():
                 runner = binding.bind_runner(op, self.addresses, self._machine.models, None, 0)
                 self._machine.cleanup.callback(runner.close)
                 return runner.enqueue
@@ -205,7 +205,7 @@ class CpuSlot:
     def take(self, name: str) -> Array | DeviceArray:
         result = self._results[name].copy()
         program, options = self._machine.plan.program, self._machine.plan.options
-        if options.outputs_on == "device" and name not in program.output_counts:
+        if options.outputs_on == "device" and name not in program.for_host:
             return DeviceArray(Tensor.of(result), None, result)
         return result
 

@@ -108,7 +108,7 @@ class CudaSlot:
                 return copies.fill(locate(op.destination), op.value)
             case ops.Launch():
                 return self._launch(op, copies)
-            case ops.Infer() | ops.Call():
+            case ops.Infer() | ops.Call() | ops.Library():
                 ordinal = resources.device.ordinal
                 runner = binding.bind_runner(
                     op, self.addresses, self._shared.models, ordinal, int(place.stream)

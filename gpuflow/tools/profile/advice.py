@@ -58,6 +58,13 @@ def _advice_on_step(profile: Profile, row: Row) -> list[str]:
             "List a running total in 'final', or keep results on the GPU with outputs_on='device'.",
         ]
     match op:
+        case ops.Generated():
+            return [
+                "Store narrower dtypes, and leave values that no other node needs out of 'outputs'.",
+                f"Look inside {op.kernel.function} with Nsight Compute.",
+            ]
+        case ops.Library():
+            return ["Use float16 matrices, or FFT lengths whose factors are 2, 3, 5 and 7."]
         case ops.Launch():
             return _advice_on_kernel(profile, op)
         case ops.Infer():

@@ -36,7 +36,7 @@ def bytes_moved(op: ops.Op) -> int | None:
             return sum(pair.source.nbytes for pair in op.pairs)
         case ops.Fill():
             return op.destination.nbytes
-        case ops.Launch() | ops.Infer() | ops.Call() | ops.Repeat():
+        case ops.Launch() | ops.Library() | ops.Infer() | ops.Call() | ops.Repeat():
             return None
     assert_never(op)
 

@@ -100,7 +100,7 @@ def close(first: Array, second: Array, rtol: float, atol: float) -> Array:
 def _after_atomics(program: ops.Program) -> set[Buffer]:
     """Buffers that depend on the order of atomic operations, even if a few runs happen to agree."""
     flat = list(ops.flatten(program.ops))
-    modules = {op.module for op in flat if isinstance(op, ops.Launch)}
+    modules = {op.module for op in flat if isinstance(op, ops.Launch) and op.runs_user_code}
     parsed = {module: ptx.Program(module.ptx).functions for module in modules if _ATOMIC.search(module.ptx)}
 
     def is_atomic(op: ops.Op) -> bool:

@@ -54,7 +54,7 @@ def find(
     probe: Probe, agreement: Agreement, samples: Sequence[Item], state: State, usual: Results
 ) -> list[Finding]:
     """``samples`` gave ``usual`` from ``state``. Leaves the probe's state as it found it."""
-    suspects = [op for op in probe.program.find(ops.Launch) if _partly_given(op)]
+    suspects = [op for op in probe.program.find(ops.Launch) if op.runs_user_code and _partly_given(op)]
 
     def mismatches(count: int) -> list[Mismatch]:
         chosen = set(suspects[:count])

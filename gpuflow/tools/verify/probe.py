@@ -76,7 +76,7 @@ class Probe:
     """Owns a serial executor until ``close``. A run moves its state on, as any item does."""
 
     def __init__(self, workload: Workload, program: ops.Program) -> None:
-        self.program = program
+        self.program = program.unfused
         self._memory = memory_access(workload.ordinal)
         self._guard = align(max(min(_WIDEST_GUARD, _ALL_GUARDS // (len(program.endpoints) or 1)), ALIGNMENT))
         #: The usual poison, and the one for the areas that ``run`` names.

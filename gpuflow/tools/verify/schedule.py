@@ -104,8 +104,10 @@ def _replay(
     state: State,
     seed: int,
 ) -> Finding | None:
-    options = replace(plan.options, disable=plan.options.disable | {"programmatic-launch", "merge-copies"})
-    taps = _Taps(workload.ordinal, plan.program)
+    options = replace(
+        plan.options, disable=plan.options.disable | {"programmatic-launch", "merge-copies", "fuse"}
+    )
+    taps = _Taps(workload.ordinal, plan.program.unfused)
     with (
         contextlib.closing(taps),
         contextlib.closing(workload.machine(plan.program, options, taps.instrument, seed)) as machine,

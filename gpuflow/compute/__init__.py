@@ -1,0 +1,1 @@
+"""Compiles NumPy statements to CUDA C++: text -> values -> stages -> fused kernels -> source."""

@@ -1,0 +1,131 @@
+"""Collects a statement's stages, as its functions ask for them."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+
+from gpuflow import ops
+from gpuflow.compute import dtypes, expr, indexes
+from gpuflow.compute.expr import Expr
+from gpuflow.compute.stages import MOST_PRIMITIVES, Origin, Reduction, Stage, Store, Template, Whole
+from gpuflow.compute.values import Operand, Value, as_value, joint_shape, stored
+from gpuflow.engines.math_libraries import Routine
+from gpuflow.tensor import Buffer, DType, Region, Shape, dense_strides
+
+#: What libraries get their arrays aligned to.
+ALIGNED = 16
+_UNROLLED_TURNS = 3
+
+
+class Shared:
+    """What all the statements of a pipeline have in common."""
+
+    def __init__(self) -> None:
+        self.numbers = itertools.count(1)
+        #: An element for each failure. A kernel stores the number at fault there, which is never 0.
+        self.flags = Buffer(ops.FAILURES, (0,), dtypes.INT64, (0,))
+        self.failures: list[ops.Failure] = []
+        self.temporaries: set[Buffer] = set()
+
+
+class Builder:
+    """``counted`` has the axis that a count cuts, for the regions that have one."""
+
+    def __init__(
+        self, shared: Shared, origin: Origin, counted: Mapping[Region, int], hint: Callable[[str], None]
+    ) -> None:
+        self.stages: list[Stage] = []
+        self.counted, self.hint = counted, hint
+        self._shared, self._origins = shared, (origin,)
+        #: Of the function that is being built.
+        self.location = origin.location
+        #: False where Python would not have come this far, as after ``and``.
+        self.reached: Expr = expr.TRUE
+
+    def temporary(self, shape: Shape, dtype: DType) -> Region:
+        name = f"{self._origins[0].node}.{next(self._shared.numbers)}"
+        buffer = Buffer(name, shape, dtype, shape, location=self.location)
+        self._shared.temporaries.add(buffer)
+        return buffer.region()
+
+    def store(self, target: Value, value: Value, guard: Expr = expr.TRUE) -> None:
+        """The target is stored data, or a part of it. The whole value is read first."""
+        if not target.size:
+            return
+        place = target.element if target.element.op == "load" else target.element.args[0]
+        stage = Store(self._origins, target.shape, place, expr.cast(value.element, place.dtype), guard)
+        if stage.races:
+            first = self.keep(Value(target.shape, target.dtype, expr.cast(stage.value, target.element.dtype)))
+            stage = replace(stage, value=expr.cast(first.element, place.dtype))
+        self.stages.append(stage)
+
+    def copy(self, value: Value, dtype: DType | None = None) -> Region:
+        """In a new temporary, and unless ``dtype`` says otherwise, with all its digits."""
+        region = self.temporary(value.shape, value.element.dtype if dtype is None else dtype)
+        self.store(stored(region), value)
+        return region
+
+    def keep(self, value: Value) -> Value:
+        """For what is read many times, or is costly. Fusion leaves it out of memory if that pays."""
+        return as_value(stored(self.copy(value)), value.dtype)
+
+    def bounded(self, value: Value) -> Value:
+        """Stored if it has grown large, so that no kernel grows with the product of its parts."""
+        return self.keep(value) if len(expr.walk([value.element])) > MOST_PRIMITIVES else value
+
+    def dense(self, value: Value, dtype: DType) -> Region:
+        return in_place(value, dtype) or self.copy(value, dtype)
+
+    def run(self, work: Template | Routine, reads: list[Region], writes: list[Region]) -> None:
+        self.stages.append(Whole(self._origins, work, tuple(reads), tuple(writes)))
+
+    def reduce(self, value: Value, reduction: Reduction) -> Value:
+        """Along the middle of three axes."""
+        outer, _, inner = value.shape
+        result = stored(self.temporary((outer, 1, inner), value.element.dtype))
+        self.stages.append(
+            Store(self._origins, value.shape, result.element, value.element, reduction=reduction)
+        )
+        return as_value(result, value.dtype)
+
+    def fail_if(self, wrong: Value, number: Value, before: str, after: str) -> None:
+        """The item fails with a message that has the number between ``before`` and ``after``."""
+        flags, failures = self._shared.flags, self._shared.failures
+        if 0 in (shape := joint_shape(wrong, number)):
+            return
+        flag = Region(flags, flags.nbytes, (), (), flags.dtype, f"{flags.name}[{len(failures)}]")
+        failures.append(ops.Failure(f"compute '{self._origins[0].node}': {before}", after, self.location))
+        flags.shape = flags.storage_shape = (len(failures),)
+        guard, value = expr.both(wrong.element, self.reached), expr.cast(number.element, flags.dtype)
+        self.stages.append(Store(self._origins, shape, expr.load(flag, ()), value, guard))
+
+    def loop(self, function: str, count: Operand, most: int, body: Callable[[Operand], Value]) -> Value:
+        """Combines 0, ``body(0)``, ``body(1)`` ... in one thread. ``count`` may vary, up to ``most``."""
+        if isinstance(count, int) and 0 < count <= _UNROLLED_TURNS:
+            total, *others = map(body, range(count))
+            for other in others:
+                total = replace(total, element=expr.call(function, total.dtype, total.element, other.element))
+            return total
+        name, count = f"turn{next(self._shared.numbers)}", as_value(count)
+        each = body(Value((), dtypes.INT32, expr.cast(expr.variable(name, most), dtypes.INT32)))
+        turns, zero = indexes.clamp(count.element, most + 1), expr.constant(0, each.dtype)
+        return Value(
+            joint_shape(each, count), each.dtype, expr.loop(name, function, turns, zero, each.element)
+        )
+
+
+def in_place(value: Value, dtype: DType) -> Region | None:
+    """The region that holds the value as a dense array of this type already, if there is one."""
+    load = expr.cast(value.element, dtype)
+    if load.op != "load" or not value.size:
+        return None
+    dense = indexes.flatten(indexes.axes(value.shape), value.shape)
+    start = indexes.affine([(indexes.offset(load), 1), (dense, -1)])
+    region: Region = load.param
+    if start.op != "constant" or (offset := region.offset + start.param * dtype.itemsize) % ALIGNED:
+        return None
+    return replace(
+        region, offset=offset, shape=value.shape, strides=dense_strides(value.shape, dtype.itemsize)
+    )

@@ -1,0 +1,266 @@
+"""Images are ``[..., height, width, channels]``. A size is a plain number, or an array with one an image."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from gpuflow.compute.builder import Builder
+from gpuflow.compute.dtypes import FLOAT32, INT32, INT64
+from gpuflow.compute.functions.elementwise import astype, clip
+from gpuflow.compute.functions.indexing import gather, integers, length_within
+from gpuflow.compute.functions.layout import along, reshape, zeros
+from gpuflow.compute.functions.selection import as_boxes
+from gpuflow.compute.functions.table import choice, function, number, whole, wholes
+from gpuflow.compute.values import Operand, Value, apply, as_value, broadcast, positions, spell, where
+from gpuflow.errors import SpecError
+from gpuflow.tensor import Shape
+
+_FITS = ("stretch", "crop", "letterbox")
+_LONGEST = 2**24  # positions are float32
+
+
+class _Axis(NamedTuple):
+    """``count`` pixels from ``start`` show the middle of ``length``, at a scale of ``result / source``."""
+
+    length: Operand
+    source: Operand
+    result: Operand
+    start: Operand
+    count: Operand
+
+    def original(self, position: Operand) -> Operand:
+        scale = self.source / self.result
+        cut_off = (self.length * self.result - self.count * self.source) / (2 * self.result)
+        return (position - self.start) * scale + cut_off
+
+
+def _place(height: Operand, width: Operand, shape: Shape, fit: str) -> list[_Axis]:
+    """The geometry of ``data/images/fit.py``."""
+    wider = width * shape[0] > height * shape[1]
+    source, result = where(wider, height, width), where(wider, shape[0], shape[1])
+    longest, room = where(wider, width, height), where(wider, shape[1], shape[0])
+    axes = []
+    for length, new in zip((height, width), shape, strict=True):
+        if fit == "letterbox":
+            count = apply("maximum", (2 * length * room + longest) // apply("maximum", 2 * longest, 1), 1)
+            axes.append(_Axis(length, length, count, (new - count) // 2, count))
+        elif fit == "pad":
+            axes.append(_Axis(length, 1, 1, 0, length))
+        else:
+            axes.append(
+                _Axis(length, source, result, 0, new) if fit == "crop" else _Axis(length, length, new, 0, new)
+            )
+    return axes
+
+
+def _shape(shape: Operand) -> Shape:
+    if len(lengths := wholes(shape, "a height or width", 1)) != 2 or max(lengths) > _LONGEST:
+        raise SpecError(f"(height, width) is needed, each at most {_LONGEST:,}, not {spell(shape)}")
+    return lengths
+
+
+def _image(image: Operand) -> Value:
+    value = as_value(image)
+    if value.rank < 3 or value.dtype.kind == "c":
+        hint = "; give a grey one an axis with x[..., None]" * (value.rank == 2)
+        raise SpecError(f"an image is [..., height, width, channels] of real numbers, not {value}{hint}")
+    _shape(value.shape[-3:-1])
+    return value
+
+
+def _each(value: Value, batch: Shape, trailing: int, what: str) -> Value:
+    """One for each image, or one for all, with axes to broadcast against."""
+    if value.shape not in ((), batch):
+        raise SpecError(
+            f"{what} must have the images' leading axes, {list(batch)}, but has {list(value.shape)}"
+        )
+    return reshape(value, (*value.shape, *[1] * trailing))
+
+
+def _column(x: Value, place: int) -> Value:
+    return reshape(along(x, x.rank - 1, 1, place), x.shape[:-1])
+
+
+def _sizes(size: Operand, batch: Shape, trailing: int) -> list[Value]:
+    sizes = integers(size, "a size")
+    if sizes.shape[-1:] != (2,):
+        raise SpecError(f"a size is [..., 2], a height and a width, not {sizes}")
+    return [_each(_column(sizes, place), batch, trailing, "the size") for place in range(2)]
+
+
+def _corner(build: Builder, image: Value, size: Operand, trailing: int) -> list[Operand]:
+    """The height and width of the part that is the image."""
+    if size is None:
+        return list(image.shape[-3:-1])
+    given = zip(
+        _sizes(size, image.shape[:-3], trailing), image.shape[-3:-1], ("height", "width"), strict=True
+    )
+    return [
+        clip(length_within(build, own, most, f"the {what} in 'size'"), 0, most) for own, most, what in given
+    ]
+
+
+def _pixel(image: Value, trailing: int, row: Operand, column: Operand) -> Value:
+    """``trailing`` axes of the result follow those of the batch."""
+    batch = image.shape[:-3]
+    leading = (
+        positions(length, len(batch) - axis - 1 + trailing, INT64) for axis, length in enumerate(batch)
+    )
+    return as_value(gather(image, [*leading, row, column, positions(image.shape[-1])]), FLOAT32)
+
+
+def _floor(x: Operand) -> Value:
+    return as_value(apply("floor", x), INT32)
+
+
+class _Filter:
+    """Pillow's triangle along one axis. Without ``antialias`` it stays two pixels wide."""
+
+    def __init__(self, axis: _Axis, position: Value, antialias: bool) -> None:
+        self.length, self.centre = axis.length, axis.original(position + 0.5)
+        self.reach = apply("maximum", axis.source / axis.result, 1.0) if antialias else 1.0
+        self.taps = (
+            apply("maximum", (2 * axis.source + axis.result - 1) // axis.result, 2) if antialias else 2
+        )
+        self.first = _floor(self.centre - self.reach + 0.5)
+        self.shown = (position >= axis.start) & (position < axis.start + axis.count)
+
+    def weight(self, tap: Operand) -> Value:
+        at = self.first + tap
+        share = 1 - apply("absolute", at + 0.5 - self.centre) * (1 / self.reach)
+        return as_value(where((at >= 0) & (at < self.length), apply("maximum", share, 0), 0))
+
+    def mean(self, build: Builder, most: int, pixel: Operand) -> Value:
+        def weighted(tap: Operand) -> Value:
+            weight = self.weight(tap)
+            return as_value(where(weight > 0, weight * pixel(self.first + tap), 0))
+
+        total, weights = (build.loop("add", self.taps, 2 * most + 2, it) for it in (weighted, self.weight))
+        return total * as_value(where(weights > 0, 1 / weights, 0))
+
+
+@function()
+def resize(
+    build: Builder,
+    image: Operand,
+    shape: Operand,
+    fit: Operand = "stretch",
+    fill: Operand = 0,
+    antialias: Operand = True,
+    size: Operand = None,
+) -> Value:
+    source, shape = build.keep(_image(image)), _shape(shape)
+    *batch, height, width, channels = source.shape
+    lengths = [as_value(it, INT64) if isinstance(it, Value) else it for it in _corner(build, source, size, 3)]
+    axes = _place(lengths[0], lengths[1], shape, choice(fit, "fit", _FITS))
+    down, across = (
+        _Filter(_kept(build, axis), positions(length, trailing), bool(number(antialias, "antialias")))
+        for axis, length, trailing in zip(axes, shape, (2, 1), strict=True)
+    )
+    result = down.mean(
+        build, height, lambda row: across.mean(build, width, lambda column: _pixel(source, 3, row, column))
+    )
+    if fit == "letterbox":
+        result = where(down.shown & across.shown, result, as_value(fill, FLOAT32))
+    return build.keep(broadcast(result, (*batch, *shape, channels)))
+
+
+def _kept(build: Builder, axis: _Axis) -> _Axis:
+    """Worked out once an image, not once a pixel."""
+    return _Axis(*(build.keep(it) if isinstance(it, Value) else it for it in axis))
+
+
+@function()
+def unfit(boxes: Operand, size: Operand, shape: Operand, fit: Operand = "stretch") -> Value:
+    corners = as_boxes(boxes)
+    height, width = (as_value(it, INT64) for it in _sizes(size, corners.shape[:-2], 2))
+    axes = _place(height, width, _shape(shape), choice(fit, "fit", (*_FITS, "pad")))
+    y, x = (clip(axis.original(corners), 0, axis.length) for axis in axes)
+    return as_value(where((True, False, True, False), x, y))
+
+
+class _Samples:
+    """Those of RoIAlign within one pixel of the result, along one axis."""
+
+    def __init__(self, low: Value, high: Value, position: Value, length: Operand) -> None:
+        span = (high - low) / position.size
+        self.count, self.length = apply("maximum", apply("ceil", span), 0), length
+        self.start, self.step = low - 0.5 + position * span, span / self.count
+        # Those far outside the image add nothing, and a wild box would have billions of them.
+        self.first, last = (
+            clip(apply("floor", (edge - self.start) / self.step) + margin, 0, self.count)
+            for edge, margin in ((-1, -1), (length, 2))
+        )
+        self.taken = as_value(last - self.first, INT32)
+
+    def total(self, build: Builder, most: int, pixel: Operand) -> Value:
+        def sample(turn: Operand) -> Value:
+            at = self.start + (self.first + turn + 0.5) * self.step
+            inner = clip(at, 0, self.length - 1)
+            before = _floor(inner)
+            share, after = inner - before, apply("minimum", before + 1, self.length - 1)
+            between = (1 - share) * pixel(before) + share * pixel(after)
+            return as_value(where((at >= -1) & (at <= self.length), between, 0))
+
+        return build.loop("add", self.taken, 2 * most + 8, sample)
+
+
+def _boxes_of(image: Value, boxes: Operand) -> Value:
+    if (corners := as_boxes(boxes)).shape[:-2] != image.shape[:-3]:
+        raise SpecError(f"the image {image} and the boxes {corners} must have the same leading axes")
+    return corners
+
+
+def _found(build: Builder, found: Operand, corners: Value, trailing: int) -> Value:
+    count = length_within(build, found, corners.shape[-2], "'found'")
+    return _each(count, corners.shape[:-2], trailing, "'found'")
+
+
+@function()
+def crop(
+    build: Builder,
+    image: Operand,
+    boxes: Operand,
+    shape: Operand,
+    size: Operand = None,
+    found: Operand = None,
+) -> Value:
+    source, shape = build.keep(_image(image)), _shape(shape)
+    corners = build.keep(_boxes_of(source, boxes))
+    height, width, channels = source.shape[-3:]
+    if not corners.size * channels:
+        return zeros((*corners.shape[:-1], *shape, channels))
+    if found is not None:  # an empty box has no samples
+        corners = where(positions(corners.shape[-2], 1) < _found(build, found, corners, 2), corners, 0)
+    x1, y1, x2, y2 = (reshape(_column(corners, place), (*corners.shape[:-1], 1, 1, 1)) for place in range(4))
+    rows, columns = _corner(build, source, size, 4)
+    down, across = (
+        _Samples(y1, y2, positions(shape[0], 2), rows),
+        _Samples(x1, x2, positions(shape[1], 1), columns),
+    )
+    total = down.total(
+        build, height, lambda row: across.total(build, width, lambda column: _pixel(source, 4, row, column))
+    )
+    count = down.count * across.count
+    return build.keep(where(count > 0, total / count, 0))
+
+
+@function()
+def draw_boxes(
+    build: Builder, image: Operand, boxes: Operand, found: Operand, colour: Operand, width: Operand = 2
+) -> Value:
+    source, width = _image(image), whole(width, "width", 1)
+    corners = build.keep(apply("rint", _boxes_of(source, boxes)))
+    *batch, rows, columns, channels = source.shape
+    paint = broadcast(astype(colour, source.dtype), (channels,))
+    count, y, x = _found(build, found, corners, 3), positions(rows, 2), positions(columns, 1)
+    if not corners.size:
+        return source
+
+    def on_outline(box: Operand) -> Value:
+        leading = [positions(length, len(batch) - axis + 2, INT64) for axis, length in enumerate(batch)]
+        x1, y1, x2, y2 = (gather(corners, [*leading, box, place]) for place in range(4))
+        depth = apply("minimum", apply("minimum", x - x1, x2 - 1 - x), apply("minimum", y - y1, y2 - 1 - y))
+        return as_value((depth >= 0) & (depth < width))
+
+    return build.keep(where(build.loop("maximum", count, corners.shape[-2], on_outline), paint, source))

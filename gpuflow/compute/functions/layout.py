@@ -1,0 +1,208 @@
+"""Functions that make arrays, or put elements in another order. None of them moves data by itself."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from gpuflow.compute import dtypes, expr, indexes
+from gpuflow.compute.expr import Expr
+from gpuflow.compute.functions.elementwise import astype
+from gpuflow.compute.functions.table import (
+    axes_of,
+    axis_of,
+    choice,
+    dtype_of,
+    function,
+    number,
+    wholes,
+)
+from gpuflow.compute.values import Operand, Value, as_value, broadcast, common, positions, spell
+from gpuflow.errors import SpecError
+from gpuflow.tensor import Shape
+
+
+def changed(items: Sequence[Operand], axis: int, item: Operand) -> tuple[Operand, ...]:
+    return (*items[:axis], item, *items[axis + 1 :])
+
+
+def _listed(given: tuple[Operand, ...]) -> Operand:
+    """``f(x, 1, 2)`` means ``f(x, (1, 2))``."""
+    return given[0] if len(given) == 1 else given
+
+
+@function(method=True)
+def transpose(x: Operand, *axes: Operand) -> Value:
+    value = as_value(x)
+    order = axes_of(value, _listed(axes)) if axes not in ((), (None,)) else tuple(range(value.rank))[::-1]
+    if len(order) != value.rank:
+        raise SpecError(f"transpose needs each of the {value.rank} axes of {value} once, not {list(order)}")
+    shape = tuple(value.shape[axis] for axis in order)
+    return value.view(shape, lambda at: [at[order.index(axis)] for axis in range(len(at))])
+
+
+def moved(x: Value, source: int, destination: int) -> Value:
+    order = [axis for axis in range(x.rank) if axis != source % x.rank]
+    order.insert(destination % x.rank, source)
+    return transpose(x, tuple(order))
+
+
+@function(method=True)
+def reshape(x: Operand, *shape: Operand) -> Value:
+    value = as_value(x)
+    wanted = lengths = wholes(_listed(shape), "a length", -1)
+    if lengths.count(-1) == 1 and (known := -math.prod(lengths)):
+        lengths = changed(lengths, lengths.index(-1), value.size // known)
+    if -1 in lengths or math.prod(lengths) != value.size:
+        raise SpecError(f"{value} has {value.size} elements, so it cannot take the shape {list(wanted)}")
+    return value.view(lengths, lambda at: indexes.unflatten(indexes.flatten(at, lengths), value.shape))
+
+
+def along(x: Value, axis: int, length: int, start: int = 0) -> Value:
+    """A part of one axis. Beyond its ends, the nearest element is repeated."""
+
+    def source(at: list[Expr]) -> Sequence[Expr]:
+        return changed(at, axis, indexes.clamp(indexes.scaled(at[axis], 1, start), x.shape[axis]))
+
+    return x.view(changed(x.shape, axis, length), source)
+
+
+def _arrays(arrays: Operand, dtype: Operand) -> list[Value]:
+    if not isinstance(arrays, tuple) or not arrays:
+        raise SpecError(f"a list of arrays is needed, as in [a, b], not {spell(arrays)}")
+    if dtype is not None:
+        return [astype(array, dtype) for array in arrays]
+    shared = common(*arrays)
+    return [as_value(array, shared) for array in arrays]
+
+
+@function()
+def concatenate(arrays: Operand, axis: Operand = 0, *, dtype: Operand = None) -> Value:
+    parts = _arrays(arrays, dtype)
+    if axis is None:
+        parts, axis = [reshape(part, -1) for part in parts], 0
+    first = parts[0]
+    axis = axis_of(first, axis)
+    for part in parts:
+        if part.rank != first.rank or changed(part.shape, axis, 0) != changed(first.shape, axis, 0):
+            raise SpecError(f"{first} and {part} cannot be joined: they may differ only along axis {axis}")
+    end = length = sum(part.shape[axis] for part in parts)
+    shape: Shape = changed(first.shape, axis, length)
+    position, element = indexes.axes(shape)[axis], None
+    for part in (part for part in reversed(parts) if part.size):
+        own = along(part, axis, length, part.shape[axis] - end).element
+        element = own if element is None else expr.select(indexes.below(position, end), own, element)
+        end -= part.shape[axis]
+    return Value(shape, first.dtype, element or first.element)
+
+
+@function()
+def stack(arrays: Operand, axis: Operand = 0, *, dtype: Operand = None) -> Value:
+    parts = _arrays(arrays, dtype)
+    shape, axis = parts[0].shape, axis_of(parts[0], axis, extra=1)
+    for part in parts:
+        if part.shape != shape:
+            raise SpecError(f"{parts[0]} and {part} cannot be stacked: their shapes must be equal")
+    return concatenate(tuple(reshape(part, (*shape[:axis], 1, *shape[axis:])) for part in parts), axis)
+
+
+def _wrapped(x: Value, axis: int, length: int, start: int) -> Value:
+    def source(at: list[Expr]) -> Sequence[Expr]:
+        return changed(at, axis, indexes.divide(indexes.scaled(at[axis], 1, start), x.shape[axis])[1])
+
+    return x.view(changed(x.shape, axis, length), source)
+
+
+def padded(x: Value, axis: int, before: int, after: int, fill: Sequence[Operand] = (0, 0)) -> Value:
+    ends = [
+        broadcast(astype(value, x.dtype), changed(x.shape, axis, length))
+        for value, length in zip(fill, (before, after), strict=True)
+    ]
+    return concatenate((ends[0], x, ends[1]), axis)
+
+
+def _pairs(given: Operand, x: Value, what: str) -> list[tuple[Operand, ...]]:
+    """One for each axis, as NumPy broadcasts them."""
+    rows = given if isinstance(given, tuple) and all(isinstance(it, tuple) for it in given) else (given,)
+    pairs = [row if isinstance(row, tuple) else (row,) for row in rows]
+    if len(pairs) not in (1, x.rank) or any(len(pair) not in (1, 2) for pair in pairs):
+        raise SpecError(f"{what} needs a number, (before, after), or such a pair for each axis of {x}")
+    return [(pair[0], pair[-1]) for pair in pairs] * (x.rank if len(pairs) == 1 else 1)
+
+
+@function()
+def pad(x: Operand, pad_width: Operand, mode: Operand = "constant", *, constant_values: Operand = 0) -> Value:
+    value, mode = as_value(x), choice(mode, "mode", ("constant", "edge", "wrap", "reflect", "symmetric"))
+    fills = _pairs(constant_values, value, "constant_values")
+    for axis, widths in enumerate(_pairs(pad_width, value, "pad_width")):
+        before, after = wholes(widths, "a width", 0)
+        length = value.shape[axis]
+        if mode == "constant" or not before + after:
+            value = padded(value, axis, before, after, fills[axis])
+        elif not length:
+            raise SpecError(f"axis {axis} of {value} is empty, so it can only be padded with a constant")
+        elif mode == "edge" or length == 1:
+            value = along(value, axis, before + length + after, -before)
+        else:
+            period = value if mode == "wrap" else _there_and_back(value, axis, int(mode == "reflect"))
+            value = _wrapped(period, axis, before + length + after, -before)
+    return value
+
+
+def _there_and_back(x: Value, axis: int, skipped: int) -> Value:
+    """One period of a mirrored axis."""
+    length = x.shape[axis]
+    period = 2 * (length - skipped)
+
+    def source(at: list[Expr]) -> Sequence[Expr]:
+        within = indexes.clamp(at[axis], length)
+        back = indexes.clamp(indexes.scaled(at[axis], 1, skipped - length), period)
+        return changed(at, axis, indexes.clamp(indexes.affine([(within, 1), (back, -1)]), length))
+
+    return x.view(changed(x.shape, axis, period), source)
+
+
+@function()
+def roll(x: Operand, shift: Operand, axis: Operand = None) -> Value:
+    value, shifts = as_value(x), wholes(shift, "a shift")
+    if axis is None:
+        return reshape(roll(reshape(value, value.size), sum(shifts), 0), value.shape)
+    axes = [axis_of(value, it) for it in wholes(axis, "an axis")]
+    if len(shifts) not in (1, len(axes)):
+        raise SpecError(f"roll needs one shift, or one for each of {len(axes)} axes, not {len(shifts)}")
+    for own, steps in zip(axes, shifts * len(axes), strict=False):
+        value = _wrapped(value, own, value.shape[own], -steps)
+    return value
+
+
+@function()
+def zeros(shape: Operand, dtype: Operand = "float32") -> Value:
+    return broadcast(astype(False, dtype), wholes(shape, "a length", 0))
+
+
+@function()
+def ones(shape: Operand, dtype: Operand = "float32") -> Value:
+    return broadcast(astype(True, dtype), wholes(shape, "a length", 0))
+
+
+@function()
+def arange(start: Operand, stop: Operand = None, step: Operand = 1, dtype: Operand = None) -> Value:
+    start, stop = (0, start) if stop is None else (start, stop)
+    bounds = [number(it, "a bound of arange") for it in (start, stop, step)]
+    if not step or not all(abs(it) < 2**63 for it in (*bounds, (stop - start) / step)):
+        raise SpecError("arange needs finite bounds, and a step that is not 0")
+    dtype = common(0, *bounds) if dtype is None else dtype_of(dtype)
+    if common(*bounds).kind == "f":  # with all their digits, and rounded once
+        length, exact = math.ceil((stop - start) / step), dtypes.FLOAT64
+    else:
+        length, exact = -((start - stop) // step), dtypes.INT64
+    counted = positions(max(length, 0), dtype=exact)
+    return astype(counted if (start, step) == (0, 1) else counted * step + start, dtype)
+
+
+@function()
+def len_(x: Operand) -> int:
+    if isinstance(x, tuple):
+        return len(x)
+    value = as_value(x)
+    return value.shape[axis_of(value, 0)]

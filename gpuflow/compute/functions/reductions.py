@@ -1,0 +1,282 @@
+"""Sums, extremes, and what is built from them."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+
+from gpuflow.compute import dtypes, expr, indexes, values
+from gpuflow.compute.builder import Builder
+from gpuflow.compute.functions.elementwise import astype, imag, real
+from gpuflow.compute.functions.layout import along, moved, padded, reshape, transpose
+from gpuflow.compute.functions.table import axes_of, axis_of, dtype_of, function, number
+from gpuflow.compute.stages import Lanes, Reduction, Template
+from gpuflow.compute.values import Operand, Value, apply, as_value, broadcast, positions, stored
+from gpuflow.errors import SpecError
+from gpuflow.tensor import DType, Shape, align
+
+#: So few elements are combined where they are used, while that takes at most so many primitives.
+_UNROLLED, _UNROLLED_SIZE = 8, 256
+#: Enough to fill any GPU. It is no property of the device, so that all devices add in the same order.
+_THREADS = 2**18
+_BLOCK = 512
+#: A thread takes this many loads if there is work for all; with more than the second, an axis is split.
+_TURNS, _MOST_TURNS = 4, 32
+_SCAN_CHUNK = 1024
+
+
+def power_of_two(least: int) -> int:
+    return 1 << (max(least, 1) - 1).bit_length()
+
+
+def _lanes(outer: int, length: int, inner: int) -> Lanes:
+    stride, width = min(power_of_two(inner + 1) // 2, 32), 4 if inner == 1 and not length % 4 else 1
+    wanted = max(length // (width * _TURNS), min(length // width, _THREADS // 8 // (outer * inner)))
+    return Lanes(min(power_of_two(wanted), _BLOCK // stride), width, stride)
+
+
+def _middle(build: Builder, name: str, x: Value, start: Operand, may_split: bool = True) -> Value:
+    """Of three axes."""
+    outer, length, inner = x.shape
+    first = as_value(start, x.dtype).element
+    if not x.size:
+        return Value((outer, 1, inner), x.dtype, first)
+    if length == 1 or (length <= _UNROLLED and length * len(expr.walk([x.element])) <= _UNROLLED_SIZE):
+        parts = (along(x, 1, 1, place).element for place in range(length))
+        total = functools.reduce(lambda one, other: expr.call(name, one.dtype, one, other), parts)
+        return Value((outer, 1, inner), x.dtype, total)
+    lanes = _lanes(*x.shape)
+    turns = length // (lanes.many * lanes.width)
+    wanted = min(_THREADS * (4 if inner > 1 else 1) // (outer * inner * lanes.many), turns // _TURNS)
+    if not may_split or turns <= _MOST_TURNS or wanted < 2:
+        return build.reduce(x, Reduction(name, first, lanes))
+    even = (count for count in range(wanted, wanted // 2, -1) if not length % (count * lanes.width))
+    chunks = next(even, wanted)
+    x = padded(x, 1, 0, align(length, chunks) - length, (start, start))
+    partial = _middle(build, name, reshape(x, outer * chunks, -1, inner), start, may_split=False)
+    return _middle(build, name, reshape(partial, outer, chunks, inner), start, may_split=False)
+
+
+def _reduce(build: Builder, name: str, x: Value, axes: Shape, mask: Operand = None) -> Value:
+    """The axes stay, with length 1."""
+    start = False if name == "add" else dtypes.extreme(x.dtype, highest=name == "minimum")
+    if mask is not None:
+        x = values.where(_mask(mask, x), x, start)
+    last = max(axes, default=-1)
+    before = [axis for axis in range(last) if axis not in axes]
+    groups = before, sorted(axes), list(range(last + 1, x.rank))
+    lengths = tuple(math.prod(x.shape[axis] for axis in group) for group in groups)
+    ordered = reshape(transpose(x, tuple(axis for group in groups for axis in group)), lengths)
+    shape = tuple(1 if axis in axes else length for axis, length in enumerate(x.shape))
+    return reshape(_middle(build, name, ordered, start), shape)
+
+
+def _mask(mask: Operand, x: Value) -> Value:
+    if values.kind_of(mask) != dtypes.BOOLEAN:
+        raise SpecError(f"'where' needs booleans, not {values.spell(mask)}; compare it, as in mask != 0")
+    return broadcast(as_value(mask), x.shape)
+
+
+def _operand(build: Builder, x: Operand, axis: Operand, mask: Operand) -> tuple[Value, Shape]:
+    value = as_value(x)
+    axes = axes_of(value, axis)
+    names = {indexes.axis_name(own, value.rank) for own in axes}
+    for load in expr.find("load", [value.element]) if mask is None else ():
+        if load.param in build.counted and load.args[build.counted[load.param]].free & names:
+            build.hint(
+                f"this takes in the rows of '{load.param.label}' past its count; "
+                "leave them out with where=arange(LENGTH) < COUNT"
+            )
+    return value, axes
+
+
+def _shaped(result: Value, axes: Shape, keepdims: Operand) -> Value:
+    if number(keepdims, "keepdims"):
+        return result
+    return reshape(result, tuple(length for axis, length in enumerate(result.shape) if axis not in axes))
+
+
+def _for_sum(x: Value, dtype: Operand) -> Value:
+    if dtype is not None:
+        return astype(x, dtype)
+    return (
+        x
+        if values.kind_of(x) >= dtypes.FLOAT
+        else as_value(x, dtypes.UINT64 if x.dtype.kind == "u" else dtypes.INT64)
+    )
+
+
+@function(method=True)
+def sum_(
+    build: Builder,
+    x: Operand,
+    axis: Operand = None,
+    dtype: Operand = None,
+    *,
+    keepdims: Operand = False,
+    where: Operand = None,
+) -> Value:
+    value, axes = _operand(build, x, axis, where)
+    return _shaped(_reduce(build, "add", _for_sum(value, dtype), axes, where), axes, keepdims)
+
+
+def _mean(build: Builder, x: Value, axes: Shape, mask: Operand, fewer: float = 0) -> Value:
+    dtype = dtypes.inexact(x.dtype)
+    exact = _for_sum(x, None) if x.dtype.itemsize < 8 else as_value(x, dtype)
+    count: Operand = math.prod(x.shape[axis] for axis in axes)
+    if mask is not None:
+        count = as_value(_reduce(build, "add", _for_sum(_mask(mask, x), None), axes), dtypes.real(dtype))
+    total = as_value(_reduce(build, "add", exact, axes, mask), dtype)
+    return as_value(total / (apply("maximum", count - fewer, 0) if fewer else count))
+
+
+def _floats(x: Value, dtype: Operand) -> Value:
+    if dtype is not None and dtypes.kind(dtype_of(dtype)) < dtypes.FLOAT:
+        raise SpecError(f"the dtype must be a float, not {dtype}; convert the result with astype")
+    return x if dtype is None else astype(x, dtype)
+
+
+@function(method=True)
+def mean(
+    build: Builder,
+    x: Operand,
+    axis: Operand = None,
+    dtype: Operand = None,
+    *,
+    keepdims: Operand = False,
+    where: Operand = None,
+) -> Value:
+    value, axes = _operand(build, x, axis, where)
+    return _shaped(_mean(build, _floats(value, dtype), axes, where), axes, keepdims)
+
+
+def _spread(root: bool) -> Callable[..., Value]:
+    def spread(
+        build: Builder,
+        x: Operand,
+        axis: Operand = None,
+        dtype: Operand = None,
+        *,
+        ddof: Operand = 0,
+        keepdims: Operand = False,
+        where: Operand = None,
+    ) -> Value:
+        value, axes = _operand(build, x, axis, where)
+        value = _floats(value, dtype)
+        off = value - _mean(build, value, axes, where)
+        squares = real(off) * real(off) + imag(off) * imag(off) if off.dtype.kind == "c" else off * off
+        variance = _shaped(_mean(build, squares, axes, where, number(ddof, "ddof")), axes, keepdims)
+        return as_value(apply("sqrt", variance)) if root else variance
+
+    return spread
+
+
+def _ordered(x: Value, axes: Shape, may_be_empty: bool = False) -> None:
+    if x.dtype.kind == "c":
+        raise SpecError(f"{x} has no order; use abs, real or imag")
+    if not may_be_empty and not all(x.shape[axis] for axis in axes):
+        raise SpecError(f"{x} is empty along the axis, so it has no least or greatest element")
+
+
+def _extreme(name: str) -> Callable[..., Operand]:
+    def extreme(
+        build: Builder,
+        x: Operand,
+        *others: Operand,
+        axis: Operand = None,
+        keepdims: Operand = False,
+        where: Operand = None,
+        initial: Operand = None,
+    ) -> Operand:
+        if others:
+            if keepdims is not False or any(it is not None for it in (axis, where, initial)):
+                raise SpecError("with two arguments it compares them, and takes no keywords; write axis=")
+            return functools.reduce(functools.partial(apply, name), others, x)
+        value, axes = _operand(build, x, axis, where)
+        _ordered(value, axes, initial is not None)
+        result = _shaped(_reduce(build, name, value, axes, where), axes, keepdims)
+        return (
+            result
+            if initial is None
+            else apply(name, result, astype(number(initial, "initial"), value.dtype))
+        )
+
+    return extreme
+
+
+def _truth(name: str) -> Callable[..., Value]:
+    def truth(
+        build: Builder, x: Operand, axis: Operand = None, *, keepdims: Operand = False, where: Operand = None
+    ) -> Value:
+        value, axes = _operand(build, x, axis, where)
+        return _shaped(_reduce(build, name, as_value(value, expr.BOOL), axes, where), axes, keepdims)
+
+    return truth
+
+
+def _place_of(name: str) -> Callable[..., Value]:
+    def place(
+        build: Builder, x: Operand, axis: Operand = None, *, keepdims: Operand = False, where: Operand = None
+    ) -> Value:
+        value, axes = _operand(build, x, axis if axis is None else axis_of(as_value(x), axis), where)
+        _ordered(value, axes)
+        shape = tuple(length if own in axes else 1 for own, length in enumerate(value.shape))
+        count = math.prod(shape)
+        order = reshape(positions(count, dtype=dtypes.INT32 if count < 2**31 else dtypes.INT64), shape)
+        hits = apply("equal", value, _reduce(build, name, value, axes, where)) | apply("isnan", value)
+        hits = hits if where is None else hits & _mask(where, value)
+        first = _reduce(build, "minimum", broadcast(order, value.shape), axes, hits)
+        return _shaped(as_value(values.where(first < count, first, 0), dtypes.INT64), axes, keepdims)
+
+    return place
+
+
+for _name, _function in {
+    "var": _spread(root=False), "std": _spread(root=True),
+    "min": _extreme("minimum"), "max": _extreme("maximum"),
+    "all": _truth("minimum"), "any": _truth("maximum"),
+    "argmin": _place_of("minimum"), "argmax": _place_of("maximum"),
+}.items():  # fmt: skip
+    function(_name, method=True)(_function)
+
+
+@function()
+def softmax(build: Builder, x: Operand, axis: Operand = -1, *, where: Operand = None) -> Value:
+    value, axes = _operand(build, x, axis, where)
+    value = as_value(value, dtypes.inexact(value.dtype))
+    _ordered(value, axes, may_be_empty=True)
+    powers = apply("exp", value - _reduce(build, "maximum", value, axes, where))
+    shares: Value = powers / _reduce(build, "add", powers, axes, where)
+    return shares if where is None else as_value(values.where(_mask(where, value), shares, 0))
+
+
+def running_sum(build: Builder, x: Value) -> Value:
+    """Along the last axis."""
+    *rows, length = x.shape
+    if not x.size or length == 1:
+        return x
+    if length > 4 * _SCAN_CHUNK:
+        chunks = reshape(padded(x, len(rows), 0, -length % _SCAN_CHUNK), math.prod(rows), -1, _SCAN_CHUNK)
+        within, count = running_sum(build, chunks), chunks.shape[1]
+        totals = running_sum(build, reshape(along(within, 2, 1, _SCAN_CHUNK - 1), -1, count))
+        whole = within + reshape(padded(along(totals, 1, count - 1), 1, 1, 0), -1, count, 1)
+        return reshape(along(reshape(whole, -1, count * _SCAN_CHUNK), 1, length), x.shape)
+    dtype: DType = x.element.dtype
+    result, lanes = build.temporary(x.shape, dtype), min(power_of_two(length), 32)
+    count = math.prod(rows)
+    work = Template("scan.cu", f"scan<{count}, {length}, {lanes}>", -(-count * lanes // 128), 128)
+    build.run(work, [build.dense(x, dtype)], [result])
+    return as_value(stored(result), x.dtype)
+
+
+@function(method=True)
+def cumsum(
+    build: Builder, x: Operand, axis: Operand = None, dtype: Operand = None, *, where: Operand = None
+) -> Value:
+    value = _for_sum(as_value(x), dtype)
+    value = value if where is None else values.where(_mask(where, value), value, False)
+    if axis is None:
+        return running_sum(build, reshape(value, value.size))
+    axis = axis_of(value, axis)
+    return moved(running_sum(build, moved(value, axis, -1)), -1, axis)

@@ -1,0 +1,103 @@
+"""Functions that choose elements by their values, and give int32 indexes."""
+
+from __future__ import annotations
+
+import math
+
+from gpuflow.compute import dtypes, expr
+from gpuflow.compute.builder import Builder
+from gpuflow.compute.dtypes import INT32
+from gpuflow.compute.functions.indexing import gather, integers
+from gpuflow.compute.functions.layout import along, reshape, zeros
+from gpuflow.compute.functions.reductions import power_of_two, running_sum
+from gpuflow.compute.functions.table import function, whole
+from gpuflow.compute.stages import Template
+from gpuflow.compute.values import Operand, Value, apply, as_value, broadcast, positions, stored, where
+from gpuflow.errors import SpecError
+
+#: So many ranks of 16 bytes fit shared memory.
+_SHARED_RANKS = 2048
+_LONGEST = 2**30
+
+
+def _rows(x: Operand) -> Value:
+    value = as_value(x)
+    if not value.rank or value.shape[-1] > _LONGEST:
+        raise SpecError(f"a last axis of at most {_LONGEST:,} elements is needed, but this is {value}")
+    return value
+
+
+def _most(most: Operand) -> int:
+    if whole(most, "most", 0) > _LONGEST:
+        raise SpecError(f"most is limited to {_LONGEST:,}")
+    return int(most)
+
+
+@function()
+def topk(build: Builder, x: Operand, k: Operand) -> tuple[Value, Value]:
+    value = _rows(x)
+    *rows, length = value.shape
+    if value.dtype.kind == "c":
+        raise SpecError(f"{value} has no order; use abs, real or imag")
+    if whole(k, "k", 0) > length:
+        raise SpecError(f"k is {k}, but the last axis of {value} has only {length} elements")
+    if not value.size * k:
+        return zeros((*rows, k), value.dtype), zeros((*rows, k), INT32)
+    dtype, count, room = value.element.dtype, math.prod(rows), power_of_two(k)
+    best, places = build.temporary((*rows, k), dtype), build.temporary((*rows, k), INT32)
+    spare = build.temporary((count, room, 2) if room > _SHARED_RANKS else (1,), dtypes.UINT64)
+    threads = min(max(power_of_two(length) // 4, room // 2, 256), 1024)
+    work = Template("topk.cu", f"topk<{length}, {k}, {room}, {int(room <= _SHARED_RANKS)}>", count, threads)
+    build.run(work, [build.dense(value, dtype)], [best, places, spare])
+    return as_value(stored(best), value.dtype), stored(places)
+
+
+@function()
+def find(build: Builder, mask: Operand, most: Operand) -> tuple[Value, Value]:
+    given, most = as_value(_rows(mask), expr.BOOL), _most(most)
+    *rows, length = given.shape
+    if not given.size:
+        return zeros((*rows, most), INT32), zeros(tuple(rows), INT32)
+    flags = build.keep(reshape(as_value(given, INT32), -1, length))
+    so_far, count = running_sum(build, flags), math.prod(rows)
+    found = reshape(along(so_far, 1, 1, length - 1), tuple(rows))
+    build.fail_if(found > most, found, "find found ", f" elements, but 'most' is {most}")
+    places = stored(build.copy(zeros((count, most), INT32)))
+    if most:
+        target = gather(places, [positions(count, 1, dtypes.INT64), so_far - 1])
+        build.store(target, positions(length), ((flags > 0) & (so_far <= most)).element)
+    return reshape(places, (*rows, most)), found
+
+
+def as_boxes(boxes: Operand) -> Value:
+    value = as_value(boxes)
+    if value.rank < 2 or value.shape[-1] != 4 or value.dtype.kind in "bc":
+        raise SpecError(f"boxes are [..., N, 4], as x1, y1, x2, y2, but this is {value}")
+    return as_value(value, dtypes.FLOAT32)
+
+
+@function()
+def nms(
+    build: Builder,
+    boxes: Operand,
+    scores: Operand,
+    iou: Operand = 0.5,
+    least: Operand = -math.inf,
+    most: Operand = 100,
+    classes: Operand = None,
+) -> tuple[Value, Value]:
+    corners, scores, most = as_boxes(boxes), _rows(scores), _most(most)
+    *images, count = shape = corners.shape[:-1]
+    classes = zeros(shape, dtypes.INT64) if classes is None else integers(classes, "a class")
+    for each in (scores, classes):
+        if each.shape != shape:
+            raise SpecError(f"the boxes {corners} need scores and classes of {list(shape)}, not {each}")
+    if not corners.size * most:
+        return zeros((*images, most), INT32), zeros(tuple(images), INT32)
+    best, order = topk(build, scores, count)
+    order = where(broadcast(apply("greater", best, least), shape), order, -1)
+    limit = broadcast(as_value(iou, dtypes.FLOAT32), ())
+    inputs = [build.dense(it, it.dtype) for it in (corners, order, as_value(classes, dtypes.INT64), limit)]
+    kept, found = build.temporary((*images, most), INT32), build.temporary(tuple(images), INT32)
+    build.run(Template("nms.cu", f"nms<{count}, {most}>", math.prod(images), 1024), inputs, [kept, found])
+    return stored(kept), stored(found)

@@ -1,0 +1,221 @@
+"""Turns the syntax tree of an expression into a value. Only names in gpuflow's own tables are ever called."""
+
+from __future__ import annotations
+
+import ast
+import itertools
+import math
+from collections.abc import Callable, Collection
+
+from gpuflow.compute import expr, values
+from gpuflow.compute.builder import Builder
+from gpuflow.compute.expr import BOOL, Expr
+from gpuflow.compute.functions import FUNCTIONS, elementwise, indexing, layout, libraries, table
+from gpuflow.compute.text import Text
+from gpuflow.compute.values import Operand, Value, apply, as_value, spell
+from gpuflow.errors import SpecError, did_you_mean, located, suggest
+from gpuflow.spec import expressions, limits
+from gpuflow.tensor import DTYPES, usual_spelling
+
+_UFUNCS: dict[type, str] = {
+    ast.Add: "add", ast.Sub: "subtract", ast.Mult: "multiply", ast.Div: "divide", ast.Mod: "remainder",
+    ast.FloorDiv: "floor_divide", ast.BitAnd: "bitwise_and", ast.BitOr: "bitwise_or",
+    ast.BitXor: "bitwise_xor", ast.LShift: "left_shift", ast.RShift: "right_shift",
+    ast.USub: "negative", ast.UAdd: "positive", ast.Invert: "invert",
+    ast.Eq: "equal", ast.NotEq: "not_equal", ast.Lt: "less", ast.LtE: "less_equal", ast.Gt: "greater",
+    ast.GtE: "greater_equal",
+}  # fmt: skip
+CONSTANTS: dict[str, Operand] = {
+    "pi": math.pi, "inf": math.inf, "nan": math.nan, "true": True, "false": False,
+    "None": None, "newaxis": None, "int": DTYPES["int64"], "float": DTYPES["float64"], **DTYPES,
+}  # fmt: skip
+ATTRIBUTES: dict[str, Callable[[Value], Operand]] = {
+    "shape": lambda x: x.shape, "size": lambda x: x.size, "ndim": lambda x: x.rank,
+    "dtype": lambda x: x.dtype, "T": layout.transpose, "real": elementwise.real, "imag": elementwise.imag,
+}  # fmt: skip
+_METHODS = [name for name, entry in FUNCTIONS.items() if entry.method]
+_PREFIXES = ("np", "numpy", "np.fft", "numpy.fft")
+
+
+class Reader:
+    """``look_up`` gives the value of one of the pipeline's ``names``."""
+
+    def __init__(
+        self, text: Text, build: Builder, names: Collection[str], look_up: Callable[[str], Operand]
+    ) -> None:
+        self._text, self._build, self._names, self._look_up = text, build, names, look_up
+        self._depth = 0
+
+    def read(self, node: ast.expr) -> Operand:
+        outer, self._build.location = self._build.location, self._text.locate(node)
+        with located(self._build.location):
+            if self._depth >= limits.EXPRESSION_DEPTH:
+                raise SpecError(
+                    f"a statement is limited to {limits.EXPRESSION_DEPTH} levels; give a part a name"
+                )
+            self._depth += 1
+            result = self._read(node)
+            if type(result) is int:
+                expressions.as_number(result)  # within the limit on integers
+            elif isinstance(result, Value):
+                result = self._build.bounded(result)
+        self._depth, self._build.location = self._depth - 1, outer
+        return result
+
+    def _read(self, node: ast.expr) -> Operand:
+        match node:
+            case ast.Constant(value) if not isinstance(value, bytes):
+                return value
+            case ast.Name():
+                name = self._text.name(node)
+                return self._look_up(name) if name in self._names else self._constant(name)
+            case ast.Tuple(items) | ast.List(items):
+                return tuple(map(self.read, items))
+            case ast.BinOp(left, op, right):
+                return self.binary(op, self.read(left), self.read(right))
+            case ast.UnaryOp(ast.Not(), operand):
+                return apply("invert", self._truth(self.read(operand)))
+            case ast.UnaryOp(op, operand):
+                own = self.read(operand)
+                return (
+                    -own if type(own) is int and isinstance(op, ast.USub) else apply(_UFUNCS[type(op)], own)
+                )
+            case ast.BoolOp(op, operands):
+                return self._chain(isinstance(op, ast.And), operands)
+            case ast.IfExp(test, yes, no):
+                return self._either(self.read(test), lambda: self.read(yes), lambda: self.read(no))
+            case ast.Compare(left, comparisons, others) if all(type(op) in _UFUNCS for op in comparisons):
+                return self._compare(comparisons, [self.read(it) for it in (left, *others)])
+            case ast.Subscript(owner):
+                return self.subscript(self.read(owner), node)[0]
+            case ast.Attribute(owner, name):
+                return (
+                    self._constant(name) if self._is_numpy(owner) else self._attribute(self.read(owner), name)
+                )
+            case ast.Call():
+                return self._call(node)
+        raise SpecError(f"'{self._text.source(node)}' is not supported; docs/compute.md lists what is")
+
+    def _constant(self, name: str) -> Operand:
+        if name in CONSTANTS:
+            return CONSTANTS[name]
+        if name in FUNCTIONS:
+            raise SpecError(f"'{name}' is a function; call it, as in {name}(x)")
+        hint = did_you_mean(name, self._names) or did_you_mean(usual_spelling(name), CONSTANTS)
+        raise SpecError(f"unknown name '{name}'{hint or '; allocate it, or assign to it, above'}")
+
+    def _is_numpy(self, node: ast.expr) -> bool:
+        text = self._text.source(node)
+        return text in _PREFIXES and text.partition(".")[0] not in self._names
+
+    def _attribute(self, owner: Operand, name: str) -> Operand:
+        if name not in ATTRIBUTES:
+            hint = f"; call it, as in x.{name}()" if name in _METHODS else suggest(name, ATTRIBUTES)
+            raise SpecError(f"an array has no attribute '{name}'{hint}")
+        return ATTRIBUTES[name](as_value(owner))
+
+    def _call(self, node: ast.Call) -> Operand:
+        args = []
+        match node.func:
+            case ast.Name():
+                name = self._text.name(node.func)
+            case ast.Attribute(owner, name):
+                if not self._is_numpy(owner):
+                    args.append(self.read(owner))
+                    if name not in _METHODS:
+                        hint = f"; write {name}(x)" if name in FUNCTIONS else did_you_mean(name, _METHODS)
+                        raise SpecError(f"an array has no method '{name}'{hint}")
+            case _:
+                raise SpecError("only a function's name can be called")
+        if name not in FUNCTIONS and name not in DTYPES:
+            hint = did_you_mean(name, FUNCTIONS) or "; docs/compute.md lists them all"
+            raise SpecError(f"unknown function '{name}'{hint}")
+        is_method = bool(args)
+        args += map(self.read, node.args)
+        if is_method and name in ("min", "max") and len(args) > 1:  # x.max(0) names an axis
+            return table.call(self._build, name, args[:1], {"axis": args[1], **self._keywords(node)})
+        if name in DTYPES:
+            name, args = "astype", [*args, name]
+        return table.call(self._build, name, args, self._keywords(node))
+
+    def _keywords(self, node: ast.Call) -> dict[str, Operand]:
+        return {keyword.arg or "**": self.read(keyword.value) for keyword in node.keywords}
+
+    def subscript(self, owner: Operand, node: ast.Subscript) -> tuple[Operand, Expr]:
+        items = [
+            slice(*(bound and self.read(bound) for bound in (part.lower, part.upper, part.step)))
+            if isinstance(part, ast.Slice)
+            else self.read(part)
+            for part in (node.slice.elts if isinstance(node.slice, ast.Tuple) else [node.slice])
+        ]
+        if isinstance(owner, tuple) and len(items) == 1 and isinstance(items[0], int | slice):
+            places = indexing.picked(layout.arange(len(owner)), 0, items[0])
+            return tuple(owner[at] for at in places) if isinstance(places, range) else owner[
+                places
+            ], expr.TRUE
+        return indexing.subscript(self._build, as_value(owner), items)
+
+    def binary(self, op: ast.operator, left: Operand, right: Operand) -> Operand:
+        kinds = {type(left), type(right)}
+        if kinds <= {bool, int, float} and type(op) in expressions.ARITHMETIC:
+            try:
+                return expressions.ARITHMETIC[type(op)](left, right)
+            except ZeroDivisionError:
+                raise SpecError("this divides by zero; for infinity, write inf") from None
+            except (OverflowError, ValueError):
+                raise SpecError("this is too large, or has no real value") from None
+        if kinds == {tuple} and isinstance(op, ast.Add):
+            return left + right
+        if kinds == {tuple, int} and isinstance(op, ast.Mult):
+            raise SpecError("in Python this repeats the list; to scale its numbers, multiply by a float")
+        if isinstance(op, ast.Pow | ast.MatMult):
+            return (elementwise.power if isinstance(op, ast.Pow) else libraries.matmul)(
+                self._build, left, right
+            )
+        result = apply(_UFUNCS[type(op)], left, right)
+        if isinstance(op, ast.Sub) and isinstance(result, Value) and result.dtype.kind == "u":
+            self._build.hint(
+                f"a difference of {result.dtype.name} values wraps round below 0; use astype first"
+            )
+        return result
+
+    def _compare(self, comparisons: list[ast.cmpop], operands: list[Operand]) -> Operand:
+        results = [
+            (left == right) == isinstance(op, ast.Eq)
+            if isinstance(op, ast.Eq | ast.NotEq) and not any(map(_is_numeric, (left, right)))
+            else apply(_UFUNCS[type(op)], left, right)
+            for op, (left, right) in zip(comparisons, itertools.pairwise(operands), strict=True)
+        ]
+        while len(results) > 1:
+            results.append(apply("bitwise_and", self._truth(results.pop()), self._truth(results.pop())))
+        return results[0]
+
+    def _truth(self, operand: Operand) -> Operand:
+        if isinstance(operand, int | float):
+            return bool(operand)
+        if (value := as_value(operand, BOOL)).size != 1:
+            raise SpecError(f"one value is needed, not {spell(operand)}; for arrays, use & | ~ or where")
+        return layout.reshape(value, ())
+
+    def _chain(self, all_needed: bool, operands: list[ast.expr]) -> Operand:
+        result = self.read(operands[0])
+        for operand in operands[1:]:
+            sides = (lambda own=operand: self.read(own)), (lambda own=result: own)
+            result = self._either(result, *(sides if all_needed else sides[::-1]))
+        return result
+
+    def _either(self, test: Operand, yes: Callable[[], Operand], no: Callable[[], Operand]) -> Operand:
+        """A bad index on the side that is not taken does not fail the item."""
+        if isinstance(test := self._truth(test), bool):
+            return yes() if test else no()
+        reached, sides = self._build.reached, []
+        for side, taken in ((yes, test), (no, apply("invert", test))):
+            self._build.reached = expr.both(reached, taken.element)
+            sides.append(side())
+        self._build.reached = reached
+        return values.where(test, *sides)
+
+
+def _is_numeric(operand: Operand) -> bool:
+    """Text, dtypes and shapes are compared as wholes."""
+    return isinstance(operand, Value | values.Cut | int | float | complex)

@@ -1,0 +1,145 @@
+"""What a statement comes to: a list of stages, each of which could be one kernel."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple, TypeAlias
+
+from gpuflow import ops
+from gpuflow.compute import expr, indexes
+from gpuflow.compute.expr import Expr
+from gpuflow.engines.math_libraries import Routine
+from gpuflow.errors import Location
+from gpuflow.spec import regions
+from gpuflow.tensor import Access, Region, Shape
+
+#: Fusion stops here, where registers run short and compiling gets slow.
+MOST_PRIMITIVES = 600
+
+
+class Origin(NamedTuple):
+    """A statement."""
+
+    node: str
+    location: Location
+
+
+class Lanes(NamedTuple):
+    """How threads share the middle axis of ``[outer, length, inner]``.
+
+    This fixes the order of a sum, so it is chosen from the shape alone, before any fusion.
+    """
+
+    many: int
+    #: Each takes so many neighbouring elements at a time.
+    width: int
+    #: They are so many threads apart; those between take neighbours along the inner axis.
+    stride: int
+
+
+class Reduction(NamedTuple):
+    function: str
+    start: Expr
+    lanes: Lanes
+
+
+@dataclass(frozen=True, eq=False)
+class Store:
+    """``target = value`` at each position of ``shape`` where ``guard`` holds. The target is a ``load``."""
+
+    origins: tuple[Origin, ...]
+    shape: Shape
+    target: Expr
+    value: Expr
+    guard: Expr = expr.TRUE
+    #: The values along the middle of three axes are combined, and stored once.
+    reduction: Reduction | None = None
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def inputs(self) -> tuple[Expr, ...]:
+        return self.value, self.guard, *self.target.args
+
+    @cached_property
+    def loads(self) -> list[Expr]:
+        return expr.find("load", self.inputs)
+
+    @cached_property
+    def reads(self) -> tuple[Region, ...]:
+        return tuple(dict.fromkeys(map(reach, self.loads)))
+
+    @cached_property
+    def writes(self) -> tuple[Region, ...]:
+        return (reach(self.target),)
+
+    @cached_property
+    def fills(self) -> Region | None:
+        """The region, if each of its elements gets the value at the same position."""
+        region: Region = self.target.param
+        plain = self.guard == expr.TRUE and not self.reduction and self.shape == region.shape
+        return region if plain and list(self.target.args) == indexes.axes(self.shape) else None
+
+    @property
+    def races(self) -> bool:
+        """Whether one thread may read what another writes."""
+        return any(load != self.target and reach(load).overlaps(self.writes[0]) for load in self.loads)
+
+
+class Template(NamedTuple):
+    """A function in a ``.cu`` file among the functions, which takes a pointer for each argument."""
+
+    file: str
+    function: str
+    blocks: int
+    threads: int
+
+
+@dataclass(frozen=True, eq=False)
+class Whole:
+    """Work on whole, dense arrays, which nothing fuses with."""
+
+    origins: tuple[Origin, ...]
+    work: Template | Routine
+    reads: tuple[Region, ...]
+    #: Its arguments are ``reads``, and then these.
+    writes: tuple[Region, ...]
+
+
+Stage: TypeAlias = Store | Whole
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Statement(ops.BaseOp):
+    """Stands among the ops until its kernels are made."""
+
+    kind = "compute"
+    stages: tuple[Stage, ...]
+
+
+def reach(load: Expr) -> Region:
+    """A region that holds every element that the load may touch."""
+    region: Region = load.param
+    parts = []
+    for index, length in zip(load.args, region.shape, strict=True):
+        step = math.gcd(*indexes.terms_of(index)[0].values()) if index.low >= 0 else 1
+        start, stop = max(index.low, 0), min(index.high + 1, length)
+        parts.append(slice(start or None, stop if stop < length else None, step if step > 1 else None))
+    return region if all(part == slice(None) for part in parts) else regions.part(region, list(parts))
+
+
+def overlap(first: Iterable[Region], second: Iterable[Region]) -> bool:
+    others = list(second)
+    return any(one.overlaps(other) for one in first for other in others)
+
+
+def uses_of(reads: Iterable[Region], writes: Iterable[Region]) -> tuple[ops.Use, ...]:
+    uses = dict.fromkeys(reads, Access.READ)
+    for region in writes:
+        uses[region] = uses.get(region, Access.WRITE) | Access.WRITE
+    return tuple(ops.Use(*use) for use in uses.items() if use[0].size)

@@ -1,0 +1,179 @@
+"""The last step of lowering: statements become kernels, and loops become ops."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeAlias
+
+from gpuflow import ops
+from gpuflow.compute import fusion, source
+from gpuflow.compute.stages import Statement, Template, Whole, uses_of
+from gpuflow.nodes.walk import Loop
+from gpuflow.tensor import Access, Buffer, Region
+
+Linked: TypeAlias = "ops.Op | Statement | Loop[Linked]"
+#: So many statements at most are fused at a time, which bounds the work.
+_LONGEST_RUN = 128
+
+
+def leaves(linked: Iterable[Linked]) -> Iterator[ops.Op | Statement]:
+    """In the order written."""
+    for item in linked:
+        yield from leaves(item.body) if isinstance(item, Loop) else [item]
+
+
+def untils(linked: Iterable[Linked]) -> Iterator[Buffer]:
+    for item in linked:
+        if isinstance(item, Loop):
+            yield from [item.until.buffer] if item.until else []
+            yield from untils(item.body)
+
+
+@dataclass
+class _Run:
+    """Neighbouring statements with the same ``after`` and ``stream``, and what fusion made of them."""
+
+    statements: list[Statement]
+    units: Sequence[tuple[str, fusion.Unit]] = ()
+
+
+class Assembly:
+    """``kept`` is what an item leaves behind. Without ``fuse``, so is all but the ``temporaries``."""
+
+    def __init__(
+        self,
+        linked: Sequence[Linked],
+        kept: Collection[Buffer],
+        temporaries: Collection[Buffer],
+        arch: str,
+        fuse: bool,
+    ) -> None:
+        self._runs: list[_Run] = []
+        self._live, self._elsewhere = {*kept, *untils(linked)}, set[Buffer]()
+        self._tree = self._grouped(linked, _LONGEST_RUN if fuse else 1)
+        for run in self._runs:
+            self._live.update(_needed_before(run.statements))
+            written = (use.region.buffer for it in run.statements for use in it.uses if use.access.writes)
+            self._live.update(it for it in written if it.role == "state" or not (fuse or it in temporaries))
+        taken = {item.name for item in leaves(linked) if not isinstance(item, Statement)}
+        functions: set[str] = set()
+        self._kernels: dict[str, source.Generated] = {}
+        for run in self._runs:
+            stages = [stage for statement in run.statements for stage in statement.stages]
+            units = fusion.fuse(stages, self._live, self._elsewhere)
+            run.units = [(_unique(_title(_nodes(unit, run)), " #", taken), unit) for unit in units]
+            for name, unit in run.units:
+                if not isinstance(unit, Whole) or isinstance(unit.work, Template):
+                    self._kernels[name] = source.generate(
+                        unit, _unique(source.function_name(name), "_", functions)
+                    )
+        self._modules = source.compile_all(list(self._kernels.values()), arch) if self._kernels else {}
+        #: For each ``compute`` node, the ops that an ``after`` on it waits for.
+        self._stands_for: dict[str, list[str]] = {}
+
+    def program(self) -> tuple[ops.Op, ...]:
+        return self._ops(self._tree)
+
+    def _grouped(self, linked: Sequence[Linked], longest: int) -> list[Any]:
+        items: list[Any] = []
+        for item in linked:
+            if isinstance(item, Loop):
+                items.append(replace(item, body=self._grouped(item.body, longest)))
+            elif not isinstance(item, Statement):
+                items.append(item)
+                self._elsewhere.update(use.region.buffer for use in item.uses)
+                self._live.update(use.region.buffer for use in item.uses)
+            else:
+                run = items[-1].statements if items and isinstance(items[-1], _Run) else []
+                if not 0 < len(run) < longest or (run[0].after, run[0].stream) != (item.after, item.stream):
+                    self._runs.append(_Run([]))
+                    items.append(self._runs[-1])
+                items[-1].statements.append(item)
+        return items
+
+    def _after(self, names: Sequence[str]) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(op for name in names for op in self._stands_for.get(name, [name])))
+
+    def _ops(self, items: Sequence[Any]) -> tuple[ops.Op, ...]:
+        program: list[ops.Op] = []
+        for item in items:
+            if isinstance(item, Loop):
+                program += _repeat(item, self._ops(item.body))
+            elif isinstance(item, _Run):
+                program += self._computed(item)
+            else:
+                after = self._after(item.after) if self._runs else item.after
+                program.append(item if after == item.after else replace(item, after=after))
+        return tuple(program)
+
+    def _computed(self, run: _Run) -> Iterator[ops.Op]:
+        after = self._after(run.statements[0].after)
+        for statement in run.statements:
+            self._stands_for.setdefault(statement.name, []).extend(after)
+        for name, unit in run.units:
+            nodes = _nodes(unit, run)
+            for node in nodes:
+                self._stands_for[node].append(name)
+            common: dict[str, Any] = {
+                "name": name, "node": nodes[-1], "location": unit.origins[-1].location, "after": after,
+                "uses": uses_of(unit.reads, unit.writes), "stream": run.statements[0].stream,
+                "nodes": nodes, "statements": len(unit.origins),
+            }  # fmt: skip
+            if isinstance(unit, Whole) and not isinstance(unit.work, Template):
+                yield ops.Library(**common, routine=unit.work, arrays=(*unit.reads, *unit.writes))
+                continue
+            kernel = self._kernels[name]
+            yield ops.Generated(
+                **common,
+                module=(module := self._modules[kernel.function]),
+                kernel=module.kernels[kernel.function],
+                grid=(kernel.geometry.blocks, 1, 1),
+                block=(kernel.geometry.threads, 1, 1),
+                arguments=tuple(ops.Packed(bytes(8), ((0, region),)) for region in kernel.pointers),
+            )
+
+
+def _needed_before(statements: Sequence[Statement]) -> Iterator[Buffer]:
+    """What they read without having written all of it first."""
+    filled: dict[Buffer, list[Region]] = {}
+    for stage in (stage for statement in statements for stage in statement.stages):
+        for region in stage.reads:
+            if not any(own.covers(region) for own in filled.get(region.buffer, ())):
+                yield region.buffer
+        whole = stage.writes if isinstance(stage, Whole) or stage.reduction else filter(None, [stage.fills])
+        for region in whole:
+            filled.setdefault(region.buffer, []).append(region)
+
+
+def _nodes(unit: fusion.Unit, run: _Run) -> tuple[str, ...]:
+    own = {origin.node for origin in unit.origins}
+    return tuple(dict.fromkeys(statement.name for statement in run.statements if statement.name in own))
+
+
+def _title(nodes: Sequence[str]) -> str:
+    return " + ".join(nodes) if len(nodes) <= 8 else f"{nodes[0]} .. {nodes[-1]}"
+
+
+def _unique(name: str, mark: str, taken: set[str]) -> str:
+    others = (f"{name}{mark}{number}" for number in itertools.count(2))
+    taken.add(name := next(it for it in itertools.chain([name], others) if it not in taken))
+    return name
+
+
+def _repeat(loop: Loop[Any], body: tuple[ops.Op, ...]) -> Iterator[ops.Repeat]:
+    uses = [use for op in body for use in op.uses]
+    if loop.until:
+        uses.append(ops.Use(loop.until, Access.READ))
+    if body:
+        yield ops.Repeat(
+            name=loop.name,
+            location=loop.where.location,
+            uses=tuple(dict.fromkeys(uses)),
+            after=tuple(dict.fromkeys(name for op in body for name in op.after)),
+            stream=loop.stream,
+            times=loop.times,
+            until=loop.until,
+            body=body,
+        )

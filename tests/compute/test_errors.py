@@ -1,0 +1,199 @@
+import contextlib
+import os
+import random
+
+import pytest
+
+import gpuflow
+from gpuflow.compute import source
+from gpuflow.compute.functions import FUNCTIONS
+from gpuflow.errors import GpuflowError, SpecError
+from tests.support import buffer, load, write
+
+HEAD = """\
+version: 1
+params: {n: 1000}
+inputs: [x, i, p, c]
+outputs: [x]
+nodes:
+  - {allocate: x, shape: [4, 6], dtype: float32}
+  - {allocate: i, shape: [], dtype: int32}
+  - {allocate: p, shape: [8, 8, 3], dtype: uint8}
+  - {allocate: c, shape: [6], dtype: complex64}
+  - {allocate: scratch, like: x}
+  - {allocate: paged, like: x, memory: host, init: 0}
+"""
+#: Each with ¦ where the message must point.
+MISTAKES = {
+    "y = x + ¦scrach": "unknown name 'scrach'; did you mean 'scratch'",
+    "y = 1 + ¦sofmax(x)": "unknown function 'sofmax'; did you mean 'softmax'",
+    "y = 2 * (¦x + p)": r"float32\[4, 6\] and uint8\[8, 8, 3\] do not broadcast.*x\[:, None\]",
+    "y = ¦x.sum(axis=2)": r"float32\[4, 6\] has no axis 2; choose from -2 to 1",
+    "y = ¦x.sum(axes=1)": "has no keyword 'axes'; did you mean 'axis'",
+    "y = ¦topk(x)": r"topk\(x, k\): missing a required argument: 'k'",
+    "¦y = topk(x, 2)": "this gives 2 arrays; name each",
+    "¦a, b = x": "2 values are needed",
+    "y = x.astype(¦fp16)": "did you mean 'float16'",
+    "y = ¦x.reshape(5, -1)": r"has 24 elements, so it cannot take the shape \[5, -1\]",
+    "y = {n} + {n * n} + ¦x[:, 2:7]": r"bound 7 is outside axis 1 of float32\[4, 6\]",
+    "größe = x + ¦x[4]": "the index 4 is outside axis 0",
+    "y = ¦x[x > 0]": "must be an integer.*use where, or find",
+    "y = ¦x[:i] + 1": "must be the last step",
+    "¦y = x[:, :i]": "needs 'batch'",
+    "y = ¦zeros(i)": "must be known before the run",
+    "y = ¦x @ x": r"as many columns on the left \(6\) as rows on the right \(4\)",
+    "y = ¦p + 300": "300 does not fit uint8",
+    "y = ¦x & 1": "bitwise_and is not defined for float32",
+    "y = ¦c < 1": "no order",
+    "y = ¦x > 0 and i": "one value is needed.*use &",
+    "y = x * (¦[1, 2] * 3)": "repeats the list",
+    "y = ¦x.softmax()": r"no method 'softmax'; write softmax\(x\)",
+    "y = ¦max(x, 0, axis=1)": "with two arguments it compares",
+    "y = ¦resize(x, (2, 2))": r"x\[..., None\]",
+    "y = ¦resize(p, (2, 2), 'letterbx')": "did you mean 'letterbox'",
+    "y = ¦nms(x, x)": r"boxes are \[..., N, 4\]",
+    "y = ¦paged + 1": "pageable host memory",
+    "y = ¦__import__('os').system('true')": "unknown function '__import__'",
+    "y = ¦x.__class__": "no attribute '__class__'",
+    "y = x + ¦{nn}": "unknown name 'nn'",
+    "¦p = x[0, 0]": r"'p' is uint8\[8, 8, 3\], so it cannot take float32\[\].*astype\(uint8\)",
+    "¦p /= 2": "cannot take float32",
+    "¦x[0] = x": r"float32\[4, 6\] does not broadcast to \[6\]",
+    "¦x[p] = 1": "must be a number, a slice or a scalar buffer",
+    "¦n = 3": "'n' is a param",
+    "¦y += 1": "unknown name 'y'",
+    "¦scratch += x": "'work' reads 'scratch', but nothing has written it",
+    "¦x + 1": "a statement is an assignment",
+    "for ¦k in range(3): x += 1": "Loops are 'for' and 'repeat' nodes",
+    "y = ¦(x + 1": "was never closed",
+    "y = ¦zeros((n, n, n, n))": "limited to 68,719,476,736 elements",
+    "y = " + "-" * 100 + "¦x": "limited to 100 levels",
+    "¦y = stack([" + "x, " * 700 + "])": "limited to 2,000 characters",
+}
+
+
+@pytest.mark.parametrize(("marked", "message"), MISTAKES.items(), ids=[text[:40] for text in MISTAKES])
+def test_a_mistake_is_reported_at_its_line_and_column(tmp_path, marked, message):
+    path = write(
+        tmp_path, f"{HEAD}  - compute: work\n    do: |\n      x += 1\n      {marked.replace('¦', '')}\n"
+    )
+    with pytest.raises(SpecError, match=message) as caught:
+        gpuflow.load(path)
+    assert (caught.value.location.line, caught.value.location.column) == (15, 7 + marked.index("¦"))
+
+
+@pytest.mark.parametrize(
+    ("node", "message"),
+    [
+        ("{compute: w, do: a, b = topk(x, 2)}", "12:25: YAML has cut the statement here; write 'do: |'"),
+        ("{compute: w, do: y = x[1:]}", "YAML has cut the statement here"),
+        ("compute: w\n    do: y = x[1: 3]", "YAML has cut the statement here"),
+        ("compute: w\n    do: y = x\n      z = y + 1", "start with 'do: |'"),
+        ("compute: w\n    do: [y = x]", "write 'do: |'"),
+        ("compute: w\n    do: y = x + q", "13:17: unknown name 'q'"),
+        ('{compute: w, do: "y = x + q"}', "12:31: unknown name 'q'"),
+        ("{compute: w, do: '# nothing'}", "'do' is empty"),
+        ("{compute: w, do: y = x}\n  - {repeat: 2, nodes: [{compute: v, do: y = y.T}]}", "created outside this 'repeat'"),
+        ("{for: {k: range(3000)}, nodes: [{compute: 'w{k}', do: 'y = 1; z = 2'}]}", "limited to 5,000 compute statements"),
+    ],
+)  # fmt: skip
+def test_statements_that_yaml_has_changed_and_rules_across_nodes(tmp_path, node, message):
+    with pytest.raises(SpecError) as caught:
+        gpuflow.load(write(tmp_path, f"{HEAD}  - {node}\n"))
+    assert message in str(caught.value)
+
+
+def test_check_gives_hints_for_what_is_likely_not_meant():
+    nodes = buffer("n", (), "int32"), buffer("p", (9, 2), "uint8", count="n")
+
+    def hints(text):
+        return " ".join(load(*nodes, {"compute": "w", "do": text}, inputs=["p"]).program.hints)
+
+    assert "a difference of uint8 values wraps round" in hints("_ = p - p[0]")
+    assert "the rows of 'p' past its count" in hints("_ = (p * 2).T.mean(axis=1)")
+    assert "'q' is created here, and nothing reads it" in hints("q = p")
+    assert not hints("_ = p.sum(1) + p.max(axis=0, where=arange(9)[:, None] < n)[0] - 1.0")
+
+
+ATOMS = [
+    *["x", "i", "p", "c", "b", "e", "m"] * 3, "0", "1", "-1", "2", "3", "0.5", "1j", "True", "None", "...", "inf", "nan", "2**70", "1e999",
+    "(2, 3)", "(2, 2)", "[1.5]", "[]", "[[1], [2, 3]]", "[x, x]", "float16", "bool", "uint64", "'crop'",
+    "'edge'", "b''", "np", "list",
+]  # fmt: skip
+FORMS = [
+    *(f"({{}} {sign} {{}})" for sign in ["+", "-", "*", "/", "//", "%", "**", "@", "&", "<<", "==", "<", "and", "or", "in"]),
+    "-{}", "~{}", "(not {})", "({} if {} else {})", "{}[{}]", "{}[{}:{}]", "{}[:{}]", "{}[::{}, {}]",
+    "{}[:, :{}]", "({}, {})", "({}).T", "({}).shape", "({}).sum({})", "({}).astype({})",
+    "({}).reshape({}, {})", "({}).max({})", "float32({})", "(*{},)",
+]  # fmt: skip
+KEYWORDS = [
+    "axis",
+    "keepdims",
+    "where",
+    "dtype",
+    "n",
+    "s",
+    "size",
+    "found",
+    "classes",
+    "fit",
+    "fill",
+    "mode",
+    "constant_values",
+    "norm",
+    "initial",
+    "ddof",
+]
+
+
+def scribble(chooser, depth):
+    if depth == 0 or chooser.random() < 0.25:
+        return chooser.choice(ATOMS)
+    if chooser.random() < 0.5:
+        form = chooser.choice(FORMS)
+    else:
+        keywords = [f"{chooser.choice(KEYWORDS)}={{}}"] * (chooser.random() < 0.3)
+        form = f"{chooser.choice(list(FUNCTIONS))}({', '.join(['{}'] * chooser.choice([1, 1, 2, 2, 3, 4]) + keywords)})"
+    return form.format(*(scribble(chooser, depth - 1) for _ in range(form.count("{}"))))
+
+
+class Written(Exception):
+    """The kernels' source is complete."""
+
+
+def test_any_text_gives_kernels_or_a_located_error(monkeypatch):
+    def stop(kernels, arch):
+        raise Written
+
+    monkeypatch.setattr(source, "compile_all", stop)  # the other tests compile
+    shapes = {"x": (4, 6), "i": (), "p": (2, 8, 3), "c": (6,), "b": (3, 4), "e": (0, 4), "m": (3,)}
+    types = "float32", "int32", "uint8", "complex64", "float16", "int64", "bool"
+    nodes = [buffer(name, shape, dtype) for (name, shape), dtype in zip(shapes.items(), types, strict=True)]
+    chooser, accepted = random.Random(0), 0
+    for _ in range(tries := 500 * int(os.environ.get("GPUFLOW_TEST_SEEDS", 4))):
+        left = chooser.choice(
+            ["y ="] * 6 + ["y, z =", f"{scribble(chooser, 1)} =", f"x[{scribble(chooser, 1)}] +="]
+        )
+        text = f"{left} {scribble(chooser, chooser.randint(1, 2))}"
+        if chooser.random() < 0.1:
+            at = chooser.randrange(len(text))
+            text = (
+                text[:at]
+                + chooser.choice("(){}[]:,.'\"\\\n\t\r\0#é\udc80=")
+                + text[at + chooser.randint(0, 1) :]
+            )
+        try:
+            with contextlib.suppress(Written):
+                load(
+                    *nodes,
+                    {"compute": "w", "do": text},
+                    inputs=list(shapes),
+                    outputs=["y" if left[0] == "y" else "x"],
+                    params={"list": [1, 2]},
+                )
+            accepted += 1
+        except GpuflowError as error:
+            assert error.location, text
+        except Exception as error:
+            raise AssertionError(text) from error
+    assert accepted > tries / 10
