@@ -93,7 +93,7 @@ class Builder:
     def fail_if(self, wrong: Value, number: Value, before: str, after: str) -> None:
         """The item fails with a message that has the number between ``before`` and ``after``."""
         flags, failures = self._shared.flags, self._shared.failures
-        if 0 in (shape := joint_shape(wrong, number)):
+        if 0 in (shape := joint_shape(wrong, number)) or wrong.element == expr.FALSE:
             return
         flag = Region(flags, flags.nbytes, (), (), flags.dtype, f"{flags.name}[{len(failures)}]")
         failures.append(ops.Failure(f"compute '{self._origins[0].node}': {before}", after, self.location))

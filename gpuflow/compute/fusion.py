@@ -91,7 +91,7 @@ def _is_cheap(store: Store) -> bool:
         for part in parts
         if part.op not in ("below", "select", "cast")
     ]
-    if store.size == 1:  # the compiler takes it out of loops
+    if store.size == 1:  # a thread pays once, however many elements it takes
         return "loop" not in steps and len(steps) <= 4 * _CHEAP_STEPS
     loads = steps.count("load")
     return (

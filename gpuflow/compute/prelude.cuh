@@ -52,18 +52,18 @@ template <class T, class S> INLINE T convert(S x, To<T>) {
 }
 template <class S> INLINE bool convert(S x, To<bool>) { return x != S(0); }
 template <class T, class S> INLINE Complex<T> convert(S x, To<Complex<T>>) { return {T(x), T(0)}; }
-#if defined(WITH_FLOAT16)
-template <class S> INLINE float16 convert(S x, To<float16>) { return {__half_as_ushort(__float2half(float(x)))}; }
+#ifdef WITH_FLOAT16
+template <class S> INLINE float16 convert(S x, To<float16>) { return {__half_as_ushort(__float2half(x))}; }
 INLINE float16 convert(double x, To<float16>) { return {__half_as_ushort(__double2half(x))}; }
 INLINE float widen(float16 x) { return __half2float(__ushort_as_half(x.bits)); }
 #endif
 #ifdef WITH_BFLOAT16
-template <class S> INLINE bfloat16 convert(S x, To<bfloat16>) { return {__bfloat16_as_ushort(__float2bfloat16(float(x)))}; }
+ANY bfloat16 convert(T x, To<bfloat16>) { return {__bfloat16_as_ushort(__float2bfloat16(x))}; }
 INLINE float widen(bfloat16 x) { return __uint_as_float(uint32(x.bits) << 16); }
 #endif
 #ifdef WITH_FLOAT8
 #define FLOAT8(Type, KIND) \
-    template <class S> INLINE Type convert(S x, To<Type>) { return {__nv_cvt_float_to_fp8(float(x), __NV_NOSAT, KIND)}; } \
+    ANY Type convert(T x, To<Type>) { return {__nv_cvt_float_to_fp8(x, __NV_NOSAT, KIND)}; } \
     INLINE float widen(Type x) { return __half2float(__half(__nv_cvt_fp8_to_halfraw(x.bits, KIND))); }
 FLOAT8(float8_e4m3fn, __NV_E4M3)
 FLOAT8(float8_e5m2, __NV_E5M2)
@@ -72,10 +72,14 @@ ANY T widen(T x) { return x; }
 
 template <class T, class S> INLINE T from_complex(Complex<S> x, To<T> to) { return convert(x.re, to); }
 template <class S> INLINE bool from_complex(Complex<S> x, To<bool>) { return x.re != 0 || x.im != 0; }
-template <class T, class S> INLINE Complex<T> from_complex(Complex<S> x, To<Complex<T>>) { return {T(x.re), T(x.im)}; }
+template <class T, class S> INLINE Complex<T> from_complex(Complex<S> x, To<Complex<T>>) {
+    return {T(x.re), T(x.im)};
+}
 template <class T, class S> INLINE T cast(S x) { return convert(widen(x), To<T>()); }
 template <class T, class S> INLINE T cast(Complex<S> x) { return from_complex(x, To<T>()); }
-template <class T, class S> INLINE T clamp(S x, T last) { return x < S(0) ? T(0) : Bits<S>(x) > Bits<T>(last) ? last : T(x); }
+template <class T, class S> INLINE T clamp(S x, T last) {
+    return x < S(0) ? T(0) : Bits<S>(x) > Bits<T>(last) ? last : T(x);
+}
 
 #define WRAPPING(name, op) \
     ANY T name(T a, T b) { \
@@ -86,14 +90,17 @@ WRAPPING(add, +) WRAPPING(subtract, -) WRAPPING(multiply, *)
 OPERATOR(T, divide, /) OPERATOR(T, bitwise_and, &) OPERATOR(T, bitwise_or, |) OPERATOR(T, bitwise_xor, ^)
 OPERATOR(bool, equal, ==) OPERATOR(bool, not_equal, !=) OPERATOR(bool, less, <) OPERATOR(bool, less_equal, <=)
 OPERATOR(bool, greater, >) OPERATOR(bool, greater_equal, >=)
-#define UNARY(name, c) INLINE float name(float x) { return ::c##f(x); } INLINE double name(double x) { return ::c(x); }
+#define UNARY(name, c) \
+    INLINE float name(float x) { return ::c##f(x); } \
+    INLINE double name(double x) { return ::c(x); }
 #define BINARY(name, c) \
     INLINE float name(float a, float b) { return ::c##f(a, b); } \
     INLINE double name(double a, double b) { return ::c(a, b); }
 UNARY(sqrt, sqrt) UNARY(exp, exp) UNARY(log, log) UNARY(log2, log2) UNARY(log10, log10) UNARY(log1p, log1p)
-UNARY(sin, sin) UNARY(cos, cos) UNARY(tan, tan) UNARY(sinh, sinh) UNARY(cosh, cosh) UNARY(tanh, tanh) UNARY(erf, erf)
-UNARY(floor, floor) UNARY(ceil, ceil) UNARY(rint, rint) UNARY(absolute, fabs)
-BINARY(arctan2, atan2) BINARY(hypot, hypot) BINARY(power, pow) BINARY(modulus, fmod) BINARY(with_sign, copysign)
+UNARY(sin, sin) UNARY(cos, cos) UNARY(tan, tan) UNARY(sinh, sinh) UNARY(cosh, cosh) UNARY(tanh, tanh)
+UNARY(erf, erf) UNARY(floor, floor) UNARY(ceil, ceil) UNARY(rint, rint) UNARY(absolute, fabs)
+BINARY(arctan2, atan2) BINARY(hypot, hypot) BINARY(power, pow) BINARY(modulus, fmod)
+BINARY(with_sign, copysign)
 
 ANY T floor(T x) { return x; }
 ANY T ceil(T x) { return x; }
@@ -172,7 +179,8 @@ ANY C divide(C a, C b) {  // by the larger part, so that nothing overflows early
 }
 
 ANY C sqrt(C x) {
-    const T larger = sqrt((absolute(x.re) + absolute(x)) / 2), smaller = larger == 0 ? 0 : absolute(x.im) / (2 * larger);
+    const T larger = sqrt((absolute(x.re) + absolute(x)) / 2);
+    const T smaller = larger == 0 ? 0 : absolute(x.im) / (2 * larger);
     return x.re >= 0 ? C{larger, with_sign(smaller, x.im)} : C{smaller, with_sign(larger, x.im)};
 }
 
@@ -182,7 +190,10 @@ ANY C tanh(C x) {
 }
 
 ANY C tan(C x) { const C turned = tanh(C{-x.im, x.re}); return {turned.im, -turned.re}; }
-ANY C power(C a, C b) { return equal(b, C{}) ? C{1, 0} : equal(a, C{}) && b.re > 0 ? a : exp(multiply(log(a), b)); }
+
+ANY C power(C a, C b) {
+    return equal(b, C{}) ? C{1, 0} : equal(a, C{}) && b.re > 0 ? a : exp(multiply(log(a), b));
+}
 #undef C
 
 // Neighbouring elements in one access of up to 16 bytes.
@@ -215,7 +226,8 @@ ANY T from_lane(T value, int lane) {
 }
 
 // Combines the values of LANES threads that are STRIDE apart, in a fixed order. Each of them gets the result.
-template <int LANES, int STRIDE, int BLOCK, class T, class Combine> INLINE T across(T value, Combine combine) {
+template <int LANES, int STRIDE, int BLOCK, class T, class Combine>
+INLINE T across(T value, Combine combine) {
     constexpr int TEAM = LANES * STRIDE;
 #pragma unroll
     for (int distance = STRIDE; distance < (TEAM < 32 ? TEAM : 32); distance *= 2) {

@@ -190,17 +190,20 @@ class Reader:
             results.append(apply("bitwise_and", self._truth(results.pop()), self._truth(results.pop())))
         return results[0]
 
-    def _truth(self, operand: Operand) -> Operand:
-        if isinstance(operand, int | float):
-            return bool(operand)
-        if (value := as_value(operand, BOOL)).size != 1:
+    def _scalar(self, operand: Operand) -> Operand:
+        if not isinstance(operand, int | float) and as_value(operand).size != 1:
             raise SpecError(f"one value is needed, not {spell(operand)}; for arrays, use & | ~ or where")
-        return layout.reshape(value, ())
+        return operand
+
+    def _truth(self, operand: Operand) -> Operand:
+        if isinstance(self._scalar(operand), int | float):
+            return bool(operand)
+        return layout.reshape(as_value(operand, BOOL), ())
 
     def _chain(self, all_needed: bool, operands: list[ast.expr]) -> Operand:
         result = self.read(operands[0])
         for operand in operands[1:]:
-            sides = (lambda own=operand: self.read(own)), (lambda own=result: own)
+            sides = (lambda own=operand: self._scalar(self.read(own))), (lambda own=result: own)
             result = self._either(result, *(sides if all_needed else sides[::-1]))
         return result
 
@@ -218,4 +221,6 @@ class Reader:
 
 def _is_numeric(operand: Operand) -> bool:
     """Text, dtypes and shapes are compared as wholes."""
+    if isinstance(operand, tuple):
+        return any(isinstance(item, Value) for item in operand)
     return isinstance(operand, Value | values.Cut | int | float | complex)

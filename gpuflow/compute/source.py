@@ -59,9 +59,9 @@ def generate(unit: Unit, function: str) -> Generated:
         geometry, written, files = threads.Geometry(work.blocks, work.threads), set(unit.writes), [work.file]
 
     def parameter(region: Region, name: str) -> str:
-        aliases = [other for other in out.pointers if other.buffer is region.buffer]
-        alone = len(aliases) == 1 or written.isdisjoint(aliases)
-        return f"{'const ' * (region not in written)}{region.dtype.name}* {'__restrict__ ' * alone}{name}"
+        # The compiler may move the accesses of a restricted pointer across a barrier.
+        untouched = all(other.buffer is not region.buffer for other in written)
+        return f"{'const ' * (region not in written)}{region.dtype.name}* {'__restrict__ ' * untouched}{name}"
 
     bits = 32 if out.largest_index < 2**31 else 64
     lines = [

@@ -208,7 +208,7 @@ def apply(name: str, *operands: Operand) -> Operand:
         try:
             with np.errstate(all="ignore"):
                 return _plain(np.asarray(ufunc(*map(np.array, operands))).tolist())
-        except (TypeError, ValueError, ArithmeticError):
+        except (TypeError, ValueError, ArithmeticError, AttributeError):
             raise SpecError(refusal) from None
     if name in _COMPARISONS and (exact := _across_ranges(name, *operands)):
         return exact
@@ -225,7 +225,10 @@ def apply(name: str, *operands: Operand) -> Operand:
     shape = joint_shape(
         *(own if isinstance(own, Value) else part for own, part in zip(operands, parts, strict=True))
     )
-    element = expr.call(name, result, *(part.element for part in parts))
+    elements = [part.element for part in parts]
+    element = expr.call(name, result, *elements)
+    if name == "bitwise_or" and result == BOOL:  # as a choice, which a constant decides at once
+        element = expr.select(elements[0], expr.TRUE, elements[1])
     return Value(shape, shared if result == dtypes.computing(shared) else result, element)
 
 

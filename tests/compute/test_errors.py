@@ -45,6 +45,8 @@ MISTAKES = {
     "y = ¦p + 300": "300 does not fit uint8",
     "y = ¦x & 1": "bitwise_and is not defined for float32",
     "y = ¦c < 1": "no order",
+    "y = ¦hypot(2**70, 1)": "hypot is not defined",
+    "y = ¦i or x": "one value is needed",
     "y = ¦x > 0 and i": "one value is needed.*use &",
     "y = x * (¦[1, 2] * 3)": "repeats the list",
     "y = ¦x.softmax()": r"no method 'softmax'; write softmax\(x\)",
@@ -93,8 +95,8 @@ def test_a_mistake_is_reported_at_its_line_and_column(tmp_path, marked, message)
         ("compute: w\n    do: y = x + q", "13:17: unknown name 'q'"),
         ('{compute: w, do: "y = x + q"}', "12:31: unknown name 'q'"),
         ("{compute: w, do: '# nothing'}", "'do' is empty"),
-        ("{compute: w, do: y = x}\n  - {repeat: 2, nodes: [{compute: v, do: y = y.T}]}", "created outside this 'repeat'"),
-        ("{for: {k: range(3000)}, nodes: [{compute: 'w{k}', do: 'y = 1; z = 2'}]}", "limited to 5,000 compute statements"),
+        ("{compute: w, do: y = x}\n  - {repeat: 2, nodes: [{compute: v, do: y = y.T}]}", "created outside"),
+        ("{for: {k: range(3000)}, nodes: [{compute: 'w{k}', do: 'y = 1; z = 2'}]}", "limited to 5,000"),
     ],
 )  # fmt: skip
 def test_statements_that_yaml_has_changed_and_rules_across_nodes(tmp_path, node, message):
@@ -116,34 +118,21 @@ def test_check_gives_hints_for_what_is_likely_not_meant():
 
 
 ATOMS = [
-    *["x", "i", "p", "c", "b", "e", "m"] * 3, "0", "1", "-1", "2", "3", "0.5", "1j", "True", "None", "...", "inf", "nan", "2**70", "1e999",
+    *"xipcbem" * 3,
+    "0", "1", "-1", "2", "3", "0.5", "1j", "True", "None", "...", "inf", "nan", "2**70", "1e999",
     "(2, 3)", "(2, 2)", "[1.5]", "[]", "[[1], [2, 3]]", "[x, x]", "float16", "bool", "uint64", "'crop'",
     "'edge'", "b''", "np", "list",
 ]  # fmt: skip
 FORMS = [
-    *(f"({{}} {sign} {{}})" for sign in ["+", "-", "*", "/", "//", "%", "**", "@", "&", "<<", "==", "<", "and", "or", "in"]),
+    *(f"({{}} {sign} {{}})" for sign in [*"+-*/%@&<", "//", "**", "<<", "==", "and", "or", "in"]),
     "-{}", "~{}", "(not {})", "({} if {} else {})", "{}[{}]", "{}[{}:{}]", "{}[:{}]", "{}[::{}, {}]",
     "{}[:, :{}]", "({}, {})", "({}).T", "({}).shape", "({}).sum({})", "({}).astype({})",
     "({}).reshape({}, {})", "({}).max({})", "float32({})", "(*{},)",
 ]  # fmt: skip
 KEYWORDS = [
-    "axis",
-    "keepdims",
-    "where",
-    "dtype",
-    "n",
-    "s",
-    "size",
-    "found",
-    "classes",
-    "fit",
-    "fill",
-    "mode",
-    "constant_values",
-    "norm",
-    "initial",
-    "ddof",
-]
+    "axis", "keepdims", "where", "dtype", "n", "s", "size", "found", "classes", "fit", "fill", "mode",
+    "constant_values", "norm", "initial", "ddof",
+]  # fmt: skip
 
 
 def scribble(chooser, depth):
@@ -153,7 +142,8 @@ def scribble(chooser, depth):
         form = chooser.choice(FORMS)
     else:
         keywords = [f"{chooser.choice(KEYWORDS)}={{}}"] * (chooser.random() < 0.3)
-        form = f"{chooser.choice(list(FUNCTIONS))}({', '.join(['{}'] * chooser.choice([1, 1, 2, 2, 3, 4]) + keywords)})"
+        arguments = ["{}"] * chooser.choice([1, 1, 2, 2, 3, 4]) + keywords
+        form = f"{chooser.choice(list(FUNCTIONS))}({', '.join(arguments)})"
     return form.format(*(scribble(chooser, depth - 1) for _ in range(form.count("{}"))))
 
 

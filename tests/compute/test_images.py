@@ -116,10 +116,11 @@ def test_nms_is_onnxruntimes(backend):
         "b, found_b = nms(boxes, scores, iou=0.3, least=0.4, most=20)",
         "c, found_c = nms(boxes, scores, 0.2, classes=classes)",
         "d, found_d = nms(boxes[0], scores[0], least=2)",
+        "e, found_e = nms(boxes[:1], where(arange(333) < 40, nan, scores[:1]), least=0.9)",
     ]
     arrays = {"boxes": boxes, "scores": scores, "classes": classes}
     results = compute(
-        backend, arrays, statements, [f"{it}{name}" for name in "abcd" for it in ("", "found_")]
+        backend, arrays, statements, [f"{it}{name}" for name in "abcde" for it in ("", "found_")]
     )
     apart = boxes + 256 * classes[..., None].astype(np.float32)
     for name, corners, *settings in (
@@ -131,6 +132,9 @@ def test_nms_is_onnxruntimes(backend):
             kept = kept_by_onnxruntime(corners[image], scores[image], *settings)
             assert results[name][image].tolist() == kept + [0] * (settings[-1] - len(kept))
             assert results[f"found_{name}"][image] == len(kept)
+    assert results["found_e"].tolist() == [
+        len(kept_by_onnxruntime(boxes[0, 40:], scores[0, 40:], 0.5, 0.9, 100))
+    ]
     assert results["found_d"] == 0 and not results["d"].any()
 
 

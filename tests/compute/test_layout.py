@@ -25,8 +25,9 @@ def test_joining_padding_and_rolling(backend):
         "concatenate([v, [7, 8]])", "pad(x, 1)", "pad(x, ((0, 2), (3, 0)), constant_values=-1.5)",
         "pad(e, 2)", "pad(v, (1, 2), constant_values=(8, 9))", "roll(x, 7)", "roll(x, -1, axis=1)",
         "roll(x, (1, 2), (0, 1))", "roll(e, 1, 0)", "pad(v[:1], 2, 'reflect')",
-        *(f"pad({it}, mode='{mode}')" for mode in ("edge", "wrap", "reflect", "symmetric") for it in ("x, 2", "v, (7, 9)")),
     ]  # fmt: skip
+    for mode in ("edge", "wrap", "reflect", "symmetric"):
+        texts += [f"pad(x, 2, '{mode}')", f"pad(v, (7, 9), mode='{mode}')"]
     check_numpy(backend, arrays, texts)
     cases = {
         "zeros(3)": np.zeros(3, np.float32),

@@ -6,18 +6,24 @@ __device__ inline bool overlaps(float4 a, float4 b, float iou) {
     return shared / ((a.z - a.x) * (a.w - a.y) + (b.z - b.x) * (b.w - b.y) - shared) > iou;
 }
 
-// `order` has the indexes by falling score, with -1 for a box whose score is too low.
+// `order` has the indexes by falling score, with -1 at its start for NaN, and at its end for low scores.
 template <int COUNT, int MOST>
 __device__ void nms(const float* corners, const int* order, const long long* classes, const float* iou,
                     int* kept, int* found) {
     __shared__ unsigned rivals[32];
-    __shared__ int candidates[32], total;
+    __shared__ int candidates[32], total, end;
     const long long image = blockIdx.x;
     const float4* boxes = (const float4*)corners + image * COUNT;
     order += image * COUNT, classes += image * COUNT, kept += image * MOST;
     const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
+    if (threadIdx.x == 0) end = 0;
+    __syncthreads();
+    for (int place = threadIdx.x; place < COUNT; place += blockDim.x) {
+        if (order[place] >= 0 && (place + 1 == COUNT || order[place + 1] < 0)) end = place + 1;
+    }
+    __syncthreads();
     int so_far = 0;
-    for (int start = 0; start < COUNT && so_far < MOST; start += 32) {
+    for (int start = 0; start < end && so_far < MOST; start += 32) {
         const int own = start + warp < COUNT ? order[start + warp] : -1;
         const int other = lane < warp && own >= 0 ? order[start + lane] : -1;
         auto loses_to = [&](int box) {

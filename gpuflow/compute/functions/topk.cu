@@ -43,7 +43,8 @@ template <int LENGTH, int K, class T> __device__ Rank threshold(const T* row) {
         for (int index = threadIdx.x; index < LENGTH; index += blockDim.x) {
             const Rank own = rank_of(row, index);
             if ((own.key & known.key) != found.key || (own.place & known.place) != found.place) continue;
-            atomicAdd(&counts[(digit < 8 ? own.key >> (56 - 8 * digit) : own.place >> (88 - 8 * digit)) & 255], 1);
+            const unsigned byte = digit < 8 ? own.key >> (56 - 8 * digit) : own.place >> (88 - 8 * digit);
+            atomicAdd(&counts[byte & 255], 1);
         }
         __syncthreads();
         if (threadIdx.x < 32) {  // each lane takes eight bytes, from the highest down
