@@ -17,6 +17,8 @@ def example(name, backend, request):
         require_onnx_engine(backend)
     if name == "spectrometer" and backend == "cuda":
         pytest.importorskip("cupy")
+    if name == "matched_filter" and backend == "cuda":
+        pytest.importorskip("nvmath")
     if name == "classify":
         return pipeline_file(name), {"model": str(request.getfixturevalue("resnet")("onnx"))}
     if fixture := {"two_models": "two_models", "embeddings": "minilm"}.get(name):
