@@ -169,10 +169,6 @@ class Computed(BaseOp):
     #: How many of them were fused into it.
     statements: int
 
-    @property
-    def names(self) -> tuple[str, ...]:
-        return (self.name, *self.nodes)
-
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Generated(Computed, Launch):

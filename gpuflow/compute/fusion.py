@@ -17,21 +17,7 @@ from gpuflow.tensor import Buffer, Region
 Unit: TypeAlias = Kernel | Whole
 #: A value is computed anew for each use if that takes no more loads and other primitives than these.
 _CHEAP_LOADS, _CHEAP_STEPS = 2, 6
-_COSTLY = (
-    "loop",
-    "exp",
-    "log",
-    "log2",
-    "log10",
-    "log1p",
-    "sin",
-    "cos",
-    "tan",
-    "tanh",
-    "erf",
-    "power",
-    "arctan2",
-)
+_COSTLY = ("loop", "exp", "log", "sin", "cos", "tan", "erf", "power", "arctan")  # as their names start
 #: How many earlier kernels a stage may join.
 _LOOK_BACK = 16
 
@@ -97,7 +83,7 @@ def _is_cheap(store: Store) -> bool:
     return (
         loads <= _CHEAP_LOADS
         and len(steps) - loads <= _CHEAP_STEPS
-        and not any(it in _COSTLY for it in steps)
+        and not any(it.startswith(_COSTLY) for it in steps)
     )
 
 

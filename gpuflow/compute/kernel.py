@@ -117,13 +117,8 @@ class Kernel:
                     target = read if part == placed[-1] else target
             value, guard = new[value], new[guard]
             if reduction := stage.reduction:
-                value = Expr(
-                    "reduce",
-                    value.dtype,
-                    (reduction.start, value),
-                    (COLUMN, reduction.function),
-                    binds=COLUMN,
-                )
+                param = COLUMN, reduction.function
+                value = Expr("reduce", value.dtype, (reduction.start, value), param, binds=COLUMN)
             is_sound = is_sound and not (target in latest and guard != expr.TRUE)
             if guard != expr.TRUE:
                 guarded.add(target)

@@ -51,10 +51,8 @@ class _Assignment:
         scope = self._scope
         if name not in scope.buffers:
             value = scope.names[name]
-            if isinstance(value, str) and value in scope.buffers:  # a loop over buffers
-                return self._look_up(value)
             number = document.scalar(value.strip()) if isinstance(value, str) else value
-            return tuple(value[:10_000]) if isinstance(value, range) else value if number is None else number
+            return number if isinstance(number, int | float) else value
         named = scope.buffers[name]
         require_visible(named.region, "compute")
         if named.count and named.region.shape:
@@ -107,7 +105,7 @@ class _Assignment:
                 raise SpecError(
                     "on the left, a slice cannot end at a buffer; use where(arange(N) < count, new, old)"
                 )
-            if guard.free or any(load.free for load in expr.find("load", [guard])):
+            if guard.free or any(index.free for index in expr.find("clamp", [place.element])):
                 raise SpecError(
                     "on the left, an index must be a number, a slice or a scalar buffer, not an array"
                 )
@@ -116,10 +114,6 @@ class _Assignment:
     def _write(self, target: ast.expr, place: Value, result: Operand, guard: Expr = expr.TRUE) -> None:
         name = self._text.source(target)
         is_flag = place.dtype == expr.BOOL and type(result) is int and result in (0, 1)
-        if isinstance(result, tuple) and any(isinstance(item, Value) for item in result):
-            raise SpecError(
-                f"this gives {len(result)} arrays; name each, as in a, b = ..., or join them with stack"
-            )
         if kind_of(result) > dtypes.kind(place.dtype) and not is_flag:
             remedy = "real or abs" if kind_of(result) == dtypes.COMPLEX else f".astype({place.dtype.name})"
             raise SpecError(
@@ -129,6 +123,8 @@ class _Assignment:
         self.build.store(place, broadcast(value, place.shape), guard)
 
     def _assign(self, target: ast.expr, result: Operand) -> None:
+        if isinstance(result, tuple) and any(isinstance(item, Value) for item in result):
+            raise SpecError(f"this gives {len(result)} arrays; name each, as in a, b = ..., or use stack")
         if not isinstance(target, ast.Name):
             place, guard = self._place(target)
             self._write(target, place, result, guard)
@@ -137,10 +133,7 @@ class _Assignment:
         result = cut.value if cut else result
         count = cut and self.build.keep(cut.count)
         if self._is_new(name, result):
-            first = (
-                result[0] if isinstance(result, tuple) and result and isinstance(result[0], Value) else result
-            )
-            value = as_value(first)
+            value = as_value(result)
             with located(self._text.locate(target)):
                 self._create(name, value.shape, value.dtype)
         self._write(target, self._place(target)[0], result)
@@ -153,7 +146,7 @@ class _Assignment:
             return name not in scope.names
         old, outside = scope.buffers[name].region, scope.created[name][: len(scope.repeats)] != scope.repeats
         weak = isinstance(result, int | float) and not old.shape and outside
-        if weak or (isinstance(result, tuple) and any(isinstance(item, Value) for item in result)):
+        if weak:
             return False
         value = as_value(result)
         if (value.shape, value.dtype) == (old.shape, old.dtype):

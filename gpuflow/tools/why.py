@@ -8,11 +8,13 @@ from typing import Any, NamedTuple
 
 import networkx as nx
 
+from gpuflow import ops
 from gpuflow.errors import UsageError, suggest
 from gpuflow.plan.model import Plan, Schedule, Step
 
 #: An explanation takes as few edges as it can that come from the schedule alone.
 _INCIDENTAL = 10**6
+_ORDERS = ("fused", "data", "schedule", "none")
 
 
 class Link(NamedTuple):
@@ -25,7 +27,7 @@ class Link(NamedTuple):
 class Answer:
     first: str
     second: str
-    #: ``data``, ``schedule``, ``fused`` or ``none``.
+    #: One of `_ORDERS`.
     order: str
     #: From the earlier node to the later one.
     links: list[Link]
@@ -69,15 +71,25 @@ def why(plan: Plan, first: str, second: str) -> Answer:
 
 
 def _names(step: Step) -> list[str]:
-    return [step.op.name, *step.op.names]
+    computed = (op for op in ops.flatten([step.op]) if isinstance(op, ops.Computed))
+    return [step.op.name, *step.op.names, *(node for op in computed for node in op.nodes)]
 
 
 def _within(schedule: Schedule, first: str, second: str) -> Answer:
+    """A ``compute`` node may have several steps. The closest tie between any two is the answer."""
+    places = (
+        [at for at, step in enumerate(schedule.steps) if name in _names(step)] for name in (first, second)
+    )
+    graph = _orderings(schedule)
+    answers = (
+        _between(schedule, graph, {first: one, second: other}) for one, other in itertools.product(*places)
+    )
+    return min(answers, key=lambda answer: (_ORDERS.index(answer.order), len(answer.links)))
+
+
+def _between(schedule: Schedule, graph: nx.DiGraph[Any], places: dict[str, int]) -> Answer:
     steps = schedule.steps
-    index = {name: position for position, step in enumerate(steps) for name in _names(step)}
-    if index[first] > index[second]:
-        first, second = second, first
-    start, end = index[first], index[second]
+    (first, start), (second, end) = sorted(places.items(), key=lambda pair: pair[1])
     if start == end:
         for body in steps[start].bodies:
             if {first, second} <= {name for step in body.steps for name in _names(step)}:
@@ -94,7 +106,6 @@ def _within(schedule: Schedule, first: str, second: str) -> Answer:
         for earlier, later in ((start, end), (end, start))
         if earlier in steps[later].carried_needs
     ]
-    graph = _orderings(schedule)
     if not nx.has_path(graph, start, end):
         remark = f"nothing orders them, and they are on streams {steps[start].stream} and {steps[end].stream}"
         return Answer(first, second, "none", [], remark, across)

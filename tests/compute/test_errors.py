@@ -62,6 +62,9 @@ MISTAKES = {
     "¦p /= 2": "cannot take float32",
     "¦x[0] = x": r"float32\[4, 6\] does not broadcast to \[6\]",
     "¦x[p] = 1": "must be a number, a slice or a scalar buffer",
+    "¦arange(300)[p] = 1": "the left side is a name",
+    "¦table[p] = 1": "must be a number, a slice or a scalar buffer",
+    "y = ¦p[..., [2, 1, 3]]": "the index 3 is outside axis 2",
     "¦n = 3": "'n' is a param",
     "¦y += 1": "unknown name 'y'",
     "¦scratch += x": "'work' reads 'scratch', but nothing has written it",
@@ -77,7 +80,8 @@ MISTAKES = {
 @pytest.mark.parametrize(("marked", "message"), MISTAKES.items(), ids=[text[:40] for text in MISTAKES])
 def test_a_mistake_is_reported_at_its_line_and_column(tmp_path, marked, message):
     path = write(
-        tmp_path, f"{HEAD}  - compute: work\n    do: |\n      x += 1\n      {marked.replace('¦', '')}\n"
+        tmp_path,
+        f"{HEAD}  - compute: work\n    do: |\n      table = zeros(256)\n      {marked.replace('¦', '')}\n",
     )
     with pytest.raises(SpecError, match=message) as caught:
         gpuflow.load(path)

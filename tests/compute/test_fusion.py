@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from gpuflow import ops
+from gpuflow.plan.model import Reason
 from gpuflow.plan.options import Options
 from gpuflow.plan.render import as_json
 from gpuflow.tools.why import why
@@ -105,6 +106,14 @@ def test_nodes_fuse_and_what_nothing_else_reads_is_not_stored():
     assert "fuse" not in as_json(apart)["rewrites"]
 
 
+def test_an_index_that_cannot_be_wrong_is_not_checked():
+    nodes = buffer("p", (9, 3), "uint8"), buffer("table", (256,), "uint8")
+    program = load(
+        *nodes, node("w", "y = table[p[:, [2, 1, -3]]]"), inputs=["p", "table"], outputs=["y"]
+    ).program
+    assert not program.failures and len(program.ops) == 1
+
+
 def test_branches_that_can_overlap_stay_apart():
     nodes = [
         *(buffer(name, (64,)) for name in ("x", "other", "slow", "late")),
@@ -133,8 +142,13 @@ def test_after_and_stream_hold_across_fusion(backend):
         mix("last", "x", "x", "z", after=["dead"]),
     ]
     pipeline = load(*nodes, inputs=["x"], outputs=["a", "b", "c", "y", "z"])
-    after = {op.name: (op.after, op.stream) for op in pipeline.program.ops}
-    assert after["two"] == after["two #2"] == (("first",), None) and after["own"] == ((), "side")
-    assert set(after["last"][0]) >= {"two", "two #2"}
+    steps = pipeline.plan().schedule.steps
+    after = {
+        step.op.name: {steps[at].op.name for at, reasons in step.needs.items() if Reason("after") in reasons}
+        for step in steps
+    }
+    assert after["two"] == after["two #2"] == {"first"} and after["last"] >= {"two", "two #2"}
+    assert [op.name for op in pipeline.program.ops if op.stream == "side"] == ["own"]
+    assert why(pipeline.plan(), "own", "two").order == "data"
     with pipeline.compile(backend) as executor:
         assert_same(executor.run({"x": x})["c"], x + 2)

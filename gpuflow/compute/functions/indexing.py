@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from gpuflow.compute import dtypes, expr, indexes
 from gpuflow.compute.builder import Builder
 from gpuflow.compute.expr import Expr
@@ -13,6 +15,7 @@ from gpuflow.compute.values import (
     Cut,
     Operand,
     Value,
+    apply,
     as_value,
     joint_shape,
     kind_of,
@@ -56,6 +59,10 @@ def _checked(build: Builder, x: Value, axis: int, operand: Operand) -> tuple[Val
     outside = f" is outside axis {axis} of {x}"
     if index.size and not length:
         raise SpecError(f"any index{outside}")
+    if not isinstance(operand, Value):
+        for number in (int(np.min(operand)), int(np.max(operand))):
+            picked(x, axis, number)
+        return as_value(apply("remainder", operand, length)), as_value(True)
     build.fail_if((index < -length) | (index >= length), index, "the index ", outside)
     inside = (index >= -length) & (index < length)
     index = as_value(index, dtypes.INT32 if index.dtype.itemsize <= 4 and length < 2**31 else dtypes.INT64)
