@@ -31,13 +31,17 @@ class Shared:
 
 
 class Builder:
-    """``counted`` has the axis that a count cuts, for the regions that have one."""
+    """``padded`` has, for a region and an axis, the hint for a reduction along it."""
 
     def __init__(
-        self, shared: Shared, origin: Origin, counted: Mapping[Region, int], hint: Callable[[str], None]
+        self,
+        shared: Shared,
+        origin: Origin,
+        padded: Mapping[tuple[Region, int], str],
+        hint: Callable[[str], None],
     ) -> None:
         self.stages: list[Stage] = []
-        self.counted, self.hint = counted, hint
+        self.padded, self.hint = padded, hint
         self._shared, self._origins = shared, (origin,)
         #: Of the function that is being built.
         self.location = origin.location

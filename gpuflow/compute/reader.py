@@ -5,7 +5,10 @@ from __future__ import annotations
 import ast
 import itertools
 import math
+import re
 from collections.abc import Callable, Collection
+
+import numpy as np
 
 from gpuflow.compute import expr, values
 from gpuflow.compute.builder import Builder
@@ -34,7 +37,20 @@ ATTRIBUTES: dict[str, Callable[[Value], Operand]] = {
     "dtype": lambda x: x.dtype, "T": layout.transpose, "real": elementwise.real, "imag": elementwise.imag,
 }  # fmt: skip
 _METHODS = [name for name, entry in FUNCTIONS.items() if entry.method]
-_PREFIXES = ("np", "numpy", "np.fft", "numpy.fft")
+_PREFIXES = ("np", "numpy", "np.fft", "numpy.fft", "math")
+_MODULE = re.compile(r"\w+(\.(fft|linalg|random))?")
+_SEE_MANUAL = "; docs/compute.md lists what there is"
+#: NumPy's functions that the table lacks, and what to write.
+_INSTEAD = {
+    "dot": "a @ b", "matmul": "a @ b", "square": "x ** 2", "power": "x ** y", "flip": "x[::-1]",
+    "diff": "x[1:] - x[:-1]", "sort": "topk", "argsort": "topk", "nonzero": "find", "argwhere": "find",
+    "isinf": "abs(x) == inf", "logical_and": "a & b", "logical_or": "a | b", "logical_not": "~a",
+    "zeros_like": "zeros(x.shape, x.dtype)", "ones_like": "ones(x.shape, x.dtype)", "full": "zeros(n) + c",
+    "array": "a list, or float32([...])", "copy": "y = x", "flatten": "reshape(-1)", "ravel": "reshape(-1)",
+    "squeeze": "x[0], or reshape", "expand_dims": "x[None]", "swapaxes": "transpose", "moveaxis": "transpose",
+    "linspace": "arange", "bincount": "sum(x[:, None] == arange(bins), 0)", "fftshift": "roll",
+    "relu": "maximum(x, 0)", "norm": "sqrt(sum(x ** 2))",
+}  # fmt: skip
 
 
 class Reader:
@@ -55,6 +71,12 @@ class Reader:
                 )
             self._depth += 1
             result = self._read(node)
+            if (
+                isinstance(result, tuple)
+                and not isinstance(node, ast.Name)
+                and _weight(result) > limits.LIST_ITEMS
+            ):
+                raise SpecError(f"a list is limited to {limits.LIST_ITEMS:,} items; give a buffer an 'init'")
             if type(result) is int:
                 expressions.as_number(result)  # within the limit on integers
             elif isinstance(result, Value):
@@ -90,23 +112,30 @@ class Reader:
                 return self.subscript(self.read(owner), node)[0]
             case ast.Attribute(owner, name):
                 return (
-                    self._constant(name) if self._is_numpy(owner) else self._attribute(self.read(owner), name)
+                    self._constant(name, _SEE_MANUAL)
+                    if self._is_numpy(owner)
+                    else self._attribute(self.read(owner), name)
                 )
             case ast.Call():
                 return self._call(node)
-        raise SpecError(f"'{self._text.source(node)}' is not supported; docs/compute.md lists what is")
+        raise SpecError(f"'{self._text.source(node)}' is not supported{_SEE_MANUAL}")
 
-    def _constant(self, name: str) -> Operand:
+    def _constant(self, name: str, remedy: str = "; allocate it, or assign to it, above") -> Operand:
         if name in CONSTANTS:
             return CONSTANTS[name]
         if name in FUNCTIONS:
             raise SpecError(f"'{name}' is a function; call it, as in {name}(x)")
         hint = did_you_mean(name, self._names) or did_you_mean(usual_spelling(name), CONSTANTS)
-        raise SpecError(f"unknown name '{name}'{hint or '; allocate it, or assign to it, above'}")
+        raise SpecError(f"unknown name '{name}'{hint or remedy}")
 
     def _is_numpy(self, node: ast.expr) -> bool:
-        text = self._text.source(node)
-        return text in _PREFIXES and text.partition(".")[0] not in self._names
+        """Or one of its modules."""
+        module = self._text.source(node).partition(".")[0]
+        return (
+            module in _PREFIXES
+            and module not in self._names
+            and _MODULE.fullmatch(self._text.source(node)) is not None
+        )
 
     def _attribute(self, owner: Operand, name: str) -> Operand:
         if name not in ATTRIBUTES:
@@ -115,24 +144,25 @@ class Reader:
         return ATTRIBUTES[name](as_value(owner))
 
     def _call(self, node: ast.Call) -> Operand:
-        args = []
+        args, known = [], [*FUNCTIONS, *DTYPES]
         match node.func:
             case ast.Name():
                 name = self._text.name(node.func)
+            case ast.Attribute(owner, name) if self._is_numpy(owner):
+                known = known * (self._text.source(owner) in _PREFIXES and name != "resize")
             case ast.Attribute(owner, name):
-                if not self._is_numpy(owner):
-                    args.append(self.read(owner))
-                    if name not in _METHODS:
-                        hint = f"; write {name}(x)" if name in FUNCTIONS else did_you_mean(name, _METHODS)
-                        raise SpecError(f"an array has no method '{name}'{hint}")
+                args, known = [self.read(owner)], _METHODS
             case _:
                 raise SpecError("only a function's name can be called")
-        if name not in FUNCTIONS and name not in DTYPES:
-            hint = did_you_mean(name, FUNCTIONS) or "; docs/compute.md lists them all"
-            raise SpecError(f"unknown function '{name}'{hint}")
-        is_method = bool(args)
+        if name not in known:
+            if args and name in FUNCTIONS:
+                raise SpecError(f"an array has no method '{name}'; write {name}(x)")
+            near = "" if name in vars(np) else did_you_mean(name, known)
+            hint = f"; write {_INSTEAD[name]}" if name in _INSTEAD else near or _SEE_MANUAL
+            raise SpecError(f"unknown function '{self._text.source(node.func) if not args else name}'{hint}")
         args += map(self.read, node.args)
-        if is_method and name in ("min", "max") and len(args) > 1:  # x.max(0) names an axis
+        if name in ("min", "max") and isinstance(node.func, ast.Attribute) and len(args) == 2:
+            # x.max(0) and np.max(x, 0) name an axis.
             return table.call(self._build, name, args[:1], {"axis": args[1], **self._keywords(node)})
         if name in DTYPES:
             name, args = "astype", [*args, name]
@@ -164,10 +194,16 @@ class Reader:
                 raise SpecError("this divides by zero; for infinity, write inf") from None
             except (OverflowError, ValueError):
                 raise SpecError("this is too large, or has no real value") from None
-        if kinds == {tuple} and isinstance(op, ast.Add):
+        if kinds == {tuple} and isinstance(op, ast.Add) and _is_sequence(left) and _is_sequence(right):
             return left + right
         if kinds == {tuple, int} and isinstance(op, ast.Mult):
-            raise SpecError("in Python this repeats the list; to scale its numbers, multiply by a float")
+            items, times = (left, right) if isinstance(left, tuple) else (right, left)
+            if _is_sequence(items):
+                if _weight(items) * times > limits.LIST_ITEMS:
+                    raise SpecError(
+                        "this repeats the list too often; use zeros or ones, or multiply by a float"
+                    )
+                return items * max(times, 0) if items else ()
         if isinstance(op, ast.Pow | ast.MatMult):
             return (elementwise.power if isinstance(op, ast.Pow) else libraries.matmul)(
                 self._build, left, right
@@ -219,8 +255,17 @@ class Reader:
         return values.where(test, *sides)
 
 
+def _is_sequence(items: tuple[Operand, ...]) -> bool:
+    """A list with floats stands for an array. Any other is Python's, as a shape is."""
+    return not any(isinstance(leaf, float | complex) for leaf in values.leaves(items))
+
+
+def _weight(operand: Operand) -> int:
+    return 1 + sum(map(_weight, operand)) if isinstance(operand, tuple) else 1
+
+
 def _is_numeric(operand: Operand) -> bool:
     """Text, dtypes and shapes are compared as wholes."""
-    if isinstance(operand, tuple):
-        return any(isinstance(item, Value) for item in operand)
-    return isinstance(operand, Value | values.Cut | int | float | complex)
+    return any(
+        isinstance(leaf, Value | values.Cut | float | complex) for leaf in values.leaves(operand)
+    ) or isinstance(operand, int)

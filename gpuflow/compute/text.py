@@ -10,7 +10,7 @@ from gpuflow.errors import Location, SpecError, located
 from gpuflow.spec import expressions, limits
 from gpuflow.spec.document import Code
 
-_OTHER_STATEMENT = re.compile(r"\s*(for|while|if|def|import|from|with|return|del)\s+[\w(]")
+_OTHER_STATEMENT = re.compile(r"^\s*(while|if|def|import|from|with|return|del)\s+[\w(]|\bfor\s.*\sin\s")
 ONLY_ASSIGNMENTS = "a statement is an assignment, as in y = x + 1"
 
 
@@ -22,7 +22,7 @@ class Text:
             raise SpecError(f"'do' is limited to {limits.COMPUTE_CHARACTERS:,} characters", location)
         self._location, self._names = location, names
         self._start = text.start if isinstance(text, Code) else None
-        self._written = re.sub(r"[\r\f]", " ", text).split("\n")
+        self._written = re.sub(r"[\r\f]", " ", re.sub("#.*", "", text)).split("\n")
         self._lines: list[str] = []
         for row, line in enumerate(self._written):
             with located(self._place(row, line.find("{"))):
@@ -50,7 +50,7 @@ class Text:
     def _unreadable(self, error: SyntaxError) -> SpecError:
         row = min(max(error.lineno or 1, 1), len(self._lines)) - 1
         line, hint = self._lines[row], ""
-        if _OTHER_STATEMENT.match(line):
+        if _OTHER_STATEMENT.search(line):
             hint = f"; {ONLY_ASSIGNMENTS}. Loops are 'for' and 'repeat' nodes, and a choice is where(...)"
         elif re.search(r"&&|\|\||!(?!=)", line):
             hint = "; write &, | and ~ for arrays, or and, or, not for scalars"

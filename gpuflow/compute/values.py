@@ -98,10 +98,10 @@ def spell(operand: Operand) -> str:
     return repr(operand) if isinstance(operand, str) else str(operand)
 
 
-def _leaves(operand: Operand) -> Iterator[Operand]:
+def leaves(operand: Operand) -> Iterator[Operand]:
     if isinstance(operand, tuple):
         for item in operand:
-            yield from _leaves(item)
+            yield from leaves(item)
     else:
         yield operand
 
@@ -110,7 +110,7 @@ def kind_of(operand: Operand) -> int:
     if isinstance(operand, Value):
         return dtypes.kind(operand.dtype)
     kinds, found = (bool, int, float, complex), []
-    for leaf in _leaves(operand):
+    for leaf in leaves(operand):
         if type(leaf) not in kinds:
             hint = "; join arrays with stack" if isinstance(leaf, Value) else ""
             raise SpecError(f"an array or a number is needed, not {spell(operand)}{hint}")
@@ -216,6 +216,7 @@ def apply(name: str, *operands: Operand) -> Operand:
         inner, *_, result = ufunc.resolve_dtypes((*[dtypes.computing(shared)] * len(operands), None))
     except TypeError:
         hint = "; use ^ or ~, or astype" if shared == BOOL else "; convert it with astype"
+        hint += ", or put comparisons in parentheses" * (name in ("bitwise_and", "bitwise_or"))
         raise SpecError(refusal + hint) from None
     if inner.kind == "c" and name not in _FOR_COMPLEX:
         raise SpecError(f"{refusal}; complex numbers have no order, so use abs, real or imag")

@@ -24,9 +24,10 @@ def lower(node: Compute, where: Cursor, scope: Scope, common: Common) -> list[St
     text = Text(where["do"].value, where["do"].location, scope.names)
     scope.tally.add("statement text", max(text.length - len(node.do), 0))
     statements = []
+    numbers: dict[str, Operand] = {}
     for tree in text.statements():
         with located(location := text.locate(tree)):
-            assignment = _Assignment(text, Origin(common["node"], location), where, scope)
+            assignment = _Assignment(text, Origin(common["node"], location), where, scope, numbers)
             assignment.read(tree)
         stages = tuple(assignment.build.stages)
         uses = uses_of(
@@ -38,28 +39,52 @@ def lower(node: Compute, where: Cursor, scope: Scope, common: Common) -> list[St
     return statements
 
 
+def _as_floats(value: Operand) -> Operand:
+    return (
+        tuple(map(_as_floats, value))
+        if isinstance(value, tuple)
+        else float(value)
+        if type(value) is int
+        else value
+    )
+
+
 class _Assignment:
-    def __init__(self, text: Text, origin: Origin, where: Cursor, scope: Scope) -> None:
-        self._text, self._where, self._scope = text, where, scope
-        self._counted: dict[Region, int] = {}
-        self.build = Builder(
-            scope.computed, origin, self._counted, lambda it: scope.hint(it, self.build.location)
-        )
+    """``numbers`` has the names that the node's statements so far have given a plain number or list."""
+
+    def __init__(
+        self, text: Text, origin: Origin, where: Cursor, scope: Scope, numbers: dict[str, Operand]
+    ) -> None:
+        self._text, self._where, self._scope, self._numbers = text, where, scope, numbers
+        self._padded: dict[tuple[Region, int], str] = {}
+        self._seen: set[str] = set()
+        self.build = Builder(scope.computed, origin, self._padded, self._hint)
         self._reader = Reader(text, self.build, scope.names, self._look_up)
+
+    def _hint(self, message: str) -> None:
+        self._scope.hint(message, self.build.location)
 
     def _look_up(self, name: str) -> Operand:
         scope = self._scope
+        self._seen.add(name)
+        if name in self._numbers:
+            scope.read_as_numbers.add(scope.buffers[name].region.buffer)
+            return self._numbers[name]
         if name not in scope.buffers:
             value = scope.names[name]
             number = document.scalar(value.strip()) if isinstance(value, str) else value
-            return number if isinstance(number, int | float) else value
-        named = scope.buffers[name]
+            value = number if isinstance(number, int | float) else value
+            return _as_floats(value) if name in scope.float_params else value
+        named, remedy = scope.buffers[name], "leave them out with where=arange(LENGTH) < COUNT"
         require_visible(named.region, "compute")
-        if named.count and named.region.shape:
-            counter = scope.buffers.get(named.count)
-            self._counted[named.region] = min(
-                len(counter.region.shape) if counter else 0, len(named.region.shape) - 1
+        if scope.batched and name in scope.inputs:
+            self._padded[named.region, 0] = (
+                f"this mixes the samples of '{name}', and the zeros that pad a short batch; give it an 'axis'"
             )
+        if named.count:
+            counter = scope.buffers.get(named.count)
+            axis = len(counter.region.shape) if counter else int(scope.batched and name in scope.inputs)
+            self._padded[named.region, axis] = f"this takes in the rows of '{name}' past its count; {remedy}"
         return stored(named.region)
 
     def read(self, tree: ast.stmt) -> None:
@@ -76,6 +101,10 @@ class _Assignment:
                     self._assign(target, result)
             case ast.Assign([target], source):
                 self._assign(target, self._reader.read(source))
+            case ast.AugAssign(ast.Name() as name, op, source) if self._text.name(name) in self._numbers:
+                self._assign(
+                    name, self._reader.binary(op, self._reader.read(name), self._reader.read(source))
+                )
             case ast.AugAssign(target, op, source):
                 place, guard = self._place(target)
                 self._write(target, place, self._reader.binary(op, place, self._reader.read(source)), guard)
@@ -91,6 +120,7 @@ class _Assignment:
         """Stored elements, and the condition that its indexes are inside."""
         with located(location := self._text.locate(target)):
             if isinstance(target, ast.Name):
+                self._numbers.pop(self._text.name(target), None)
                 if not isinstance(whole := self._reader.read(target), Value):
                     raise SpecError(
                         f"'{self._text.name(target)}' is a param or a constant; only a buffer can be written"
@@ -117,7 +147,7 @@ class _Assignment:
         if kind_of(result) > dtypes.kind(place.dtype) and not is_flag:
             remedy = "real or abs" if kind_of(result) == dtypes.COMPLEX else f".astype({place.dtype.name})"
             raise SpecError(
-                f"'{name}' is {place}, so it cannot take {spell(result)}; convert that with {remedy}"
+                f"'{name}' is {place}, so it cannot take {spell(result)}; use a new name, or {remedy}"
             )
         value = result if isinstance(result, Value) else as_value(result, place.dtype)
         self.build.store(place, broadcast(value, place.shape), guard)
@@ -132,11 +162,16 @@ class _Assignment:
         name, cut = self._text.name(target), result if isinstance(result, Cut) else None
         result = cut.value if cut else result
         count = cut and self.build.keep(cut.count)
-        if self._is_new(name, result):
+        is_new, is_read = self._is_new(name, result), name in self._seen
+        if is_new:
             value = as_value(result)
             with located(self._text.locate(target)):
                 self._create(name, value.shape, value.dtype)
-        self._write(target, self._place(target)[0], result)
+        self._write(target, place := self._place(target)[0], result)
+        if is_new and not isinstance(result, Value):
+            self._numbers[name] = result
+        elif is_read and isinstance(result, Value) and str(result) != str(place):
+            self._hint(f"'{name}' stays {place}, so {result} is fitted back into it; give that a new name")
         if cut and count:
             self._set_count(name, cut, count)
 
@@ -199,4 +234,5 @@ class _Assignment:
             found, wanted = describe(counter.shape, counter.dtype), describe(shape, dtypes.INT32)
             raise SpecError(f"the count '{counter.label}' is {found}, but this slice gives {wanted}")
         require_visible(counter, "compute")
+        self._numbers.pop(counter.label, None)
         self.build.store(stored(counter), broadcast(count, counter.shape))

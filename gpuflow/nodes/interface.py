@@ -9,6 +9,7 @@ from typing import Any
 import ml_dtypes
 
 from gpuflow import ops
+from gpuflow.compute.values import leaves
 from gpuflow.errors import SpecError, UsageError, suggest
 from gpuflow.nodes.call import function_named
 from gpuflow.nodes.initial import file_with_key
@@ -30,6 +31,8 @@ def set_params(spec: Spec, where: Cursor, given: Mapping[str, Any], scope: Scope
             if not name.isidentifier() or name in ("sm_count", "true", "false"):
                 message = f"'{name}' cannot name a param; use letters, digits and _, and no built-in name"
                 raise SpecError(message, place.key_location)
+            if any(isinstance(number, float) for number in leaves(default)):
+                scope.float_params.add(name)
             if name in given:
                 scope.names[name] = _like(default, given[name], name)
             elif isinstance(default, Derived):

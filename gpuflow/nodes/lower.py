@@ -72,7 +72,7 @@ def lower(
         flow.require_written(endpoints[name].region, "'outputs' needs", listed)
         if count := endpoints[name].count:
             flow.require_written(endpoints[count].region, f"the output '{name}' is cut to its count", listed)
-    _report_unread_creations(written, kept | set(untils(program)), walker.nodes, scope)
+    _report_unread_creations(written, {*kept, *untils(program), *scope.read_as_numbers}, walker.nodes, scope)
     if spec.batch is True and flow.written_state:
         raise SpecError(
             f"the state '{flow.written_state[0].name}' is written, so the zeros that pad a short batch "

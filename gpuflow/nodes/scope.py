@@ -77,6 +77,10 @@ class Scope:
         #: The ``repeat`` loops around this node, and around each name that ``compute`` created.
         self.repeats: tuple[str, ...] = ()
         self.created: dict[str, tuple[str, ...]] = {}
+        #: Those of their buffers whose content was known, and was used in place of a load.
+        self.read_as_numbers: set[Buffer] = set()
+        #: Params whose default is a float. To ``compute`` they stay floats when set to a whole number.
+        self.float_params: set[str] = set()
 
     def hint(self, message: str, location: Location | None) -> None:
         """For ``check``. It is given once, however often a loop repeats it."""
@@ -172,6 +176,7 @@ class Scope:
         if region.size != 1 or region.dtype != DTYPES["int32"]:
             found = describe(region.shape, region.dtype)
             message = f"'{region.label}' is {found}, but an int32 scalar is needed (shape: [], dtype: int32)"
+            message += f"; write {region.label} = int32(...)" * (region.label in self.created)
             raise SpecError(message, where.location)
         return region
 

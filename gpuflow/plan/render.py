@@ -163,6 +163,8 @@ def _text_steps(schedule: Schedule, indent: str) -> Iterator[str]:
             notes += (
                 ["in a graph"] * segment.graph + ["the host waits"] * step.method.blocking + rewrites_of(step)
             )
+            if isinstance(step.op, ops.Computed) and step.op.location and step.op.location.line:
+                notes.append(f"line {step.op.location.line}")
             what = step.op.name if step.op.node is None else f"{step.op.kind} {step.op.name}"
             yield f"{indent}{index:3}  stream {step.stream}  {what}" + (
                 f"  ({', '.join(notes)})" if notes else ""

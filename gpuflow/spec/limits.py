@@ -27,6 +27,8 @@ BATCH_ROWS = 2**20
 COMPUTE_CHARACTERS = 100_000
 #: Of a value in a statement, stored or not. A grid has room for that many.
 VALUE_ELEMENTS = 2**36
+#: Of a list that a statement writes out or computes.
+LIST_ITEMS = 2_000
 
 Work: TypeAlias = Literal[
     "nodes", "passes", "values", "characters", "loop text", "filled text", "statements", "statement text"

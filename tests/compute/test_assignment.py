@@ -40,6 +40,32 @@ def test_a_buffer_keeps_its_shape_and_dtype_and_a_new_name_is_a_value(backend):
         assert_same(got, wanted)
 
 
+def test_within_its_node_a_named_number_stays_a_number(backend):
+    arrays = {"d": normal(2, 3, dtype=np.float64), "p": np.uint8([200, 7])}
+    lines = [
+        "H, W = d.shape", "dt = 0.1", "y = d.reshape(W, H) * dt", "s = 0", "s += d.sum()  # {no template}",
+        "w = [1.0, 2.0]", "w[0] = 5", "z = p * w", "W *= 2", "n = arange(W)",
+    ]  # fmt: skip
+    results = compute(backend, arrays, lines, ["y", "s", "z", "n", "H"])
+    expected = arrays["d"].reshape(3, 2) * 0.1, arrays["d"].sum(), np.float32([1000, 14]), np.arange(6), 2
+    for got, wanted in zip(results.values(), expected, strict=True):
+        assert_same(got, wanted, tolerance=1e-15)
+
+
+def test_a_float_param_stays_a_float_and_its_lists_are_arrays(backend):
+    text = "y = p * gain\nmiddle = (low + high) / 2 * 10\nthree = stack([p] * 3).reshape((1,) * 2 + (-1,))"
+    spec = {"version": 1, "params": {"gain": 1.5, "low": [0.5, 1], "high": [3.0, 6]}, "inputs": ["p"]}
+    spec |= {
+        "nodes": [buffer("p", (2,), "uint8"), statements("w", text)],
+        "outputs": ["y", "middle", "three"],
+    }
+    with gpuflow.load(spec, {"gain": 2, "low": [1, 2]}).compile(backend) as executor:
+        result = executor.run({"p": np.uint8([200, 7])})
+    assert_same(result["y"], np.float32([400, 14]))
+    assert_same(result["middle"], np.float32([20, 40]))
+    assert result["three"].tolist() == [[[200, 7] * 3]]
+
+
 def test_a_view_of_a_created_name_sees_later_assignments(backend):
     nodes = (
         statements("first", "y = arange(4)"),

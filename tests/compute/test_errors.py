@@ -48,7 +48,13 @@ MISTAKES = {
     "y = ¦hypot(2**70, 1)": "hypot is not defined",
     "y = ¦i or x": "one value is needed",
     "y = ¦x > 0 and i": "one value is needed.*use &",
-    "y = x * (¦[1, 2] * 3)": "repeats the list",
+    "y = ¦[[0] * 1000] * 1000": "repeats the list too often",
+    "y = ¦np.flip(x)": r"unknown function 'np.flip'; write x\[::-1\]",
+    "y = ¦np.linalg.norm(x)": "write sqrt",
+    "y = ¦np.resize(p, (2, 2))": "unknown function 'np.resize'; docs",
+    "y = ¦arcsin(x)": "unknown function 'arcsin'; docs",
+    "y = x > ¦0 & x < 1": "put comparisons in parentheses",
+    "y = ¦x[i : i + 2]": r"a window is x\[start \+ arange",
     "y = ¦x.softmax()": r"no method 'softmax'; write softmax\(x\)",
     "y = ¦max(x, 0, axis=1)": "with two arguments it compares",
     "y = ¦resize(x, (2, 2))": r"x\[..., None\]",
@@ -118,7 +124,13 @@ def test_check_gives_hints_for_what_is_likely_not_meant():
     assert "a difference of uint8 values wraps round" in hints("_ = p - p[0]")
     assert "the rows of 'p' past its count" in hints("_ = (p * 2).T.mean(axis=1)")
     assert "'q' is created here, and nothing reads it" in hints("q = p")
+    assert "'p' stays uint8[9, 2], so int32[9, 2] is fitted back" in hints("p = p.astype(int32)")
+    assert "so uint8[2] is fitted back" in hints("p = p[0]")
+    assert not hints("k = 2\np = p * k")
     assert not hints("_ = p.sum(1) + p.max(axis=0, where=arange(9)[:, None] < n)[0] - 1.0")
+    mean = {"compute": "w", "do": "y = x / x.mean()"}
+    (hint,) = load(buffer("x", (4, 2)), mean, inputs=["x"], outputs=["y"], batch=True).program.hints
+    assert "mixes the samples of 'x'" in hint
 
 
 ATOMS = [

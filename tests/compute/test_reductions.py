@@ -61,8 +61,8 @@ def test_means_and_spreads(backend):
     texts = [
         "x.mean()", "mean(x, 0, keepdims=True)", "x.var(axis=1)", "std(x, ddof=1)", "x.mean(1, where=m)",
         "x.var(0, where=m)", "sum(x, where=m[0])", "c.sum(1)", "c.mean(0)", "c.std()", "x.sum(dtype=float64)",
-        "x.max(axis=1, where=m, initial=101)", "any(x > 102, axis=0, where=m)", "argmax(x)", "c.cumsum(1)",
-        "x.argmin(axis=-1, keepdims=True)",
+        "x.max(axis=1, where=m, initial=101)", "any(x > 102, axis=0, where=m)", "np.max(x, 1)", "argmax(x)",
+        "c.cumsum(1)", "x.argmin(axis=-1, keepdims=True)",
     ]  # fmt: skip
     check_numpy(backend, arrays, texts, tolerance=2e-5)
 

@@ -78,7 +78,9 @@ def picked(x: Value, axis: int, item: Operand) -> range | int:
         return int(item % length)
     for bound in (item.start, item.stop):
         if isinstance(bound, Value):
-            raise SpecError("a slice can end at a buffer only as in y = x[:found], or y = x[:, :found]")
+            raise SpecError(
+                "a buffer can end a slice only as in y = x[:found]; a window is x[start + arange(n)]"
+            )
         if bound is not None and not -length <= whole(bound, "a slice's bound") <= length:
             raise SpecError(f"the slice's bound {bound} is outside axis {axis} of {x}, of length {length}")
     if item.step is not None and not whole(item.step, "a slice's step"):
@@ -99,7 +101,8 @@ def _cut(build: Builder, x: Value, items: list[Operand]) -> Cut | None:
                 return None
             if item.stop.shape not in ((), x.shape[:axis]):
                 wanted = f"a scalar, or one for each of {x.shape[0]} samples" if axis else "a scalar"
-                raise SpecError(f"the end of this slice of {x} must be {wanted}, not {item.stop}")
+                hint = "; under 'batch', write x[:, :found]" * (not axis and item.stop.shape == x.shape[:1])
+                raise SpecError(f"the end of this slice of {x} must be {wanted}, not {item.stop}{hint}")
             count = length_within(build, item.stop, x.shape[axis], "the end of the slice")
             after = x.rank - axis - 1
             kept = positions(x.shape[axis], after) < reshape(count, (*count.shape, *[1] * (after + 1)))

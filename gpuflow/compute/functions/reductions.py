@@ -83,11 +83,9 @@ def _operand(build: Builder, x: Operand, axis: Operand, mask: Operand) -> tuple[
     axes = axes_of(value, axis)
     names = {indexes.axis_name(own, value.rank) for own in axes}
     for load in expr.find("load", [value.element]) if mask is None else ():
-        if load.param in build.counted and load.args[build.counted[load.param]].free & names:
-            build.hint(
-                f"this takes in the rows of '{load.param.label}' past its count; "
-                "leave them out with where=arange(LENGTH) < COUNT"
-            )
+        for own, index in enumerate(load.args):
+            if index.free & names and (load.param, own) in build.padded:
+                build.hint(build.padded[load.param, own])
     return value, axes
 
 

@@ -61,7 +61,7 @@ def _advice_on_step(profile: Profile, row: Row) -> list[str]:
         case ops.Generated():
             return [
                 "Store narrower dtypes, and leave values that no other node needs out of 'outputs'.",
-                f"Look inside {op.kernel.function} with Nsight Compute.",
+                f"Its last statement is at {op.location}; in Nsight Compute it is {op.kernel.function}.",
             ]
         case ops.Library():
             return ["Use float16 matrices, or FFT lengths whose factors are 2, 3, 5 and 7."]
