@@ -144,6 +144,7 @@ def test_each_rewrite_shows_in_the_plan_and_can_be_switched_off(rewrite):
     loop = {"repeat": 2, "nodes": [mix("k1", "a", "a", "y"), mix("k2", "y", "y", "a")]}
     state = buffer("t", init=0), fold("sum", "y", "t")
     nodes = [mix("k", "a", "a", "y")] if rewrite == "item-groups" else [loop, *state]
+    nodes += [{"compute": "twice", "do": "y += 1\ny *= 2"}] * (rewrite == "fuse")
     pipeline = load(*map(buffer, "xay"), copies, *nodes, inputs=["x"], outputs=["y"])
     assert (
         rewrite in render.as_text(pipeline.plan()) and rewrite in render.as_json(pipeline.plan())["rewrites"]
