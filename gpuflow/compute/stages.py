@@ -24,6 +24,8 @@ class Origin(NamedTuple):
     """A statement."""
 
     node: str
+    #: Within the node. In a pipeline that is given as Python values, they all have one location.
+    number: int
     location: Location
 
 

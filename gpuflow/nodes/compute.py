@@ -25,9 +25,9 @@ def lower(node: Compute, where: Cursor, scope: Scope, common: Common) -> list[St
     scope.tally.add("statement text", max(text.length - len(node.do), 0))
     statements = []
     numbers: dict[str, Operand] = {}
-    for tree in text.statements():
+    for number, tree in enumerate(text.statements()):
         with located(location := text.locate(tree)):
-            assignment = _Assignment(text, Origin(common["node"], location), where, scope, numbers)
+            assignment = _Assignment(text, Origin(common["node"], number, location), where, scope, numbers)
             assignment.read(tree)
         stages = tuple(assignment.build.stages)
         uses = uses_of(
