@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -22,6 +23,10 @@ class Write(NamedTuple):
     target: Expr
     value: Expr
     guard: Expr
+
+
+def inputs_of(writes: Iterable[Write]) -> list[Expr]:
+    return [part for write in writes for part in (*write.target.args, write.value, write.guard)]
 
 
 class _Flat(NamedTuple):
@@ -67,7 +72,7 @@ class Kernel:
 
     @cached_property
     def reads(self) -> tuple[Region, ...]:
-        inputs = (part for write in self.stores for part in (*write.target.args, write.value, write.guard))
+        inputs = inputs_of(self.stores)
         return tuple(dict.fromkeys(self._flat.regions[read] for read in expr.find("read", inputs)))
 
     @cached_property

@@ -11,9 +11,9 @@ from typing import NamedTuple
 from gpuflow.compute import expr, indexes
 from gpuflow.compute.expr import TRUE, Expr, both
 from gpuflow.compute.indexes import affine, below, clamp, divide, scaled
-from gpuflow.compute.kernel import COLUMN, ROW, Kernel, Write
+from gpuflow.compute.kernel import COLUMN, ROW, Kernel, Write, inputs_of
 from gpuflow.compute.writer import WIDEST_ACCESS, Writer, packs, type_name
-from gpuflow.tensor import Shape
+from gpuflow.tensor import Shape, align
 
 _BLOCK, _TILE = 256, 32
 #: With fewer elements than the first, each has a thread. From the second on, a thread takes several runs.
@@ -36,9 +36,9 @@ def lay_out(kernel: Kernel, out: Writer) -> Geometry:
         return _Reduction(kernel, out).write()
     shape = tuple(length for length in kernel.lead.shape if length > 1)
     writes = _placed(kernel.stores, {ROW: indexes.flatten(indexes.axes(shape), shape)})
-    reads = expr.find("read", _inputs(writes))
+    reads = expr.find("read", inputs_of(writes))
     crossing = {read: axis for read in reads if (axis := _crossing_axis(read, shape)) is not None}
-    has_loop = bool(expr.find("loop", _inputs(writes)))
+    has_loop = bool(expr.find("loop", inputs_of(writes)))
     for axis in [*crossing.values(), *[len(shape) - 1] * (has_loop and bool(shape))]:
         if shape[axis] <= _SHORT:
             return _runs(_whole_axis(writes, shape, axis), kernel.rows // shape[axis], out)
@@ -46,10 +46,6 @@ def lay_out(kernel: Kernel, out: Writer) -> Geometry:
         if min(shape[axis], shape[-1]) >= _TILE // 2 and not has_loop:
             return _tiles(writes, shape, axis, [read for read in crossing if crossing[read] == axis], out)
     return _runs(list(kernel.stores), kernel.rows, out)
-
-
-def _inputs(writes: Iterable[Write]) -> list[Expr]:
-    return [part for write in writes for part in (*write.target.args, write.value, write.guard)]
 
 
 def _changed(
@@ -114,7 +110,7 @@ def _runs(writes: list[Write], count: int, out: Writer) -> Geometry:
     width = _widest(writes, count, room)
     turns = max(min(room // width, 2 if width > 1 else 4), 1) if count >= _MANY else 1
     runs, left_over = divmod(count, width)
-    threads = min(_BLOCK, -(-runs // 32) * 32)
+    threads = min(_BLOCK, align(runs, 32))
     blocks = -(-runs // (threads * turns))
     block, thread = out.index("block", blocks, "blockIdx.x"), out.index("thread", threads, "threadIdx.x")
     own: list[Write] = []
@@ -190,7 +186,7 @@ class _Reduction:
         )
         rows = (scaled(first, self._together, step) for step in range(self._together))
         writes = [it for row in rows for it in _placed(kernel.stores, {ROW: row}, inside)]
-        while found := expr.find("reduce", _inputs(writes)):
+        while found := expr.find("reduce", inputs_of(writes)):
             ready = [part for part in found if not expr.find("reduce", part.args)]
             writes = _replaced(writes, "reduce", self._totals(ready, threads))
 

@@ -9,9 +9,9 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from gpuflow.compute import expr, indexes
+from gpuflow.compute import dtypes, expr, indexes
 from gpuflow.compute.expr import INDEX, Expr
-from gpuflow.compute.kernel import Write
+from gpuflow.compute.kernel import Write, inputs_of
 from gpuflow.tensor import DType, Region
 
 WIDEST_ACCESS = 16
@@ -25,7 +25,7 @@ def type_name(dtype: DType) -> str:
 
 def _literal(value: complex, dtype: DType) -> str:
     if isinstance(value, complex):
-        part = np.finfo(dtype).dtype
+        part = dtypes.real(dtype)
         return f"{dtype.name}{{{_literal(value.real, part)}, {_literal(value.imag, part)}}}"
     if isinstance(value, float) and not math.isfinite(value):
         bits = "0x7fc00000" if math.isnan(value) else "0x7f800000"
@@ -168,7 +168,7 @@ class Writer:
 
     def store(self, writes: Sequence[Write]) -> None:
         """All are read before any is written."""
-        self.write([part for write in writes for part in (*write.target.args, write.value, write.guard)])
+        self.write(inputs_of(writes))
         by_guard: dict[Expr, dict[Expr, str]] = {}
         for target, value, guard in writes:
             by_guard.setdefault(guard, {})[target] = self._names[value]

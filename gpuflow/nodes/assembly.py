@@ -51,18 +51,19 @@ class Assembly:
         fuse: bool,
     ) -> None:
         self._runs: list[_Run] = []
-        self._live, self._elsewhere = {*kept, *untils(linked)}, set[Buffer]()
+        self._elsewhere: set[Buffer] = set()
         self._tree = self._grouped(linked, _LONGEST_RUN if fuse else 1)
+        live = {*kept, *untils(linked), *self._elsewhere}
         for run in self._runs:
-            self._live.update(_needed_before(run.statements))
+            live.update(_needed_before(run.statements))
             written = (use.region.buffer for it in run.statements for use in it.uses if use.access.writes)
-            self._live.update(it for it in written if it.role == "state" or not (fuse or it in temporaries))
+            live.update(it for it in written if it.role == "state" or not (fuse or it in temporaries))
         taken = {item.name for item in leaves(linked) if not isinstance(item, Statement)}
         functions: set[str] = set()
         self._kernels: dict[str, source.Generated] = {}
         for run in self._runs:
             stages = [stage for statement in run.statements for stage in statement.stages]
-            units = fusion.fuse(stages, self._live, self._elsewhere)
+            units = fusion.fuse(stages, live, self._elsewhere)
             run.units = [(_unique(_title(_nodes(unit, run)), " #", taken), unit) for unit in units]
             for name, unit in run.units:
                 if not isinstance(unit, Whole) or isinstance(unit.work, Template):
@@ -84,7 +85,6 @@ class Assembly:
             elif not isinstance(item, Statement):
                 items.append(item)
                 self._elsewhere.update(use.region.buffer for use in item.uses)
-                self._live.update(use.region.buffer for use in item.uses)
             else:
                 run = items[-1].statements if items and isinstance(items[-1], _Run) else []
                 if not 0 < len(run) < longest or (run[0].after, run[0].stream) != (item.after, item.stream):

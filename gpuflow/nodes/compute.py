@@ -195,7 +195,7 @@ class _Assignment:
             )
         return True
 
-    def _create(self, name: str, shape: Shape, dtype: DType) -> Named:
+    def _create(self, name: str, shape: Shape, dtype: DType) -> None:
         scope = self._scope
         if name in scope.left_out:
             scope.named(name)
@@ -206,9 +206,7 @@ class _Assignment:
         if name in scope.created:
             del scope.names[name]
         scope.created[name] = scope.repeats
-        return scope.define_buffer(
-            Buffer(name, shape, dtype, shape, location=self.build.location), self._where
-        )
+        scope.define_buffer(Buffer(name, shape, dtype, shape, location=self.build.location), self._where)
 
     def _set_count(self, name: str, cut: Cut, count: Value) -> None:
         scope, named = self._scope, self._scope.buffers[name]

@@ -19,7 +19,7 @@ from gpuflow.ops import FAILURES
 from gpuflow.runtime import machines
 from gpuflow.runtime.inputs import Checker, Prepared
 from gpuflow.runtime.lanes import Lane, Lanes
-from gpuflow.runtime.results import Outcome, failure_in, needs_trimming, outcome_of, part, trimmed
+from gpuflow.runtime.results import Outcome, needs_trimming, outcome_of, part, trimmed
 from gpuflow.runtime.spread import SpreadMachine
 from gpuflow.runtime.staging import Stager
 from gpuflow.tensor import Array
@@ -138,9 +138,6 @@ class _SlotLane:
             except MemoryError as error:
                 failure = OutOfMemoryError(f"out of host memory for a result: {error}")
         outcome: Outcome = self._owner.recover(slot, failure) if failure else fetched
-        if self._program.failures and not failure:
-            failure = failure_in(self._program, fetched)
-            outcome = failure or {name: fetched[name] for name in fetched if name != FAILURES}
         if self._loans:
             self._loans.clear()
         outcomes: list[Any] = _samples(outcome, rows) if self._batch else [outcome]
@@ -154,7 +151,7 @@ def _samples(batch: Outcome, rows: int) -> list[Outcome]:
     for name, data in batch.items():
         plain = isinstance(data, np.ndarray) and data.ndim > 1  # and contiguous, as every result is
         views = data if plain else (part(data, (row, ...)) for row in range(rows))
-        for sample, view in zip(samples, views, strict=False):
+        for sample, view in zip(samples, [data] * rows if name == FAILURES else views, strict=False):
             sample[name] = view
     return samples
 
@@ -194,8 +191,7 @@ class _GroupLane:
             fetched = {}
             for name, array in results:
                 fetched[name] = array.copy()
-            noted = failure_in(self._program, fetched) if self._program.failures else None
-            outcomes.append(noted or (outcome_of(self._program, fetched) if self._trims else fetched))
+            outcomes.append(outcome_of(self._program, fetched) if self._trims else fetched)
         return outcomes
 
 

@@ -35,14 +35,6 @@ def trimmed(endpoint: ops.Endpoint, shape: Shape, data: Array | DeviceArray, cou
     return data if shape == data.shape else part(data, tuple(map(slice, shape)))
 
 
-def failure_in(program: ops.Program, fetched: Mapping[str, Any]) -> RunError | None:
-    """The first that a kernel has noted, for an item or a whole batch."""
-    for (before, after, location), number in zip(program.failures, fetched[ops.FAILURES], strict=True):
-        if number:
-            return RunError(f"{before}{number}{after}", location)
-    return None
-
-
 def needs_trimming(program: ops.Program) -> bool:
     outputs = (program.endpoints[name] for name in program.outputs)
     return bool(program.failures) or any(end.storage is not end.region or end.count for end in outputs)
@@ -50,6 +42,9 @@ def needs_trimming(program: ops.Program) -> bool:
 
 def outcome_of(program: ops.Program, fetched: Mapping[str, Any]) -> Outcome:
     """From all that was fetched for an item or a sample, in its padded shapes."""
+    for position, (before, after, location) in enumerate(program.failures):
+        if number := fetched[ops.FAILURES][position]:
+            return RunError(f"{before}{number}{after}", location)
     outputs = ((name, program.endpoints[name]) for name in program.outputs)
     try:
         return {

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from gpuflow.compute.builder import Builder
@@ -100,13 +101,14 @@ def _corner(build: Builder, image: Value, size: Operand, trailing: int) -> list[
     ]
 
 
+def _images(batch: Sequence[int], trailing: int) -> list[Value]:
+    """The position along each axis of the batch. ``trailing`` axes of the result follow those."""
+    return [positions(length, len(batch) - axis - 1 + trailing, INT64) for axis, length in enumerate(batch)]
+
+
 def _pixel(image: Value, trailing: int, row: Operand, column: Operand) -> Value:
-    """``trailing`` axes of the result follow those of the batch."""
-    batch = image.shape[:-3]
-    leading = (
-        positions(length, len(batch) - axis - 1 + trailing, INT64) for axis, length in enumerate(batch)
-    )
-    return as_value(gather(image, [*leading, row, column, positions(image.shape[-1])]), FLOAT32)
+    place = [*_images(image.shape[:-3], trailing), row, column, positions(image.shape[-1])]
+    return as_value(gather(image, place), FLOAT32)
 
 
 def _floor(x: Operand) -> Value:
@@ -258,8 +260,7 @@ def draw_boxes(
         return source
 
     def on_outline(box: Operand) -> Value:
-        leading = [positions(length, len(batch) - axis + 2, INT64) for axis, length in enumerate(batch)]
-        x1, y1, x2, y2 = (gather(corners, [*leading, box, place]) for place in range(4))
+        x1, y1, x2, y2 = (gather(corners, [*_images(batch, 3), box, place]) for place in range(4))
         depth = apply("minimum", apply("minimum", x - x1, x2 - 1 - x), apply("minimum", y - y1, y2 - 1 - y))
         return as_value((depth >= 0) & (depth < width))
 

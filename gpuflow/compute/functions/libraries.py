@@ -92,9 +92,8 @@ def _transform(build: Builder, x: Value, axes: Shape, lengths: Shape, inverse: b
         result = Value(shape, after, as_value(x, after).element)
     else:
         result = stored(region := build.temporary(shape, after))
-        if (
-            half and inverse
-        ):  # cuFFT needs the ends to be real, where NumPy takes them so, and it spoils its input
+        if half and inverse:
+            # cuFFT needs the ends to be real, where NumPy takes them so, and it spoils its input.
             place = positions(spectrum[-1], dtype=dtypes.INT64)
             ends = apply("equal", place, 0) | apply("equal", 2 * place, lengths[-1])
             source = build.copy(where(ends, real(x), x))

@@ -170,7 +170,7 @@ def _spread(root: bool) -> Callable[..., Value]:
     return spread
 
 
-def _ordered(x: Value, axes: Shape, may_be_empty: bool = False) -> None:
+def require_order(x: Value, axes: Shape, may_be_empty: bool = False) -> None:
     if x.dtype.kind == "c":
         raise SpecError(f"{x} has no order; use abs, real or imag")
     if not may_be_empty and not all(x.shape[axis] for axis in axes):
@@ -192,7 +192,7 @@ def _extreme(name: str) -> Callable[..., Operand]:
                 raise SpecError("with two arguments it compares them, and takes no keywords; write axis=")
             return functools.reduce(functools.partial(apply, name), others, x)
         value, axes = _operand(build, x, axis, where)
-        _ordered(value, axes, initial is not None)
+        require_order(value, axes, initial is not None)
         result = _shaped(_reduce(build, name, value, axes, where), axes, keepdims)
         return (
             result
@@ -218,7 +218,7 @@ def _place_of(name: str) -> Callable[..., Value]:
         build: Builder, x: Operand, axis: Operand = None, *, keepdims: Operand = False, where: Operand = None
     ) -> Value:
         value, axes = _operand(build, x, axis if axis is None else axis_of(as_value(x), axis), where)
-        _ordered(value, axes)
+        require_order(value, axes)
         shape = tuple(length if own in axes else 1 for own, length in enumerate(value.shape))
         count = math.prod(shape)
         order = reshape(positions(count, dtype=dtypes.INT32 if count < 2**31 else dtypes.INT64), shape)
@@ -243,7 +243,7 @@ for _name, _function in {
 def softmax(build: Builder, x: Operand, axis: Operand = -1, *, where: Operand = None) -> Value:
     value, axes = _operand(build, x, axis, where)
     value = as_value(value, dtypes.inexact(value.dtype))
-    _ordered(value, axes, may_be_empty=True)
+    require_order(value, axes, may_be_empty=True)
     powers = apply("exp", value - _reduce(build, "maximum", value, axes, where))
     shares: Value = powers / _reduce(build, "add", powers, axes, where)
     return shares if where is None else as_value(values.where(_mask(where, value), shares, 0))

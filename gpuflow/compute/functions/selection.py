@@ -9,7 +9,7 @@ from gpuflow.compute.builder import Builder
 from gpuflow.compute.dtypes import INT32
 from gpuflow.compute.functions.indexing import gather, integers
 from gpuflow.compute.functions.layout import along, reshape, zeros
-from gpuflow.compute.functions.reductions import power_of_two, running_sum
+from gpuflow.compute.functions.reductions import power_of_two, require_order, running_sum
 from gpuflow.compute.functions.table import function, whole
 from gpuflow.compute.stages import Template
 from gpuflow.compute.values import Operand, Value, apply, as_value, broadcast, positions, stored, where
@@ -37,8 +37,7 @@ def _most(most: Operand) -> int:
 def topk(build: Builder, x: Operand, k: Operand) -> tuple[Value, Value]:
     value = _rows(x)
     *rows, length = value.shape
-    if value.dtype.kind == "c":
-        raise SpecError(f"{value} has no order; use abs, real or imag")
+    require_order(value, ())
     if whole(k, "k", 0) > length:
         raise SpecError(f"k is {k}, but the last axis of {value} has only {length} elements")
     if not value.size * k:
