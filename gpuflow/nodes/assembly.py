@@ -5,13 +5,15 @@ from __future__ import annotations
 import itertools
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from gpuflow import ops
-from gpuflow.compute import fusion, source
 from gpuflow.compute.stages import Statement, Template, Whole, uses_of
 from gpuflow.nodes.walk import Loop
 from gpuflow.tensor import Access, Buffer, Region
+
+if TYPE_CHECKING:
+    from gpuflow.compute import fusion
 
 Linked: TypeAlias = "ops.Op | Statement | Loop[Linked]"
 #: So many statements at most are fused at a time, which bounds the work.
@@ -53,6 +55,12 @@ class Assembly:
         self._runs: list[_Run] = []
         self._elsewhere: set[Buffer] = set()
         self._tree = self._grouped(linked, _LONGEST_RUN if fuse else 1)
+        #: For each ``compute`` node, the ops that an ``after`` on it waits for.
+        self._stands_for: dict[str, list[str]] = {}
+        if not self._runs:
+            return
+        from gpuflow.compute import fusion, source  # most of the compiler, which other pipelines do without
+
         live = {*kept, *untils(linked), *self._elsewhere}
         for run in self._runs:
             live.update(_needed_before(run.statements))
@@ -71,8 +79,6 @@ class Assembly:
                         unit, _unique(source.function_name(name), "_", functions)
                     )
         self._modules = source.compile_all(list(self._kernels.values()), arch) if self._kernels else {}
-        #: For each ``compute`` node, the ops that an ``after`` on it waits for.
-        self._stands_for: dict[str, list[str]] = {}
 
     def program(self) -> tuple[ops.Op, ...]:
         return self._ops(self._tree)

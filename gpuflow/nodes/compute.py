@@ -8,7 +8,6 @@ from dataclasses import replace
 from gpuflow.compute import dtypes, expr
 from gpuflow.compute.builder import Builder
 from gpuflow.compute.expr import Expr
-from gpuflow.compute.reader import Reader
 from gpuflow.compute.stages import Origin, Statement, uses_of
 from gpuflow.compute.text import ONLY_ASSIGNMENTS, Text
 from gpuflow.compute.values import Cut, Operand, Value, as_value, broadcast, kind_of, spell, stored
@@ -55,6 +54,8 @@ class _Assignment:
     def __init__(
         self, text: Text, origin: Origin, where: Cursor, scope: Scope, numbers: dict[str, Operand]
     ) -> None:
+        from gpuflow.compute.reader import Reader  # with every function, which other pipelines do without
+
         self._text, self._where, self._scope, self._numbers = text, where, scope, numbers
         self._padded: dict[tuple[Region, int], str] = {}
         self._seen: set[str] = set()
