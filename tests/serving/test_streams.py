@@ -85,7 +85,12 @@ def test_wrong_arguments_get_their_remedy():
 
 
 @pytest.mark.parametrize("batch", [None, 2])
-def test_a_slow_source_is_asked_only_once_the_results_before_are_given(backend, batch):
+def test_a_slow_source_is_asked_only_once_the_results_before_are_given(backend, batch, monkeypatch):
+    # Each frame also moves the stream's clock by an hour, so that the source is slow beside any machine.
+    monkeypatch.setattr(
+        "gpuflow.runtime.streams.perf_counter", lambda: time.perf_counter() + 3600 * len(owed)
+    )
+
     def camera():
         for number in range(8):
             owed.append(number - len(given))
