@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import os
 import statistics
 import subprocess
@@ -76,20 +78,31 @@ CHAINS = {
 }
 
 
-def _resident(arrays: dict[str, Any], statements: list[str], results: dict[str, Any], folder: str) -> Any:
-    """All of it is state, so that nothing crosses the link. ``results`` are examples of theirs."""
-    nodes: list[dict[str, Any]] = []
-    for name, data in (arrays | results).items():
-        if name in arrays:
-            np.save(f"{folder}/{name}.npy", data)
-        init = {"file": f"{folder}/{name}.npy"} if name in arrays else 0
-        nodes.append({"allocate": name, "shape": data.shape, "dtype": data.dtype, "init": init})
-    nodes += [{"compute": f"step{number}", "do": text} for number, text in enumerate(statements)]
-    return {"version": 1, "nodes": nodes}
+class Job(NamedTuple):
+    arrays: dict[str, Any]
+    statements: list[str]
+    #: An example of each.
+    results: dict[str, Any]
+    in_torch: Callable[..., Any]
+
+    def tensors(self) -> list[Any]:
+        return [torch.from_numpy(data).cuda() for data in self.arrays.values()]
+
+    @contextlib.contextmanager
+    def resident(self) -> Iterator[dict[str, Any]]:
+        """The pipeline. All of its data is state, so that nothing crosses the link."""
+        nodes: list[dict[str, Any]] = []
+        with tempfile.TemporaryDirectory() as folder:
+            for name, data in (self.arrays | self.results).items():
+                if name in self.arrays:
+                    np.save(f"{folder}/{name}.npy", data)
+                init = {"file": f"{folder}/{name}.npy"} if name in self.arrays else 0
+                nodes.append({"allocate": name, "shape": data.shape, "dtype": data.dtype, "init": init})
+            nodes += [{"compute": f"step{number}", "do": text} for number, text in enumerate(self.statements)]
+            yield {"version": 1, "nodes": nodes}
 
 
-def _prepared(chain: Chain, folder: str) -> tuple[Any, list[Any], dict[str, Any]]:
-    """The pipeline, PyTorch's arguments, and the results."""
+def _chain(chain: Chain) -> Job:
     random = np.random.default_rng(0)
     arrays = {
         name: random.integers(0, 256, shape, np.uint8)
@@ -97,24 +110,61 @@ def _prepared(chain: Chain, folder: str) -> tuple[Any, list[Any], dict[str, Any]
         else 0.5 + random.random(shape, np.float32)
         for name, shape in chain.inputs.items()
     }
-    tensors = [torch.from_numpy(data).cuda() for data in arrays.values()]
-    given = chain.in_torch(*tensors)
-    results = {
-        name: it.cpu().numpy()
-        for name, it in zip("yz", given if isinstance(given, tuple) else [given], strict=False)
-    }
-    return _resident(arrays, chain.statements, results, folder), tensors, results
+    job = Job(arrays, chain.statements, {}, chain.in_torch)
+    given = chain.in_torch(*job.tensors())
+    for name, result in zip("yz", given if isinstance(given, tuple) else [given], strict=False):
+        job.results[name] = result.cpu().numpy()
+    return job
 
 
-def _replayed(work: Callable[..., Any], tensors: list[Any]) -> Callable[[], None]:
-    compiled, graph = torch.compile(work, dynamic=False, fullgraph=True), torch.cuda.CUDAGraph()
+def _boxes() -> Job:
+    from torchvision.ops import nms as theirs
+
+    random = np.random.default_rng(0)
+    corners = random.uniform(0, 540, (8, 1000, 2))
+    boxes = np.concatenate([corners, corners + random.uniform(20, 200, corners.shape)], -1).astype(np.float32)
+    return Job(
+        {"boxes": boxes, "scores": random.random((8, 1000), np.float32)},
+        ["kept, found = nms(boxes, scores, most=1000)"],
+        {"kept": np.zeros((8, 1000), np.int32), "found": np.zeros(8, np.int32)},
+        lambda boxes, scores: [theirs(*photo, 0.5) for photo in zip(boxes, scores, strict=True)],
+    )
+
+
+def _echoes(library: Any, signal: Any, response: Any) -> Any:
+    return library.nonzero(abs(library.fft.ifft(library.fft.fft(signal) * response)) ** 2 > 30000)
+
+
+def _pulses() -> Job:
+    chirp = np.exp(1j * np.pi / 256 * np.arange(256) ** 2)
+    received = np.random.default_rng(0).normal(0, 0.1, (256, 4096)).astype(np.complex64)
+    for pulse in range(256):
+        received[pulse, 13 * pulse :][:256] += chirp
+    return Job(
+        {"received": received, "response": np.fft.fft(chirp, 4096).conj().astype(np.complex64)},
+        [
+            "match = ifft(fft(received) * response)",
+            "at, found = find(match.real**2 + match.imag**2 > 30000, 16)",
+        ],
+        {"at": np.zeros((256, 16), np.int32), "found": np.zeros(256, np.int32)},
+        lambda signal, response: _echoes(torch, signal, response),
+    )
+
+
+NMS, MATCHED = "`nms` on 8 photos of 1,000 boxes", "matched filter on 256 x 4,096 samples"
+JOBS: dict[str, Callable[[], Job]] = {name: functools.partial(_chain, it) for name, it in CHAINS.items()}
+JOBS |= {NMS: _boxes, MATCHED: _pulses}
+
+
+def _replayed(job: Job) -> Callable[[], None]:
+    compiled, graph = torch.compile(job.in_torch, dynamic=False, fullgraph=True), torch.cuda.CUDAGraph()
+    tensors, stream = job.tensors(), torch.cuda.current_stream()
     for _ in range(3):
         compiled(*tensors)
     with torch.cuda.graph(graph):
         compiled(*tensors)
-    stream = torch.cuda.current_stream()
 
-    def run() -> None:
+    def run(_alive: object = tensors) -> None:
         graph.replay()
         stream.synchronize()
 
@@ -123,86 +173,65 @@ def _replayed(work: Callable[..., Any], tensors: list[Any]) -> Callable[[], None
 
 def fused() -> Iterator[Comparison | str]:
     ratios = []
-    for name, chain in CHAINS.items():
-        with tempfile.TemporaryDirectory() as folder:
-            spec, tensors, results = _prepared(chain, folder)
-            with gpuflow.load(spec).compile("cuda") as executor:
-                both = repeated(executor.run, ITEMS), repeated(_replayed(chain.in_torch, tensors), ITEMS)
-                yield (row := compare(name, "torch.compile, replayed as a graph", 0.95, *both, ITEMS))
-                ratios.append(statistics.median(row.theirs) / statistics.median(row.ours))
-                for result, expected in results.items():
-                    np.testing.assert_allclose(executor.read(result), expected, 2e-3, 1e-4)
+    for name in CHAINS:
+        job = JOBS[name]()
+        with job.resident() as spec, gpuflow.load(spec).compile("cuda") as executor:
+            both = repeated(executor.run, ITEMS), repeated(_replayed(job), ITEMS)
+            yield (row := compare(name, "torch.compile, replayed as a graph", 0.95, *both, ITEMS))
+            ratios.append(statistics.median(row.theirs) / statistics.median(row.ours))
+            for result, expected in job.results.items():
+                np.testing.assert_allclose(executor.read(result), expected, 2e-3, 1e-4)
     yield f"Their geometric mean is {statistics.geometric_mean(ratios):.2f}x; the target is above 1x."
 
 
 def nms() -> Iterator[Comparison]:
-    from torchvision.ops import nms as theirs
+    tensors = (job := _boxes()).tensors()
 
-    random = np.random.default_rng(0)
-    corners = random.uniform(0, 540, (8, 1000, 2))
-    boxes = np.concatenate([corners, corners + random.uniform(20, 200, corners.shape)], -1).astype(np.float32)
-    arrays = {"boxes": boxes, "scores": random.random((8, 1000), np.float32)}
-    results = {"kept": np.zeros((8, 1000), np.int32), "found": np.zeros(8, np.int32)}
-    tensors = [torch.from_numpy(data).cuda() for data in arrays.values()]
-
-    def by_torchvision() -> list[Any]:
-        kept = [theirs(*photo, 0.5) for photo in zip(*tensors, strict=True)]
+    def by_torchvision() -> Any:
+        kept = job.in_torch(*tensors)
         torch.cuda.synchronize()
         return kept
 
-    with tempfile.TemporaryDirectory() as folder:
-        spec = _resident(arrays, ["kept, found = nms(boxes, scores, most=1000)"], results, folder)
-        with gpuflow.load(spec).compile("cuda") as executor:
-            both = repeated(executor.run, ITEMS), repeated(by_torchvision, ITEMS)
-            yield compare("`nms` on 8 photos of 1,000 boxes", "torchvision", 10, *both, ITEMS)
-            for kept, found, expected in zip(*map(executor.read, results), by_torchvision(), strict=True):
-                assert kept[:found].tolist() == expected.tolist()
+    with job.resident() as spec, gpuflow.load(spec).compile("cuda") as executor:
+        both = repeated(executor.run, ITEMS), repeated(by_torchvision, ITEMS)
+        yield compare(NMS, "torchvision", 10, *both, ITEMS)
+        for kept, found, expected in zip(*map(executor.read, job.results), by_torchvision(), strict=True):
+            assert kept[:found].tolist() == expected.tolist()
 
 
 def matched() -> Iterator[Comparison]:
     import cupy
 
-    chirp = np.exp(1j * np.pi / 256 * np.arange(256) ** 2)
-    received = np.random.default_rng(0).normal(0, 0.1, (256, 4096)).astype(np.complex64)
-    for pulse in range(256):
-        received[pulse, 13 * pulse :][:256] += chirp
-    arrays = {"received": received, "response": np.fft.fft(chirp, 4096).conj().astype(np.complex64)}
-    results = {"at": np.zeros((256, 16), np.int32), "found": np.zeros(256, np.int32)}
-    statements = [
-        "match = ifft(fft(received) * response)",
-        "at, found = find(match.real**2 + match.imag**2 > 30000, 16)",
-    ]
-    signal, response = map(cupy.asarray, arrays.values())
+    job = _pulses()
+    arrays = [cupy.asarray(data) for data in job.arrays.values()]
 
     def by_cupy() -> Any:
-        places = cupy.nonzero(abs(cupy.fft.ifft(cupy.fft.fft(signal) * response)) ** 2 > 30000)
+        places = _echoes(cupy, *arrays)
         cupy.cuda.get_current_stream().synchronize()
         return places
 
-    with tempfile.TemporaryDirectory() as folder:
-        spec = _resident(arrays, statements, results, folder)
-        with gpuflow.load(spec).compile("cuda") as executor:
-            both = repeated(executor.run, ITEMS), repeated(by_cupy, ITEMS)
-            yield compare("matched filter on 256 x 4,096 samples", "plain CuPy", 1.5, *both, ITEMS)
-            at, found = map(executor.read, results)
-            assert at[np.arange(16) < found[:, None]].tolist() == by_cupy()[1].tolist()
+    with job.resident() as spec, gpuflow.load(spec).compile("cuda") as executor:
+        both = repeated(executor.run, ITEMS), repeated(by_cupy, ITEMS)
+        yield compare(MATCHED, "plain CuPy", 1.5, *both, ITEMS)
+        at, found = map(executor.read, job.results)
+        assert at[np.arange(16) < found[:, None]].tolist() == by_cupy()[1].tolist()
 
 
 def first_compile(name: str) -> None:
     """Prints both times, from the text or the function to a first result. It needs a process of its own."""
-    with tempfile.TemporaryDirectory() as folder:
-        spec, tensors, _ = _prepared(CHAINS[name], folder)
+    tensors = (job := JOBS[name]()).tensors()
+    with job.resident() as spec:
 
         def ours() -> None:
             with gpuflow.load(spec).compile("cuda") as executor:
                 executor.run()
 
-        compiled = torch.compile(CHAINS[name].in_torch, dynamic=False, fullgraph=True)
+        compiled = torch.compile(job.in_torch, dynamic=False)
         print(seconds(ours), seconds(lambda: (compiled(*tensors), torch.cuda.synchronize())))
 
 
 def cold() -> Iterator[Comparison]:
-    for name in CHAINS:
+    for name in JOBS:
         with tempfile.TemporaryDirectory() as folder:
             caches = ("GPUFLOW_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH")
             empty = os.environ | {cache: f"{folder}/{cache}" for cache in caches}

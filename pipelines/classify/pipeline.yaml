@@ -33,11 +33,10 @@ nodes:
   - {allocate: classes, shape: [batch, 5], dtype: int32, names: "{names}"}
   - {allocate: scores, shape: [batch, 5], dtype: float32}
 
-  - kernel: preprocess
-    source: classify.cu
-    threads: [224, 224, batch]
-    block: [32, 8, 1]
-    args: [photos, pixels, 256, 224]
+  - compute: preprocess
+    do: |
+      small = resize(photos, (224, 224), antialias=False) / 255
+      pixels = ((small - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]).transpose(0, 3, 1, 2)
 
   - infer: resnet
     model: "{model}"
@@ -45,12 +44,8 @@ nodes:
     inputs: {pixels: pixels}
     outputs: {logits: logits}
 
-  - kernel: top
-    source: classify.cu
-    function: softmax_top<1000, 5>
-    grid: [batch]
-    block: [32]
-    args: [logits, classes, scores]
+  - compute: top
+    do: scores, classes = topk(softmax(logits.astype(float32)), 5)
 
 # The model runs in float16, so engines differ a little and close classes may change places.
 expect:

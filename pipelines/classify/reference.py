@@ -12,7 +12,7 @@ DEVIATION = np.array([0.229, 0.224, 0.225])
 
 
 def normalised(photo):
-    # Unlike Image.resize, an affine transform samples without smoothing first, as the kernel does.
+    # Unlike Image.resize, an affine transform samples without smoothing first, as the pipeline does.
     step = len(photo) / SIZE
     planes = [
         Image.fromarray(plane).transform((SIZE, SIZE), Image.AFFINE, (step, 0, 0, 0, step, 0), Image.BILINEAR)

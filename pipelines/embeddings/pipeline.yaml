@@ -1,6 +1,6 @@
 # yaml-language-server: $schema=../../schemas/pipeline.schema.json
 #
-# Sentence embeddings: three int64 inputs -> MiniLM from the Hugging Face hub -> mean pooling kernel.
+# Sentence embeddings: three int64 inputs -> MiniLM from the Hugging Face hub -> mean pooling.
 # The results have length 1, so the dot product of two is their similarity. The first run fetches 90 MB.
 #
 #   python pipelines/embeddings/tokenise.py sentences.txt tokens.npz
@@ -28,12 +28,11 @@ nodes:
     inputs: {input_ids: input_ids, attention_mask: attention_mask, token_type_ids: token_type_ids}
     outputs: {last_hidden_state: hidden}
 
-  - {allocate: embeddings, shape: [batch, "hidden.shape[2]"], dtype: float32}
-  - kernel: mean_pool
-    source: pool.cu
-    grid: [batch]
-    block: [128]
-    args: [hidden, attention_mask, embeddings, length, "hidden.shape[2]"]
+  # The padding of a short batch has no tokens, and stays zero.
+  - compute: mean_pool
+    do: |
+      total = sum(hidden, 1, where=attention_mask[..., None] != 0)
+      embeddings = total / maximum(sqrt(sum(total ** 2, 1, keepdims=True)), 1e-30)
 
 expect:
   embeddings: {reference: "reference.py:embedding", atol: 2e-3}

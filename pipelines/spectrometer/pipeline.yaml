@@ -2,7 +2,7 @@
 #
 # A radio spectrometer: int8 samples -> polyphase filter -> FFT -> power, summed over a whole recording.
 # Two buffers are state, kept from item to item: the last frames, which the filter still needs, and the sum.
-# On a GPU the FFT needs CuPy.
+# The filter is in CUDA, and the rest is `compute`. On a GPU the FFT needs the extra `math`.
 #
 #   gpuflow run pipelines/spectrometer/pipeline.yaml
 #   gpuflow run pipelines/spectrometer/pipeline.yaml -i samples=recording.raw -o power=power.npy
@@ -20,10 +20,9 @@ final: [power]
 nodes:
   - {allocate: samples, shape: [frames, points], dtype: int8, init: {random: uniform, low: -127, high: 128}}
   - {allocate: history, shape: [taps - 1, points], dtype: int8, init: 0}
-  - {allocate: power, shape: [channels], dtype: float64, init: 0}
+  - {allocate: power, shape: [channels], dtype: float64, init: 0} # a float32 would stop growing
   - {allocate: weights, shape: [taps, points], dtype: float32}
   - {allocate: filtered, shape: [frames, points], dtype: float32}
-  - {allocate: spectra, shape: [frames, channels], dtype: complex64}
 
   - kernel: design_filter
     source: spectrometer.cu
@@ -36,17 +35,10 @@ nodes:
     args: [history, samples, weights, filtered, taps, frames, points]
   - {copy: remember, from: "samples[frames - (taps - 1) :]", to: history}
 
-  - call: fft
-    function: "fft.py:fft"
-    arrays: cupy
-    args: [filtered, spectra]
-    writes: [spectra]
-    capture: true # the same GPU work each time, so it joins the CUDA graph
-
-  - kernel: accumulate
-    source: spectrometer.cu
-    threads: [channels]
-    args: [spectra, power, frames, channels]
+  - compute: accumulate
+    do: |
+      spectra = rfft(filtered)
+      power += sum(spectra.real ** 2 + spectra.imag ** 2, axis=0)
 
 expect:
   power: {reference: "reference.py:power_after", rtol: 1e-4}

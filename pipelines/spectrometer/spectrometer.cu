@@ -23,15 +23,3 @@ __global__ void polyphase(const int8_t* history, const int8_t* samples, const fl
     }
     filtered[frame * points + point] = sum;
 }
-
-// The sum is a double, since a float would stop growing during a long recording.
-__global__ void accumulate(const float2* spectra, double* power, int frames, int channels) {
-    int channel = blockIdx.x * blockDim.x + threadIdx.x;
-    if (channel >= channels) return;
-    float sum = 0;
-    for (int frame = 0; frame < frames; ++frame) {
-        float2 value = spectra[frame * channels + channel];
-        sum += value.x * value.x + value.y * value.y;
-    }
-    power[channel] += sum;
-}

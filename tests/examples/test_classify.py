@@ -100,7 +100,7 @@ def test_a_mixed_folder_gets_the_same_names_whoever_decodes(backend, resnet, pho
     assert found["auto"] == found["cpu"] and found["auto"]["coffee.png8.jpg"] == "espresso"
 
 
-def test_the_top_five_kernel_orders_ties_and_survives_large_logits(backend):
+def test_the_top_five_order_ties_and_survive_large_logits(backend):
     logits = np.random.default_rng(0).normal(0, 3, (4, 1000)).astype(np.float16)
     logits[1] = 0
     logits[2, [999, 0, 32, 992, 31]] = [60000, 60000, 59968, 59936, 59904]
@@ -109,8 +109,7 @@ def test_the_top_five_kernel_orders_ties_and_survives_large_logits(backend):
         {"allocate": "logits", "shape": [4, 1000], "dtype": "float16"},
         {"allocate": "classes", "shape": [4, 5], "dtype": "int32"},
         {"allocate": "scores", "shape": [4, 5], "dtype": "float32"},
-        next(node for node in yaml.safe_load(PIPELINE.read_text())["nodes"] if node.get("kernel") == "top")
-        | {"source": str(PIPELINE.with_name("classify.cu"))},
+        next(node for node in yaml.safe_load(PIPELINE.read_text())["nodes"] if node.get("compute") == "top"),
     ]
     ports = {"inputs": ["logits"], "outputs": ["classes", "scores"]}
     pipeline = gpuflow.load({"version": 1, "params": {"batch": 4}, "nodes": nodes, **ports})

@@ -59,7 +59,7 @@ def test_gather_reports_more_pulses_than_it_has_room_for(backend):
 @pytest.mark.parametrize(("frames", "taps"), [(5, 4), (7, 8), (3, 1)])
 def test_the_spectrometer_treats_its_items_as_one_long_signal(backend, frames, taps):
     if backend == "cuda":
-        pytest.importorskip("cupy")
+        pytest.importorskip("nvmath")
     points, items, channel = 96, 11, 17
     time = np.arange(items * frames * points)
     noise = np.random.default_rng(0).normal(0, 15, time.size)
