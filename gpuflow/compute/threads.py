@@ -39,8 +39,11 @@ def lay_out(kernel: Kernel, out: Writer) -> Geometry:
     reads = expr.find("read", inputs_of(writes))
     crossing = {read: axis for read in reads if (axis := _crossing_axis(read, shape)) is not None}
     has_loop = bool(expr.find("loop", inputs_of(writes)))
+    short = _SHORT
+    if kernel.rows >= _MANY and not has_loop:  # also those that are too short for tiles
+        short = max(short, min(_TILE // 2 - 1, _UNROLLED // len(expr.walk(itertools.chain(*writes)))))
     for axis in [*crossing.values(), *[len(shape) - 1] * (has_loop and bool(shape))]:
-        if shape[axis] <= _SHORT:
+        if shape[axis] <= short:
             return _runs(_whole_axis(writes, shape, axis), kernel.rows // shape[axis], out)
     for axis in crossing.values():
         if min(shape[axis], shape[-1]) >= _TILE // 2 and not has_loop:

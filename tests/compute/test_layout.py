@@ -63,7 +63,7 @@ def test_sizes_at_which_threads_take_runs_and_tiles(backend):
         "odd[1:] - odd[:-1]", "odd[::-1]", "b + 1", "b.transpose(0, 3, 1, 2).astype(float16)",
         "b.transpose(0, 2, 1, 3)", "b[..., ::-1]",
         "d.transpose(0, 2, 1) - d[::-1].transpose(0, 2, 1) + d[:, ::-1].transpose(0, 2, 1)", "-h", "h.T",
-        "h > 0", "h[:, 8:56]",
+        "h > 0", "h[:, 8:56]", "odd[3:].reshape(-1, 8).T",
     ]  # fmt: skip
     check_numpy(backend, arrays, texts)
 

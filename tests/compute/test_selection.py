@@ -20,6 +20,9 @@ def test_topk_is_largest_first_with_the_lower_index_on_a_tie(backend):
     }
     wanted |= {"logits": (normal(2, 2, 1000), 5), "one": (normal(1), 1), "none": (normal(3, 4), 0)}
     wanted |= {"sorted": (integers(1, 2500), 2500), "flat": (np.zeros(70_000, np.float32), 300)}
+    lowest = np.full((2, 1, 33_000), -np.inf, np.float16)
+    lowest[0, 0, [32_999, 9000]], lowest[1, 0, 20_000] = 1, np.nan
+    wanted |= {"chunks": (lowest, 4), "ties": (integers(2, 40_001), 700)}
     arrays = {name: data for name, (data, _) in wanted.items()}
     statements = [f"{name}_best, {name}_at = topk({name}, {k})" for name, (_, k) in wanted.items()]
     results = compute(

@@ -8,7 +8,7 @@ from gpuflow.compute import dtypes, expr
 from gpuflow.compute.builder import Builder
 from gpuflow.compute.dtypes import INT32
 from gpuflow.compute.functions.indexing import gather, integers
-from gpuflow.compute.functions.layout import along, reshape, zeros
+from gpuflow.compute.functions.layout import along, padded, reshape, zeros
 from gpuflow.compute.functions.reductions import power_of_two, require_order, running_sum
 from gpuflow.compute.functions.table import function, whole
 from gpuflow.compute.stages import Template
@@ -17,6 +17,8 @@ from gpuflow.errors import SpecError
 
 #: So many ranks of 16 bytes fit shared memory.
 _SHARED_RANKS = 2048
+#: With fewer rows than the first, long ones are cut into chunks of at least the second, to fill the GPU.
+_ENOUGH_ROWS, _CHUNK = 128, 2**13
 _LONGEST = 2**30
 
 
@@ -43,12 +45,26 @@ def topk(build: Builder, x: Operand, k: Operand) -> tuple[Value, Value]:
     if not value.size * k:
         return zeros((*rows, k), value.dtype), zeros((*rows, k), INT32)
     dtype, count, room = value.element.dtype, math.prod(rows), power_of_two(k)
+    if count < _ENOUGH_ROWS and length > 4 * (chunk := max(_CHUNK, 16 * room)):
+        return _best_of_chunks(build, value, k, chunk)
     best, places = build.temporary((*rows, k), dtype), build.temporary((*rows, k), INT32)
     spare = build.temporary((count, room, 2) if room > _SHARED_RANKS else (1,), dtypes.UINT64)
     threads = min(max(power_of_two(length) // 4, room // 2, 256), 1024)
     work = Template("topk.cu", f"topk<{length}, {k}, {room}, {int(room <= _SHARED_RANKS)}>", count, threads)
     build.run(work, [build.dense(value, dtype)], [best, places, spare])
     return as_value(stored(best), value.dtype), stored(places)
+
+
+def _best_of_chunks(build: Builder, x: Value, k: int, chunk: int) -> tuple[Value, Value]:
+    """The padding comes last, so it loses every tie."""
+    *rows, length = x.shape
+    lowest = dtypes.extreme(x.dtype, highest=False)
+    chunks = reshape(padded(x, len(rows), 0, -length % chunk, (lowest, lowest)), *rows, -1, chunk)
+    candidates, within = topk(build, chunks, k)
+    best, chosen = topk(build, reshape(candidates, *rows, -1), k)
+    places = reshape(within + positions(chunks.shape[-2], 1) * chunk, *rows, -1)
+    every = [positions(own, len(rows) - axis) for axis, own in enumerate(rows)]
+    return best, gather(places, [*every, chosen])
 
 
 @function()
@@ -98,5 +114,8 @@ def nms(
     limit = broadcast(as_value(iou, dtypes.FLOAT32), ())
     inputs = [build.dense(it, it.dtype) for it in (corners, order, as_value(classes, dtypes.INT64), limit)]
     kept, found = build.temporary((*images, most), INT32), build.temporary(tuple(images), INT32)
-    build.run(Template("nms.cu", f"nms<{count}, {most}>", math.prod(images), 1024), inputs, [kept, found])
+    room = math.prod(images) * min(count, most)
+    spare = build.temporary((room, 4), dtypes.FLOAT32), build.temporary((room,), dtypes.INT64)
+    work = Template("nms.cu", f"nms<{count}, {most}>", math.prod(images), 1024)
+    build.run(work, inputs, [kept, found, *spare])
     return stored(kept), stored(found)
