@@ -35,8 +35,8 @@ nodes:
 
   - compute: preprocess
     do: |
-      small = resize(photos, (224, 224), antialias=False) / 255
-      pixels = ((small - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]).transpose(0, 3, 1, 2)
+      centred = resize(photos, (224, 224), antialias=False) - 255 * [0.485, 0.456, 0.406]
+      pixels = (centred * (1 / 255 / [0.229, 0.224, 0.225])).transpose(0, 3, 1, 2)
 
   - infer: resnet
     model: "{model}"

@@ -73,7 +73,11 @@ def test_resize_without_antialias_takes_two_pixels_each_way(backend):
         cases[f"resize(image, {shape}, antialias=False)"] = by_onnxruntime(
             "Resize", inputs, TensorProto.FLOAT, mode="linear"
         )
-    check(backend, {"image": image}, cases, tolerance=2e-3)
+    inputs = {"x": image[:, :9, :30].astype(np.float32), "": None, " ": None, "sizes": inputs["sizes"]}
+    cases[f"resize(image, {shape}, antialias=False, size=corner)"] = by_onnxruntime(
+        "Resize", inputs, TensorProto.FLOAT, mode="linear"
+    )
+    check(backend, {"image": image, "corner": np.int32([9, 30])}, cases, tolerance=2e-3)
 
 
 def test_a_size_makes_the_corner_the_image_and_unfit_goes_back(backend):

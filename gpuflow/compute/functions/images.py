@@ -116,14 +116,12 @@ def _floor(x: Operand) -> Value:
 
 
 class _Filter:
-    """Pillow's triangle along one axis. Without ``antialias`` it stays two pixels wide."""
+    """Pillow's triangle along one axis."""
 
-    def __init__(self, axis: _Axis, position: Value, antialias: bool) -> None:
+    def __init__(self, axis: _Axis, position: Value) -> None:
         self.length, self.centre = axis.length, axis.original(position + 0.5)
-        self.reach = apply("maximum", axis.source / axis.result, 1.0) if antialias else 1.0
-        self.taps = (
-            apply("maximum", (2 * axis.source + axis.result - 1) // axis.result, 2) if antialias else 2
-        )
+        self.reach = apply("maximum", axis.source / axis.result, 1.0)
+        self.taps = apply("maximum", (2 * axis.source + axis.result - 1) // axis.result, 2)
         self.first = _floor(self.centre - self.reach + 0.5)
         self.shown = (position >= axis.start) & (position < axis.start + axis.count)
 
@@ -141,6 +139,16 @@ class _Filter:
         return total * as_value(where(weights > 0, 1 / weights, 0))
 
 
+class _TwoPixels(_Filter):
+    """Without antialiasing, the weights add up to 1 by themselves."""
+
+    def mean(self, build: Builder, most: int, pixel: Operand) -> Value:
+        at = clip(self.centre - 0.5, 0, self.length - 1)
+        first = _floor(at)
+        share, near, far = at - first, pixel(first), pixel(first + 1)
+        return as_value(where(share > 0, near * (1 - share) + far * share, near))
+
+
 @function()
 def resize(
     build: Builder,
@@ -155,8 +163,9 @@ def resize(
     *batch, height, width, channels = source.shape
     lengths = [as_value(it, INT64) if isinstance(it, Value) else it for it in _corner(build, source, size, 3)]
     axes = _place(lengths[0], lengths[1], shape, choice(fit, "fit", _FITS))
+    kind = _Filter if number(antialias, "antialias") else _TwoPixels
     down, across = (
-        _Filter(_kept(build, axis), positions(length, trailing), bool(number(antialias, "antialias")))
+        kind(_kept(build, axis), positions(length, trailing))
         for axis, length, trailing in zip(axes, shape, (2, 1), strict=True)
     )
     result = down.mean(
