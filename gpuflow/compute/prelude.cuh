@@ -90,6 +90,11 @@ WRAPPING(add, +) WRAPPING(subtract, -) WRAPPING(multiply, *)
 OPERATOR(T, divide, /) OPERATOR(T, bitwise_and, &) OPERATOR(T, bitwise_or, |) OPERATOR(T, bitwise_xor, ^)
 OPERATOR(bool, equal, ==) OPERATOR(bool, not_equal, !=) OPERATOR(bool, less, <) OPERATOR(bool, less_equal, <=)
 OPERATOR(bool, greater, >) OPERATOR(bool, greater_equal, >=)
+// The bits of a / b, in a third of the instructions if b is a constant. Nothing may overflow or underflow.
+INLINE float divide_moderate(float a, float b) {
+    const float inverse = 1 / b, near = a * inverse;
+    return copysignf(fmaf(fmaf(-near, b, a), inverse, near), near);  // a zero keeps its sign
+}
 #define UNARY(name, c) \
     INLINE float name(float x) { return ::c##f(x); } \
     INLINE double name(double x) { return ::c(x); }

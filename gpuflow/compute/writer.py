@@ -40,6 +40,19 @@ def _literal(value: complex, dtype: DType) -> str:
     )
 
 
+def _is_moderate(part: Expr, steps: int = 4) -> bool:
+    """Whether it is an integer of up to 32 bits after a few steps with constants that are near 1.
+
+    No such step can leave the range of float32, nor come near its ends.
+    """
+    if part.op == "cast":
+        return part.args[0].dtype.kind in "iu" and part.args[0].dtype.itemsize <= 4
+    if not steps or part.op != "call" or part.param not in ("add", "subtract", "multiply", "divide"):
+        return False
+    value, number = part.args
+    return number.op == "constant" and 2**-16 <= abs(number.param) <= 2**16 and _is_moderate(value, steps - 1)
+
+
 def packs(accesses: Sequence[Expr]) -> dict[Expr, tuple[Expr, int, int]]:
     """For the reads that fill aligned runs: the offset of the run, its length, and the place in it."""
     groups: dict[tuple[Region, Expr], dict[int, Expr]] = {}
@@ -140,6 +153,8 @@ class Writer:
                 return f"{self.pointer(part.param)}[{args[0]}]"
             case "pack":
                 return f"gf::load<{part.param[1]}>({part.param[0]} + {args[0]})"
+            case "call" if part.param == "divide" and part.dtype == dtypes.FLOAT32 and _is_moderate(part):
+                return f"gf::divide_moderate({', '.join(args)})"
             case "call":
                 return f"gf::{_RENAMED.get(part.param, part.param)}({', '.join(args)})"
             case "cast":

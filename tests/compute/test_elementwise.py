@@ -142,3 +142,14 @@ def test_choices_rounding_and_logic_on_scalars(backend):
     check_numpy(backend, arrays, texts)
     x = arrays["x"]
     check(backend, arrays, {"min(x, 1)": np.minimum(x, 1), "max(x, 0, x[0])": np.maximum(x, 0).clip(x[0])})
+
+
+def test_dividing_samples_by_constants_gives_numpys_bits(backend):
+    x = np.arange(-(2**15), 2**15).astype(np.int16)
+    steps = [
+        "/ 255", "/ -3", "* -1.0 / 7", "* -1.0 / -7", "/ 1.9999999", "/ 3e-38", "/ 3e38",
+        "/ 60001 / 60001 / 60001 / 60001", "/ 2e-5 / 2e-5 / 2e-5 / 2e-5", "/ 60001" * 10, "/ 2e-5" * 10,
+    ]  # fmt: skip
+    texts = [f"x.astype(float32) {step}" for step in steps] + ["(x.astype(float32) / 255 - 0.485) / 0.229"]
+    signs_of_zero = [f"1 / ({text})" for text in texts[:4]]
+    check_numpy(backend, {"x": x}, texts + signs_of_zero)
