@@ -20,7 +20,8 @@ from gpuflow.tensor import DType, Shape, align
 _UNROLLED, _UNROLLED_SIZE = 8, 256
 #: Enough to fill any GPU. It is no property of the device, so that all devices add in the same order.
 _THREADS = 2**18
-_BLOCK = 512
+#: Along the last axis, and along others.
+_BLOCK, _STRIDED_BLOCK = 512, 256
 #: A thread takes this many loads if there is work for all; with more than the second, an axis is split.
 _TURNS, _MOST_TURNS = 4, 32
 _SCAN_CHUNK = 1024
@@ -33,7 +34,8 @@ def power_of_two(least: int) -> int:
 def _lanes(outer: int, length: int, inner: int) -> Lanes:
     stride, width = min(power_of_two(inner + 1) // 2, 32), 4 if inner == 1 and not length % 4 else 1
     wanted = max(length // (width * _TURNS), min(length // width, _THREADS // 8 // (outer * inner)))
-    return Lanes(min(power_of_two(wanted), _BLOCK // stride), width, stride)
+    most = _BLOCK if inner == 1 else _STRIDED_BLOCK // stride
+    return Lanes(min(power_of_two(wanted), most), width, stride)
 
 
 def _middle(build: Builder, name: str, x: Value, start: Operand, may_split: bool = True) -> Value:
@@ -48,7 +50,7 @@ def _middle(build: Builder, name: str, x: Value, start: Operand, may_split: bool
         return Value((outer, 1, inner), x.dtype, total)
     lanes = _lanes(*x.shape)
     turns = length // (lanes.many * lanes.width)
-    wanted = min(_THREADS * (4 if inner > 1 else 1) // (outer * inner * lanes.many), turns // _TURNS)
+    wanted = min(_THREADS * (4 if inner == 1 else 2) // (outer * inner * lanes.many), turns // _TURNS)
     if not may_split or turns <= _MOST_TURNS or wanted < 2:
         return build.reduce(x, Reduction(name, first, lanes))
     even = (count for count in range(wanted, wanted // 2, -1) if not length % (count * lanes.width))
