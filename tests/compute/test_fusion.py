@@ -64,7 +64,8 @@ def test_common_chains_take_few_kernels_that_fill_a_gpu(chains):
         name: it[2] for name, it in CHAINS.items()
     }
     for name, kernels in chains.items():
-        assert kernels[0][0].grid[0] * kernels[0][0].block[0] >= 2**17, name
+        least = 2**17 if name == "columns" else 2**18  # sums down columns are faster with fewer threads
+        assert kernels[0][0].grid[0] * kernels[0][0].block[0] >= least, name
         assert not any(re.search(r"\b(atom|red)\.", ptx) for _, ptx in kernels), name
 
 
