@@ -208,8 +208,9 @@ template <> struct Access<8> { using Type = uint2; };
 template <> struct Access<4> { using Type = uint32; };
 template <> struct Access<2> { using Type = uint16; };
 
-template <int COUNT, class T> INLINE Pack<T, COUNT> load(const T* from) {
-    const auto bytes = *(const typename Access<COUNT * sizeof(T)>::Type*)from;
+template <int COUNT, bool STREAMED = false, class T> INLINE Pack<T, COUNT> load(const T* from) {
+    const auto place = (const typename Access<COUNT * sizeof(T)>::Type*)from;
+    const auto bytes = STREAMED ? __ldcs(place) : *place;
     Pack<T, COUNT> pack;
     memcpy(&pack, &bytes, sizeof pack);
     return pack;

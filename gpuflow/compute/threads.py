@@ -168,6 +168,7 @@ class _Reduction:
     def __init__(self, kernel: Kernel, out: Writer) -> None:
         assert kernel.lead.reduction
         self._kernel, self._out = kernel, out
+        out.only_reduces = not any(kernel.stores.values())
         self._lanes, self._width, self._stride = kernel.lead.reduction.lanes
         size = len(expr.walk(itertools.chain(*kernel.stores)))
         #: Where the inner axis is long, a thread takes four neighbouring rows, to load them at once.

@@ -15,6 +15,8 @@ from gpuflow.compute.kernel import Write, inputs_of
 from gpuflow.tensor import DType, Region
 
 WIDEST_ACCESS = 16
+#: No cache keeps so many bytes. A kernel that only reduces them is faster if it asks for them not to be kept.
+_STREAMED = 2**25
 #: ``prelude.cuh`` has these under other names, since C's headers may have macros of NumPy's.
 _RENAMED = {"isnan": "is_nan", "isfinite": "is_finite"}
 
@@ -80,6 +82,7 @@ class Writer:
         self.types: set[DType] = set()
         #: No index, nor a step towards one, is farther from zero.
         self.largest_index = 0
+        self.only_reduces = False
         self._names: dict[Expr, str] = {}
         self._declared: set[str] = set()
         self._numbers = itertools.count()
@@ -125,7 +128,8 @@ class Writer:
         for part in ready:
             if part in merged:
                 start, width, lane = merged[part]
-                pack = Expr("pack", part.dtype, (start,), (self.pointer(part.param), width))
+                how = f"{width}, true" if self.only_reduces and part.param.nbytes >= _STREAMED else width
+                pack = Expr("pack", part.dtype, (start,), (self.pointer(part.param), how))
                 self._names[part] = f"{self.write([pack])[0]}.at[{lane}]"
             elif part not in self._names:
                 self._names[part] = self._name(part)

@@ -85,10 +85,13 @@ def test_a_size_makes_the_corner_the_image_and_unfit_goes_back(backend):
     arrays = {"images": photo(4, 64, 80, 3), "sizes": sizes, "boxes": random_boxes(4, 5, reach=24)}
     statements = [f"{fit} = resize(images, (24, 32), '{fit}', size=sizes)" for fit in FITS]
     statements += [f"back_{fit} = unfit(boxes, sizes, (24, 32), '{fit}')" for fit in FITS]
-    with pipeline(arrays, statements, [*FITS, *(f"back_{fit}" for fit in FITS)]).compile(backend) as executor:
+    statements += ["sharp = resize(images, (24, 32), antialias=False, size=sizes)"]
+    outputs = ["sharp", *FITS, *(f"back_{fit}" for fit in FITS)]
+    with pipeline(arrays, statements, outputs).compile(backend) as executor:
         results = executor.run(arrays)
         with pytest.raises(RunError, match="the width in 'size' is 81, but must lie between 0 and 80"):
             executor.run(arrays | {"sizes": sizes + np.int32([0, 1])})
+    assert [image.any() for image in results["sharp"]] == [True, True, True, False]
     for fit in FITS:
         assert not results[fit][3].any()  # as in the padding of a short batch
         for number, (height, width) in enumerate(sizes[:3].tolist()):

@@ -94,6 +94,11 @@ def test_what_numpy_lacks_or_does_in_another_width(backend):
     check(backend, arrays, cases, tolerance=1e-5)
 
 
+def test_sums_of_more_than_a_cache_holds(backend):
+    arrays = {"x": integers(2**23, low=-1, high=2, dtype=np.float32)}
+    check_numpy(backend, arrays, ["sum(x * x)"])
+
+
 def test_running_sums_of_any_length(backend):
     arrays = {f"x{length}": integers(3, length) for length in (1, 2, 7, 33, 4096, 5000)}
     texts = [f"cumsum({name}, axis=1)" for name in arrays]

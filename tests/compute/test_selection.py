@@ -13,10 +13,14 @@ def best_first(row):
 
 
 def test_topk_is_largest_first_with_the_lower_index_on_a_tie(backend):
-    random = np.random.default_rng(0)
+    random, lengths = np.random.default_rng(0), (8, 9, 32, 33, 256, 257, 300)
     wanted = {
         f"x_{name}": (specials(DTYPES[name], random, 600).reshape(2, 300), 40)
         for name in ("bool", "int8", "uint32", "int64", "float16", "float32", "float64")
+    }
+    wanted |= {
+        f"few_{name}": (data[:, :length], 8)
+        for (name, (data, _)), length in zip(wanted.items(), lengths, strict=True)
     }
     wanted |= {"logits": (normal(2, 2, 1000), 5), "one": (normal(1), 1), "none": (normal(3, 4), 0)}
     wanted |= {"sorted": (integers(1, 2500), 2500), "flat": (np.zeros(70_000, np.float32), 300)}

@@ -34,6 +34,9 @@ class _Axis(NamedTuple):
         cut_off = (self.length * self.result - self.count * self.source) / (2 * self.result)
         return (position - self.start) * scale + cut_off
 
+    def shows(self, position: Value) -> Operand:
+        return (position >= self.start) & (position < self.start + self.count)
+
 
 def _place(height: Operand, width: Operand, shape: Shape, fit: str) -> list[_Axis]:
     """The geometry of ``data/images/fit.py``."""
@@ -123,7 +126,6 @@ class _Filter:
         self.reach = apply("maximum", axis.source / axis.result, 1.0)
         self.taps = apply("maximum", (2 * axis.source + axis.result - 1) // axis.result, 2)
         self.first = _floor(self.centre - self.reach + 0.5)
-        self.shown = (position >= axis.start) & (position < axis.start + axis.count)
 
     def weight(self, tap: Operand) -> Value:
         at = self.first + tap
@@ -139,14 +141,14 @@ class _Filter:
         return total * as_value(where(weights > 0, 1 / weights, 0))
 
 
-class _TwoPixels(_Filter):
+def _two_pixels(axis: _Axis, position: Value, finite: bool, pixel: Operand) -> Value:
     """Without antialiasing, the weights add up to 1 by themselves."""
-
-    def mean(self, build: Builder, most: int, pixel: Operand) -> Value:
-        at = clip(self.centre - 0.5, 0, self.length - 1)
-        first = _floor(at)
-        share, near, far = at - first, pixel(first), pixel(first + 1)
-        return as_value(where(share > 0, near * (1 - share) + far * share, near))
+    at = clip(axis.original(position + 0.5) - 0.5, 0, axis.length - 1)
+    whole_part = apply("floor", at)
+    first, share = as_value(whole_part, INT32), at - whole_part
+    near, far = pixel(first), pixel(first + 1)
+    mixed = near * (1 - share) + far * share
+    return as_value(where(axis.length > 0, mixed if finite else where(share > 0, mixed, near), 0))
 
 
 @function()
@@ -163,16 +165,22 @@ def resize(
     *batch, height, width, channels = source.shape
     lengths = [as_value(it, INT64) if isinstance(it, Value) else it for it in _corner(build, source, size, 3)]
     axes = _place(lengths[0], lengths[1], shape, choice(fit, "fit", _FITS))
-    kind = _Filter if number(antialias, "antialias") else _TwoPixels
-    down, across = (
-        kind(_kept(build, axis), positions(length, trailing))
-        for axis, length, trailing in zip(axes, shape, (2, 1), strict=True)
+    (down, across), y, x = (
+        (_kept(build, axis) for axis in axes),
+        positions(shape[0], 2),
+        positions(shape[1], 1),
     )
-    result = down.mean(
-        build, height, lambda row: across.mean(build, width, lambda column: _pixel(source, 3, row, column))
+
+    def mean(axis: _Axis, position: Value, most: int, pixel: Operand) -> Value:
+        if number(antialias, "antialias"):
+            return _Filter(axis, position).mean(build, most, pixel)
+        return _two_pixels(axis, position, source.dtype.kind in "biu", pixel)
+
+    result = mean(
+        down, y, height, lambda row: mean(across, x, width, lambda column: _pixel(source, 3, row, column))
     )
     if fit == "letterbox":
-        result = where(down.shown & across.shown, result, as_value(fill, FLOAT32))
+        result = where(down.shows(y) & across.shows(x), result, as_value(fill, FLOAT32))
     return build.keep(broadcast(result, (*batch, *shape, channels)))
 
 

@@ -53,6 +53,11 @@ def gather(x: Value, where_: Sequence[Operand]) -> Value:
     )
 
 
+def gather_along(x: Value, index: Value, axis: int) -> Value:
+    every = [positions(length, x.rank - own - 1, dtypes.INT64) for own, length in enumerate(x.shape)]
+    return gather(x, changed(every, axis, index))
+
+
 def _checked(build: Builder, x: Value, axis: int, operand: Operand) -> tuple[Value, Value]:
     """The index, counted from the start, and where it is inside the axis."""
     index, length = integers(operand, "an index"), x.shape[axis]
@@ -167,5 +172,4 @@ def take_along_axis(build: Builder, x: Operand, indices: Operand, axis: Operand 
     index, _ = _checked(build, value, axis, indices)
     if index.rank != value.rank:
         raise SpecError(f"{value} and its indexes {index} must have as many axes; add one as in i[..., None]")
-    every = [positions(length, value.rank - own - 1, dtypes.INT64) for own, length in enumerate(value.shape)]
-    return gather(value, changed(every, axis, index))
+    return gather_along(value, index, axis)

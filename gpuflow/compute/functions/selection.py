@@ -7,7 +7,7 @@ import math
 from gpuflow.compute import dtypes, expr
 from gpuflow.compute.builder import Builder
 from gpuflow.compute.dtypes import INT32
-from gpuflow.compute.functions.indexing import gather, integers
+from gpuflow.compute.functions.indexing import gather, gather_along, integers
 from gpuflow.compute.functions.layout import along, padded, reshape, zeros
 from gpuflow.compute.functions.reductions import power_of_two, require_order, running_sum
 from gpuflow.compute.functions.table import function, whole
@@ -19,6 +19,8 @@ from gpuflow.errors import SpecError
 _SHARED_RANKS = 2048
 #: With fewer rows than the first, long ones are cut into chunks of at least the second, to fill the GPU.
 _ENOUGH_ROWS, _CHUNK = 128, 2**13
+#: Up to so many of a row this short are taken one by one.
+_FEW, _SHORT_ROW = 8, 2048
 _LONGEST = 2**30
 
 
@@ -48,10 +50,14 @@ def topk(build: Builder, x: Operand, k: Operand) -> tuple[Value, Value]:
     if count < _ENOUGH_ROWS and length > 4 * (chunk := max(_CHUNK, 16 * room)):
         return _best_of_chunks(build, value, k, chunk)
     best, places = build.temporary((*rows, k), dtype), build.temporary((*rows, k), INT32)
-    spare = build.temporary((count, room, 2) if room > _SHARED_RANKS else (1,), dtypes.UINT64)
-    threads = min(max(power_of_two(length) // 4, room // 2, 256), 1024)
-    work = Template("topk.cu", f"topk<{length}, {k}, {room}, {int(room <= _SHARED_RANKS)}>", count, threads)
-    build.run(work, [build.dense(value, dtype)], [best, places, spare])
+    if k <= _FEW and length <= _SHORT_ROW:
+        threads = max(power_of_two(length) // 8, 32)
+        name, spare = f"top_few<{length}, {k}, {threads}>", []
+    else:
+        threads = min(max(power_of_two(length) // 4, room // 2, 256), 1024)
+        name = f"topk<{length}, {k}, {room}, {int(room <= _SHARED_RANKS)}>"
+        spare = [build.temporary((count, room, 2) if room > _SHARED_RANKS else (1,), dtypes.UINT64)]
+    build.run(Template("topk.cu", name, count, threads), [build.dense(value, dtype)], [best, places, *spare])
     return as_value(stored(best), value.dtype), stored(places)
 
 
@@ -63,8 +69,7 @@ def _best_of_chunks(build: Builder, x: Value, k: int, chunk: int) -> tuple[Value
     candidates, within = topk(build, chunks, k)
     best, chosen = topk(build, reshape(candidates, *rows, -1), k)
     places = reshape(within + positions(chunks.shape[-2], 1) * chunk, *rows, -1)
-    every = [positions(own, len(rows) - axis) for axis, own in enumerate(rows)]
-    return best, gather(places, [*every, chosen])
+    return best, gather_along(places, chosen, len(rows))
 
 
 @function()

@@ -1,5 +1,4 @@
-// The K largest of each row, in order. A block takes a row: it finds the K-th by the digits of the keys,
-// collects those that reach it, and sorts them.
+// The K largest of each row, in order. A block takes a row.
 
 // Unsigned, and in the order of the values. NaN is the largest, and the two zeros are equal.
 template <class T> __device__ unsigned long long key_of(T value) {
@@ -25,6 +24,33 @@ template <class T> __device__ Rank rank_of(const T* row, int index) {
 }
 
 __device__ inline bool precedes(Rank a, Rank b) { return a.key != b.key ? a.key > b.key : a.place > b.place; }
+
+// For a few of a row that fits in registers: each round takes the best that comes after the last one taken.
+template <int LENGTH, int K, int THREADS, class T>
+__device__ void top_few(const T* __restrict__ rows, T* values, int* indexes) {
+    constexpr int EACH = (LENGTH + THREADS - 1) / THREADS;
+    const long long number = blockIdx.x;
+    const T* row = rows + number * LENGTH;
+    const auto better = [](Rank a, Rank b) { return precedes(a, b) ? a : b; };
+    Rank own[EACH], last = {};
+#pragma unroll
+    for (int turn = 0; turn < EACH; ++turn) {
+        const int index = turn * THREADS + threadIdx.x;
+        own[turn] = index < LENGTH ? rank_of(row, index) : Rank{};
+    }
+    int index = 0;
+    for (int slot = 0; slot < K; ++slot) {
+        Rank best = {};
+#pragma unroll
+        for (const Rank rank : own) best = !slot || precedes(last, rank) ? better(rank, best) : best;
+        last = across<THREADS, 1, THREADS>(best, better);
+        if (threadIdx.x == slot) index = ~last.place;
+    }
+    if (threadIdx.x < K) {
+        values[number * K + threadIdx.x] = row[index];
+        indexes[number * K + threadIdx.x] = index;
+    }
+}
 
 // The bits of a byte of the rank. Digits are counted from the key's first; the place's start at 8.
 __device__ inline Rank digit_bits(int digit, unsigned byte) {
@@ -75,6 +101,7 @@ template <int LENGTH, int K, class T> __device__ Rank threshold(const T* row) {
     return found;
 }
 
+// Finds the K-th by the digits of the keys, collects those that reach it, and sorts them.
 // ROOM is K rounded up to a power of two. `spare` is used where that is too much for shared memory.
 template <int LENGTH, int K, int ROOM, bool IN_SHARED, class T>
 __device__ void topk(const T* __restrict__ rows, T* values, int* indexes, unsigned long long* spare) {
