@@ -32,6 +32,10 @@ WORKLOADS = {
     "matched": "compute.matched",
     "cold": "compute.cold",
     "jacobi": "examples.jacobi",
+    "solver": "decisions.solver",
+    "branch": "decisions.branch",
+    "buckets": "decisions.buckets",
+    "split": "decisions.split",
     "soak": "soak.run",
     "planning": "planning.run",
 }

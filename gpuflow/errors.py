@@ -6,8 +6,8 @@ import difflib
 import itertools
 import logging
 from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import Self
+from dataclasses import dataclass, field
+from typing import NamedTuple, Self
 
 log = logging.getLogger("gpuflow")
 
@@ -19,9 +19,23 @@ class Location:
     file: str
     line: int = 0
     column: int = 0
+    #: Where the file is a pipeline that another one uses.
+    use: UseSite | None = field(default=None, compare=False, repr=False)
 
     def __str__(self) -> str:
         return f"{self.file}:{self.line}:{self.column}" if self.line else self.file
+
+    @property
+    def uses(self) -> list[UseSite]:
+        """From the innermost outwards."""
+        return [self.use, *self.use.location.uses] if self.use else []
+
+
+class UseSite(NamedTuple):
+    """A ``use`` node."""
+
+    name: str
+    location: Location
 
 
 class GpuflowError(Exception):
@@ -35,7 +49,10 @@ class GpuflowError(Exception):
         self.location = location
 
     def __str__(self) -> str:
-        return printable(f"{self.location}: {self.message}" if self.location else self.message)
+        if not self.location:
+            return printable(self.message)
+        uses = (f"\n  in '{name}', used at {place}" for name, place in self.location.uses)
+        return printable(f"{self.location}: {self.message}{''.join(uses)}")
 
     def bare(self) -> Self:
         """For keeping: its traceback and its causes would keep the data of their frames alive."""

@@ -11,9 +11,9 @@ from typing import Any, ClassVar, Literal, NamedTuple, TypeAlias, TypeVar
 from gpuflow.data.ports import Port
 from gpuflow.engines.math_libraries import Routine
 from gpuflow.engines.protocol import Request
-from gpuflow.errors import Location
+from gpuflow.errors import Location, RunError, notice
 from gpuflow.kernels.model import Kernel, Module, Variable
-from gpuflow.tensor import Access, Buffer, Region, Shape
+from gpuflow.tensor import Access, Array, Buffer, Region, Shape
 
 Triple: TypeAlias = tuple[int, int, int]
 #: The buffer in which kernels note a `Failure`. No pipeline can give a buffer this name.
@@ -118,6 +118,8 @@ class Packed(NamedTuple):
 
     data: bytes
     pointers: tuple[tuple[int, Region], ...] = ()
+    #: Likewise, for the contents that scalar buffers have at the launch.
+    scalars: tuple[tuple[int, Region], ...] = ()
 
 
 class Sampler(NamedTuple):
@@ -160,6 +162,12 @@ class Launch(BaseOp):
     block_candidates: tuple[tuple[int, ...], ...] = ()
     define_candidates: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
 
+    @property
+    def scalars(self) -> list[tuple[int, int, Region]]:
+        """The buffers that it takes by value, each with its argument's position and its offset in that."""
+        packed = ((position, it) for position, it in enumerate(self.arguments) if isinstance(it, Packed))
+        return [(position, *scalar) for position, argument in packed for scalar in argument.scalars]
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Computed(BaseOp):
@@ -195,6 +203,8 @@ class Infer(BaseOp):
     inputs: Mapping[str | int, Region]
     outputs: Mapping[str | int, Region]
     counts: Mapping[str | int, Region]
+    #: For each input that the model sees at its real length, the int32 scalar that holds it.
+    lengths: Mapping[str | int, Region] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -215,21 +225,38 @@ class Call(BaseOp):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Repeat(BaseOp):
-    """A loop. Its ``uses`` are those of its whole body, so to other ops it is one op."""
+class Control(BaseOp):
+    """Decides what runs. Its ``uses`` include those of its bodies, so to other ops it is one op."""
 
-    kind = "repeat"
-    times: int
-    until: Region | None
-    body: tuple[Op, ...]
+    nested: tuple[tuple[Op, ...], ...] = ()
 
     @property
     def bodies(self) -> tuple[tuple[Op, ...], ...]:
-        return (self.body,)
+        return self.nested
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Repeat(Control):
+    kind = "repeat"
+    times: int
+    #: Int32 scalars. A pass starts only if the first is not zero, and is the last if the second is not.
+    while_: Region | None = None
+    until: Region | None = None
+    #: Buffers of one size, whose contents are exchanged after each pass.
+    swaps: tuple[tuple[Buffer, Buffer], ...] = ()
 
     @property
     def passes(self) -> int:
         return self.times
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Branch(Control):
+    kind = "if"
+    #: An int32 scalar with the number of the body that runs. With any other number, none does.
+    choice: Region
+    #: What people call each body.
+    cases: tuple[str, ...] = ("then", "else")
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -255,7 +282,7 @@ class Download(Transfer):
 
 
 #: A ``match`` over these ends in ``assert_never``, so that mypy names each place that a new op needs.
-Op: TypeAlias = Copy | Fill | Launch | Library | Infer | Call | Repeat | Upload | Download
+Op: TypeAlias = Copy | Fill | Launch | Library | Infer | Call | Repeat | Branch | Upload | Download
 _Kind = TypeVar("_Kind", bound=BaseOp)
 
 
@@ -299,11 +326,13 @@ class Expectation:
 
 
 class Failure(NamedTuple):
-    """What a kernel may find wrong with an item. The message has the number at fault in its middle."""
+    """What a kernel may find wrong with an item. The number at fault precedes any ``after``."""
 
     before: str
     after: str
     location: Location
+    #: Otherwise the user gets a notice, once, and the item its results.
+    fatal: bool = True
 
 
 @dataclass(frozen=True)
@@ -322,30 +351,32 @@ class Program:
     target: Target
     params: Mapping[str, Any]
     nodes: Mapping[str, NodeInfo]
-    ops: tuple[Op, ...]
-    #: Every buffer and view that the pipeline names.
-    endpoints: Mapping[str, Endpoint]
-    inputs: tuple[str, ...]
-    outputs: tuple[str, ...]
-    final: tuple[str, ...]
-    batch: int | None
-    batch_count: str | None
     variables: Mapping[Buffer, tuple[Module, Variable]]
+    ops: tuple[Op, ...] = ()
+    #: Every buffer and view that the pipeline names.
+    endpoints: Mapping[str, Endpoint] = field(default_factory=dict)
+    inputs: tuple[str, ...] = ()
+    outputs: tuple[str, ...] = ()
+    final: tuple[str, ...] = ()
+    batch: int | None = None
+    batch_count: str | None = None
     #: The state that an item changes and the next one may see.
-    written_state: tuple[Buffer, ...]
-    expect: Mapping[str, Expectation]
+    written_state: tuple[Buffer, ...] = ()
+    expect: Mapping[str, Expectation] = field(default_factory=dict)
     #: Sources, headers, models and data that the pipeline is made of.
-    files: tuple[Path, ...]
+    files: tuple[Path, ...] = ()
     #: What could not be checked without running.
-    unchecked: tuple[str, ...]
+    unchecked: tuple[str, ...] = ()
     #: For ``check``: what is allowed, but may not be what was meant.
-    hints: tuple[str, ...]
+    hints: tuple[str, ...] = ()
     #: What each node or statement touches, in the order written, with a loop as one pass.
     written: tuple[BaseOp, ...] = ()
     #: One for each element of `FAILURES`.
     failures: tuple[Failure, ...] = ()
     #: Compiles the ops again, with each statement by itself; None if there is no statement.
     unfuse: Callable[[], tuple[Op, ...]] | None = None
+    #: What runs once, before any item, on the same state.
+    setup: Program | None = None
 
     @cached_property
     def unfused(self) -> Program:
@@ -355,6 +386,21 @@ class Program:
     def find(self, kind: type[_Kind]) -> list[_Kind]:
         """The ops of one kind, inside bodies too, in the order written."""
         return [op for op in flatten(self.ops) if isinstance(op, kind)]
+
+    def find_with_setup(self, kind: type[_Kind]) -> list[_Kind]:
+        return [*(self.setup.find(kind) if self.setup else ()), *self.find(kind)]
+
+    def failure_in(self, flags: Array, told: set[Failure]) -> RunError | None:
+        """From the content of `FAILURES`. Gives each notice that is not in ``told``, and adds it."""
+        for position in flags.nonzero()[0]:
+            before, after, location, fatal = failure = self.failures[position]
+            error = RunError(f"{before}{flags[position] if after else ''}{after}", location)
+            if fatal:
+                return error
+            if failure not in told:
+                told.add(failure)
+                notice(str(error))
+        return None
 
     @cached_property
     def fed(self) -> tuple[str, ...]:

@@ -19,7 +19,7 @@ DOMAIN = "gpuflow"
 COLOURS = {
     "phase": 0x7F7F7F, "item": 0x17BECF, "graph": 0x8C564B, "upload": 0x1F77B4, "download": 0x9467BD,
     "copy": 0xBCBD22, "fill": 0xBCBD22, "kernel": 0x2CA02C, "infer": 0xFF7F0E, "call": 0xE377C2,
-    "repeat": 0xD62728, "decode": 0xAEC7E8, "compute": 0x98DF8A,
+    "repeat": 0xD62728, "decode": 0xAEC7E8, "compute": 0x98DF8A, "if": 0xFF9896,
 }  # fmt: skip
 #: Python's nvtx cannot name a stream; these libraries of CUDA 13 and 12 can.
 _NAMING_LIBRARIES = ("libnvtx3interop.so.1", "libnvToolsExt.so.1")

@@ -4,13 +4,16 @@ import random
 
 import numpy as np
 
-from tests.support import buffer, fold, mix
+from tests.support import buffer, fold, mix, write
 
 ROWS, COLUMNS = 4, 16
 
 
 class RandomPipeline:
-    def __init__(self, seed, nodes=24, delay=0):
+    """With a ``folder``, for the pipelines that it uses, it also has conditions and swaps."""
+
+    def __init__(self, seed, nodes=24, delay=0, folder=None, depth=0):
+        self.folder, self.indexes = folder, []
         self.random = random.Random(seed)
         self.delay = delay
         self.inputs, self.state = ["in0", "in1"], ["state0", "state1"]
@@ -26,7 +29,7 @@ class RandomPipeline:
             )
             for name in self.names
         ]
-        body, self.actions = self.block(nodes, depth=0)
+        body, self.actions = self.block(nodes, depth)
         self.outputs = [
             name for name in self.names if self.defined[name].all() and self.random.random() < 0.7
         ]
@@ -38,6 +41,8 @@ class RandomPipeline:
             makers = [self.mix] * 5 + [self.fold, self.copy, self.copy, self.fill]
             if depth < 2 and self.random.random() < 0.05:
                 node, action = self.repeat(depth)
+            elif self.folder and depth < 3 and self.random.random() < 0.25:
+                node, action = self.random.choice([self.branch, self.loop, self.use])(depth)
             elif made := self.random.choice(makers)(f"n{len(self.labels)}"):
                 node, action = made
                 if self.labels and self.random.random() < 0.1:
@@ -85,9 +90,14 @@ class RandomPipeline:
 
     def mix(self, label):
         rows, salt = self.random.choice([1, 2, ROWS, ROWS]), self.random.getrandbits(32)
+        written, salt_in = self.scalar() if self.folder and salt % 2 else (salt, lambda arrays: salt)
         if picks := self.operands(rows, COLUMNS, 2):
-            node = mix(label, *(text for *_, text in picks), rows * COLUMNS, salt, self.cycles())
-            return node, self.action(picks, lambda a, b, out: 3 * a + (b ^ np.uint32(salt)))
+            node = mix(label, *(text for *_, text in picks), rows * COLUMNS, written, self.cycles())
+
+            def act(arrays):
+                self.action(picks, lambda a, b, out: 3 * a + (b ^ np.uint32(salt_in(arrays))))(arrays)
+
+            return node, act
 
     def fold(self, label):
         rows = self.random.choice([1, 2, ROWS])
@@ -111,6 +121,75 @@ class RandomPipeline:
         nodes, actions = self.block(self.random.randint(1, 4), depth + 1)
         return {"repeat": times, "nodes": nodes}, lambda arrays: [act(arrays) for act in actions * times]
 
+    def scalar(self):
+        """An element or a loop's index, as text and as a function of the arrays."""
+        if self.indexes and self.random.random() < 0.5:
+            index = self.random.choice(self.indexes)
+            return index, lambda arrays: arrays[index]
+        name = self.random.choice([name for name in self.names if self.defined[name].any()])
+        row, column = self.random.choice(np.argwhere(self.defined[name]).tolist())
+        return f"{name}[{row}, {column}]", lambda arrays: arrays[name][row, column]
+
+    def condition(self):
+        (text, value), divisor = self.scalar(), self.random.choice([2, 3])
+        return f"{text} % {divisor} > 0", lambda arrays: value(arrays) % divisor > 0
+
+    def optional_block(self, depth):
+        """Also gives what is defined after it, and puts back what was before."""
+        before = {name: mask.copy() for name, mask in self.defined.items()}
+        nodes, actions = self.block(self.random.randint(0, 3), depth + 1)
+        after, self.defined = self.defined, before
+        return nodes, actions, after
+
+    def branch(self, depth):
+        text, test = self.condition()
+        (nodes, then, one), (others, otherwise, two) = self.optional_block(depth), self.optional_block(depth)
+        self.defined = {name: one[name] & two[name] for name in self.names}
+        node = {"if": text, "nodes": nodes, "else": others}
+        return node, lambda arrays: [act(arrays) for act in (then if test(arrays) else otherwise)]
+
+    def loop(self, depth):
+        times, index = self.random.randint(1, 5), f"i{self.random.getrandbits(32)}"
+        tests = {key: self.condition() for key in ("while", "until") if self.random.random() < 0.4}
+        self.indexes.append(index)
+        nodes, actions, after = self.optional_block(depth)
+        self.indexes.pop()
+        if "while" not in tests:
+            self.defined = after
+        whole = [name for name in self.names if after[name].all() and self.memory[name] == "device"]
+        swaps = [self.random.sample(whole, 2)] if len(whole) > 1 and self.random.random() < 0.6 else []
+        node = {"repeat": times, "index": index, "swap": swaps, "nodes": nodes}
+        node |= {key: text for key, (text, _) in tests.items()} | ({"exhausted": "ok"} if tests else {})
+
+        def act(arrays):
+            arrays[index] = 0
+            while arrays[index] < times and ("while" not in tests or tests["while"][1](arrays)):
+                for each in actions:
+                    each(arrays)
+                for one, other in swaps:
+                    arrays[one], arrays[other] = arrays[other], arrays[one]
+                arrays[index] += 1
+                if "until" in tests and tests["until"][1](arrays):
+                    break
+
+        return node, act
+
+    def use(self, depth):
+        seed = self.random.getrandbits(32)
+        inner, label = RandomPipeline(seed, 3, self.delay, self.folder, depth + 1), f"u{seed}"
+        inputs = self.random.choices([name for name in self.names if self.defined[name].all()], k=2)
+        outputs = dict(zip(inner.outputs[::-1], self.random.sample(self.names, 2), strict=False))
+        for name in outputs.values():
+            self.defined[name][...] = True
+        path = write(self.folder, inner.spec, f"{label}.yaml")
+
+        def act(arrays):
+            own = arrays.setdefault(label, inner.memory_at_start())
+            results = inner.run(own, dict(zip(inner.inputs, map(arrays.get, inputs), strict=True)))
+            arrays.update({name: results[output] for output, name in outputs.items()})
+
+        return {"use": label, "pipeline": str(path), "inputs": inputs, "outputs": outputs}, act
+
     @staticmethod
     def action(picks, function):
         def act(arrays):
@@ -128,11 +207,14 @@ class RandomPipeline:
 
     def expected(self, items):
         """Each item's outputs, and the state after the last."""
-        arrays = {name: np.full((ROWS, COLUMNS), 7, np.uint32) for name in self.names}
-        results = []
-        for item in items:
-            arrays.update({name: data.copy() for name, data in item.items()})
-            for act in self.actions:
-                act(arrays)
-            results.append({name: arrays[name].copy() for name in self.outputs})
-        return results, {name: arrays[name] for name in self.state}
+        arrays = self.memory_at_start()
+        return [self.run(arrays, item) for item in items], {name: arrays[name] for name in self.state}
+
+    def memory_at_start(self):
+        return {name: np.full((ROWS, COLUMNS), 7, np.uint32) for name in self.names}
+
+    def run(self, arrays, item):
+        arrays.update({name: data.copy() for name, data in item.items()})
+        for act in self.actions:
+            act(arrays)
+        return {name: arrays[name].copy() for name in self.outputs}

@@ -53,6 +53,11 @@ def write(folder, text, name="pipeline.yaml"):
     return path
 
 
+def load_text(folder, text, **params):
+    """YAML without its first line."""
+    return gpuflow.load(write(folder, "version: 1\n" + textwrap.dedent(text)), params)
+
+
 def run(backend, *nodes, given=None, settings=None, **top):
     with load(*nodes, **top).compile(backend, **(settings or {})) as executor:
         return executor.run(given or {})

@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
-
-import numpy as np
 
 from gpuflow import ops
 from gpuflow.engines import calls, math_libraries, registry
 from gpuflow.engines.protocol import Model, Runner
-from gpuflow.errors import GpuflowError, located
+from gpuflow.errors import GpuflowError
 from gpuflow.plan.model import Arena, Layout, Plan
 from gpuflow.tensor import Array, Buffer, Region, Tensor
 
@@ -24,9 +22,17 @@ class Addresses:
     layout: Layout
     arenas: Mapping[Arena, int]
     variables: Mapping[Buffer, int]
+    #: Buffers that are at another's address, in every second pass of a loop that swaps them.
+    moved: Mapping[Buffer, Buffer] = field(default_factory=dict)
+
+    def for_passes(self, op: ops.Repeat, alternates: bool) -> list[Addresses]:
+        """Which the passes take in turn."""
+        pairs = (*op.swaps, *(pair[::-1] for pair in op.swaps))
+        moved = {**self.moved, **{one: self.moved.get(other, other) for one, other in pairs}}
+        return [self, replace(self, moved=moved)] if alternates else [self]
 
     def of(self, region: Region) -> Tensor:
-        buffer = region.buffer
+        buffer = self.moved.get(region.buffer, region.buffer)
         if buffer.memory == "module":
             return region.at(self.variables[buffer])
         if not region.size and buffer not in self.layout.places:
@@ -34,8 +40,12 @@ class Addresses:
         arena, offset = self.layout.places[buffer]
         return region.at(self.arenas[arena] + offset)
 
-    def fill_in(self, argument: ops.Packed) -> bytes:
+    def fill_in(self, argument: ops.Packed, read: Callable[[Tensor], Array] | None = None) -> bytes:
+        """Without ``read``, the scalars that it takes from buffers stay zero."""
         data = bytearray(argument.data)
+        if read:
+            for offset, region in argument.scalars:
+                data[offset : offset + region.nbytes] = read(self.of(region)).tobytes()
         for offset, region in argument.pointers:
             data[offset : offset + 8] = self.of(region).address.to_bytes(8, "little")
         return bytes(data)
@@ -71,6 +81,10 @@ def load_models(plan: Plan, device: int | None, cleanup: contextlib.ExitStack) -
     return models
 
 
+def engines_of(plan: Plan, models: Mapping[str, Model]) -> dict[str, str]:
+    return {op.node or op.name: models[op.name].engine for op in plan.program.find(ops.Infer)}
+
+
 def bind_runner(
     op: ops.Infer | ops.Call | ops.Library,
     addresses: Addresses,
@@ -81,43 +95,12 @@ def bind_runner(
     if isinstance(op, ops.Library):
         return math_libraries.bind(op.routine, list(map(addresses.of, op.arrays)), device, stream)
     if isinstance(op, ops.Infer):
-        inputs, outputs, counts = (
+        inputs, outputs, counts, lengths = (
             {key: addresses.of(region) for key, region in regions.items()}
-            for regions in (op.inputs, op.outputs, op.counts)
+            for regions in (op.inputs, op.outputs, op.counts, op.lengths)
         )
-        return models[op.name].bind(inputs, outputs, counts, stream)
+        return models[op.name].bind(inputs, outputs, counts, stream, lengths)
     arguments: list[Any] = [addresses.of(it.region) if isinstance(it, ops.Use) else it for it in op.arguments]
     writable = [isinstance(it, ops.Use) and it.access.writes for it in op.arguments]
     function = calls.load_function(op.function, op.folder)
     return calls.bind_call(function, op.arrays, arguments, writable, device, stream, op.capture, op.name)
-
-
-class InitialState:
-    """Gives the state buffers that a machine must set, with their first values in their padded shapes.
-
-    A file is read once, as it may change: state that nothing writes is not given again, and the rest is kept.
-    """
-
-    def __init__(self, plan: Plan) -> None:
-        self._buffers = [it for it in plan.layout.places if it.role == "state" and it.init and it.nbytes]
-        self._written = set(plan.program.written_state)
-        self._kept: dict[Buffer, Array] = {}
-
-    def __iter__(self) -> Iterator[tuple[Buffer, Array]]:
-        for buffer in self._buffers:
-            data = self._kept[buffer] if buffer in self._kept else _padded_init(buffer)
-            if buffer.from_file and buffer in self._written:
-                self._kept[buffer] = data
-            yield buffer, data
-        self._buffers = [it for it in self._buffers if not it.from_file or it in self._kept]
-
-
-def _padded_init(buffer: Buffer) -> Array:
-    assert buffer.init
-    with located(buffer.location):
-        data = buffer.init()
-    if buffer.shape == buffer.storage_shape:
-        return data
-    padded = np.zeros(buffer.storage_shape, buffer.dtype)
-    padded[tuple(map(slice, buffer.shape))] = data
-    return padded

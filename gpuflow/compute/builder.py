@@ -45,6 +45,8 @@ class Builder:
         self._shared, self._origins = shared, (origin,)
         #: Of the function that is being built.
         self.location = origin.location
+        #: What the message of a failure starts with.
+        self.subject = f"compute '{origin.node}'"
         #: False where Python would not have come this far, as after ``and``.
         self.reached: Expr = expr.TRUE
 
@@ -94,13 +96,13 @@ class Builder:
         )
         return as_value(result, value.dtype)
 
-    def fail_if(self, wrong: Value, number: Value, before: str, after: str) -> None:
+    def fail_if(self, wrong: Value, number: Value, before: str, after: str, fatal: bool = True) -> None:
         """The item fails with a message that has the number between ``before`` and ``after``."""
         flags, failures = self._shared.flags, self._shared.failures
         if 0 in (shape := joint_shape(wrong, number)) or wrong.element == expr.FALSE:
             return
         flag = Region(flags, flags.nbytes, (), (), flags.dtype, f"{flags.name}[{len(failures)}]")
-        failures.append(ops.Failure(f"compute '{self._origins[0].node}': {before}", after, self.location))
+        failures.append(ops.Failure(f"{self.subject}: {before}", after, self.location, fatal))
         flags.shape = flags.storage_shape = (len(failures),)
         guard, value = expr.both(wrong.element, self.reached), expr.cast(number.element, flags.dtype)
         self.stages.append(Store(self._origins, shape, expr.load(flag, ()), value, guard))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import re
 import warnings
+from dataclasses import replace
 
 from gpuflow.errors import Location, SpecError, located
 from gpuflow.spec import expressions, limits
@@ -47,6 +48,14 @@ class Text:
                 raise SpecError(f"{message}; give a part of it a name", self.locate(statement))
         return body
 
+    def expression(self) -> ast.expr:
+        match self.statements():
+            case [ast.Expr(value)]:
+                return value
+            case [ast.Assign()]:
+                raise SpecError("this is an assignment; to compare, write ==", self._location)
+        raise SpecError("one expression is needed, such as count > 0", self._location)
+
     def _unreadable(self, error: SyntaxError) -> SpecError:
         row = min(max(error.lineno or 1, 1), len(self._lines)) - 1
         line, hint = self._lines[row], ""
@@ -82,4 +91,4 @@ class Text:
     def _place(self, row: int, column: int) -> Location:
         if self._start is None:
             return self._location
-        return Location(self._location.file, self._start[0] + row, self._start[1] + max(column, 0))
+        return replace(self._location, line=self._start[0] + row, column=self._start[1] + max(column, 0))

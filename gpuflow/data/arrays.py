@@ -8,12 +8,14 @@ from typing import IO
 
 from gpuflow.data import casting, formats
 from gpuflow.data.convert import check_numeric, conform, conform_image
+from gpuflow.data.formats import raw
 from gpuflow.data.formats.base import Stored, reading
 from gpuflow.data.formats.image import StoredImage, use_picture
 from gpuflow.data.images.picture import check_image
 from gpuflow.data.ports import FileSlice, Port, Sample, SharedFile, subject
 from gpuflow.data.shapes import check_shape
-from gpuflow.tensor import Array, Shape
+from gpuflow.errors import InputError
+from gpuflow.tensor import DTYPES, Array, DType, Shape
 
 SLICE_BYTES = 1 << 20
 
@@ -32,6 +34,17 @@ def check_array(spec: str, port: Port) -> Shape:
         if not casting.always_exact(stored.dtype, port.dtype):
             load_item(stored, port)
         return stored.shape
+
+
+def form_of(spec: str, name: str, dtype: DType | None) -> tuple[Shape, DType]:
+    """For a buffer that takes its form from the file. An image is RGB, and sound has one channel."""
+    with reading(spec):
+        suffix = formats.suffix_of(formats.split_key(spec)[0])
+        if formats.FORMATS.get(suffix) is raw.FORMAT:
+            raise InputError("a raw file records no shape or dtype; give both")
+        shape, usual = ((1, 1, 3), "uint8") if suffix in formats.IMAGE_SUFFIXES else ((2**31,), "float32")
+        stored = _inspect(spec, Port(name, shape, DTYPES[usual] if dtype is None else dtype, counted=True))
+        return stored.shape, stored.dtype
 
 
 def load_stored(spec: str, port: Port) -> Array:

@@ -29,11 +29,6 @@ def for_stream(context: Context, work: Callable[[], T]) -> Callable[[], T]:
     return work if driver_version() >= (13, 0) else in_context(context, work)
 
 
-def has_graphs() -> bool:
-    """Capture into a given graph, data on edges and conditional nodes all came with this version."""
-    return driver_version() >= (12, 3)
-
-
 def has_batch_copy() -> bool:
     return driver_version() >= (12, 8)
 
@@ -87,7 +82,7 @@ def add_node(graph: Any, after: Sequence[Any], parameters: Any) -> Any:
     )
 
 
-def continue_capture_after(stream: Any, node: Any) -> None:
+def continue_capture_after(stream: Any, nodes: list[Any]) -> None:
     update = latest("cuStreamUpdateCaptureDependencies", "_v2")
     replacing = cu.CUstreamUpdateCaptureDependencies_flags.CU_STREAM_SET_CAPTURE_DEPENDENCIES
-    call(update, stream, [node], _ordinary_edges(1), 1, replacing)
+    call(update, stream, nodes, _ordinary_edges(len(nodes)), len(nodes), replacing)

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Protocol, TypeVar
+from typing import TypeVar
 
-from gpuflow.driver.access import MemoryAccess, memory_access
-from gpuflow.engines.protocol import ModelInfo, Request, Runner, TensorInfo
+from gpuflow.driver.access import MemoryAccess
+from gpuflow.engines.protocol import ModelInfo, Request, TensorInfo
 from gpuflow.errors import RunError, SpecError, suggest
 from gpuflow.tensor import DTYPES, DType, Shape, Tensor, describe
 
@@ -94,7 +94,7 @@ class Binding:
 
     def check_output(self, name: str, shape: Shape) -> None:
         """Raises unless a result of this shape fits the output's buffer."""
-        bound = self.outputs[name]
+        bound, shape = self.outputs[name], self._as_bound(name, shape)
         if shape == bound.shape:
             return
         found = (
@@ -121,76 +121,10 @@ class Binding:
             bound = self.outputs[name]
             used = Tensor.dense(bound.address, shape, bound.dtype).nbytes
             self.memory.zero(bound.address + used, bound.nbytes - used)
-            self.memory.set_int32(self.counts[name].address, shape[0])
+            self.memory.set_int32(self.counts[name].address, self._as_bound(name, shape)[0])
 
-
-class Loaded(Protocol):
-    """What the ``load(request, device)`` of an engine's file returns."""
-
-    engine: str
-    info: ModelInfo
-
-    def open(self, binding: Binding) -> Runner: ...
-
-    def close(self) -> None: ...
-
-
-class NamedModel:
-    """A ``Model`` over any engine, whose tensors go by name or by position."""
-
-    def __init__(self, loaded: Loaded, name: str, device: int | None) -> None:
-        self.engine = loaded.engine
-        self._loaded = loaded
-        self._name = name
-        self._device = device
-
-    def bind(
-        self,
-        inputs: Mapping[str | int, Tensor],
-        outputs: Mapping[str | int, Tensor],
-        counts: Mapping[str | int, Tensor],
-        stream: int,
-    ) -> Runner:
-        info = self._loaded.info
-        reads = by_name(inputs, info.inputs, "input", self._name)
-        writes = by_name(outputs, info.outputs, "output", self._name)
-        lengths = by_name(counts, info.outputs, "output", self._name)
-        for name, tensor in (*reads.items(), *writes.items()):
-            if not tensor.contiguous:
-                raise SpecError(
-                    f"'{name}' of {self._name} is bound to a region with gaps: copy it to a buffer"
-                )
-        memory = memory_access(self._device, int(stream))
-        try:
-            for tensors in reads, writes:
-                for name, tensor in tensors.items():
-                    if not tensor.nbytes:  # TensorRT wants even these to have an address of their own
-                        tensors[name] = tensor._replace(address=memory.allocate(0))
-            runner = self._loaded.open(Binding(self._name, reads, writes, lengths, memory))
-        except BaseException:
-            memory.close()
-            raise
-        return _OwningRunner(runner, memory)
-
-    def close(self) -> None:
-        self._loaded.close()
-
-
-class _OwningRunner:
-    """A runner that owns the memory that it has allocated."""
-
-    def __init__(self, runner: Runner, memory: MemoryAccess) -> None:
-        self.capturable = runner.capturable
-        self._runner = runner
-        self._memory = memory
-
-    def warm_up(self) -> None:
-        self._runner.warm_up()
-        self.capturable = self._runner.capturable
-
-    def enqueue(self) -> None:
-        self._runner.enqueue()
-
-    def close(self) -> None:
-        self._runner.close()
-        self._memory.close()
+    def _as_bound(self, name: str, shape: Shape) -> Shape:
+        """Without the leading axes of length 1 that a counted buffer lacks."""
+        while name in self.counts and len(shape) > len(self.outputs[name].shape) and shape[0] == 1:
+            shape = shape[1:]
+        return shape

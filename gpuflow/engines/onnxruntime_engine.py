@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import io
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from gpuflow.engines import libraries
@@ -16,7 +17,7 @@ from gpuflow.engines.binding import Binding, bound_shape, check_request, unpacke
 from gpuflow.engines.capture import can_replay, succeeds
 from gpuflow.engines.files import model_files
 from gpuflow.engines.options import shared_libraries
-from gpuflow.engines.protocol import Request
+from gpuflow.engines.protocol import OutputShape, Request
 from gpuflow.errors import RunError, SpecError, UsageError, log, notice
 from gpuflow.tensor import Shape, Tensor
 
@@ -52,31 +53,36 @@ class OnnxRuntimeModel:
         self.repeatable = onnx_file.is_repeatable(request.model)
         #: It copies these on the default stream, which neither a recording nor the node's stream sees.
         self.constant_outputs = onnx_file.constant_outputs(request.model)
-        input_shapes = check_request(request, self.info)
-        self.output_shapes = onnx_shapes.output_shapes(request.model, self.info, input_shapes)
-        # With every size known, it folds arithmetic on shapes away, which a recording needs. But it folds the
-        # sizes that it infers, so the model stays as it is on the CPU, and where those can be wrong.
+        check_request(request, self.info)
         self.exact = onnx_shapes.inference_is_exact(request.model)
-        folds = self.exact and device is not None
-        self._axes = onnx_shapes.axis_sizes(self.info, input_shapes) if folds else {}
         self._request = request
         self._told_of_host_work = False
         self._shared = None
         if device is None:
-            self._shared = self._session(_CPU, {})
+            self._shared = self._session(_CPU, {}, {})
         else:
             self._load_cuda_libraries()
 
     def open(self, binding: Binding) -> _Runner:
+        from gpuflow.engines import onnx_shapes
+
+        shapes = {name: tensor.shape for name, tensor in binding.inputs.items()}
+        results = onnx_shapes.output_shapes(self._request.model, self.info, shapes)
         if binding.memory.device is None:
-            return _Runner(self, self._shared, binding)
+            return _Runner(self, self._shared, binding, results)
+        any_length = self._request.varying and not self._request.buckets
+        # With every size known, it folds arithmetic on shapes away, which a recording needs. But it folds the
+        # sizes that it infers, so the model stays as it is on the CPU, and where those can be wrong.
+        axes = onnx_shapes.axis_sizes(self.info, shapes) if self.exact and not any_length else {}
         settings = {
+            # By default it times every way to convolve, for each new shape.
+            **({"cudnn_conv_algo_search": "HEURISTIC"} if any_length else {}),
             "use_tf32": self._request.options.get("tf32", True),
             **self._request.options.get("provider", {}),
             "device_id": binding.memory.device,
             "user_compute_stream": binding.memory.stream,
         }
-        return _Runner(self, self._session(_CUDA, settings), binding)
+        return _Runner(self, self._session(_CUDA, settings, axes), binding, results)
 
     def close(self) -> None:
         self._shared = None
@@ -102,11 +108,11 @@ class OnnxRuntimeModel:
             self.ort.preload_dlls()
         log.debug("onnxruntime.preload_dlls: %s", complaints.getvalue())
 
-    def _session(self, provider: str, settings: Mapping[str, Any]) -> Any:
+    def _session(self, provider: str, settings: Mapping[str, Any], axes: Mapping[str, int]) -> Any:
         path = self._request.model
         custom_ops = shared_libraries(self._request, "custom_ops")
         try:
-            options = self._session_options()
+            options = self._session_options(axes)
             for library in custom_ops:
                 options.register_custom_ops_library(str(library))
             providers = [(provider, {name: _setting(value) for name, value in settings.items()})]
@@ -120,14 +126,14 @@ class OnnxRuntimeModel:
             )
         return session
 
-    def _session_options(self) -> Any:
+    def _session_options(self, axes: Mapping[str, int]) -> Any:
         given = self._request.options
         options = self.ort.SessionOptions()
         options.log_severity_level = _FATAL_ONLY
         options.intra_op_num_threads = given.get("threads", 0)
         level = _LEVELS[given.get("graph_optimization", "all")]
         options.graph_optimization_level = getattr(self.ort.GraphOptimizationLevel, level)
-        for name, size in self._axes.items():
+        for name, size in axes.items():
             options.add_free_dimension_override_by_name(name, size)
         entries = {
             "session.force_spinning_stop": True,  # other nodes need the cores between runs
@@ -149,7 +155,9 @@ def _contradicts(expected: Sequence[object], shape: Shape) -> bool:
 
 
 class _Runner:
-    def __init__(self, model: OnnxRuntimeModel, session: Any, binding: Binding) -> None:
+    def __init__(
+        self, model: OnnxRuntimeModel, session: Any, binding: Binding, results: Mapping[str, OutputShape]
+    ) -> None:
         self.capturable = False
         self._model = model
         self._session = session
@@ -166,7 +174,7 @@ class _Runner:
             for name, tensor in binding.outputs.items()
             if name in (*binding.counts, *binding.inputs, *model.constant_outputs)
             or not model.exact
-            or model.output_shapes[name].likely != tensor.shape
+            or results[name].likely != tensor.shape
             or _contradicts(expected[name], unpacked_shape(self._infos[name], tensor.shape))
         }
         # Binding an input that the session wants on the host copies it there and then.
@@ -184,6 +192,10 @@ class _Runner:
             self.capturable = self._prepare_recording()
         if not self.capturable:
             self._model.tell_of_host_work(self._session)
+
+    def take(self, inputs: Mapping[str, Tensor]) -> None:
+        self._binding = replace(self._binding, inputs=inputs)
+        self._bind()
 
     def enqueue(self) -> None:
         if self._reads_on_host:

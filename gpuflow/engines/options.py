@@ -41,6 +41,7 @@ OPTIONS: dict[str, dict[str, _Option]] = {
         "workspace": _Option("a number of bytes", _whole(0)),
         "optimization_level": _Option("a whole number from 0 to 5", _whole(0, 5)),
         "tf32": _SWITCH,
+        "min_length": _Option("a length, from 1", _whole(1)),
     },
     "onnxruntime": {
         "threads": _Option("a number of threads, from 1", _whole(1, 4096)),
@@ -52,7 +53,7 @@ OPTIONS: dict[str, dict[str, _Option]] = {
     },
     "torch": {},
 }
-BUILD_OPTIONS = ("workspace", "optimization_level", "tf32")
+BUILD_OPTIONS = ("workspace", "optimization_level", "tf32", "min_length")
 #: Settings of the CUDA provider that would take it off the node's stream.
 _RESERVED = ("device_id", "user_compute_stream", "has_user_compute_stream", "enable_cuda_graph")
 

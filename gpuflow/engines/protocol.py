@@ -34,6 +34,8 @@ class TensorInfo:
     def accepts(self, shape: Shape, dtype: DType, counted: bool = False) -> bool:
         """Whether a buffer can be bound to it. The first axis of a counted one is only an upper limit."""
         wanted = shape if self.shape is None else self.shape
+        while counted and len(wanted) > len(shape) and (wanted[0] == 1 or not isinstance(wanted[0], int)):
+            wanted = wanted[1:]
         pairs = list(zip(wanted, shape, strict=False))[1 if counted else 0 :]
         fixed_axes_agree = all(axis == size for axis, size in pairs if isinstance(axis, int))
         return dtype == self.dtype and len(wanted) == len(shape) and fixed_axes_agree and not self.unbindable
@@ -76,6 +78,14 @@ class Request:
     options: Mapping[str, Any] = field(default_factory=dict)
     #: What paths in ``options`` are relative to: the pipeline's folder. None is the model's.
     folder: Path | None = None
+    #: The inputs whose shape above is only their largest, and the axis along which each varies.
+    varying: Mapping[str | int, int] = field(default_factory=dict)
+    #: The lengths that they are bound at, each by a runner of its own. With none, one runner takes any.
+    buckets: tuple[int, ...] = ()
+
+
+def with_length(shape: Shape, axis: int, length: int) -> Shape:
+    return (*shape[:axis], length, *shape[axis + 1 :])
 
 
 class Runner(Protocol):
@@ -105,7 +115,12 @@ class Model(Protocol):
         outputs: Mapping[str | int, Tensor],
         counts: Mapping[str | int, Tensor],
         stream: int,
+        lengths: Mapping[str | int, Tensor] | None = None,
     ) -> Runner:
-        """``counts`` has the int32 scalar for each counted output's length. ``stream`` is 0 on the CPU."""
+        """``stream`` is 0 on the CPU.
+
+        ``counts`` has the int32 scalar for each counted output's length, and ``lengths`` that which tells,
+        for each run, how much of a varying input the model sees.
+        """
 
     def close(self) -> None: ...

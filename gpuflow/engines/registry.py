@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 from gpuflow.engines import libraries
 from gpuflow.engines import options as engine_options
-from gpuflow.engines.binding import NamedModel
 from gpuflow.engines.files import Format, format_of, locate, model_files
+from gpuflow.engines.model import NamedModel
 from gpuflow.engines.protocol import Model, ModelInfo, OutputShape, Request
 from gpuflow.errors import GpuflowError, SpecError, UsageError, notice, suggest
 from gpuflow.tensor import Shape
@@ -130,7 +130,7 @@ def _load(engine: str, request: Request, device: int | None) -> Model:
     loaded = module.load(dataclasses.replace(request, options=own), device)
     if unused := [name for name in request.options if name not in own]:
         notice(f"{engine} runs {request.model.name}, and has no use for the option {', '.join(unused)}")
-    return NamedModel(loaded, request.model.name, device)
+    return NamedModel(loaded, request, device)
 
 
 def _reader(path: Path) -> Any:

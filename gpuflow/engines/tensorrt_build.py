@@ -14,7 +14,7 @@ from gpuflow.driver.api import call, cu
 from gpuflow.engines import libraries
 from gpuflow.engines.files import model_files
 from gpuflow.engines.options import BUILD_OPTIONS
-from gpuflow.engines.protocol import Request
+from gpuflow.engines.protocol import Request, with_length
 from gpuflow.errors import SpecError, log, notice
 from gpuflow.tensor import Shape
 
@@ -85,13 +85,18 @@ def library() -> Library:
 
 
 def built_engine(
-    request: Request, shapes: Mapping[str, Shape], plugins: Sequence[Path], device: int
+    request: Request,
+    shapes: Mapping[str, Shape],
+    varying: Mapping[str, int],
+    plugins: Sequence[Path],
+    device: int,
 ) -> bytes:
-    """The engine for exactly these input shapes, from the cache if it is there."""
+    """The engine for these input shapes, with ``varying`` axes, from the cache if it is there."""
     options = {name: request.options[name] for name in BUILD_OPTIONS if name in request.options}
     contents = [cache.file_digest(file) for file in (*model_files(request.model), *plugins)]
-    key = cache.digest(_REVISION, contents, sorted(shapes.items()), options, _gpu(device), library().name)
-    return cache.cached("tensorrt", key, lambda: _build(request.model, shapes, options))
+    form = [*sorted(shapes.items()), *sorted(varying.items()), *request.buckets]
+    key = cache.digest(_REVISION, contents, form, options, _gpu(device), library().name)
+    return cache.cached("tensorrt", key, lambda: _build(request, shapes, varying, options))
 
 
 def _gpu(ordinal: int) -> tuple[object, ...]:
@@ -102,17 +107,19 @@ def _gpu(ordinal: int) -> tuple[object, ...]:
     return name, *(call(cu.cuDeviceGetAttribute, attribute, device) for attribute in attributes)
 
 
-def _build(path: Path, shapes: Mapping[str, Shape], options: Mapping[str, Any]) -> bytes:
+def _build(
+    request: Request, shapes: Mapping[str, Shape], varying: Mapping[str, int], options: Mapping[str, Any]
+) -> bytes:
     from gpuflow.engines import tensorrt_onnx
 
-    tensorrt = library()
+    tensorrt, path = library(), request.model
     trt = tensorrt.trt
     builder = tensorrt.start("Builder")
     # Strong typing keeps the model's own precision, and is all that TensorRT 11 has.
     strongly_typed = getattr(trt.NetworkDefinitionCreationFlag, "STRONGLY_TYPED", None)
     network = builder.create_network(0 if strongly_typed is None else 1 << int(strongly_typed))
     parser = trt.OnnxParser(network, tensorrt.logger)
-    if not parser.parse(tensorrt_onnx.for_parser(path, shapes), str(path)):
+    if not parser.parse(tensorrt_onnx.for_parser(path, shapes, varying), str(path)):
         faults = dict.fromkeys(parser.get_error(index).desc() for index in range(parser.num_errors))
         reason = "; ".join(faults) or tensorrt.take_errors()
         raise SpecError(
@@ -125,6 +132,17 @@ def _build(path: Path, shapes: Mapping[str, Shape], options: Mapping[str, Any]) 
         if name not in shapes:
             raise SpecError(f"{tensorrt.name} needs a buffer for '{name}' of {path.name}")
     config = builder.create_builder_config()
+    inputs = [network.get_input(index).name for index in range(network.num_inputs)]
+    for bucket in request.buckets or [None] * bool(varying):
+        profile = builder.create_optimization_profile()
+        for own in inputs:
+            if (name := declared_name(own, shapes)) in varying:
+                most = bucket or shapes[name][varying[name]]
+                least = bucket or min(options.get("min_length", 1), most)
+                profile.set_shape(
+                    own, *(with_length(shapes[name], varying[name], n) for n in (least, most, most))
+                )
+        config.add_optimization_profile(profile)
     if tensorrt.is_rtx:
         config.num_compute_capabilities = 1
         config.set_compute_capability(trt.ComputeCapability.CURRENT, 0)
@@ -137,7 +155,9 @@ def _build(path: Path, shapes: Mapping[str, Shape], options: Mapping[str, Any]) 
     notice(f"building {path.name} with {tensorrt.name}; later runs take it from the cache")
     engine = builder.build_serialized_network(network, config)
     if engine is None:
-        raise SpecError(f"{tensorrt.name} cannot build {path.name}: {tensorrt.take_errors()}")
+        remedy = "; if it cannot take the shortest lengths, set 'options: {min_length: N}'"
+        remedy *= bool(varying and not request.buckets)
+        raise SpecError(f"{tensorrt.name} cannot build {path.name}: {tensorrt.take_errors()}{remedy}")
     return bytes(engine)
 
 

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from gpuflow.engines.binding import Binding, check_request, packed_info, unpacked_shape
+from gpuflow.engines.binding import Binding, by_name, check_request, packed_info, unpacked_shape
 from gpuflow.engines.files import format_of, model_files
 from gpuflow.engines.options import shared_libraries
 from gpuflow.engines.protocol import ModelInfo, Request, TensorInfo
@@ -53,7 +52,8 @@ class TensorRtModel:
             declared = onnx_file.describe(request.model)
             bound = check_request(request, declared)
             shapes = _fixed_inputs(declared, bound, self._name)
-            self._deserialize(built_engine(request, shapes, plugins, device), trusted=False)
+            varying = by_name(request.varying, declared.inputs, "input", self._name)
+            self._deserialize(built_engine(request, shapes, varying, plugins, device), trusted=False)
         else:
             self._deserialize(_plan_in(request.model), request.options.get("trust_host_code", False))
         #: The engine's own tensors. They may come in another order than an ONNX model's.
@@ -61,20 +61,17 @@ class TensorRtModel:
         self.info = declared or self.tensors
         if declared:
             self._check_types_kept(declared)
-        self._profile = self._choose_profile(
-            check_request(request, self.info), request.options.get("profile")
-        )
+        self._wanted_profile = request.options.get("profile")
+        self._choose_profile(check_request(request, self.info))
 
     def open(self, binding: Binding) -> TensorRtRunner:
+        profile = self._choose_profile({name: tensor.shape for name, tensor in binding.inputs.items()})
         context = self.library.attempt(self._engine.create_execution_context, *self._context_arguments)
         if context is None:
             reason = self.library.take_errors()
             kind = OutOfMemoryError if "memory" in reason.lower() else RunError
             raise kind(f"{self.engine} cannot make a context for {self._name}: {reason}")
-        inputs = {
-            it.name: binding.inputs[declared_name(it.name, binding.inputs)] for it in self.tensors.inputs
-        }
-        return TensorRtRunner(context, self._profile, self.tensors, replace(binding, inputs=inputs))
+        return TensorRtRunner(context, profile, self.tensors, binding)
 
     def close(self) -> None:
         self._context_arguments = ()
@@ -130,9 +127,9 @@ class TensorRtModel:
                     f"turns into {tensor.dtype.name}: export it so, or use engine onnxruntime"
                 )
 
-    def _choose_profile(self, shapes: Mapping[str, Shape], wanted: int | None) -> int:
+    def _choose_profile(self, shapes: Mapping[str, Shape]) -> int:
         """Of the profiles that take these shapes, the one that was optimised for the nearest."""
-        count = self._engine.num_optimization_profiles
+        count, wanted = self._engine.num_optimization_profiles, self._wanted_profile
         if wanted is not None and wanted >= count:
             raise SpecError(f"option 'profile' is {wanted}, but {self._name} has profiles 0 to {count - 1}")
         dynamic = [tensor for tensor in self.tensors.inputs if None in (tensor.shape or ())]

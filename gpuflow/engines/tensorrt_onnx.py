@@ -14,10 +14,13 @@ from gpuflow.tensor import Shape
 _SAMPLING_MODES = {b"linear": b"bilinear", b"cubic": b"bicubic"}
 
 
-def for_parser(path: Path, input_shapes: Mapping[str, Shape]) -> bytes:
+def for_parser(path: Path, input_shapes: Mapping[str, Shape], varying: Mapping[str, int]) -> bytes:
     """The same computation, without its external weights. The parser crashes on some inputs of open size."""
     model = onnx.load(path, load_external_data=False)
     onnx_file.set_shapes(model.graph.input, input_shapes)
+    for value in model.graph.input:
+        if value.name in varying:
+            onnx_file.tensor_type(value).shape.dim[varying[value.name]].ClearField("dim_value")
     for node in onnx_file.nodes(model):
         attributes = {attribute.name: attribute for attribute in node.attribute}
         if node.op_type == "Trilu" and "upper" not in attributes:  # it has the other default

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from gpuflow.driver.access import MemoryAccess
 from gpuflow.engines.binding import Binding, bound_shape, unpacked_shape
 from gpuflow.engines.capture import can_replay
 from gpuflow.engines.protocol import ModelInfo, TensorInfo
-from gpuflow.engines.tensorrt_build import library
+from gpuflow.engines.tensorrt_build import declared_name, library
 from gpuflow.errors import RunError
 from gpuflow.tensor import ALIGNMENT, Shape, Tensor, align
 
@@ -44,7 +44,7 @@ def _output_allocator(trt: Any, memory: MemoryAccess) -> Any:
 
 
 class TensorRtRunner:
-    """``tensors`` and ``binding`` go by the engine's own names."""
+    """``tensors`` go by the engine's own names."""
 
     def __init__(self, context: Any, profile: int, tensors: ModelInfo, binding: Binding) -> None:
         self.capturable = False
@@ -52,18 +52,26 @@ class TensorRtRunner:
         self._binding = binding
         self._allocators: dict[TensorInfo, Any] = {}
         #: An output that updates an input in place starts as a copy of it, so the input's buffer is kept.
-        self._updates: dict[str, tuple[int, Tensor]] = {}
+        self._updates: dict[str, tuple[int, str]] = {}
+        self._sources: dict[str, Tensor] = {}
         if profile:
             stream = binding.memory.stream
             self._must(f"use profile {profile} of", context.set_optimization_profile_async, profile, stream)
-        for info in tensors.inputs:
-            tensor = binding.inputs[info.name]
-            shape = unpacked_shape(info, tensor.shape)
-            self._must("take the shapes of", context.set_input_shape, info.name, shape)
-            self._must("take the inputs of", context.set_tensor_address, info.name, tensor.address)
-        self._must("work out the shapes of", lambda: not context.infer_shapes())
+        self._inputs = tensors.inputs
+        self.take(binding.inputs)
         for info in tensors.outputs:
             self._bind_output(info)
+
+    def take(self, inputs: Mapping[str, Tensor]) -> None:
+        context = self._context
+        for info in self._inputs:
+            tensor = inputs[declared_name(info.name, inputs)]
+            shape = unpacked_shape(info, tensor.shape)
+            self._must("take the shapes of", context.set_input_shape, info.name, shape)
+            if info.name not in self._sources:
+                self._must("take the inputs of", context.set_tensor_address, info.name, tensor.address)
+            self._sources[info.name] = tensor
+        self._must("work out the shapes of", lambda: not context.infer_shapes())
 
     def warm_up(self) -> None:
         if not self._allocators:
@@ -72,10 +80,10 @@ class TensorRtRunner:
     def enqueue(self) -> None:
         binding = self._binding
         for address, source in self._updates.values():
-            binding.memory.copy(address, source.address, source.nbytes)
+            binding.memory.copy(address, self._sources[source].address, self._sources[source].nbytes)
         self._must("run", self._context.execute_async_v3, binding.memory.stream)
         for name, (_, source) in self._updates.items():
-            binding.set_count(name, source.shape)
+            binding.set_count(name, self._sources[source].shape)
         for info, allocator in self._allocators.items():
             if info.name in binding.outputs:
                 binding.deliver(info.name, allocator.address, bound_shape(info, allocator.shape))
@@ -101,7 +109,7 @@ class TensorRtRunner:
             address = binding.memory.allocate(Tensor.dense(0, shape, info.dtype).nbytes)
         self._must("take the outputs of", context.set_tensor_address, name, address)
         if updates:
-            self._updates[name] = address, binding.inputs[updates]
+            self._updates[name] = address, updates
             self._must("take the inputs of", context.set_tensor_address, updates, address)
 
     def _must(self, action: str, method: Callable[..., object], *arguments: object) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import warnings
+from collections.abc import Mapping
 from typing import Any
 
 from gpuflow.engines import libraries, pt2_file
@@ -12,6 +13,7 @@ from gpuflow.engines.binding import Binding, check_request
 from gpuflow.engines.capture import can_replay
 from gpuflow.engines.protocol import Request
 from gpuflow.errors import OutOfMemoryError, RunError, SpecError
+from gpuflow.tensor import Tensor
 
 
 def load(request: Request, device: int | None) -> TorchModel:
@@ -106,8 +108,11 @@ class _Runner:
         self._arrays = TorchArrays(
             f"running {binding.model}", memory.device, memory.stream, private=self._may_record
         )
-        self._inputs = {name: self._arrays.wrap(tensor, False) for name, tensor in binding.inputs.items()}
+        self.take(binding.inputs)
         self._outputs = {name: self._arrays.wrap(tensor, True) for name, tensor in binding.outputs.items()}
+
+    def take(self, inputs: Mapping[str, Tensor]) -> None:
+        self._inputs = {name: self._arrays.wrap(tensor, False) for name, tensor in inputs.items()}
 
     def warm_up(self) -> None:
         if self._may_record:
@@ -120,7 +125,7 @@ class _Runner:
                 for name, output in self._outputs.items():
                     shape = tuple(results[name].shape)
                     self._binding.check_output(name, shape)
-                    (output[: shape[0]] if name in self._binding.counts else output).copy_(results[name])
+                    output.view(-1)[: results[name].numel()].view(shape).copy_(results[name])
                     self._binding.set_count(name, shape)
         except RunError:
             raise

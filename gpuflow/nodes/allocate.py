@@ -6,8 +6,8 @@ import math
 
 from gpuflow.errors import SpecError, format_bytes, suggest
 from gpuflow.nodes import contents
-from gpuflow.nodes.initial import initial_data
-from gpuflow.nodes.scope import Common, Named, Scope
+from gpuflow.nodes.initial import form_of_file, initial_data
+from gpuflow.nodes.scope import Common, Named, Scope, Unaddressable
 from gpuflow.ops import Op
 from gpuflow.spec import limits
 from gpuflow.spec.cursor import Cursor
@@ -18,7 +18,7 @@ _MEMORY: dict[str, Memory] = {kind: kind for kind in ("device", "pinned", "mappe
 
 
 def lower(node: Allocate, where: Cursor, scope: Scope, common: Common) -> list[Op]:
-    name = common["name"]
+    name = common["name"].removeprefix(scope.prefix)
     if any(character in name for character in "[]="):
         raise SpecError("a buffer's name cannot hold [, ] or =", where["allocate"].location)
     count = node.count and scope.text(node.count, where["count"])
@@ -29,21 +29,32 @@ def lower(node: Allocate, where: Cursor, scope: Scope, common: Common) -> list[O
         return []
 
     shape, dtype = _shape_and_dtype(node, where, scope)
+    if isinstance(node.init, FileData) and (shape is None or dtype is None):
+        shape, dtype = form_of_file(node.init, name, shape, dtype, where["init"]["file"], scope)
     if shape is None or dtype is None:
         raise SpecError(f"'{name}' needs a {'shape' if shape is None else 'dtype'}, or 'like: OTHER_BUFFER'")
     memory = scope.text(node.memory or "device", where["memory"])
     if memory not in _MEMORY:
         raise SpecError(f"unknown memory '{memory}'{suggest(memory, _MEMORY)}", where["memory"].location)
     buffer = Buffer(
-        name, shape, dtype, _padded(node, where, scope, shape), _MEMORY[memory], location=where.location
+        common["name"],
+        shape,
+        dtype,
+        _padded(node, where, scope, shape),
+        _MEMORY[memory],
+        location=where.location,
     )
     if math.prod(filter(None, buffer.storage_shape)) * dtype.itemsize > limits.BUFFER_BYTES:
         found, most = describe(buffer.storage_shape, dtype), format_bytes(limits.BUFFER_BYTES)
         raise SpecError(f"{found} is over the limit of {most}", where["shape"].location)
 
     buffer.role = "input" if name in scope.inputs else "scratch" if node.init is None else "state"
-    named = scope.define_buffer(buffer, where, count=count, **contents.described(node, buffer, where, scope))
-    if node.init is not None:
+    details = contents.described(node, buffer, where, scope)
+    batched = scope.batched and buffer.role == "input"
+    named = scope.define_buffer(buffer, where, count=count, batched=batched, **details)
+    if named.region.buffer is buffer and common["after"]:
+        scope.held_back[buffer] = common["after"]
+    if node.init is not None and buffer.role != "scratch":  # a used pipeline's input that is bound
         with where["init"]:
             buffer.init = initial_data(node.init, named, where["init"], scope)
         buffer.from_file = isinstance(node.init, FileData)
@@ -88,7 +99,7 @@ def _view(node: Allocate, where: Cursor, scope: Scope, name: str) -> Region:
         message = (
             f"'{parent.label}' is not contiguous, so it cannot be a view; copy it to a buffer of its own"
         )
-        raise SpecError(message, where["view"].location)
+        raise Unaddressable(parent, message, where["view"].location)
 
     shape, dtype = _shape_and_dtype(node, where, scope)
     dtype = parent.dtype if dtype is None else dtype
@@ -104,7 +115,8 @@ def _view(node: Allocate, where: Cursor, scope: Scope, name: str) -> Region:
             where["shape"].location,
         )
     if view.offset % dtype.itemsize:
-        raise SpecError(
+        raise Unaddressable(
+            parent,
             f"'{parent.label}' is misaligned for {dtype.name}: it starts at byte {view.offset}, "
             f"not at a multiple of {dtype.itemsize}",
             where["view"].location,

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from gpuflow import ops
+from gpuflow.compute import dtypes
 from gpuflow.errors import SpecError
 from gpuflow.kernels.arguments import accepts, pack_scalar
 from gpuflow.kernels.model import CType, Module
@@ -14,7 +16,7 @@ from gpuflow.nodes.scope import Scope, require_addressable, require_visible
 from gpuflow.spec import expressions
 from gpuflow.spec.cursor import Cursor
 from gpuflow.spec.models import Texture
-from gpuflow.tensor import Access, Region, describe
+from gpuflow.tensor import Access, DType, Region, describe
 
 _TEXEL_DTYPES = ("uint8", "int8", "uint16", "int16", "uint32", "int32", "float16", "float32")
 _FETCHES = re.compile(r"\btex\.1d\.v4\.\w+\.s32")
@@ -43,12 +45,20 @@ def resolve(value: Any, where: Cursor, scope: Scope) -> Argument:
         return Argument(expressions.number(value, scope.names), where)
 
 
+class _Parts(NamedTuple):
+    data: bytearray
+    pointers: list[tuple[int, Region]]
+    scalars: list[tuple[int, Region]]
+
+
 @dataclass
 class Packer:
     """Packs one launch's arguments, and gathers the access that the signature implies."""
 
     function: str
     module: Module
+    #: Gives a scalar's value in another dtype.
+    convert: Callable[[Region, DType], Region]
     uses: list[ops.Use] = field(default_factory=list)
 
     def pack(self, argument: Argument, ctype: CType, position: int) -> ops.Packed | ops.Sampled:
@@ -58,20 +68,11 @@ class Packer:
                 region, settings = argument.value
                 return self._texture(region, settings, ctype, what)
         data = bytearray(ctype.size)
-        pointers: list[tuple[int, Region]] = []
-        self._place(argument, ctype, 0, data, pointers, what)
-        return ops.Packed(bytes(data), tuple(pointers))
+        self._place(argument, ctype, 0, parts := _Parts(data, [], []), what)
+        return ops.Packed(bytes(data), tuple(parts.pointers), tuple(parts.scalars))
 
-    def _place(
-        self,
-        argument: Argument,
-        ctype: CType,
-        at: int,
-        data: bytearray,
-        pointers: list[tuple[int, Region]],
-        what: str,
-    ) -> None:
-        value = argument.value
+    def _place(self, argument: Argument, ctype: CType, at: int, parts: _Parts, what: str) -> None:
+        value, (data, pointers, scalars) = argument.value, parts
         with argument.where:
             if ctype.kind == "pointer" and ctype.pointee:
                 if value is not None:
@@ -87,14 +88,29 @@ class Packer:
                         f"{what} is {ctype.name}; list its {len(ctype.members)} members: [{members}]"
                     )
                 for item, (offset, member) in zip(value, ctype.members, strict=True):
-                    self._place(item, member, at + offset, data, pointers, f"a member of {what}")
+                    self._place(item, member, at + offset, parts, f"a member of {what}")
             elif isinstance(value, int | float):
                 try:
                     data[at : at + ctype.size] = pack_scalar(ctype, value)
                 except SpecError as error:
                     raise SpecError(f"{what}: {error.message}") from None
+            elif isinstance(value, Region) and value.size == 1 and ctype.dtype is not None:
+                scalars.append((at, self._scalar(value, ctype.dtype, f"{what} is {ctype.name}")))
             else:
-                raise SpecError(f"{what} is {ctype.name}, so it takes a number, not {_spelled(value)}")
+                raise SpecError(
+                    f"{what} is {ctype.name}, so it takes a number or a scalar buffer, not {_spelled(value)}"
+                )
+
+    def _scalar(self, region: Region, dtype: DType, what: str) -> Region:
+        require_visible(region, "a kernel")
+        if dtypes.kind(region.dtype) > dtypes.kind(dtype):
+            raise SpecError(
+                f"{what}, so it cannot take '{region.label}', which is {region.dtype.name}; "
+                f"convert it in 'compute' with .astype({dtype.name})"
+            )
+        own = region if region.dtype == dtype else self.convert(region, dtype)
+        self.uses.append(ops.Use(own, Access.READ))
+        return own
 
     def _pointer(self, value: Any, pointee: CType, what: str) -> Region:
         if not isinstance(value, Region):

@@ -1,36 +1,22 @@
-"""The last step of lowering: statements become kernels, and loops become ops."""
+"""The last step of lowering: statements become kernels, and blocks become ops."""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any
 
 from gpuflow import ops
 from gpuflow.compute.stages import Statement, Template, Whole, uses_of
-from gpuflow.nodes.walk import Loop
-from gpuflow.tensor import Access, Buffer, Region
+from gpuflow.nodes.pending import Block, Linked, controls, leaves
+from gpuflow.tensor import Buffer, Region
 
 if TYPE_CHECKING:
     from gpuflow.compute import fusion
 
-Linked: TypeAlias = "ops.Op | Statement | Loop[Linked]"
 #: So many statements at most are fused at a time, which bounds the work.
 _LONGEST_RUN = 128
-
-
-def leaves(linked: Iterable[Linked]) -> Iterator[ops.Op | Statement]:
-    """In the order written."""
-    for item in linked:
-        yield from leaves(item.body) if isinstance(item, Loop) else [item]
-
-
-def untils(linked: Iterable[Linked]) -> Iterator[Buffer]:
-    for item in linked:
-        if isinstance(item, Loop):
-            yield from [item.until.buffer] if item.until else []
-            yield from untils(item.body)
 
 
 @dataclass
@@ -61,18 +47,19 @@ class Assembly:
             return
         from gpuflow.compute import fusion, source  # most of the compiler, which other pipelines do without
 
-        live = {*kept, *untils(linked), *self._elsewhere}
+        live = {*kept, *(use.region.buffer for op in controls(linked) for use in op.uses), *self._elsewhere}
         for run in self._runs:
             live.update(_needed_before(run.statements))
             written = (use.region.buffer for it in run.statements for use in it.uses if use.access.writes)
             live.update(it for it in written if it.role == "state" or not (fuse or it in temporaries))
         taken = {item.name for item in leaves(linked) if not isinstance(item, Statement)}
+        taken.update(op.name for op in controls(linked))
         functions: set[str] = set()
         self._kernels: dict[str, source.Generated] = {}
         for run in self._runs:
             stages = [stage for statement in run.statements for stage in statement.stages]
             units = fusion.fuse(stages, live, self._elsewhere)
-            run.units = [(_unique(_title(_nodes(unit, run)), " #", taken), unit) for unit in units]
+            run.units = [(_unique(_title(_statements(unit, run)), " #", taken), unit) for unit in units]
             for name, unit in run.units:
                 if not isinstance(unit, Whole) or isinstance(unit.work, Template):
                     self._kernels[name] = source.generate(
@@ -86,8 +73,8 @@ class Assembly:
     def _grouped(self, linked: Sequence[Linked], longest: int) -> list[Any]:
         items: list[Any] = []
         for item in linked:
-            if isinstance(item, Loop):
-                items.append(replace(item, body=self._grouped(item.body, longest)))
+            if isinstance(item, Block):
+                items.append(Block(item.op, [self._grouped(body, longest) for body in item.bodies]))
             elif not isinstance(item, Statement):
                 items.append(item)
                 self._elsewhere.update(use.region.buffer for use in item.uses)
@@ -105,8 +92,9 @@ class Assembly:
     def _ops(self, items: Sequence[Any]) -> tuple[ops.Op, ...]:
         program: list[ops.Op] = []
         for item in items:
-            if isinstance(item, Loop):
-                program += _repeat(item, self._ops(item.body))
+            if isinstance(item, Block):
+                op = replace(item.op, after=self._after(item.op.after))
+                program += _with_bodies(op, [self._ops(body) for body in item.bodies])
             elif isinstance(item, _Run):
                 program += self._computed(item)
             else:
@@ -119,12 +107,13 @@ class Assembly:
         for statement in run.statements:
             self._stands_for.setdefault(statement.name, []).extend(after)
         for name, unit in run.units:
-            nodes = _nodes(unit, run)
-            for node in nodes:
-                self._stands_for[node].append(name)
+            statements = _statements(unit, run)
+            for own in dict.fromkeys(statement.name for statement in statements):
+                self._stands_for[own].append(name)
+            nodes = tuple(dict.fromkeys(statement.node for statement in statements if statement.node))
             common: dict[str, Any] = {
-                "name": name, "node": nodes[-1], "location": unit.origins[-1].location, "after": after,
-                "uses": uses_of(unit.reads, unit.writes), "stream": run.statements[0].stream,
+                "name": name, "node": nodes[-1] if nodes else None, "location": unit.origins[-1].location,
+                "after": after, "uses": uses_of(unit.reads, unit.writes), "stream": run.statements[0].stream,
                 "nodes": nodes, "statements": len(unit.origins),
             }  # fmt: skip
             if isinstance(unit, Whole) and not isinstance(unit.work, Template):
@@ -153,13 +142,14 @@ def _needed_before(statements: Sequence[Statement]) -> Iterator[Buffer]:
             filled.setdefault(region.buffer, []).append(region)
 
 
-def _nodes(unit: fusion.Unit, run: _Run) -> tuple[str, ...]:
+def _statements(unit: fusion.Unit, run: _Run) -> list[Statement]:
     own = {origin.node for origin in unit.origins}
-    return tuple(dict.fromkeys(statement.name for statement in run.statements if statement.name in own))
+    return [statement for statement in run.statements if statement.name in own]
 
 
-def _title(nodes: Sequence[str]) -> str:
-    return " + ".join(nodes) if len(nodes) <= 8 else f"{nodes[0]} .. {nodes[-1]}"
+def _title(statements: Sequence[Statement]) -> str:
+    names = list(dict.fromkeys(statement.name for statement in statements))
+    return " + ".join(names) if len(names) <= 8 else f"{names[0]} .. {names[-1]}"
 
 
 def _unique(name: str, mark: str, taken: set[str]) -> str:
@@ -168,18 +158,13 @@ def _unique(name: str, mark: str, taken: set[str]) -> str:
     return name
 
 
-def _repeat(loop: Loop[Any], body: tuple[ops.Op, ...]) -> Iterator[ops.Repeat]:
-    uses = [use for op in body for use in op.uses]
-    if loop.until:
-        uses.append(ops.Use(loop.until, Access.READ))
-    if body:
-        yield ops.Repeat(
-            name=loop.name,
-            location=loop.where.location,
-            uses=tuple(dict.fromkeys(uses)),
-            after=tuple(dict.fromkeys(name for op in body for name in op.after)),
-            stream=loop.stream,
-            times=loop.times,
-            until=loop.until,
-            body=body,
-        )
+def _with_bodies(op: ops.Repeat | ops.Branch, bodies: list[tuple[ops.Op, ...]]) -> list[ops.Op]:
+    """Nothing, if there is nothing to do."""
+    while len(bodies) > 1 and not bodies[-1]:
+        bodies.pop()
+    inner = [it for body in bodies for it in body]
+    if not inner and not any(use.access.writes for use in op.uses):
+        return []
+    uses = dict.fromkeys([*(use for it in inner for use in it.uses), *op.uses])
+    after = dict.fromkeys([*op.after, *(name for it in inner for name in it.after)])
+    return [replace(op, uses=tuple(uses), after=tuple(after), nested=tuple(bodies))]

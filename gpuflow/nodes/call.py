@@ -9,7 +9,7 @@ from gpuflow import ops
 from gpuflow.engines.calls import check_function, function_file
 from gpuflow.errors import SpecError
 from gpuflow.nodes.copy import uses_of
-from gpuflow.nodes.scope import Common, Scope
+from gpuflow.nodes.scope import Common, Scope, Unaddressable
 from gpuflow.spec import expressions
 from gpuflow.spec.cursor import Cursor
 from gpuflow.spec.models import Call
@@ -51,7 +51,9 @@ def lower(node: Call, where: Cursor, scope: Scope, common: Common) -> list[ops.O
                 message = (
                     f"'{value.label}' is pageable host memory, which {node.arrays} cannot use on the GPU"
                 )
-                raise SpecError(f"{message}; use 'arrays: numpy'", where["args"][position].location)
+                raise Unaddressable(
+                    value, f"{message}; use 'arrays: numpy'", where["args"][position].location
+                )
             value = ops.Use(
                 value, Access.BOTH if any(value.overlaps(other) for other in written) else Access.READ
             )

@@ -6,17 +6,16 @@ import ast
 from dataclasses import replace
 
 from gpuflow.compute import dtypes, expr
-from gpuflow.compute.builder import Builder
 from gpuflow.compute.expr import Expr
-from gpuflow.compute.stages import Origin, Statement, uses_of
+from gpuflow.compute.stages import Statement
 from gpuflow.compute.text import ONLY_ASSIGNMENTS, Text
 from gpuflow.compute.values import Cut, Operand, Value, as_value, broadcast, kind_of, spell, stored
 from gpuflow.errors import SpecError, located
 from gpuflow.nodes.scope import Common, Named, Scope, require_visible
-from gpuflow.spec import document
+from gpuflow.nodes.statements import StatementMaker
 from gpuflow.spec.cursor import Cursor
 from gpuflow.spec.models import Compute
-from gpuflow.tensor import Buffer, DType, Region, Shape, describe
+from gpuflow.tensor import Buffer, describe
 
 
 def lower(node: Compute, where: Cursor, scope: Scope, common: Common) -> list[Statement]:
@@ -26,67 +25,37 @@ def lower(node: Compute, where: Cursor, scope: Scope, common: Common) -> list[St
     numbers: dict[str, Operand] = {}
     for number, tree in enumerate(text.statements()):
         with located(location := text.locate(tree)):
-            assignment = _Assignment(text, Origin(common["node"], number, location), where, scope, numbers)
+            assignment = _Assignment(text, scope, common | {"location": location}, number, where, numbers)
             assignment.read(tree)
-        stages = tuple(assignment.build.stages)
-        uses = uses_of(
-            (it for stage in stages for it in stage.reads), (it for stage in stages for it in stage.writes)
-        )
-        statements.append(Statement(**common | {"location": location}, uses=uses, stages=stages))
+        statements.append(assignment.statement())
     if not statements:
         raise SpecError(f"'do' is empty; {ONLY_ASSIGNMENTS}", where["do"].location)
     return statements
 
 
-def _as_floats(value: Operand) -> Operand:
-    return (
-        tuple(map(_as_floats, value))
-        if isinstance(value, tuple)
-        else float(value)
-        if type(value) is int
-        else value
-    )
-
-
-class _Assignment:
+class _Assignment(StatementMaker):
     """``numbers`` has the names that the node's statements so far have given a plain number or list."""
 
     def __init__(
-        self, text: Text, origin: Origin, where: Cursor, scope: Scope, numbers: dict[str, Operand]
+        self,
+        text: Text,
+        scope: Scope,
+        common: Common,
+        number: int,
+        where: Cursor,
+        numbers: dict[str, Operand],
     ) -> None:
-        from gpuflow.compute.reader import Reader  # with every function, which other pipelines do without
-
-        self._text, self._where, self._scope, self._numbers = text, where, scope, numbers
-        self._padded: dict[tuple[Region, int], str] = {}
+        super().__init__(scope, common, number)
+        self._text, self._where, self._numbers = text, where, numbers
         self._seen: set[str] = set()
-        self.build = Builder(scope.computed, origin, self._padded, self._hint)
-        self._reader = Reader(text, self.build, scope.names, self._look_up)
-
-    def _hint(self, message: str) -> None:
-        self._scope.hint(message, self.build.location)
+        self._reader = self.reader(text)
 
     def _look_up(self, name: str) -> Operand:
-        scope = self._scope
         self._seen.add(name)
-        if name in self._numbers:
-            scope.read_as_numbers.add(scope.buffers[name].region.buffer)
-            return self._numbers[name]
-        if name not in scope.buffers:
-            value = scope.names[name]
-            number = document.scalar(value.strip()) if isinstance(value, str) else value
-            value = number if isinstance(number, int | float) else value
-            return _as_floats(value) if name in scope.float_params else value
-        named, remedy = scope.buffers[name], "leave them out with where=arange(LENGTH) < COUNT"
-        require_visible(named.region, "compute")
-        if scope.batched and name in scope.inputs:
-            self._padded[named.region, 0] = (
-                f"this mixes the samples of '{name}', and the zeros that pad a short batch; give it an 'axis'"
-            )
-        if named.count:
-            counter = scope.buffers.get(named.count)
-            axis = len(counter.region.shape) if counter else int(scope.batched and name in scope.inputs)
-            self._padded[named.region, axis] = f"this takes in the rows of '{name}' past its count; {remedy}"
-        return stored(named.region)
+        if name not in self._numbers:
+            return super()._look_up(name)
+        self._scope.needed.add(self._scope.buffers[name].region.buffer)
+        return self._numbers[name]
 
     def read(self, tree: ast.stmt) -> None:
         match tree:
@@ -167,7 +136,7 @@ class _Assignment:
         if is_new:
             value = as_value(result)
             with located(self._text.locate(target)):
-                self._create(name, value.shape, value.dtype)
+                self._scope.create(name, value.shape, value.dtype, self._where, self.build.location)
         self._write(target, place := self._place(target)[0], result)
         if is_new and not isinstance(result, Value):
             self._numbers[name] = result
@@ -180,7 +149,7 @@ class _Assignment:
         scope = self._scope
         if name not in scope.created:
             return name not in scope.names
-        old, outside = scope.buffers[name].region, scope.created[name][: len(scope.repeats)] != scope.repeats
+        old, outside = scope.buffers[name].region, scope.is_from_outside(name)
         weak = isinstance(result, int | float) and not old.shape and outside
         if weak:
             return False
@@ -190,24 +159,12 @@ class _Assignment:
                 it.view and it.region.buffer is old.buffer for it in scope.buffers.values()
             )
         if outside:
+            block, form = scope.blocks[-1].split()[0], describe(old.shape, old.dtype)
             raise SpecError(
-                f"'{name}' was created outside this 'repeat' as {describe(old.shape, old.dtype)}, so it "
+                f"'{name}' was created outside this '{block}' as {form}, so it "
                 f"cannot become {value}; give that another name, or write into it with {name}[...] = "
             )
         return True
-
-    def _create(self, name: str, shape: Shape, dtype: DType) -> None:
-        scope = self._scope
-        if name in scope.left_out:
-            scope.named(name)
-        if name in scope.inputs or name == "None":
-            raise SpecError(
-                f"'{name}' cannot be created here" + "; allocate an input above" * (name != "None")
-            )
-        if name in scope.created:
-            del scope.names[name]
-        scope.created[name] = scope.repeats
-        scope.define_buffer(Buffer(name, shape, dtype, shape, location=self.build.location), self._where)
 
     def _set_count(self, name: str, cut: Cut, count: Value) -> None:
         scope, named = self._scope, self._scope.buffers[name]
@@ -225,13 +182,13 @@ class _Assignment:
                 raise SpecError(f"the input '{name}' has no 'count'; assign to another name")
             scope.buffers[name] = named = replace(named, count=f"{name}.count")
             region = Buffer(
-                f"{name}.count", shape, dtypes.INT32, shape, location=self.build.location
+                f"{scope.prefix}{name}.count", shape, dtypes.INT32, shape, location=self.build.location
             ).region()
-            scope.buffers[region.label] = Named(region, region, self._where)
+            scope.buffers[f"{name}.count"] = Named(region, region, self._where)
         counter = scope.named(named.count or "").region
         if counter.shape != shape and (cut.axis or counter.size != 1):
             found, wanted = describe(counter.shape, counter.dtype), describe(shape, dtypes.INT32)
             raise SpecError(f"the count '{counter.label}' is {found}, but this slice gives {wanted}")
         require_visible(counter, "compute")
-        self._numbers.pop(counter.label, None)
+        self._numbers.pop(named.count or "", None)
         self.build.store(stored(counter), broadcast(count, counter.shape))

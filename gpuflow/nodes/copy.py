@@ -7,7 +7,7 @@ from dataclasses import replace
 from gpuflow import ops
 from gpuflow.errors import SpecError
 from gpuflow.nodes.initial import element
-from gpuflow.nodes.scope import Common, Scope
+from gpuflow.nodes.scope import Common, Scope, Unaddressable
 from gpuflow.overlap import RegionIndex
 from gpuflow.spec.cursor import Cursor
 from gpuflow.spec.models import Copy, CopyOptions
@@ -73,7 +73,8 @@ def _refuse_overlap(located: list[tuple[ops.Pair, Cursor]]) -> None:
         touched.put(pair.source, None)
     for pair, where in located:
         for other, _value in touched.overlapping(pair.destination):
-            raise SpecError(
+            raise Unaddressable(
+                pair.destination,
                 f"'{pair.destination.label}' overlaps '{other.label}' in the same copy; "
                 "go through another buffer, or use separate nodes",
                 where["to"].location,

@@ -12,14 +12,14 @@ import ml_dtypes
 import numpy as np
 
 from gpuflow.data import casting
-from gpuflow.data.arrays import check_array, load_array
+from gpuflow.data.arrays import check_array, form_of, load_array
 from gpuflow.data.convert import exact_scalar
 from gpuflow.errors import InputError, SpecError
 from gpuflow.nodes.scope import Named, Scope
 from gpuflow.spec import expressions
 from gpuflow.spec.cursor import Cursor
 from gpuflow.spec.models import FileData, RandomData
-from gpuflow.tensor import Array, DType, Region, Shape, is_float
+from gpuflow.tensor import Array, DType, Region, Shape, dtype_named, is_float
 
 _REAL = r"(\d+\.?\d*|\.\d+)(e[-+]?\d+)?"
 _COMPLEX = re.compile(rf"(-?{_REAL}[-+]|-?){_REAL}j")
@@ -38,6 +38,8 @@ def initial_data(init: Any, named: Named, where: Cursor, scope: Scope) -> Callab
         and re.fullmatch(r"zeros|ones|random|\S+\.(np[yz]|bin|raw)", init)
     ):
         raise SpecError(f"init is a number, a list, {{file: PATH}} or {{random: uniform}}, not '{init}'")
+    if isinstance(init, str) and isinstance(listed := scope.names.get(init), tuple):
+        init = np.array(listed, object).tolist()
     if not isinstance(init, list):
         value = element(init, dtype, where, scope)
         return lambda: np.broadcast_to(value, shape)
@@ -99,6 +101,19 @@ def file_with_key(template: str, where: Cursor, scope: Scope) -> str:
     return f"{scope.path(path, where)}:{key}"
 
 
+def form_of_file(
+    init: FileData, name: str, shape: Shape | None, dtype: DType | None, where: Cursor, scope: Scope
+) -> tuple[Shape, DType]:
+    """Fills in whichever of the two the node leaves out."""
+    try:
+        found_shape, found_dtype = form_of(file_with_key(init.file, where, scope), name, dtype)
+    except InputError as error:
+        raise SpecError(str(error), where.location) from None
+    with where:
+        dtype = dtype_named(found_dtype.name) if dtype is None else dtype
+    return found_shape if shape is None else shape, dtype
+
+
 def _from_file(init: FileData, named: Named, where: Cursor, scope: Scope) -> Callable[[], Array]:
     region, file = named.region, file_with_key(init.file, where, scope)
     is_input = region.buffer.role == "input"
@@ -121,7 +136,8 @@ def _from_file(init: FileData, named: Named, where: Cursor, scope: Scope) -> Cal
 def _random(init: RandomData, region: Region, where: Cursor, scope: Scope) -> Callable[[], Array]:
     shape, dtype = region.shape, region.dtype
     # Equal default data in two inputs would let a kernel that confuses them pass.
-    seed = zlib.crc32(region.label.encode()) if init.seed is None else scope.integer(init.seed, where["seed"])
+    name = region.label.removeprefix(scope.prefix)
+    seed = zlib.crc32(name.encode()) if init.seed is None else scope.integer(init.seed, where["seed"])
     whole = dtype.kind in "iub"
     if init.random == "normal" and (whole or init.low is not None or init.high is not None):
         raise SpecError("'random: normal' is for floats, and takes no low or high; use 'random: uniform'")

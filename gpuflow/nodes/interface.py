@@ -14,18 +14,16 @@ from gpuflow.errors import SpecError, UsageError, suggest
 from gpuflow.nodes.call import function_named
 from gpuflow.nodes.initial import file_with_key
 from gpuflow.nodes.scope import Scope
-from gpuflow.spec import expressions, limits
+from gpuflow.spec import document, expressions, limits
 from gpuflow.spec.cursor import Cursor
 from gpuflow.spec.models import Batch, Derived, Expectation, FileData, Spec, param_value
 from gpuflow.tensor import DTYPES, DType, describe
 
 
 def set_params(spec: Spec, where: Cursor, given: Mapping[str, Any], scope: Scope) -> dict[str, Any]:
-    for name, value in given.items():
+    for name in given:
         if name not in spec.params:
             raise UsageError(f"the pipeline has no param '{name}'{suggest(name, spec.params)}")
-        if not isinstance(value, int | float | str) and not isinstance(spec.params[name], tuple):
-            raise UsageError(f"the param '{name}' takes a number, a boolean or text, not {value!r}")
     for name, default in spec.params.items():
         with where["params"][name] as place:
             if not name.isidentifier() or name in ("sm_count", "true", "false"):
@@ -34,7 +32,7 @@ def set_params(spec: Spec, where: Cursor, given: Mapping[str, Any], scope: Scope
             if any(isinstance(number, float) for number in leaves(default)):
                 scope.float_params.add(name)
             if name in given:
-                scope.names[name] = _like(default, given[name], name)
+                scope.names[name] = param_like(default, given[name], name)
             elif isinstance(default, Derived):
                 with place["expr"]:
                     scope.names[name] = expressions.evaluate(default.expr, scope.names)
@@ -43,13 +41,21 @@ def set_params(spec: Spec, where: Cursor, given: Mapping[str, Any], scope: Scope
     return {name: scope.names[name] for name in spec.params}
 
 
-def _like(default: Any, value: Any, name: str) -> Any:
+def param_like(default: Any, value: Any, name: str) -> Any:
     if isinstance(default, tuple):
+        texts = any(isinstance(item, str) for item in leaves(default))
         with contextlib.suppress(SpecError, ValueError):
-            listed = expressions.evaluate(value, {}) if isinstance(value, str) else value
+            listed = value
+            if isinstance(value, str):
+                listed = document.parse(value, name).value if texts else expressions.evaluate(value, {})
             if isinstance(listed, list | tuple):
-                return param_value(listed)
-        raise UsageError(f"the param '{name}' takes a list of numbers, such as [1, 2], not {value!r}")
+                found = param_value(listed)
+                if texts or not default or not any(isinstance(item, str) for item in leaves(found)):
+                    return found
+        wanted = "a list, such as [a, b]" if texts else "a list of numbers, such as [1, 2]"
+        raise UsageError(f"the param '{name}' takes {wanted}, not {value!r}")
+    if not isinstance(value, int | float | str):
+        raise UsageError(f"the param '{name}' takes a number, a boolean or text, not {value!r}")
     if isinstance(default, int | float) and isinstance(value, str):
         try:
             return expressions.as_number(value)
@@ -99,8 +105,6 @@ def listed(names: Sequence[str], where: Cursor, scope: Scope) -> tuple[str, ...]
                 and scope.named(named.count).region.buffer.role != "state"
             ):
                 raise SpecError(f"'{name}' is read after the last item, so its count needs an 'init' too")
-            if where.key == "inputs" and named.region.buffer.role != "input":
-                raise SpecError(f"'{name}' is written by a model, so it cannot be an input")
             found[name] = None
     return tuple(found)
 
@@ -123,9 +127,17 @@ def batch_size(names: Sequence[str], where: Cursor, scope: Scope) -> int:
     return rows
 
 
-def endpoints(spec: Spec, where: Cursor, scope: Scope, batched: Sequence[str]) -> dict[str, ops.Endpoint]:
-    """Also makes inputs of the buffers that gpuflow sets for each item."""
+def endpoints(scope: Scope, batched: Sequence[str]) -> dict[str, ops.Endpoint]:
     found = {}
+    for name, named in scope.buffers.items():
+        shape = named.region.shape[1:] if name in batched else named.region.shape
+        port = named.port(name, shape, bool(named.count))
+        found[name] = ops.Endpoint(port, named.region, named.storage, named.count, named.size)
+    return found
+
+
+def check_companions(spec: Spec, where: Cursor, scope: Scope, batched: Sequence[str]) -> None:
+    """Counts and sizes. Those that come with each item become inputs."""
     for name, named in scope.buffers.items():
         region = named.region
         if named.count:
@@ -142,14 +154,10 @@ def endpoints(spec: Spec, where: Cursor, scope: Scope, batched: Sequence[str]) -
                         f"'{named.size}' is {describe(size.shape, size.dtype)}, but {wanted} is needed"
                     )
                 _set_by_gpuflow(named.size, scope)
-        shape = region.shape[1:] if name in batched else region.shape
-        port = named.port(name, shape, bool(named.count))
-        found[name] = ops.Endpoint(port, region, named.storage, named.count, named.size)
     if isinstance(spec.batch, Batch):
         with where["batch"]["count"] as place:
             scope.int32_scalar(spec.batch.count, place)
-            _set_by_gpuflow(scope.text(spec.batch.count, place), scope)
-    return found
+            _set_by_gpuflow(scope.batch_count, scope)
 
 
 def _check_count(name: str, count: str, by_sample: bool, where: Cursor, scope: Scope) -> None:
@@ -174,7 +182,8 @@ def _set_by_gpuflow(name: str, scope: Scope) -> None:
         raise SpecError(
             f"gpuflow sets '{name}' for each item, so it cannot be a view or be listed in 'inputs'"
         )
-    named.region.buffer.role = "input"
+    if scope.prefix + name == named.region.buffer.name:  # a used pipeline's are set by its caller
+        named.region.buffer.role = "scratch" if scope.prefix else "input"
 
 
 def default_tolerance(dtype: DType) -> float:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from gpuflow import ops
-from gpuflow.errors import Location, SpecError, format_bytes
+from gpuflow.errors import SpecError, format_bytes
 from gpuflow.kernels.compile import read_source
 from gpuflow.kernels.limits import generation, limits
 from gpuflow.kernels.model import Kernel as Compiled
@@ -32,6 +32,8 @@ class Draft:
     """A launch whose source is not compiled yet."""
 
     common: Common
+    #: Of its pipeline's names. Each use of a pipeline has its own module variables.
+    prefix: str
     where: Cursor
     source: Source
     function: str
@@ -62,9 +64,12 @@ def lower(node: Kernel, where: Cursor, scope: Scope, common: Common) -> list[Dra
     tune, candidates = where["tune"], node.tune or _NO_CANDIDATES
     draft = Draft(
         common,
+        scope.prefix,
         where,
         _source(node, where, scope, tuning),
-        scope.text(node.function, where["function"]) if node.function else common["name"],
+        scope.text(node.function, where["function"])
+        if node.function
+        else common["name"].removeprefix(scope.prefix),
         grid,
         block,
         scope.integer(node.shared, where["shared"]),
@@ -132,7 +137,7 @@ def _source(node: Kernel, where: Cursor, scope: Scope, tuning: Tuning) -> Source
     if node.code is not None:
         origin = where["code"].location
         if isinstance(node.code, Code):
-            origin = Location(origin.file, *node.code.start)
+            origin = replace(origin, line=node.code.start[0], column=node.code.start[1])
         if "#include" in node.code:
             include += (scope.folder,)
         return Source(

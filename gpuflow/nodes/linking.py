@@ -8,6 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 from gpuflow import ops
+from gpuflow.compute.stages import Statement
+from gpuflow.compute.values import stored
 from gpuflow.errors import SpecError, suggest
 from gpuflow.kernels.compile import UnknownKernel, compile_module
 from gpuflow.kernels.limits import fullest
@@ -15,14 +17,17 @@ from gpuflow.kernels.model import Module, Source, Variable
 from gpuflow.nodes.arguments import Packer
 from gpuflow.nodes.copy import uses_of
 from gpuflow.nodes.kernel import Draft, check_limits
-from gpuflow.tensor import DTYPES, Access, Buffer, Region, describe
+from gpuflow.nodes.scope import Scope, Unaddressable
+from gpuflow.nodes.statements import StatementMaker
+from gpuflow.tensor import DTYPES, Access, Buffer, DType, Region, describe
 
 
 class Linker:
     """``link`` takes the drafts in the order written."""
 
-    def __init__(self, drafts: Sequence[Draft], arch: str) -> None:
-        self.arch = arch
+    def __init__(self, drafts: Sequence[Draft], scope: Scope) -> None:
+        self.arch, self._scope = scope.target.arch, scope
+        self._own_modules: dict[tuple[Source, str], Module] = {}
         by_source: dict[Source, list[Draft]] = {}
         for draft in drafts:
             by_source.setdefault(draft.source, []).append(draft)
@@ -43,8 +48,11 @@ class Linker:
                 error.location = where["function" if "function" in where else "kernel"].location
                 raise
 
-    def link(self, draft: Draft) -> ops.Launch:
+    def link(self, draft: Draft) -> list[ops.Op | Statement]:
+        """The launch, after any statement that converts its scalars."""
         module = self.modules[draft.source]
+        if module.variables and draft.prefix:
+            module = self._own_modules.setdefault((draft.source, draft.prefix), replace(module))
         kernel = module.kernels[draft.function]
         check_limits(draft, kernel, self.arch)
         if len(draft.arguments) != len(kernel.parameters):
@@ -54,7 +62,13 @@ class Linker:
                 f"but 'args' has {len(draft.arguments)}",
                 draft.where["args"].location,
             )
-        packer = Packer(draft.function, module)
+        makers: list[StatementMaker] = []
+
+        def convert(region: Region, dtype: DType) -> Region:
+            makers.append(maker := StatementMaker.beside(self._scope, draft.common, "kernel", "arguments"))
+            return maker.assign(maker.build.temporary(region.shape, dtype), stored(region))
+
+        packer = Packer(draft.function, module, convert)
         arguments = tuple(map(packer.pack, draft.arguments, kernel.parameters, range(len(draft.arguments))))
         uses, assumed = _with_declared(packer.uses, draft.declared)
 
@@ -73,7 +87,7 @@ class Linker:
                     draft.where.location,
                 )
             uses.append(ops.Use(buffer.region(), Access.BOTH if name in kernel.writes else Access.READ))
-        return ops.Launch(
+        launch = ops.Launch(
             **draft.common,
             uses=tuple(use for use in uses if use.region.size),
             module=module,
@@ -89,6 +103,7 @@ class Linker:
             block_candidates=draft.block_candidates,
             define_candidates=draft.define_candidates,
         )
+        return [*(maker.statement() for maker in makers), launch]
 
     def _buffer(self, module: Module, name: str) -> Buffer:
         if (module, name) not in self._buffers:
@@ -111,7 +126,7 @@ class Linker:
         if region.nbytes > variable.size:
             raise SpecError(f"{found}, {region.nbytes} bytes, but '{name}' has room for {variable.size}")
         if not region.contiguous:
-            raise SpecError(f"'{region.label}' is not contiguous; copy it to a buffer of its own")
+            raise Unaddressable(region, f"'{region.label}' is not contiguous; copy it to a buffer of its own")
         self._filled.add(buffer)
         return ops.Pair(region, replace(region, buffer=buffer, offset=0, label=name))
 

@@ -11,7 +11,7 @@ from gpuflow.errors import SpecError
 from gpuflow.spec import expressions, limits
 from gpuflow.spec.cursor import Cursor
 from gpuflow.spec.limits import Excess, Tally
-from gpuflow.spec.models import Allocate, Compute, For, Node, Repeat
+from gpuflow.spec.models import Allocate, Block, Compute, For, Node
 
 _WORD = re.compile(r"[\w./-]+")
 _STATEMENT = re.compile(r"(?:^|;)[^#;=\n]*=", re.MULTILINE)
@@ -50,7 +50,7 @@ def _size(value: Any) -> tuple[int, int]:
         if isinstance(value := pending.pop(), dict):
             pending += value.values()
             characters += sum(len(key) for key in value if isinstance(key, str))
-        elif isinstance(value, list):
+        elif isinstance(value, list | tuple):
             pending += value
             values += not value
         else:
@@ -67,11 +67,17 @@ class Unroller:
         #: By the identity of a part of the spec, which outlives this.
         self._sizes: dict[int, tuple[int, int]] = {}
 
-    def passes(self, node: For, where: Cursor, tally: Tally) -> Generator[None, None, None]:
-        """Sets the loop's variables for each pass. Several variables nest, the first outermost."""
-        if len(node.variables) > limits.NESTING:
-            raise Excess(f"a loop is limited to {limits.NESTING} variables", where["for"].location)
-        return self._passes(list(node.variables.items()), where["for"], tally)
+    def passes(self, node: Block, where: Cursor, tally: Tally) -> Generator[None, None, None]:
+        """Sets the block's names for each pass. Only ``for`` has several; its first variable is outermost."""
+        names = (
+            [(it, where["for"][it[0]], True) for it in node.variables.items()]
+            if isinstance(node, For)
+            else []
+        )
+        names += ((it, where["let"][it[0]], False) for it in node.let.items())
+        if len(names) > limits.NESTING:
+            raise Excess(f"a block is limited to {limits.NESTING} variables", names[-1][1].key_location)
+        return self._passes(names, tally)
 
     def count(self, node: Node, where: Cursor, after: int, tally: Tally) -> None:
         """Of a node that is no loop, with how many names it gets in ``after`` from the loops around it."""
@@ -85,7 +91,7 @@ class Unroller:
         tally.add("values", values + after)
         tally.add("characters", characters)
 
-    def count_loop(self, node: For | Repeat, tally: Tally) -> None:
+    def count_loop(self, node: Block, tally: Tally) -> None:
         tally.add("passes", 1)
         tally.add("loop text", self._size_of(node, [node.when, node.after, node.stream])[1])
 
@@ -98,46 +104,50 @@ class Unroller:
         self._count_inside(node, where, 0, self._tally.copy())
 
     def _passes(
-        self, variables: list[tuple[str, Any]], where: Cursor, tally: Tally
+        self, variables: list[tuple[tuple[str, Any], Cursor, bool]], tally: Tally
     ) -> Generator[None, None, None]:
-        (name, expression), *inner = variables
-        with where[name] as place:
+        if not variables:
+            yield
+            return
+        ((name, expression), place, varies), *inner = variables
+        with place:
             if name in self._names or not name.isidentifier():
                 problem = "is taken" if name in self._names else "must be made of letters, digits and _"
-                raise SpecError(f"the loop variable '{name}' {problem}", place.key_location)
+                raise SpecError(
+                    f"the {'loop variable' if varies else 'name'} '{name}' {problem}", place.key_location
+                )
             tally.add("loop text", self._size_of(expression, expression)[1])
-            values = _values(expression, self._names)
+            values = (
+                _values(expression, self._names)
+                if varies
+                else [expressions.value_of(expression, self._names)]
+            )
             tally.add("passes", len(values))
         try:
             for self._names[name] in values:
-                if inner:
-                    yield from self._passes(inner, where, tally)
-                else:
-                    yield
+                yield from self._passes(inner, tally)
         finally:
             self._names.pop(name, None)
 
     def _count_all(self, nodes: Sequence[Node], where: Cursor, after: int, tally: Tally) -> None:
         for position, node in enumerate(nodes):
             with where[position] as place:
-                if isinstance(node, For | Repeat):
+                if isinstance(node, Block):
                     self._count_inside(node, place, after + len(node.after), tally)
                 else:
                     self.count(node, place, after, tally)
 
-    def _count_inside(self, node: For | Repeat, where: Cursor, after: int, tally: Tally) -> None:
+    def _count_inside(self, node: Block, where: Cursor, after: int, tally: Tally) -> None:
         self.count_loop(node, tally)
         if id(node) in tally.uncounted:
             return
         try:
             if not expressions.truth(node.when, self._names):
                 return
-            if isinstance(node, Repeat):
-                self._count_all(node.nodes, where["nodes"], after, tally)
-                return
             with contextlib.closing(self.passes(node, where, tally)) as each:
                 for _ in each:
-                    self._count_all(node.nodes, where["nodes"], after, tally)
+                    for key, body in node.bodies.items():
+                        self._count_all(body, where[key], after, tally)
         except Excess:
             raise
         except SpecError:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,17 +10,20 @@ from typing import Any
 from gpuflow import garbage, ops
 from gpuflow.compute.stages import Statement
 from gpuflow.data.ports import Port
-from gpuflow.errors import SpecError, notice, suggest
+from gpuflow.errors import Location, SpecError, notice, suggest
 from gpuflow.nodes import interface
-from gpuflow.nodes.assembly import Assembly, Linked, leaves, untils
+from gpuflow.nodes.assembly import Assembly
 from gpuflow.nodes.dataflow import Dataflow
 from gpuflow.nodes.kernel import Draft
 from gpuflow.nodes.linking import Linker
-from gpuflow.nodes.scope import Scope, Tuning
-from gpuflow.nodes.walk import Loop, Pending, Walker, drafts_in
+from gpuflow.nodes.pending import Block, Linked, Pending, controls, leaves, outline
+from gpuflow.nodes.scope import Alias, Scope, Tuning, Unaddressable
+from gpuflow.nodes.walk import Walker
 from gpuflow.spec.cursor import Cursor
-from gpuflow.spec.models import Batch, Spec
+from gpuflow.spec.models import Spec
 from gpuflow.tensor import Access, Buffer, Region
+
+_LISTS = ("inputs", "outputs", "final")
 
 
 @garbage.collection_paused()
@@ -33,16 +36,57 @@ def lower(
     tuning: Mapping[str, Tuning],
 ) -> ops.Program:
     """Compiles the kernels and describes the models. Needs no GPU and runs none of the user's code."""
-    scope = Scope(folder, target, tuning)
-    values = interface.set_params(spec, where, params, scope)
-    interface.check_requirements(spec, where, scope, early=True)
-    scope.inputs = [scope.text(name, where["inputs"][position]) for position, name in enumerate(spec.inputs)]
-    scope.batched = bool(spec.batch)
-    walker = Walker(scope)
-    walker.unroller.refuse_excess(spec.nodes, where["nodes"])
-    pending = walker.walk(spec.nodes, where["nodes"])
-    interface.check_requirements(spec, where, scope, early=False)
+    # Only a kernel's signature tells whether a used pipeline can work in its caller's memory.
+    unaliased: set[tuple[object, str]] = set()
+    while True:
+        scope = Scope(folder, target, tuning, unaliased)
+        values = interface.set_params(spec, where, params, scope)
+        try:
+            pending = Walker(spec, where, scope).pipeline()
+            scope.buffers = scope.inner | scope.buffers
+            lists = _interface(spec, where, scope)
+            linker = Linker([it for it in leaves([*scope.setup, *pending]) if isinstance(it, Draft)], scope)
+            setup, program = (_link(part, linker, scope) for part in (scope.setup, pending))
+        except Unaddressable as error:
+            if not (alias := next(_aliases_of(error.region, error.location, scope.aliases), None)):
+                raise
+            unaliased.add(alias.keys[1])
+            continue
+        if not (written := set(_written_inputs([*setup, *program], scope.aliases))):
+            break
+        unaliased |= written
 
+    for op in controls([*setup, *program]):
+        if op.node is None and op.name in scope.nodes:
+            message = f"the name '{op.name}' is that of the block at {op.location}; choose another"
+            raise SpecError(message, scope.nodes[op.name].location)
+    headers = [header for module in linker.modules.values() for header in module.headers]
+    empty = ops.Program(
+        name=spec.name or Path(where.file).stem.strip("<>"),
+        folder=folder,
+        target=target,
+        params=values,
+        nodes=scope.nodes,
+        variables=linker.variables,
+    )
+    whole, flow = _filled(replace(empty, **lists), program, scope, lambda it: it.role == "scratch")
+    once = (
+        _filled(empty, setup, scope, lambda it: not it.init and it.memory != "module")[0] if setup else None
+    )
+    _check_results(whole, flow, spec, where)
+    _report_unread_creations(whole, [*outline(setup), *outline(program)], scope)
+    return replace(
+        whole,
+        setup=once,
+        expect=dict(_expectations(spec, where, (*whole.outputs, *whole.final), scope)),
+        files=tuple(dict.fromkeys([*scope.files, *headers])),
+        unchecked=tuple(scope.unchecked),
+        hints=tuple(scope.hints),
+    )
+
+
+def _interface(spec: Spec, where: Cursor, scope: Scope) -> dict[str, Any]:
+    """The fields of a program that say what goes in and out."""
     inputs, outputs, final = (interface.listed(getattr(spec, key), where[key], scope) for key in _LISTS)
     if both := [name for name in final if name in outputs]:
         raise SpecError(
@@ -50,111 +94,113 @@ def lower(
         )
     batched = (*inputs, *outputs) if spec.batch else ()
     batch = interface.batch_size(batched, where["batch"], scope) if spec.batch else None
-    endpoints = interface.endpoints(spec, where, scope, batched)
-
-    linker = Linker(list(drafts_in(pending)), target.arch)
-    program = _link(pending, linker, scope)
-    written, failures = tuple(leaves(program)), tuple(scope.computed.failures)
-    fetched = [endpoints[it] for name in outputs for it in (name, endpoints[name].count) if it]
-    if failures:
-        flags = scope.computed.flags.region()
-        program.insert(0, _clearing(flags))
-        endpoints[ops.FAILURES] = ops.Endpoint(Port(ops.FAILURES, flags.shape, flags.dtype), flags, flags)
-        fetched.append(endpoints[ops.FAILURES])
-    kept, temporaries = {end.region.buffer for end in fetched}, scope.computed.temporaries
-
-    def assemble(fuse: bool = False) -> tuple[ops.Op, ...]:
-        return Assembly(program, kept, temporaries, target.arch, fuse).program()
-
-    flow = Dataflow(program)
-    for position, name in enumerate(outputs):
-        listed = where["outputs"][position].location
-        flow.require_written(endpoints[name].region, "'outputs' needs", listed)
-        if count := endpoints[name].count:
-            flow.require_written(endpoints[count].region, f"the output '{name}' is cut to its count", listed)
-    _report_unread_creations(written, {*kept, *untils(program), *scope.read_as_numbers}, walker.nodes, scope)
-    if spec.batch is True and flow.written_state:
-        raise SpecError(
-            f"the state '{flow.written_state[0].name}' is written, so the zeros that pad a short batch "
-            "would reach it; use 'batch: {count: BUF}' and skip them",
-            where["batch"].location,
-        )
-
-    expect = {}
-    for template, given in spec.expect.items():
-        with where["expect"][template] as place:
-            if (name := scope.text(template, place)) not in (*outputs, *final):
-                message = f"'{name}' is not in 'outputs' or 'final'{suggest(name, (*outputs, *final))}"
-                raise SpecError(message, place.key_location)
-            expect[name] = interface.expectation(name, given, place, scope)
-
-    headers = [header for module in linker.modules.values() for header in module.headers]
-    return ops.Program(
-        name=spec.name or Path(where.file).stem.strip("<>"),
-        folder=folder,
-        target=target,
-        params=values,
-        nodes=walker.nodes,
-        ops=assemble(fuse=True),
-        endpoints=endpoints,
-        inputs=inputs,
-        outputs=outputs,
-        final=final,
-        batch=batch,
-        batch_count=scope.text(spec.batch.count, where["batch"]) if isinstance(spec.batch, Batch) else None,
-        variables=linker.variables,
-        written_state=flow.written_state,
-        expect=expect,
-        files=tuple(dict.fromkeys([*scope.files, *headers])),
-        unchecked=tuple(scope.unchecked),
-        hints=tuple(scope.hints),
-        written=written,
-        failures=failures,
-        unfuse=assemble if any(isinstance(op, Statement) for op in written) else None,
-    )
-
-
-_LISTS = ("inputs", "outputs", "final")
+    interface.check_companions(spec, where, scope, batched)
+    return {
+        "inputs": inputs, "outputs": outputs, "final": final, "batch": batch,
+        "batch_count": scope.batch_count or None, "endpoints": interface.endpoints(scope, batched),
+    }  # fmt: skip
 
 
 def _link(pending: Sequence[Pending], linker: Linker, scope: Scope) -> list[Linked]:
     """Leaves out what never runs."""
     program: list[Linked] = []
     for item in pending:
-        if isinstance(item, Loop):
-            if (body := _link(item.body, linker, scope)) and item.times:
-                program.append(Loop(item.name, item.where, item.stream, item.times, item.until, body))
+        if isinstance(item, Block):
+            bodies = [_link(body, linker, scope) for body in item.bodies]
+            program += [Block(item.op, bodies)] if item.op.passes else []
             continue
-        op = linker.link(item) if isinstance(item, Draft) else item
+        linked = linker.link(item) if isinstance(item, Draft) else [item]
         if not (isinstance(item, Draft) and 0 in item.grid):
-            program.append(_after_its_buffers(op, scope))
+            program += (_after_its_buffers(op, scope) for op in linked)
     return program
 
 
 def _after_its_buffers(op: ops.Op | Statement, scope: Scope) -> ops.Op | Statement:
-    """An ``after`` on an ``allocate`` holds back whatever uses the buffer."""
-    names = (use.region.buffer.name for use in op.uses)
-    allocated = (name for name in names if name in scope.buffers and name not in scope.created)
-    held = [earlier for name in allocated for earlier in scope.stands_for.get(name, ())]
+    held = [earlier for use in op.uses for earlier in scope.held_back.get(use.region.buffer, ())]
     return replace(op, after=tuple(dict.fromkeys([*op.after, *held]))) if held else op
 
 
-def _clearing(flags: Region) -> ops.Fill:
-    uses = (ops.Use(flags, Access.WRITE),)
-    return ops.Fill(name="clear [failures]", uses=uses, destination=flags, value=bytes(flags.dtype.itemsize))
+def _aliases_of(region: Region, location: Location | None, aliases: Iterable[Alias]) -> Iterator[Alias]:
+    """Those through which a node at this place has the region, from the innermost use outwards."""
+    for site in location.uses if location else ():
+        yield from (it for it in aliases if it.site.name == site.name and it.region.overlaps(region))
 
 
-def _report_unread_creations(
-    written: Sequence[ops.BaseOp], read: set[Buffer], nodes: Collection[str], scope: Scope
-) -> None:
+def _written_inputs(program: Sequence[Linked], aliases: Sequence[Alias]) -> Iterator[tuple[object, str]]:
+    lent: dict[Buffer, list[Alias]] = {}
+    for alias in aliases:
+        lent.setdefault(alias.region.buffer, []).extend([alias] * alias.is_input)
+    for op in outline(program) if lent else ():
+        for region in (use.region for use in op.uses if use.access.writes):
+            found = list(_aliases_of(region, op.location, lent.get(region.buffer, ())))
+            yield from (alias.keys[0] for alias in found if alias.site == found[0].site)
+
+
+def _filled(
+    head: ops.Program, linked: list[Linked], scope: Scope, is_blank: Callable[[Buffer], bool]
+) -> tuple[ops.Program, Dataflow]:
+    """The program with these as its ops."""
+    written, flags = tuple(outline(linked)), scope.computed.flags.region()
+    if any(use.region.buffer is flags.buffer for op in written for use in op.uses):
+        uses = (ops.Use(flags, Access.WRITE),)
+        clear = ops.Fill(
+            name="clear [failures]", uses=uses, destination=flags, value=bytes(flags.dtype.itemsize)
+        )
+        linked = [clear, *linked]
+        endpoint = ops.Endpoint(Port(ops.FAILURES, flags.shape, flags.dtype), flags, flags)
+        head = replace(
+            head,
+            endpoints={**head.endpoints, ops.FAILURES: endpoint},
+            failures=tuple(scope.computed.failures),
+        )
+    kept, temporaries = (
+        {head.endpoints[name].region.buffer for name in head.fetched},
+        scope.computed.temporaries,
+    )
+    flow = Dataflow(linked, is_blank)
+
+    def assemble(fuse: bool = False) -> tuple[ops.Op, ...]:
+        return Assembly(linked, kept, temporaries, head.target.arch, fuse).program()
+
+    unfuse = assemble if any(isinstance(op, Statement) for op in written) else None
+    state = flow.written_state
+    return replace(head, ops=assemble(fuse=True), written=written, written_state=state, unfuse=unfuse), flow
+
+
+def _check_results(program: ops.Program, flow: Dataflow, spec: Spec, where: Cursor) -> None:
+    for position, name in enumerate(program.outputs):
+        listed, endpoint = where["outputs"][position].location, program.endpoints[name]
+        flow.require_written(endpoint.region, "'outputs' needs", listed)
+        if endpoint.count:
+            count = program.endpoints[endpoint.count].region
+            flow.require_written(count, f"the output '{name}' is cut to its count", listed)
+    if spec.batch is True and program.written_state:
+        raise SpecError(
+            f"the state '{program.written_state[0].name}' is written, so the zeros that pad a short batch "
+            "would reach it; use 'batch: {count: BUF}' and skip them",
+            where["batch"].location,
+        )
+
+
+def _expectations(
+    spec: Spec, where: Cursor, results: Collection[str], scope: Scope
+) -> Iterator[tuple[str, ops.Expectation]]:
+    for template, given in spec.expect.items():
+        with where["expect"][template] as place:
+            if (name := scope.text(template, place)) not in results:
+                message = f"'{name}' is not in 'outputs' or 'final'{suggest(name, results)}"
+                raise SpecError(message, place.key_location)
+            yield name, interface.expectation(name, given, place, scope)
+
+
+def _report_unread_creations(program: ops.Program, written: Sequence[ops.BaseOp], scope: Scope) -> None:
     """A misspelt name among a model's outputs, or left of ``=``, makes a new buffer."""
-    read = read | {use.region.buffer for op in written for use in op.uses if use.access.reads}
-    for op in written:
-        for region in op.outputs.values() if isinstance(op, ops.Infer) else ():
-            if (buffer := region.buffer) not in read and buffer.name not in nodes:
-                notice(
-                    f"{buffer.location}: '{buffer.name}' is created here, and nothing reads it or lists it"
-                )
-    for name in scope.created:
-        if (buffer := scope.buffers[name].region.buffer) not in read and buffer.nbytes and name[0] != "_":
-            scope.hint(f"'{name}' is created here, and nothing reads it or lists it", buffer.location)
+    read = {program.endpoints[name].region.buffer for name in (*program.fetched, *program.final)}
+    read |= scope.needed | {use.region.buffer for op in written for use in op.uses if use.access.reads}
+    results = (region.buffer for op in written if isinstance(op, ops.Infer) for region in op.outputs.values())
+    for buffer in dict.fromkeys(results):
+        if buffer not in read and buffer.name not in scope.nodes:
+            notice(f"{buffer.location}: '{buffer.name}' is created here, and nothing reads it or lists it")
+    for buffer in scope.creations.values():
+        if buffer not in read and buffer.nbytes:
+            scope.hint(f"'{buffer.name}' is created here, and nothing reads it or lists it", buffer.location)

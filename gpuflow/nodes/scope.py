@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import collections
+import copy
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any, NamedTuple, TypedDict
 
 from gpuflow.compute.builder import Shared
 from gpuflow.data.ports import FitMode, Port
-from gpuflow.errors import Location, SpecError, did_you_mean
-from gpuflow.ops import Target
+from gpuflow.errors import Location, SpecError, UseSite, did_you_mean
+from gpuflow.ops import NodeInfo, Target
 from gpuflow.spec import expressions, limits, regions
 from gpuflow.spec.cursor import Cursor
-from gpuflow.tensor import DTYPES, Buffer, Region, Shape, describe
+from gpuflow.tensor import DTYPES, Buffer, DType, Region, Shape, describe
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,8 @@ class Named:
     fill: float = 0
     sample_rate: int | None = None
     names: tuple[str, ...] = ()
+    #: It is an input whose leading axis holds samples.
+    batched: bool = False
 
     def port(self, name: str, shape: Shape, counted: bool) -> Port:
         dtype = self.region.dtype
@@ -41,7 +45,7 @@ class Common(TypedDict):
     """The fields that every op takes from its node."""
 
     name: str
-    node: str
+    node: str | None
     location: Location
     after: tuple[str, ...]
     stream: str | None
@@ -55,32 +59,89 @@ class Tuning:
     defines: tuple[tuple[str, str], ...] = ()
 
 
+class Unaddressable(SpecError):
+    """A region does not lie as its user needs it, though a copy of it would."""
+
+    def __init__(self, region: Region, message: str, location: Location | None = None) -> None:
+        super().__init__(message, location)
+        self.region = region
+
+
+class Alias(NamedTuple):
+    """A region of the caller's that stands in for an input or output of a used pipeline."""
+
+    site: UseSite
+    name: str
+    region: Region
+    is_input: bool
+
+    @property
+    def keys(self) -> tuple[tuple[object, str], tuple[object, str]]:
+        """For this use alone, and for all that a loop makes of its node."""
+        return (self.site.name, self.name), (self.site.location, self.name)
+
+
 class Scope:
-    def __init__(self, folder: Path, target: Target, tuning: Mapping[str, Tuning]) -> None:
-        self.folder = folder
+    """That of a used pipeline has its own names, and shares the rest, which goes by full names.
+
+    ``unaliased`` has a key of each `Alias` that must be a copy instead.
+    """
+
+    def __init__(
+        self, folder: Path, target: Target, tuning: Mapping[str, Tuning], unaliased: Set[tuple[object, str]]
+    ) -> None:
+        self.unaliased = unaliased
+        self.aliases: list[Alias] = []
+        #: What runs once; and the buffers of used pipelines.
+        self.setup: list[Any] = []
+        self.inner: dict[str, Named] = {}
+        self.block_counts: collections.Counter[str] = collections.Counter()
         self.target = target
         self.tuning = tuning
-        #: What expressions see: params, loop variables and the sizes of buffers.
-        self.names: dict[str, Any] = {"sm_count": target.sm_count}
-        self.buffers: dict[str, Named] = {}
-        self.inputs: Sequence[str] = ()
-        self.batched = False
+        self.nodes: dict[str, NodeInfo] = {}
         #: For each node, the ops that an ``after`` on it waits for.
         self.stands_for: dict[str, tuple[str, ...]] = {}
-        self.left_out: set[str] = set()
+        #: The same for the ``after`` of an ``allocate``, which holds back whatever uses the buffer.
+        self.held_back: dict[Buffer, tuple[str, ...]] = {}
         self.files: dict[Path, None] = {}
         self.unchecked: list[str] = []
         self.hints: dict[str, None] = {}
         self.tally = limits.Tally()
-        self.memo: dict[Any, Any] = {}
         self.computed = Shared()
-        #: The ``repeat`` loops around this node, and around each name that ``compute`` created.
-        self.repeats: tuple[str, ...] = ()
+        #: The latest buffer of each name that ``compute`` created.
+        self.creations: dict[str, Buffer] = {}
+        #: Buffers that have their purpose though no op reads them.
+        self.needed: set[Buffer] = set()
+        self._memos: dict[Path, dict[Any, Any]] = {}
+        self._start(folder, "")
+
+    def _start(self, folder: Path, prefix: str) -> None:
+        self.folder = folder
+        #: What its names start with in full.
+        self.prefix = prefix
+        self.memo = self._memos.setdefault(folder, {})
+        #: What expressions see: params, loop variables and the sizes of buffers.
+        self.names: dict[str, Any] = {"sm_count": self.target.sm_count}
+        self.buffers: dict[str, Named] = {}
+        self.inputs: Sequence[str] = ()
+        self.batched = False
+        self.batch_count = ""
+        self.left_out: set[str] = set()
+        #: The loops and branches around this node, and around each name that ``compute`` created.
+        self.blocks: tuple[str, ...] = ()
         self.created: dict[str, tuple[str, ...]] = {}
-        #: Those of their buffers whose content was known, and was used in place of a load.
-        self.read_as_numbers: set[Buffer] = set()
+        #: The index of each ``repeat`` around this node.
+        self.indexes: tuple[Region | None, ...] = ()
         #: Params whose default is a float. To ``compute`` they stay floats when set to a whole number.
         self.float_params: set[str] = set()
+        #: Lets the caller of a used pipeline put a region of its own in place of a new buffer.
+        self.bind: Callable[[str, Named], Named] | None = None
+
+    def child(self, name: str, folder: Path) -> Scope:
+        """For the ``use`` node with this full name."""
+        child = copy.copy(self)
+        child._start(folder, f"{name}.")
+        return child
 
     def hint(self, message: str, location: Location | None) -> None:
         """For ``check``. It is given once, however often a loop repeats it."""
@@ -132,26 +193,56 @@ class Scope:
         found: Path = self.memo[text, folder]
         return found
 
-    def define(self, name: str, named: Named) -> None:
+    def define(self, name: str, named: Named) -> Named:
         if name in self.names:
             raise SpecError(f"the name '{name}' is taken; nodes, buffers and params share one namespace")
+        named = self.bind(name, named) if self.bind else named
         region = named.region
         stride = tuple(step // region.dtype.itemsize for step in region.strides)
         self.buffers[name] = named
         self.names[name] = expressions.Sized(name, region.size, region.nbytes, region.shape, stride)
+        return named
+
+    def introduce(self, name: str, named: Named) -> None:
+        """For a new name among the outputs of a model or a used pipeline."""
+        if self.prefix + name in self.stands_for and name not in self.left_out:
+            raise SpecError(f"the name '{name}' is taken; nodes, buffers and params share one namespace")
+        if name in self.inputs:
+            raise SpecError(f"'{name}' is an output of this node, so it cannot be an input of the pipeline")
+        self.define(name, named)
 
     def define_buffer(self, buffer: Buffer, where: Cursor, **details: Any) -> Named:
         region = buffer.region()
         storage = region if buffer.shape == buffer.storage_shape else buffer.storage()
-        self.define(buffer.name, named := Named(region, storage, where, **details))
-        return named
+        return self.define(buffer.name.removeprefix(self.prefix), Named(region, storage, where, **details))
+
+    def create(self, name: str, shape: Shape, dtype: DType, where: Cursor, location: Location) -> None:
+        """Scratch for a value of ``compute``. It takes the name over from an earlier such value."""
+        if name in self.left_out:
+            self.named(name)
+        if name in self.inputs or name == "None":
+            raise SpecError(
+                f"'{name}' cannot be created here" + "; allocate an input above" * (name != "None")
+            )
+        if name in self.created:
+            del self.names[name]
+        self.created[name] = self.blocks
+        self.define_buffer(
+            buffer := Buffer(self.prefix + name, shape, dtype, shape, location=location), where
+        )
+        if name[0] != "_":
+            self.creations[buffer.name] = buffer
+
+    def is_from_outside(self, name: str) -> bool:
+        """Whether a created name is older than the innermost loop or branch, and so must keep its buffer."""
+        return self.created[name][: len(self.blocks)] != self.blocks
 
     def named(self, name: str) -> Named:
         if name in self.buffers:
             return self.buffers[name]
         if name in self.left_out:
             raise SpecError(f"the buffer '{name}' does not exist, because its 'when' is false")
-        if name in self.names or name in self.stands_for:
+        if name in self.names or self.prefix + name in self.stands_for:
             raise SpecError(
                 f"'{name}' is a {'param' if name in self.names else 'node'}, but a buffer is needed"
             )
@@ -184,9 +275,10 @@ class Scope:
 def require_visible(region: Region, user: str) -> None:
     """Refuses a region that the GPU cannot reach."""
     if region.buffer.memory == "host":
-        raise SpecError(
+        raise Unaddressable(
+            region,
             f"'{region.label}' is pageable host memory, which {user} cannot use; "
-            "copy it to a device buffer, or give it 'memory: mapped'"
+            "copy it to a device buffer, or give it 'memory: mapped'",
         )
 
 
@@ -195,13 +287,15 @@ def require_addressable(region: Region, alignment: int, user: str) -> None:
     require_visible(region, user)
     if not region.contiguous:
         cause = " ('pad_to' leaves gaps)" if region.buffer.shape != region.buffer.storage_shape else ""
-        raise SpecError(
+        raise Unaddressable(
+            region,
             f"'{region.label}' is not contiguous{cause}, so {user} cannot take it as a pointer; "
-            "copy it to a buffer of its own. A kernel can also take the whole buffer and its .stride"
+            "copy it to a buffer of its own. A kernel can also take the whole buffer and its .stride",
         )
     if region.offset % alignment and region.size:
-        raise SpecError(
+        raise Unaddressable(
+            region,
             f"'{region.label}' is misaligned: it starts at byte {region.offset} of '{region.buffer.name}', "
             f"but {user} needs a multiple of {alignment}; round the rows up with 'pad_to', "
-            "or copy it to a buffer of its own"
+            "or copy it to a buffer of its own",
         )

@@ -1,23 +1,22 @@
-"""Evaluates nodes top to bottom: names, ``when``, ``after``, ``stream`` and loops."""
+"""Evaluates nodes top to bottom: names, ``when``, ``after``, ``stream``, blocks and used pipelines."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Generic, TypeAlias, TypeVar
+from typing import Any
 
 from gpuflow import ops
-from gpuflow.compute.stages import Statement
 from gpuflow.errors import SpecError, suggest
-from gpuflow.nodes import allocate, call, compute, copy, infer, kernel, loops
+from gpuflow.nodes import allocate, call, compute, copy, decisions, infer, interface, kernel, loops
+from gpuflow.nodes.pending import Block, Pending
 from gpuflow.nodes.scope import Common, Scope
-from gpuflow.spec import expressions, models
+from gpuflow.nodes.use import Inlining
+from gpuflow.spec import expressions, limits, models
 from gpuflow.spec.cursor import Cursor
-from gpuflow.tensor import Region
 
-T = TypeVar("T")
-_KINDS: dict[type, tuple[str, Callable[[Any, Cursor, Scope, Common], Sequence[Any]]]] = {
+_KINDS: dict[type, tuple[str, Callable[[Any, Cursor, Scope, Common], Sequence[Pending]]]] = {
     models.Allocate: ("allocate", allocate.lower),
     models.Copy: ("copy", copy.lower),
     models.Compute: ("compute", compute.lower),
@@ -28,119 +27,147 @@ _KINDS: dict[type, tuple[str, Callable[[Any, Cursor, Scope, Common], Sequence[An
 
 
 @dataclass(frozen=True)
-class Loop(Generic[T]):
-    """A ``repeat`` whose kernels are not compiled yet."""
-
-    name: str
-    where: Cursor
-    stream: str | None
-    times: int
-    until: Region | None
-    body: list[T]
-
-
-Pending: TypeAlias = "ops.Op | kernel.Draft | Statement | Loop[Pending]"
-
-
-def drafts_in(pending: Sequence[Pending]) -> Iterator[kernel.Draft]:
-    for item in pending:
-        if isinstance(item, Loop):
-            yield from drafts_in(item.body)
-        elif isinstance(item, kernel.Draft):
-            yield item
-
-
-@dataclass(frozen=True)
 class _Inherited:
-    """What a loop passes on to its nodes."""
+    """What a block or a ``use`` passes on to its nodes."""
 
     after: tuple[str, ...] = ()
     stream: str | None = None
     left_out: bool = False
     #: Inside a ``repeat`` of zero times: checked, but never run.
     idle: bool = False
+    depth: int = 0
 
 
 class Walker:
-    def __init__(self, scope: Scope) -> None:
-        self.scope = scope
-        self.nodes: dict[str, ops.NodeInfo] = {}
-        self.unroller = loops.Unroller(scope.names, scope.tally)
-        self._loops = 0
+    """Of one pipeline, whose params are in the scope."""
 
-    def walk(
-        self, nodes: Sequence[models.Node], where: Cursor, outer: _Inherited | None = None
-    ) -> list[Pending]:
-        outer = outer or _Inherited()
+    def __init__(self, spec: models.Spec, where: Cursor, scope: Scope) -> None:
+        self._spec, self._where, self.scope = spec, where, scope
+        self._unroller = loops.Unroller(scope.names, scope.tally)
+        interface.check_requirements(spec, where, scope, early=True)
+        scope.inputs = [scope.text(name, where["inputs"][at]) for at, name in enumerate(spec.inputs)]
+        scope.batched = bool(spec.batch)
+        if isinstance(spec.batch, models.Batch):
+            scope.batch_count = scope.text(spec.batch.count, where["batch"]["count"])
+
+    def pipeline(self, outer: _Inherited | None = None) -> list[Pending]:
+        """Gives what runs for each item, and adds the rest to ``scope.setup``."""
+        spec, where, scope, outer = self._spec, self._where, self.scope, outer or _Inherited()
+        bind, scope.bind = scope.bind, None
+        self._unroller.refuse_excess(spec.setup, where["setup"])
+        setup = self._walk(spec.setup, where["setup"], _Inherited(depth=outer.depth))
+        scope.setup += setup
+        for name, named in scope.buffers.items():
+            if name in scope.inputs:
+                raise SpecError(f"'setup' has no inputs; allocate '{name}' in 'nodes'", named.where.location)
+            named.region.buffer.role = "state"
+        scope.created.clear()
+
+        scope.bind = bind
+        self._unroller.refuse_excess(spec.nodes, where["nodes"])
+        pending = self._walk(spec.nodes, where["nodes"], outer)
+        interface.check_requirements(spec, where, scope, early=False)
+        return pending
+
+    def _walk(self, nodes: Sequence[models.Node], where: Cursor, outer: _Inherited) -> list[Pending]:
+        if outer.depth > limits.NESTING:
+            raise SpecError(f"blocks and used pipelines nest {limits.NESTING} deep at most", where.location)
         pending: list[Pending] = []
         for position, node in enumerate(nodes):
             with where[position] as place:
-                _refuse_when_on_own_variable(node, place, self.scope)
+                _check_when(node, place, self.scope)
                 left_out = outer.left_out or not self.scope.truth(node.when, place["when"])
                 # A node that is left out may lean on names that exist only when it is not.
                 with contextlib.suppress(SpecError) if left_out else contextlib.nullcontext():
-                    stream = node.stream and self.scope.text(node.stream, place["stream"])
+                    stream = node.stream and self.scope.prefix + self.scope.text(node.stream, place["stream"])
                     after = outer.after + self._after(node, place)
                     self.scope.tally.add("values", len(after))
-                    own = _Inherited(after, stream or outer.stream, left_out, outer.idle)
+                    own = _Inherited(after, stream or outer.stream, left_out, outer.idle, outer.depth + 1)
                     pending += self._node(node, place, own)
         return pending
 
     def _after(self, node: models.Node, where: Cursor) -> tuple[str, ...]:
+        scope = self.scope
         names: list[str] = []
         for position, template in enumerate(node.after):
             place = where["after"][position]
-            name = self.scope.text(template, place)
-            if name not in self.scope.stands_for:
+            name = scope.text(template, place)
+            if (full := scope.prefix + name) not in scope.stands_for:
+                own = [
+                    it.removeprefix(scope.prefix) for it in scope.stands_for if it.startswith(scope.prefix)
+                ]
                 message = f"'after' needs an earlier node, and there is no '{name}' above"
-                raise SpecError(message + suggest(name, self.scope.stands_for), place.location)
-            self.scope.tally.add("values", len(self.scope.stands_for[name]))
-            names += [name] if name in self.nodes else self.scope.stands_for[name]
+                raise SpecError(message + suggest(name, own), place.location)
+            scope.tally.add("values", len(scope.stands_for[full]))
+            names += [full] if full in scope.nodes else scope.stands_for[full]
         return tuple(dict.fromkeys(names))
 
     def _node(self, node: models.Node, where: Cursor, own: _Inherited) -> list[Pending]:
         tally = self.scope.tally
-        if not isinstance(node, models.For | models.Repeat):
+        if not isinstance(node, models.Block):
             if own.left_out:
                 tally.add("passes", 1)
             else:
-                self.unroller.count(node, where, 0, tally)
+                self._unroller.count(node, where, 0, tally)
             return self._named(node, where, own)
         if isinstance(node, models.For) and not own.left_out:
-            self.unroller.refuse_excess_in(node, where)
-        self.unroller.count_loop(node, tally)
-        if isinstance(node, models.Repeat):
-            return self._repeat(node, where, own)
-        pending = []
-        with contextlib.closing(self.unroller.passes(node, where, tally)) as each:
+            self._unroller.refuse_excess_in(node, where)
+        self._unroller.count_loop(node, tally)
+        pending: list[Pending] = []
+        with contextlib.closing(self._unroller.passes(node, where, tally)) as each:
             for _ in each:
-                pending += self.walk(node.nodes, where["nodes"], own)
+                if isinstance(node, models.For) or own.left_out:
+                    pending += (
+                        it for key, body in node.bodies.items() for it in self._walk(body, where[key], own)
+                    )
+                else:
+                    pending += self._decided(node, where, own)
         return pending
 
+    def _decided(self, node: models.Block, where: Cursor, own: _Inherited) -> list[Pending]:
+        scope, kind = self.scope, "if" if isinstance(node, models.If) else "repeat"
+        scope.block_counts[kind] += 1
+        name = f"{kind} #{scope.block_counts[kind]}"
+
+        def body(key: str, idle: bool) -> list[Pending]:
+            outer, scope.blocks = scope.blocks, (*scope.blocks, name if key == "nodes" else f"else of {name}")
+            pending = self._walk(node.bodies[key], where[key], replace(own, idle=own.idle or idle))
+            scope.blocks = outer
+            return pending
+
+        common = self._common(name, where, own) | {"node": None}
+        if isinstance(node, models.If):
+            return decisions.branch(node, where, scope, common, body)
+        assert isinstance(node, models.Repeat)
+        return decisions.repeat(node, where, scope, common, body)
+
+    def _common(self, name: str, where: Cursor, own: _Inherited) -> Common:
+        after = tuple(dict.fromkeys(op for earlier in own.after for op in self.scope.stands_for[earlier]))
+        return Common(name=name, node=name, location=where.location, after=after, stream=own.stream)
+
     def _named(self, node: models.Node, where: Cursor, own: _Inherited) -> list[Pending]:
-        scope, (kind, lower) = self.scope, _KINDS[type(node)]
-        name = scope.text(where[kind].value, where[kind])
+        scope, kind = self.scope, "use" if isinstance(node, models.Use) else _KINDS[type(node)][0]
+        local = scope.text(where[kind].value, where[kind])
+        name = scope.prefix + local
         if own.left_out:
-            if name not in self.nodes:
+            if name not in scope.nodes:
                 scope.stands_for[name] = own.after
-                scope.left_out.add(name)
+                scope.left_out.add(local)
             return []
-        self._claim(name, where[kind])
-        after = tuple(dict.fromkeys(op for earlier in own.after for op in scope.stands_for[earlier]))
-        location = where.location
-        self.nodes[name] = ops.NodeInfo(kind, location, own.after)
-        scope.stands_for[name] = after
-        scope.left_out.discard(name)
-        pending = list(
-            lower(
-                node,
-                where,
-                scope,
-                Common(name=name, node=name, location=location, after=after, stream=own.stream),
-            )
-        )
-        if pending and not own.idle and not any(0 in draft.grid for draft in drafts_in(pending)):
-            scope.stands_for[name] = (pending[-1].name if isinstance(pending[-1], ops.Op) else name,)
+        self._claim(local, where[kind])
+        common = self._common(name, where, own)
+        scope.nodes[name] = ops.NodeInfo(kind, where.location, own.after)
+        scope.stands_for[name] = common["after"]
+        scope.left_out.discard(local)
+        if isinstance(node, models.Use):
+            inlining = Inlining(node, where, scope, common)
+            pending = inlining.around(Walker(inlining.spec, inlining.document, inlining.child).pipeline(own))
+            ends = _names(pending)
+        else:
+            pending = list(_KINDS[type(node)][1](node, where, scope, common))
+            ends = _names(pending[-1:])
+        if ends and not own.idle:
+            scope.stands_for[name] = ends
         return pending
 
     def _claim(self, name: str, where: Cursor) -> None:
@@ -150,29 +177,35 @@ class Walker:
             )
         if name.startswith("repeat #"):
             raise SpecError("names that start with 'repeat #' are kept for loops", where.location)
-        if name in self.nodes or name in self.scope.names:
-            holder = f"the node at {self.nodes[name].location}" if name in self.nodes else "a param or buffer"
-            in_loop = name in self.nodes and self.nodes[name].location == where.parent.location  # type: ignore[union-attr]
+        other = self.scope.nodes.get(self.scope.prefix + name)
+        if other or name in self.scope.names:
+            holder = f"the node at {other.location}" if other else "a param or buffer"
+            in_loop = other and where.parent and other.location == where.parent.location
             remedy = f'put the loop variable in it: "{name}_{{i}}"' if in_loop else "they share one namespace"
             raise SpecError(f"the name '{name}' is taken by {holder}; {remedy}", where.location)
 
-    def _repeat(self, node: models.Repeat, where: Cursor, own: _Inherited) -> list[Pending]:
-        if own.left_out:
-            return self.walk(node.nodes, where["nodes"], own)
-        times = self.scope.integer(node.repeat, where["repeat"])
-        if times >= 2**31:
-            raise SpecError(f"repeat is limited to {2**31 - 1} times", where["repeat"].location)
-        self._loops += 1
-        name = f"repeat #{self._loops}"
-        outer, self.scope.repeats = self.scope.repeats, (*self.scope.repeats, name)
-        body = self.walk(node.nodes, where["nodes"], replace(own, idle=own.idle or not times))
-        self.scope.repeats = outer
-        until = self.scope.int32_scalar(node.until, where["until"]) if node.until else None
-        return [Loop(name, where, own.stream, times, until, body)]
+
+def _names(pending: Sequence[Pending]) -> tuple[str, ...]:
+    """Of what will run."""
+    names = []
+    for item in pending:
+        if not isinstance(item, kernel.Draft):
+            names.append(item.op.name if isinstance(item, Block) else item.name)
+        elif 0 not in item.grid:
+            names.append(item.common["name"])
+    return tuple(dict.fromkeys(names))
 
 
-def _refuse_when_on_own_variable(node: models.Node, where: Cursor, scope: Scope) -> None:
+def _check_when(node: models.Node, where: Cursor, scope: Scope) -> None:
+    if not isinstance(node.when, str):
+        return
     if isinstance(node, models.For):
-        for name in node.variables.keys() & set(expressions.words(str(node.when))) - scope.names.keys():
+        for name in node.variables.keys() & set(expressions.words(node.when)) - scope.names.keys():
             message = f"a loop's 'when' is for the whole loop; to test '{name}', put it on the nodes inside"
             raise SpecError(message, where["when"].location)
+    if expressions.is_expression(node.when) and expressions.needs_content(node.when, scope.names):
+        raise SpecError(
+            "'when' is decided before the run, so it cannot read a buffer; to decide for each item, put the "
+            f"node under '- if: {node.when}'",
+            where["when"].location,
+        )

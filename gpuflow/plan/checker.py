@@ -22,11 +22,11 @@ class RaceError(RunError):
 
 def check(plan: Plan) -> None:
     """Raises unless the plan gives the result of running its ops from top to bottom, item after item."""
-    for before in _check_schedule(plan.schedule, in_loop=False):
+    for before in _check_schedule(plan.schedule, nested=False):
         _check_sharing(plan, before)
 
 
-def _check_schedule(schedule: Schedule, in_loop: bool) -> list[list[int]]:
+def _check_schedule(schedule: Schedule, nested: bool) -> list[list[int]]:
     steps = schedule.steps
     conflicts, state_conflicts = _conflicts(steps)
     as_listed = [Segment(range(i, i + 1), False, step.stream, step.waits) for i, step in enumerate(steps)]
@@ -35,7 +35,7 @@ def _check_schedule(schedule: Schedule, in_loop: bool) -> list[list[int]]:
         before, ends = _precedence(steps, segments, None)
         for step, known, conflicting in zip(steps, before, conflicts, strict=True):
             _require(conflicting & ((1 << step.rank) - 1), known, step, steps, "")
-        if not in_loop and any(state_conflicts):
+        if not nested and any(state_conflicts):
             later, _ = _precedence(steps, segments, before)
             for step, known, conflicting in zip(steps, later, state_conflicts, strict=True):
                 _require(conflicting, known, step, steps, " of the previous item")
@@ -49,7 +49,7 @@ def _check_schedule(schedule: Schedule, in_loop: bool) -> list[list[int]]:
         raise RaceError("an item counts as finished while one of its steps may still run")
     for step in steps:
         for body in step.bodies:
-            _check_schedule(body, in_loop=True)
+            _check_schedule(body, nested=True)
     return views
 
 

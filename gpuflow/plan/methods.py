@@ -6,7 +6,7 @@ from typing import assert_never
 
 from gpuflow import ops
 from gpuflow.plan.model import Method, Route, Schedule
-from gpuflow.plan.options import Options
+from gpuflow.plan.options import GRAPH_DRIVER, UPDATE_DRIVER, Options, Rewrite
 from gpuflow.plan.strides import MIN_ROW_BYTES, collapse
 
 #: Up to here, a kernel moves the bytes sooner than the copy engine starts.
@@ -37,10 +37,10 @@ def route(pair: ops.Pair) -> Route:
     return "bounce" if is_pageable(pair) else "kernel"
 
 
-def choose(op: ops.Op, options: Options, bodies: tuple[Schedule, ...], in_loop: bool) -> Method:
+def choose(op: ops.Op, options: Options, bodies: tuple[Schedule, ...], nested: bool) -> Method:
     match op:
         case ops.Copy():
-            return _copy(op, options, in_loop)
+            return _copy(op, options, nested)
         case ops.Upload() | ops.Download():
             return _transfer(op, options)
         case ops.Fill():
@@ -48,7 +48,12 @@ def choose(op: ops.Op, options: Options, bodies: tuple[Schedule, ...], in_loop: 
             return Method("host", capturable=False, blocking=True) if pageable else Method("kernel")
         case ops.Launch():
             pageable = any(map(is_pageable, op.symbols))
-            return Method("kernel", capturable=not pageable, blocking=pageable)
+            why = _why_read_on_host(op, options, pageable)
+            return Method("kernel", not (pageable or why), bool(pageable or why), why=why)
+        case ops.Infer() if op.lengths:
+            return Method(
+                "engine", False, True, why="the model sees the exact length, which 'buckets' would not"
+            )
         case ops.Infer():
             return Method("engine", capturable=not op.counts and op.name not in options.direct)
         case ops.Library():
@@ -56,13 +61,54 @@ def choose(op: ops.Op, options: Options, bodies: tuple[Schedule, ...], in_loop: 
         case ops.Call():
             return Method(op.arrays, op.capture and op.name not in options.direct, op.arrays == "numpy")
         case ops.Repeat():
-            if options.graph and options.allows("graph-loop") and all(map(_fits_conditional_node, bodies)):
-                return Method("graph loop", rewrite="graph-loop")
-            return Method("host loop", capturable=False)
+            alternates = bool(op.swaps) and op.times > 1 and options.allows("swap-addresses")
+            if why := _why_not_conditional(op, options, "graph-loop", bodies):
+                return Method("host loop", capturable=False, why=why, alternates=alternates)
+            return Method("graph loop", rewrite="graph-loop", alternates=alternates)
+        case ops.Branch():
+            if why := _why_not_conditional(op, options, "graph-branch", bodies):
+                return Method("host branch", capturable=False, why=why)
+            return Method("graph branch", rewrite="graph-branch")
     assert_never(op)
 
 
-def _copy(op: ops.Copy, options: Options, in_loop: bool) -> Method:
+def needs_driver(version: tuple[int, int], options: Options) -> str:
+    return "need a driver for CUDA {}.{}; this one is for {}.{}".format(*version, *options.driver)
+
+
+def _why_no_graph(options: Options) -> str:
+    if options.driver < GRAPH_DRIVER:
+        return f"graphs {needs_driver(GRAPH_DRIVER, options)}"
+    return "" if options.graph else "graphs are off"
+
+
+def _why_read_on_host(op: ops.Launch, options: Options, pageable: bool) -> str:
+    if not op.scalars:
+        return ""
+    if options.driver < UPDATE_DRIVER:
+        return f"arguments that are set on the GPU {needs_driver(UPDATE_DRIVER, options)}"
+    return _why_no_graph(options) or "its 'symbols' are in pageable memory" * pageable
+
+
+def _why_not_conditional(
+    op: ops.Control, options: Options, rewrite: Rewrite, bodies: tuple[Schedule, ...]
+) -> str:
+    if why := _why_no_graph(options) or f"{rewrite} is disabled" * (not options.allows(rewrite)):
+        return why
+    for step in (step for body in bodies for step in body.steps):
+        inner, name = step.op, ops.node_of(step.op)
+        if not step.method.capturable:
+            return step.method.why if step.bodies else f"'{name}' cannot be captured"
+        if isinstance(inner, ops.Launch):
+            if any(pair.source.buffer.memory == "managed" for pair in inner.symbols):
+                return f"'{name}' has 'symbols' in managed memory, which a conditional node cannot copy"
+            if any(isinstance(argument, ops.Sampled) for argument in inner.arguments):
+                return f"'{name}' has a texture, which a conditional node cannot fill"
+    pageable = (use.region.label for use in op.uses if use.region.buffer.memory == "host")
+    return next((f"'{label}' is in pageable memory" for label in pageable), "")
+
+
+def _copy(op: ops.Copy, options: Options, nested: bool) -> Method:
     if any(map(is_blocking, op.pairs)):
         return Method("batch" if len(op.pairs) > 1 else route(op.pairs[0]), capturable=False, blocking=True)
     total = sum(pair.source.nbytes for pair in op.pairs)
@@ -70,7 +116,7 @@ def _copy(op: ops.Copy, options: Options, in_loop: bool) -> Method:
         dense = all(pair.source.contiguous and pair.destination.contiguous for pair in op.pairs)
         if dense and options.allows("gather-kernel") and total <= GATHER_BYTES * len(op.pairs):
             return Method("gather", rewrite="gather-kernel")
-    if in_loop and options.graph and options.allows("graph-loop"):
+    if nested and options.graph and (options.allows("graph-loop") or options.allows("graph-branch")):
         return Method("kernel")  # a conditional node restricts the copies in its body
     if len(op.pairs) > 1:
         return Method("batch")
@@ -92,16 +138,6 @@ def _transfer(op: ops.Transfer, options: Options) -> Method:
         return Method("kernel", rewrite="small-copies")
     # The caller's address changes from item to item, so it stays outside the graph.
     return Method("linear", capturable=False)
-
-
-def _fits_conditional_node(body: Schedule) -> bool:
-    def fits(op: ops.Op) -> bool:
-        if not isinstance(op, ops.Launch):
-            return True
-        managed = any(pair.source.buffer.memory == "managed" for pair in op.symbols)
-        return not (managed or any(isinstance(argument, ops.Sampled) for argument in op.arguments))
-
-    return all(step.method.capturable and fits(step.op) for step in body.steps)
 
 
 def microseconds(op: ops.Op) -> float:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, TypeAlias
 
-from gpuflow.ops import Op, Program, Transfer
+from gpuflow.ops import Branch, Op, Program, Transfer
 from gpuflow.plan.options import Options, Rewrite
 from gpuflow.tensor import Buffer
 
@@ -32,7 +32,8 @@ Needs: TypeAlias = dict[int, list[Reason]]
 Route: TypeAlias = Literal["linear", "rectangle", "kernel", "host", "bounce"]
 MethodName: TypeAlias = (
     Route
-    | Literal["batch", "gather", "engine", "library", "numpy", "cupy", "torch", "graph loop", "host loop"]
+    | Literal["batch", "gather", "engine", "library", "numpy", "cupy", "torch"]
+    | Literal["graph loop", "host loop", "graph branch", "host branch"]
 )
 
 
@@ -46,6 +47,10 @@ class Method(NamedTuple):
     blocking: bool = False
     #: The rewrite that chose this method.
     rewrite: Rewrite | None = None
+    #: What makes the host take a decision, or read a number, that the GPU could otherwise.
+    why: str = ""
+    #: A loop's body is bound twice, the second time with the addresses of its swaps exchanged.
+    alternates: bool = False
 
 
 @dataclass(frozen=True)
@@ -66,6 +71,11 @@ class Step:
     programmatic: bool = False
     #: A schedule for each of the op's bodies.
     bodies: tuple[Schedule, ...] = ()
+
+    def cases(self) -> Iterator[tuple[str | None, Schedule]]:
+        """Each body, with its name if it is a branch's."""
+        names = self.op.cases if isinstance(self.op, Branch) else [None]
+        return zip(names, self.bodies, strict=False)
 
     def inner(self) -> Iterator[Step]:
         """Every step within its bodies."""
@@ -120,6 +130,12 @@ class Layout:
     places: Mapping[Buffer, tuple[Arena, int]]
     sizes: Mapping[Arena, int]
 
+    def on(self, other: Layout) -> Layout:
+        """With its state where ``other`` has it."""
+        places = {it: other.places[it] if place[0].state else place for it, place in self.places.items()}
+        sizes = {arena: (other if arena.state else self).sizes[arena] for arena in self.sizes}
+        return Layout(places, sizes)
+
     def bytes_in(self, *spaces: str, state: bool) -> int:
         return sum(
             size for arena, size in self.sizes.items() if arena.space in spaces and arena.state == state
@@ -133,6 +149,8 @@ class Plan:
     schedule: Schedule
     layout: Layout
     in_flight: int
+    #: It runs once, on this plan's state, with scratch of its own.
+    setup: Plan | None = None
 
     @property
     def is_replayed(self) -> bool:

@@ -14,6 +14,8 @@ Rewrite: TypeAlias = Literal[
     "small-copies",
     "programmatic-launch",
     "graph-loop",
+    "graph-branch",
+    "swap-addresses",
     "lone-item",
     "item-groups",
 ]
@@ -24,11 +26,17 @@ REWRITES: dict[Rewrite, str] = {
     "small-copies": "a small copy, upload or download becomes a kernel in the graph",
     "programmatic-launch": "a small kernel is launched while the one before it runs, and waits on the GPU",
     "graph-loop": "a repeat becomes a conditional graph node",
+    "graph-branch": "an if, or the choice of a bucket, becomes conditional graph nodes",
+    "swap-addresses": "a loop's swap changes the addresses that a pass uses, and moves data once at most",
     "lone-item": "an item that runs alone replays graphs without the events between items",
     "item-groups": "a fast stream of small items launches one graph for several of them",
 }
 MOST_STREAMS = 32
 MOST_IN_FLIGHT = 64
+#: Capture into a given graph, data on edges and conditional nodes all came with this version of CUDA.
+GRAPH_DRIVER = (12, 3)
+#: And with this one, kernels that set the arguments of other kernels.
+UPDATE_DRIVER = (12, 4)
 
 
 @dataclass(frozen=True)
@@ -49,6 +57,8 @@ class Options:
     direct: frozenset[str] = frozenset()
     #: Stands in for the choice from sizes. Unlike ``in_flight``, it gives way when memory is short.
     preferred_in_flight: int | None = None
+    #: The version of CUDA that the driver serves. The default stands in where there is none.
+    driver: tuple[int, int] = UPDATE_DRIVER
 
     def __post_init__(self) -> None:
         for name, most in (
@@ -71,9 +81,9 @@ class Options:
             )
 
     def resolved(self) -> Options:
-        """With all that ``serial`` implies spelt out."""
+        """With all that ``serial`` and the driver imply spelt out."""
         if not self.serial:
-            return self
+            return replace(self, graph=self.graph and self.driver >= GRAPH_DRIVER)
         return replace(self, streams=1, in_flight=1, graph=False, disable=frozenset(REWRITES))
 
     def allows(self, rewrite: Rewrite) -> bool:

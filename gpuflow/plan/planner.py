@@ -17,9 +17,15 @@ def make_plan(program: ops.Program, options: Options) -> Plan:
     options = options.resolved()
     program = program if options.allows("fuse") else program.unfused
     uploads, downloads, kept = _transfers(program, options)
+    # Capturing what runs once would cost more than it saves.
+    once = replace(options, graph=False, in_flight=1, outputs_on="host")
+    setup = make_plan(program.setup, once) if program.setup else None
+    kept |= dict.fromkeys(it for it in (setup.layout.places if setup else ()) if it.role == "state")
     schedule, timeline = scheduler.schedule([*uploads, *program.ops, *downloads], options, program.target)
     layout = memory.lay_out(schedule.steps, timeline, kept, not options.serial, options.guard)
-    plan = Plan(program, options, schedule, layout, 1)
+    plan = Plan(
+        program, options, schedule, layout, 1, setup and replace(setup, layout=setup.layout.on(layout))
+    )
     plan = replace(plan, in_flight=options.in_flight or options.preferred_in_flight or _depth(plan))
     checker.check(plan)
     return plan

@@ -16,7 +16,7 @@ def _parts(step: Step) -> list[tuple[str | None, str]]:
     """The node and the name of each."""
     op = step.op
     if isinstance(op, ops.Computed):
-        return [(node, op.name) for node in op.nodes]
+        return [(node, op.name) for node in op.nodes or [None]]
     return [(part.node, part.name) for part in (op.parts if isinstance(op, ops.Copy) else ()) or (op,)]
 
 
@@ -25,6 +25,7 @@ def rewrites_of(step: Step) -> list[str]:
         "fuse": isinstance(step.op, ops.Computed) and step.op.statements > 1,
         "merge-copies": isinstance(step.op, ops.Copy) and bool(step.op.parts),
         "programmatic-launch": step.programmatic,
+        "swap-addresses": step.method.alternates,
     }
     return [*filter(applied.get, applied), *filter(None, [step.method.rewrite])]
 
@@ -52,6 +53,7 @@ def as_json(plan: Plan) -> dict[str, Any]:
         "in_flight": plan.in_flight,
         "streams": plan.schedule.stream_count,
         "rewrites": sorted(rewrites),
+        "setup": _Listing(plan.setup.schedule).entries if plan.setup else [],
         "steps": _Listing(plan.schedule).entries,
         "memory": {
             "device_bytes": plan.device_bytes(),
@@ -72,10 +74,12 @@ class _Listing:
     def __init__(self, schedule: Schedule) -> None:
         self.entries: list[dict[str, Any]] = []
         self._streams = schedule.stream_count
-        self._add(schedule, range(self._streams), None)
+        self._add(schedule, range(self._streams), None, None)
 
-    def _add(self, schedule: Schedule, streams: Sequence[int], loop: int | None) -> list[int]:
-        """``loop`` is the entry that starts the loop. Returns the last entry on each stream."""
+    def _add(
+        self, schedule: Schedule, streams: Sequence[int], loop: int | None, case: str | None
+    ) -> list[int]:
+        """``loop`` is the entry that starts the loop or branch. Returns the last entry on each stream."""
         firsts: list[int] = []
         lasts: list[int] = []
         tails: dict[int, int] = {}
@@ -85,18 +89,23 @@ class _Listing:
                 common = {
                     "stream": streams[step.stream],
                     "loop": loop,
+                    "case": case,
                     "method": step.method.name,
+                    "why": step.method.why or None,
                     "rewrites": rewrites_of(step),
                     "graph": number if segment.graph else None,
                 }
                 for node, name in _parts(step):
                     self._append(node, name, step.op.kind, common)
-                for body in step.bodies:
-                    self.entries[firsts[-1]]["repeat"] = step.op.passes
+                if isinstance(step.op, ops.Repeat):
+                    self.entries[firsts[-1]]["repeat"] = step.op.times
+                waits: list[int] = []
+                for label, body in step.cases():
                     own = range(self._streams, self._streams + body.stream_count - 1)
                     self._streams += len(own)
-                    ends = self._add(body, [streams[step.stream], *own], firsts[-1])
-                    waits = [end for end in ends if self.entries[end]["stream"] in own]
+                    ends = self._add(body, [streams[step.stream], *own], firsts[-1], label)
+                    waits += [end for end in ends if self.entries[end]["stream"] in own]
+                if step.bodies:
                     self._append(None, f"end of {step.op.name}", step.op.kind, common | {"waits": waits})
                 if loop is not None and step.stream and step.stream not in tails and not step.waits:
                     self.entries[firsts[-1]]["waits"].append(loop)
@@ -128,6 +137,8 @@ def as_text(plan: Plan) -> str:
         f"{program.name}, for {program.target.arch}: {totals} for each item; {plan.in_flight} in flight",
         "",
     ]
+    if plan.setup:
+        lines += ["setup, once:", *_text_steps(plan.setup.schedule, ""), "", "for each item:"]
     lines += _text_steps(schedule, "")
     if lone_segments(plan):
         lines += ["", "lone-item: in executor.run, graphs leave out their waits for the previous item"]
@@ -169,13 +180,16 @@ def _text_steps(schedule: Schedule, indent: str) -> Iterator[str]:
             yield f"{indent}{index:3}  stream {step.stream}  {what}" + (
                 f"  ({', '.join(notes)})" if notes else ""
             )
+            if step.method.why:
+                yield f"{indent}{'':17}by the host, because {step.method.why}"
             edges = (step.needs, step.waits, ""), (step.carried_needs, step.carried, " of the previous item")
             for needs, waits, whose in edges:
                 for earlier, why in sorted(needs.items()):
                     how = "waits for" if earlier in waits else "follows"
                     reasons = "; ".join(map(str, why[:3])) + "; ..." * (len(why) > 3)
                     yield f"{indent}{'':17}{how} {earlier} ({steps[earlier].op.name}){whose}: {reasons}"
-            for body in step.bodies:
+            for label, body in step.cases():
+                yield from [f"{indent}{'':17}{label}:"] * bool(label and body.steps)
                 yield from _text_steps(body, indent + " " * 15)
 
 
@@ -186,7 +200,9 @@ def _quoted(*lines: str) -> str:
 
 def as_dot(plan: Plan) -> str:
     """Bold edges need an event; dashed ones reach back to the previous item."""
-    body = _dot_steps(plan.schedule, "step")
+    body = list(_dot_steps(plan.schedule, "step"))
+    if plan.setup:
+        body += ['subgraph cluster_setup { label="setup";', *_dot_steps(plan.setup.schedule, "setup"), "}"]
     head = f"digraph {_quoted(plan.program.name)} {{\n  node [shape=box, style=rounded, penwidth=2];\n"
     return head + "".join(f"  {line}\n" for line in body) + "}"
 
@@ -202,8 +218,8 @@ def _dot_steps(schedule: Schedule, prefix: str) -> Iterator[str]:
         for earlier in step.carried:
             label = _quoted(*map(str, step.carried_needs[earlier][:3]))
             yield f"{prefix}_{earlier} -> {own} [label={label}, style=dashed, constraint=false];"
-        for number, body in enumerate(step.bodies):
+        for number, (case, body) in enumerate(step.cases()):
             inner = own + "b" * number
-            yield f"subgraph cluster_{inner} {{ label={_quoted(step.op.name)};"
+            yield f"subgraph cluster_{inner} {{ label={_quoted(step.op.name, *filter(None, [case]))};"
             yield from _dot_steps(body, inner)
             yield "}"

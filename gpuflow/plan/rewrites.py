@@ -68,7 +68,9 @@ def _can_wait(step: Step, most_blocks: int) -> bool:
     # Waiting blocks hold their SMs. Module variables and textures have caches that the wait does not refresh.
     return (
         math.prod(op.grid) <= most_blocks
-        and not (op.kernel.uses or op.symbols or op.cooperative or op.cluster or op.kernel.cluster)
+        and not (
+            op.kernel.uses or op.symbols or op.scalars or op.cooperative or op.cluster or op.kernel.cluster
+        )
         and all(isinstance(argument, ops.Packed) for argument in op.arguments)
         and supports_programmatic(op.module)
     )

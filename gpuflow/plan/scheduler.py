@@ -12,13 +12,13 @@ from gpuflow.plan.options import MOST_STREAMS, Options
 
 
 def schedule(
-    program: Sequence[ops.Op], options: Options, target: ops.Target, in_loop: bool = False
+    program: Sequence[ops.Op], options: Options, target: ops.Target, nested: bool = False
 ) -> tuple[Schedule, streams.Timeline]:
-    """A loop's passes do not overlap, so its body has no carried edges."""
+    """A body has no carried edges: passes do not overlap, and other items see its op as one step."""
     if options.allows("merge-copies"):
         program = rewrites.merge_copies(program)
     bodies = [tuple(schedule(body, options, target, True)[0] for body in op.bodies) for op in program]
-    ways = [methods.choose(op, options, own, in_loop) for op, own in zip(program, bodies, strict=True)]
+    ways = [methods.choose(op, options, own, nested) for op, own in zip(program, bodies, strict=True)]
     costs = [methods.microseconds(op) for op in program]
     needs = hazards.within_item(program)
     order = list(range(len(program))) if options.serial else _order(program, needs, ways, costs, options)
@@ -29,7 +29,7 @@ def schedule(
         return [{position[earlier]: why for earlier, why in by_rank[rank].items()} for rank in order]
 
     needs = reordered(needs)
-    carried_needs = reordered([{} for _ in program] if in_loop else hazards.between_items(program))
+    carried_needs = reordered([{} for _ in program] if nested else hazards.between_items(program))
     limit = options.streams or max(MOST_STREAMS, len({op.stream for op in program}))
     labels = [program[rank].stream for rank in order]
     timeline = streams.assign(needs, labels, [costs[rank] for rank in order], limit)

@@ -93,7 +93,8 @@ class Definition:
 
     def plan(self, options: Options | None = None) -> Plan:
         ordinal = None if why_no_gpu() else 0
-        return make_plan(*tuned.apply(self.path, self.program, options or Options(), ordinal, self.lower))
+        program, options = tuned.apply(self.path, self.program, options or Options(), ordinal, self.lower)
+        return make_plan(program, options if ordinal is None else machines.for_driver(options))
 
     def machine(
         self,

@@ -15,7 +15,7 @@ from gpuflow.data.output_writers import FolderWriter
 from gpuflow.data.ports import Item
 from gpuflow.data.sources import Inputs
 from gpuflow.errors import GpuflowError, OutOfMemoryError, RunError
-from gpuflow.ops import FAILURES
+from gpuflow.ops import FAILURES, Failure
 from gpuflow.runtime import machines
 from gpuflow.runtime.inputs import Checker, Prepared
 from gpuflow.runtime.lanes import Lane, Lanes
@@ -36,6 +36,7 @@ class LocalLanes(Lanes):
         self.backend, self.description, self.engines = machine.backend, machine.description, machine.engines
         self.checker = Checker(plan.program, machine.borrow, self.decoder)
         self.prepare = self.checker.prepare
+        self.told: set[Failure] = set()
         self.copier = Copier(for_gpu=self.backend == "cuda")
         plain = [_SlotLane(self, slot) for slot in machine.slots]
         numbers = [0]
@@ -141,7 +142,9 @@ class _SlotLane:
         if self._loans:
             self._loans.clear()
         outcomes: list[Any] = _samples(outcome, rows) if self._batch else [outcome]
-        return [outcome_of(self._program, it) for it in outcomes] if self._trims and not failure else outcomes
+        if failure or not self._trims:
+            return outcomes
+        return [outcome_of(self._program, it, self._owner.told) for it in outcomes]
 
 
 def _samples(batch: Outcome, rows: int) -> list[Outcome]:
@@ -191,7 +194,7 @@ class _GroupLane:
             fetched = {}
             for name, array in results:
                 fetched[name] = array.copy()
-            outcomes.append(outcome_of(self._program, fetched) if self._trims else fetched)
+            outcomes.append(outcome_of(self._program, fetched, self._owner.told) if self._trims else fetched)
         return outcomes
 
 

@@ -10,11 +10,11 @@ from pathlib import Path
 from gpuflow import ops, tracing
 from gpuflow.backends.protocol import Instrument, Machine, NotCapturable
 from gpuflow.data.decoding import Decoder
-from gpuflow.driver import compat, device
+from gpuflow.driver import device
 from gpuflow.errors import OutOfMemoryError, UsageError, notice, suggest
 from gpuflow.kernels import nvrtc
-from gpuflow.plan import planner
-from gpuflow.plan.options import Options
+from gpuflow.plan import methods, planner
+from gpuflow.plan.options import GRAPH_DRIVER, Options
 
 BACKENDS = ("auto", "cuda", "cpu")
 DECODERS = ("auto", "gpu", "cpu")
@@ -67,6 +67,10 @@ def target_of(ordinal: int | None) -> ops.Target:
     return ops.Target(found.arch, found.sm_count)
 
 
+def for_driver(options: Options) -> Options:
+    return replace(options, driver=device.driver_version())
+
+
 def free_host_bytes() -> int:
     try:
         lines = Path("/proc/meminfo").read_text().splitlines()
@@ -102,10 +106,9 @@ def cuda_machine(
 ) -> Machine:
     from gpuflow.backends.cuda.machine import CudaMachine
 
-    if options.resolved().graph and not compat.has_graphs():
-        found = "{}.{}".format(*device.driver_version())
-        notice(f"running without CUDA graphs, which need a driver for CUDA 12.3; this one is for {found}")
-        options = replace(options, graph=False)
+    wanted, options = options.resolved().graph, for_driver(options)
+    if wanted and not options.resolved().graph:
+        notice(f"running without CUDA graphs, which {methods.needs_driver(GRAPH_DRIVER, options)}")
     fixed = options.in_flight is not None
     while True:
         with tracing.span("plan"):

@@ -40,11 +40,10 @@ def needs_trimming(program: ops.Program) -> bool:
     return bool(program.failures) or any(end.storage is not end.region or end.count for end in outputs)
 
 
-def outcome_of(program: ops.Program, fetched: Mapping[str, Any]) -> Outcome:
+def outcome_of(program: ops.Program, fetched: Mapping[str, Any], told: set[ops.Failure]) -> Outcome:
     """From all that was fetched for an item or a sample, in its padded shapes."""
-    for position, (before, after, location) in enumerate(program.failures):
-        if number := fetched[ops.FAILURES][position]:
-            return RunError(f"{before}{number}{after}", location)
+    if program.failures and (failure := program.failure_in(fetched[ops.FAILURES], told)):
+        return failure
     outputs = ((name, program.endpoints[name]) for name in program.outputs)
     try:
         return {

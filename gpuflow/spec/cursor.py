@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any, TypeAlias
 
-from gpuflow.errors import GpuflowError, Location
+from gpuflow.errors import GpuflowError, Location, UseSite
 
 #: A line and a column.
 Mark: TypeAlias = tuple[int, int]
@@ -34,13 +35,16 @@ class Cursor:
     has no lines, so its locations are paths such as ``<pipeline>.nodes[2].shape``.
     """
 
-    __slots__ = ("file", "key", "parent", "value")
+    __slots__ = ("file", "key", "parent", "use", "value")
 
-    def __init__(self, value: Any, file: str, parent: Cursor | None = None, key: Any = None) -> None:
+    def __init__(
+        self, value: Any, file: str, parent: Cursor | None = None, key: Any = None, use: UseSite | None = None
+    ) -> None:
         self.value = value
         self.file = file
         self.parent = parent
         self.key = key
+        self.use = use
 
     def __contains__(self, key: Any) -> bool:
         if isinstance(self.value, dict):
@@ -48,7 +52,7 @@ class Cursor:
         return isinstance(self.value, list | tuple) and isinstance(key, int) and key < len(self.value)
 
     def __getitem__(self, key: Any) -> Cursor:
-        return Cursor(self.value[key], self.file, self, key) if key in self else self
+        return Cursor(self.value[key], self.file, self, key, self.use) if key in self else self
 
     @property
     def location(self) -> Location:
@@ -61,10 +65,11 @@ class Cursor:
     def _located_by(self, marks: str) -> Location:
         if self.parent is None:
             marked = isinstance(self.value, MarkedDict | MarkedList)
-            return Location(self.file, 1, 1) if marked else Location(self.file)
+            return Location(self.file, 1, 1, self.use) if marked else Location(self.file)
         container = self.parent.value
         if isinstance(container, MarkedDict | MarkedList):
-            return Location(self.file, *getattr(container, marks, container.marks)[self.key])
+            line, column = getattr(container, marks, container.marks)[self.key]
+            return Location(self.file, line, column, self.use)
         step = f".{self.key}" if isinstance(container, dict) else f"[{self.key}]"
         return Location(self.parent.location.file + step)
 
@@ -72,5 +77,7 @@ class Cursor:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if isinstance(error, GpuflowError) and error.location is None:
-            error.location = self.location
+        if isinstance(error, GpuflowError):
+            error.location = error.location or self.location
+            if self.use and not error.location.use:
+                error.location = replace(error.location, use=self.use)

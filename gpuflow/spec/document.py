@@ -26,8 +26,10 @@ _PREFIXED = re.compile(r"0o[0-7]{1,400}|0x[0-9a-fA-F]{1,400}")
 _FLOAT = re.compile(r"[-+]?(\.[0-9]+|[0-9]+(\.[0-9]*)?)([eE][-+]?[0-9]+)?")
 _SPECIAL_FLOAT = re.compile(r"[-+]?\.(inf|Inf|INF)|\.(nan|NaN|NAN)")
 _NEEDS_QUOTES = re.compile(r"""(?<![\w"'])[\w.]+(\[[^\]]*\]|\{[^}]*\})[^\s,\]}]*""")
-_KIND_KEY = re.compile(r"[\s{,](?:allocate|copy|compute|kernel|infer|call): ")
+_KIND_KEY = re.compile(r"[\s{,](?:allocate|copy|compute|kernel|infer|call|use): ")
 _STATEMENTS = re.compile(r"[\s{,]do: +[^\s|]")
+#: The keys whose text is read by ``compute``, which points into it.
+_COMPUTED = ("do", "if", "while", "until")
 AS_BLOCK = "write 'do: |', and the statements on indented lines below it"
 _STANDARD_TAG = re.compile(r"!|tag:yaml\.org,2002:(str|int|float|bool|null|seq|map|merge)")
 
@@ -53,7 +55,9 @@ class Code(str):
     start: Mark
 
 
-def read(path: Path) -> Cursor:
+def read(path: Path, shown: str | None = None) -> Cursor:
+    """``shown`` is what locations call the file."""
+    name = shown or str(path)
     try:
         with path.open("rb") as file:
             data = file.read(limits.FILE_BYTES + 1)
@@ -63,13 +67,13 @@ def read(path: Path) -> Cursor:
             if isinstance(error, IsADirectoryError)
             else ""
         )
-        raise SpecError(f"cannot read the pipeline: {error.strerror}{hint}", Location(str(path))) from None
+        raise SpecError(f"cannot read the pipeline: {error.strerror}{hint}", Location(name)) from None
     if len(data) > limits.FILE_BYTES:
         message = (
             f"a pipeline is limited to {format_bytes(limits.FILE_BYTES)}; use 'for' and 'init: {{file}}'"
         )
-        raise SpecError(message, Location(str(path), 1, 1))
-    return parse(_decode(data, str(path)), str(path))
+        raise SpecError(message, Location(name, 1, 1))
+    return parse(_decode(data, name), name)
 
 
 def _decode(data: bytes, file: str) -> str:
@@ -249,7 +253,7 @@ class _Builder:
                     f"'{key}' is given twice, first on line {items.key_marks[key][0]}", key_event
                 )
             value = self.value(event := next(self.events), depth, "{" if flow else "")
-            if key == "do" and type(value) is str and isinstance(event, yaml.ScalarEvent):
+            if key in _COMPUTED and type(value) is str and isinstance(event, yaml.ScalarEvent):
                 value, (row, column) = Code(value), _mark(event)
                 value.start = row, column + bool(event.style)
             if key == "<<" and not getattr(key_event, "style", None):

@@ -44,13 +44,28 @@ def _power(base: Any, exponent: Any) -> Any:
     return result
 
 
+def _shifted_left(number: Any, bits: Any) -> int:
+    if bits > limits.INTEGER_BITS:
+        raise OverflowError
+    return as_integer(number) << as_integer(bits, 0)
+
+
 def _ceil_div(dividend: Any, divisor: Any) -> int:
     return int(-(-dividend // divisor))
+
+
+def _length(value: Any) -> int:
+    if isinstance(value, Sized) and value.shape:
+        return value.shape[0]
+    if not isinstance(value, tuple | range):
+        raise SpecError("len takes a list, or a buffer with an axis")
+    return len(value)
 
 
 ARITHMETIC: dict[type, Callable[..., Any]] = {
     ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.truediv,
     ast.FloorDiv: operator.floordiv, ast.Mod: operator.mod, ast.Pow: _power,
+    ast.LShift: _shifted_left, ast.RShift: lambda number, bits: as_integer(number) >> as_integer(bits, 0),
     ast.USub: operator.neg, ast.UAdd: operator.pos,
 }  # fmt: skip
 _COMPARISONS: dict[type, Callable[[Any, Any], bool]] = {
@@ -61,6 +76,7 @@ _COMPARISONS: dict[type, Callable[[Any, Any], bool]] = {
 _FUNCTIONS: dict[str, tuple[Callable[..., Any], int, float]] = {
     "min": (min, 2, math.inf), "max": (max, 2, math.inf), "abs": (abs, 1, 1), "int": (int, 1, 1),
     "float": (float, 1, 1), "ceil_div": (_ceil_div, 2, 2), "range": (range, 1, 3),
+    "log2": (math.log2, 1, 1), "sqrt": (math.sqrt, 1, 1), "len": (_length, 1, 1),
 }  # fmt: skip
 _ATTRIBUTES = ("size", "nbytes", "shape", "stride")
 _CONSTANTS = {"true": True, "false": False}
@@ -78,6 +94,14 @@ def evaluate(expression: Any, names: Names) -> Any:
         return _bounded(expression)
     expression = fill_in(expression, names)
     return _evaluate(_parse(expression, "{}"), names, expression)
+
+
+def value_of(expression: Any, names: Names) -> Any:
+    """Of an expression, or of a list of them. A buffer stands for its name."""
+    if isinstance(expression, tuple):
+        return tuple(value_of(item, names) for item in expression)
+    value = evaluate(expression, names)
+    return value.name if isinstance(value, Sized) else value
 
 
 def is_expression(text: str) -> bool:
@@ -122,8 +146,8 @@ def as_number(value: Any) -> Any:
 
 def _unknown_content(buffer: Sized) -> str:
     return (
-        f"the content of '{buffer.name}' is not known before the run; use a param, or have a kernel "
-        "take the buffer by pointer"
+        f"the content of '{buffer.name}' is not known before the run; use a param, or work the value out "
+        "in 'compute' and pass that buffer"
     )
 
 
@@ -177,6 +201,44 @@ def subscripts(text: str, names: Names) -> list[list[Any]]:
     if not isinstance(tree, ast.Name):
         raise SpecError(f"'{text}' is not an index such as [2] or [8:72, :, 0]")
     return brackets[::-1]
+
+
+def open_end(text: str, names: Names) -> tuple[str, str, int] | None:
+    """Takes apart brackets with a slice that ends at a buffer's content, such as ``[None, :n]``.
+
+    Gives them with that end left out, the end's own text, and how many axes come before the slice's.
+    """
+    tree = _parse.__wrapped__(text, "_{}")  # not the cached one, as it is changed below
+    if not isinstance(tree, ast.Subscript):
+        return None
+    parts = tree.slice.elts if isinstance(tree.slice, ast.Tuple) else [tree.slice]
+    for position, part in enumerate(parts):
+        if isinstance(part, ast.Slice) and (end := part.upper) and needs_content(end, names):
+            before = [_index(other, names, text) for other in parts[:position]]
+            if ... in before or part.step or (part.lower and _index(part.lower, names, text)):
+                raise SpecError("a slice that ends at a buffer has no start, no step and no '...' before it")
+            part.upper = None
+            brackets, source = (ast.unparse(it).replace(_KEYWORD_PREFIX, "") for it in (tree, end))
+            return brackets[1:], source, sum(not isinstance(index, int) for index in before)
+    return None
+
+
+def needs_content(expression: ast.expr | str, names: Names) -> bool:
+    """Whether it asks a buffer for more than its size."""
+    tree = _parse(fill_in(expression, names), "{}") if isinstance(expression, str) else expression
+    sized: list[ast.AST] = []
+    for part in ast.walk(tree):  # outer parts come first
+        match part:
+            case ast.Attribute(owner, name) if name in _ATTRIBUTES:
+                sized.append(owner)
+            case ast.Call(ast.Name("len") as function, arguments):
+                sized += [function, *arguments]
+            case ast.Call(function):
+                sized.append(function)
+            case ast.Name(name) if part not in sized:
+                if isinstance(names.get(name.removeprefix(_KEYWORD_PREFIX)), Sized):
+                    return True
+    return False
 
 
 def _index(part: ast.expr, names: Names, text: str) -> Any:
@@ -259,7 +321,7 @@ class _Walker:
             case ast.Compare(_, ops) if all(type(op) in _COMPARISONS for op in ops):
                 return self.compare(tree, depth)
             case ast.Call(ast.Name(name), arguments, []):
-                return self.call(name, [as_number(self.walk(argument, depth)) for argument in arguments])
+                return self.call(name, [self.walk(argument, depth) for argument in arguments])
             case ast.Attribute(owner, attribute):
                 return self.attribute(self.walk(owner, depth), attribute)
             case ast.Subscript(owner, index) if not isinstance(index, ast.Slice | ast.Tuple):
@@ -267,8 +329,8 @@ class _Walker:
             case ast.Tuple(elements) | ast.List(elements):
                 return tuple(self.walk(element, depth) for element in elements)
         raise SpecError(
-            f"'{self.text}' is not supported: expressions have + - * / // % **, comparisons, and, or, not, "
-            f"'a if c else b', {', '.join(_FUNCTIONS)}, and a buffer's .{', .'.join(_ATTRIBUTES)}"
+            f"'{self.text}' is not supported: expressions have + - * / // % ** << >>, comparisons, and, "
+            f"or, not, 'a if c else b', {', '.join(_FUNCTIONS)}, and a buffer's .{', .'.join(_ATTRIBUTES)}"
         )
 
     def look_up(self, name: str) -> Any:
@@ -299,7 +361,9 @@ class _Walker:
                 f"{fewest}" if fewest == most else f"{fewest} or more" if most > 3 else f"{fewest} to {most}"
             )
             raise SpecError(f"{name} takes {wanted} arguments, not {len(arguments)}")
-        return _bounded(function(*(map(as_integer, arguments) if name == "range" else arguments)))
+        if name != "len":
+            arguments = list(map(as_integer if name == "range" else as_number, arguments))
+        return _bounded(function(*arguments))
 
     def attribute(self, owner: Any, attribute: str) -> Any:
         if not isinstance(owner, Sized):
@@ -312,7 +376,7 @@ class _Walker:
         if isinstance(owner, Sized):
             raise SpecError(_unknown_content(owner))
         if not isinstance(owner, tuple):
-            raise SpecError(f"in '{self.text}', only .shape and .stride can be indexed")
+            raise SpecError(f"in '{self.text}', only a list, .shape and .stride can be indexed")
         if not -len(owner) <= index < len(owner):
             raise SpecError(f"in '{self.text}', index {index} is outside {list(owner)}")
         return owner[index]

@@ -10,6 +10,9 @@ FILE_BYTES = 8 * 2**20
 #: Counted as lines and commas, which needs no parsing.
 VALUES = 500_000
 NESTING = 64
+#: The body of a loop with ``swap`` is built twice.
+NESTED_SWAPS = 4
+BUCKETS = 32
 #: Values that aliases repeat, in all.
 ALIASED_VALUES = 1_000_000
 #: After ``for`` is unrolled, counting those that ``when`` leaves out.

@@ -12,7 +12,7 @@ from gpuflow.data.ports import FitMode
 from gpuflow.errors import did_you_mean
 
 T = TypeVar("T")
-KINDS = ("allocate", "copy", "compute", "kernel", "infer", "call", "for", "repeat")
+KINDS = ("allocate", "copy", "compute", "kernel", "infer", "call", "use", "for", "repeat", "if")
 
 
 def _expression(value: Any) -> Any:
@@ -24,8 +24,8 @@ def _expression(value: Any) -> Any:
 def param_value(value: Any) -> Any:
     if not isinstance(value, list | tuple):
         return _expression(value)
-    if not all(isinstance(item, int | float | list | tuple) for item in value):
-        raise ValueError("a param's list holds numbers, or lists of them")
+    if not all(isinstance(item, int | float | str | list | tuple) for item in value):
+        raise ValueError("a list holds numbers, text, or lists of them")
     return tuple(map(param_value, value))
 
 
@@ -55,6 +55,12 @@ def _argument(value: Any) -> Any:
 
 def _listed(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value]
+
+
+def _pair(value: Any) -> Any:
+    if not isinstance(value, list) or len(value) != 2:
+        raise ValueError("pairs of buffers are needed, as in [[u, v]]")
+    return value
 
 
 def _version(value: Any) -> int:
@@ -256,6 +262,8 @@ class Infer(Node):
     """Model tensor: region. A list binds by position."""
     outputs: Bindings
     """As inputs. A name that is not a buffer yet creates one."""
+    buckets: Expressions | None = None
+    """The lengths that an input such as "x[:found]" is rounded up to, for a model with independent rows."""
     options: dict[str, Any] = {}
 
 
@@ -272,20 +280,60 @@ class Call(Node):
     """The function only queues GPU work, the same each time."""
 
 
-class For(Node):
+class Use(Node):
+    """Inlines another pipeline."""
+
+    use: Text
+    pipeline: Text
+    params: dict[Text, Param] = {}
+    inputs: Bindings = []
+    """Its input: region. A list binds by position."""
+    outputs: Bindings = []
+    """As inputs. A name that is not a buffer yet creates one."""
+
+
+class Block(Node):
+    let: dict[Text, Param] = {}
+    """Names for expressions, which the nodes inside can use."""
+    nodes: list[AnyNode]
+
+    @property
+    def bodies(self) -> dict[str, list[AnyNode]]:
+        """By their keys."""
+        return {"nodes": self.nodes}
+
+
+class For(Block):
     """Repeats its nodes once for each value; unrolled."""
 
     variables: dict[Text, Nested] = Field(alias="for", min_length=1)
-    nodes: list[AnyNode]
 
 
-class Repeat(Node):
+class Repeat(Block):
     """Runs its nodes up to this many times for each item; not unrolled."""
 
     repeat: Expression
-    until: Text | None = None
-    """An int32 scalar. The loop stops after the first pass that leaves it non-zero."""
-    nodes: list[AnyNode]
+    while_: Expression | None = Field(None, alias="while")
+    """A condition that is tested before each pass, and after the last."""
+    until: Expression | None = None
+    """A condition that ends the loop after the first pass that leaves it true."""
+    index: Text | None = None
+    """Creates an int32 scalar with the number of passes so far."""
+    swap: list[Annotated[list[Text], BeforeValidator(_pair)]] = []
+    """Pairs of buffers that exchange their contents after each pass, with no copy."""
+    exhausted: Literal["error", "notice", "ok"] | None = None
+    """What happens if the condition never ends the loop. By default notice with while, and otherwise ok."""
+
+
+class If(Block):
+    """Runs its nodes for the items that make a condition true."""
+
+    condition: Expression = Field(alias="if")
+    otherwise: list[AnyNode] = Field([], alias="else")
+
+    @property
+    def bodies(self) -> dict[str, list[AnyNode]]:
+        return {"nodes": self.nodes, "else": self.otherwise}
 
 
 def _one_kind(value: Any) -> Any:
@@ -293,10 +341,13 @@ def _one_kind(value: Any) -> Any:
         raise ValueError("a node is a mapping such as {allocate: x, shape: [4], dtype: float32}")
     found = [kind for kind in KINDS if kind in value]
     if len(found) > 1:
-        raise ValueError(
-            f"a node has one kind, but this has {' and '.join(found)}; start each node with '- '"
-        )
+        remedy = "put the node under the 'nodes' of an 'if'" if "if" in found else "start each node with '- '"
+        raise ValueError(f"a node has one kind, but this has {' and '.join(found)}; {remedy}")
     if not found:
+        if "else" in value:
+            raise ValueError("'else' is a key of the 'if' above it; remove its '- '")
+        if "while" in value:
+            raise ValueError("'while' is a key of 'repeat', which gives the most passes; add 'repeat: 1000'")
         near = next((hint for key in value if (hint := did_you_mean(key, KINDS))), "")
         raise ValueError(f"a node needs one of the keys {', '.join(KINDS)}{near}")
     return value
@@ -309,6 +360,8 @@ AnyNode: TypeAlias = Annotated[
     | Annotated[Kernel, Tag("<kernel>")]
     | Annotated[Infer, Tag("<infer>")]
     | Annotated[Call, Tag("<call>")]
+    | Annotated[Use, Tag("<use>")]
+    | Annotated[If, Tag("<if>")]
     | Annotated[For, Tag("<for>")]
     | Annotated[Repeat, Tag("<repeat>")],
     Discriminator(_by_form(**{kind: f"<{kind}>" for kind in KINDS})),
@@ -354,5 +407,7 @@ class Spec(Model):
     """State that is read once, after the last item."""
     batch: Annotated[Plain[bool] | Mapped[Batch], _EITHER] = False
     """The leading axis of every input and output is a batch of samples."""
+    setup: list[AnyNode] = []
+    """Run once, before any item. What they create is state."""
     nodes: list[AnyNode]
     expect: dict[Text, Expectation] = {}

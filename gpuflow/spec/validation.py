@@ -14,11 +14,24 @@ from gpuflow.errors import SpecError, suggest
 from gpuflow.spec import limits
 from gpuflow.spec.cursor import Cursor
 from gpuflow.spec.document import AS_BLOCK
-from gpuflow.spec.models import Allocate, Call, Compute, Copy, For, Infer, Kernel, Model, Repeat, Spec
+from gpuflow.spec.models import (
+    Allocate,
+    Call,
+    Compute,
+    Copy,
+    For,
+    If,
+    Infer,
+    Kernel,
+    Model,
+    Repeat,
+    Spec,
+    Use,
+)
 
 _BY_TAG: dict[str, type[Model]] = {
     f"<{model.__name__.lower()}>": model
-    for model in (Allocate, Copy, Compute, Kernel, Infer, Call, For, Repeat)
+    for model in (Allocate, Copy, Compute, Kernel, Infer, Call, Use, For, Repeat, If)
 }
 _WANTED = {
     "dict_type": "a mapping", "model_type": "a mapping", "list_type": "a list", "string_type": "text",
@@ -86,7 +99,7 @@ def _explain(problem: Any, document: Cursor) -> SpecError:
         message = f"'{key}' needs {_WANTED[kind]}, not {_brief(got)}"
     else:
         message = problem["msg"].removeprefix("Value error, ")
-        if key != "nodes":
+        if key not in ("nodes", "else", "setup"):
             message = f"'{key}' is {_brief(got)}, but {message}" + f"; {AS_BLOCK}" * (key == "do")
     return SpecError(message, cursor.key_location if path[-1] == "[key]" else cursor.location)
 

@@ -33,7 +33,7 @@ def misread_textures(program: ops.Program) -> list[Hint]:
     """The GPU reports no error for a read with another number of coordinates than the texture has axes."""
     hints: dict[tuple[Location | None, str], Hint] = {}
     reads_in = functools.cache(lambda module: sorted(set(_TEXTURE_READ.findall(module.ptx))))
-    for op in program.find(ops.Launch):
+    for op in program.find_with_setup(ops.Launch):
         for texture in (argument for argument in op.arguments if isinstance(argument, ops.Sampled)):
             label, axes = texture.region.label, len(texture.settings.sizes(texture.region.shape))
             if (read := reads_in(op.module)) and str(axes) not in read:

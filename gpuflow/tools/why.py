@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 import networkx as nx
 
 from gpuflow import ops
-from gpuflow.errors import UsageError, suggest
+from gpuflow.errors import UsageError, abridged, suggest
 from gpuflow.plan.model import Plan, Schedule, Step
 
 #: An explanation takes as few edges as it can that come from the schedule alone.
 _INCIDENTAL = 10**6
-_ORDERS = ("fused", "data", "schedule", "none")
+_ORDERS = ("fused", "data", "schedule", "exclusive", "none")
 
 
 class Link(NamedTuple):
@@ -36,7 +36,7 @@ class Answer:
     across_items: list[Link]
 
     def as_text(self) -> str:
-        together = {"none": "may overlap", "fused": "are fused"}
+        together = {"none": "may overlap", "fused": "are fused", "exclusive": "never both run"}
         opening = (
             f"'{self.first}' and '{self.second}' {together[self.order]}"
             if self.order in together
@@ -56,8 +56,13 @@ class Answer:
 
 
 def why(plan: Plan, first: str, second: str) -> Answer:
-    known = [name for step in plan.schedule.steps for name in _names(step)]
+    once = [name for step in (plan.setup.schedule.steps if plan.setup else ()) for name in _names(step)]
+    each = [name for step in plan.schedule.steps for name in _names(step)]
+    known = [*once, *each]
     for name in (first, second):
+        if name in plan.program.nodes and plan.program.nodes[name].kind == "use":
+            own = [it for it in known if it.startswith(f"{name}.") and it in plan.program.nodes]
+            raise UsageError(f"'{name}' is inlined; name one of its nodes: {abridged(dict.fromkeys(own), 8)}")
         if name in plan.program.nodes and name not in known:
             kind = plan.program.nodes[name].kind
             reasons = {"allocate": "names a buffer", "compute": "gives nothing that is read"}
@@ -67,7 +72,12 @@ def why(plan: Plan, first: str, second: str) -> Answer:
             raise UsageError(f"there is no node '{name}'{suggest(name, known)}")
     if first == second:
         raise UsageError(f"--why takes two different nodes, not '{first}' twice")
-    return _within(plan.schedule, first, second)
+    if first in each and second in each:
+        return _within(plan.schedule, first, second)
+    if plan.setup and first in once and second in once:
+        return _within(plan.setup.schedule, first, second)
+    first, second = sorted((first, second), key=each.__contains__)
+    return Answer(first, second, "data", [], "'setup' runs before any item", [])
 
 
 def _names(step: Step) -> list[str]:
@@ -96,7 +106,11 @@ def _between(schedule: Schedule, graph: nx.DiGraph[Any], places: dict[str, int])
                 return _within(body, first, second)
         if steps[start].op.kind == "compute":
             return Answer(first, second, "fused", [], f"they are parts of '{steps[start].op.name}'", [])
-        whole = "loop" if steps[start].bodies else "batch of copies"
+        if isinstance(op := steps[start].op, ops.Branch) and op.name not in places:
+            return Answer(
+                first, second, "exclusive", [], f"they are in different branches of '{op.name}'", []
+            )
+        whole = "loop" if isinstance(op, ops.Repeat) else "branch" if op.bodies else "batch of copies"
         return Answer(first, second, "none", [], f"they are parts of one {whole}", [])
 
     across = [

@@ -2,7 +2,8 @@
 #
 # A radio spectrometer: int8 samples -> polyphase filter -> FFT -> power, summed over a whole recording.
 # Two buffers are state, kept from item to item: the last frames, which the filter still needs, and the sum.
-# The filter is in CUDA, and the rest is `compute`. On a GPU the FFT needs the extra `math`.
+# The filter is in CUDA, designed once in `setup`, and the rest is `compute`.
+# On a GPU the FFT needs the extra `math`.
 #
 #   gpuflow run pipelines/spectrometer/pipeline.yaml
 #   gpuflow run pipelines/spectrometer/pipeline.yaml -i samples=recording.raw -o power=power.npy
@@ -17,17 +18,18 @@ require: ["taps >= 1", "frames >= taps - 1"]
 inputs: [samples]
 final: [power]
 
-nodes:
-  - {allocate: samples, shape: [frames, points], dtype: int8, init: {random: uniform, low: -127, high: 128}}
-  - {allocate: history, shape: [taps - 1, points], dtype: int8, init: 0}
-  - {allocate: power, shape: [channels], dtype: float64, init: 0} # a float32 would stop growing
+setup:
   - {allocate: weights, shape: [taps, points], dtype: float32}
-  - {allocate: filtered, shape: [frames, points], dtype: float32}
-
   - kernel: design_filter
     source: spectrometer.cu
     threads: [weights.size]
     args: [weights, taps, points]
+
+nodes:
+  - {allocate: samples, shape: [frames, points], dtype: int8, init: {random: uniform, low: -127, high: 128}}
+  - {allocate: history, shape: [taps - 1, points], dtype: int8, init: 0}
+  - {allocate: power, shape: [channels], dtype: float64, init: 0} # a float32 would stop growing
+  - {allocate: filtered, shape: [frames, points], dtype: float32}
 
   - kernel: polyphase
     source: spectrometer.cu

@@ -141,15 +141,17 @@ def test_an_op_that_cannot_be_captured_splits_the_graph():
 @pytest.mark.parametrize("rewrite", REWRITES)
 def test_each_rewrite_shows_in_the_plan_and_can_be_switched_off(rewrite):
     copies = {"for": {"i": "range(8)"}, "nodes": [{"copy": "c{i}", "from": "x[i]", "to": "a[7 - i]"}]}
-    loop = {"repeat": 2, "nodes": [mix("k1", "a", "a", "y"), mix("k2", "y", "y", "a")]}
+    loop = {"repeat": 2, "nodes": [mix("k1", "a", "a", "y"), mix("k2", "y", "y", "a")], "swap": [["a", "y"]]}
     state = buffer("t", init=0), fold("sum", "y", "t")
     nodes = [mix("k", "a", "a", "y")] if rewrite == "item-groups" else [loop, *state]
+    nodes += [{"if": "x[0]", "nodes": [mix("k3", "x", "x", "y")]}] * (rewrite == "graph-branch")
     nodes += [{"compute": "twice", "do": "y += 1\ny *= 2"}] * (rewrite == "fuse")
     pipeline = load(*map(buffer, "xay"), copies, *nodes, inputs=["x"], outputs=["y"])
     assert (
         rewrite in render.as_text(pipeline.plan()) and rewrite in render.as_json(pipeline.plan())["rewrites"]
     )
-    assert rewrite not in render.as_text(pipeline.plan(Options(disable=frozenset([rewrite]))))
+    without = render.as_text(pipeline.plan(Options(disable=frozenset([rewrite]))))
+    assert rewrite not in without.replace(f"because {rewrite} is disabled", "")
     assert {f"c{i}" for i in range(8)} <= {step["node"] for step in order_of(pipeline)[1]}
 
 

@@ -36,7 +36,12 @@ def test_every_driver_name_in_the_source_exists_in_the_installed_bindings():
 
 
 #: The calls that a CUDA 12.0 driver lacks, with the minor version that brought each.
-LATER_CALLS = {"cuStreamBeginCaptureToGraph": 3, "cuGraphConditionalHandleCreate": 3, "cuMemcpyBatchAsync": 8}
+LATER_CALLS = {
+    "cuStreamBeginCaptureToGraph": 3,
+    "cuGraphConditionalHandleCreate": 3,
+    "cuFuncGetParamInfo": 4,
+    "cuMemcpyBatchAsync": 8,
+}
 LATER_FORMS = {
     "cuMemPrefetchAsync": 2, "cuStreamGetCaptureInfo": 3, "cuGraphAddNode": 3,
     "cuStreamUpdateCaptureDependencies": 3,
@@ -61,7 +66,8 @@ def test_an_older_driver_is_asked_for_nothing_that_it_lacks(minor, monkeypatch, 
         buffer("x", [2, n], memory="managed"),
         buffer("y", [2, n]),
         {"copy": "swap", "items": halves},
-        {"repeat": 2, "nodes": [fold("grow", "x[0]", "y[0]", n)]},
+        buffer("length", [], "int32", init=n),
+        {"repeat": 2, "nodes": [fold("grow", "x[0]", "y[0]", n) | {"args": ["x[0]", "y[0]", "length", 0]}]},
         inputs=["x"],
         outputs=["y"],
     )

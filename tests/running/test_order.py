@@ -25,8 +25,10 @@ def delay_on(backend):
 
 
 @pytest.mark.parametrize("seed", range(60))
-def test_random_pipelines_match_top_to_bottom(backend, seed):
-    made, chooser = RandomPipeline(seed, delay=delay_on(backend)), random.Random(seed)
+@pytest.mark.parametrize("decisions", [False, True])
+def test_random_pipelines_match_top_to_bottom(backend, seed, decisions, tmp_path):
+    made = RandomPipeline(seed, 12 if decisions else 24, delay_on(backend), decisions and tmp_path)
+    chooser = random.Random(seed)
     pipeline, items = gpuflow.load(made.spec), made.items(7)
     expected, state = made.expected(items)
     varied = {
@@ -42,8 +44,8 @@ def test_random_pipelines_match_top_to_bottom(backend, seed):
 
 
 @pytest.mark.parametrize("seed", range(60, 90))
-def test_random_pipelines_match_when_lone_items_come_between_streams(backend, seed):
-    made = RandomPipeline(seed, delay=delay_on(backend))
+def test_random_pipelines_match_when_lone_items_come_between_streams(backend, seed, tmp_path):
+    made = RandomPipeline(seed, delay=delay_on(backend), folder=tmp_path if seed % 3 == 0 else None)
     items = made.items(12)
     expected, state = made.expected(items)
     with gpuflow.load(made.spec).compile(backend, **hostile(backend, seed)) as executor:

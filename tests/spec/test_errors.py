@@ -5,7 +5,7 @@ import re
 import pytest
 
 import gpuflow
-from tests.support import KERNELS, write
+from tests.support import KERNELS, ROOT, write
 
 HEAD = f"""\
 version: 1
@@ -16,6 +16,7 @@ nodes:
   - {{allocate: y, like: x}}
 """
 CODE = "code: '__global__ void k(%s) {}', threads: [1]"
+ADD = ROOT / "pipelines/vector_add/pipeline.yaml"
 CASES = {
     "- {allocate: z, ^shpae: [1], dtype: bool}": "unknown key 'shpae'; did you mean 'shape'",
     "- ^{alocate: z}": "did you mean 'allocate'",
@@ -57,7 +58,7 @@ CASES = {
     "- {copy: c, fill: 0, to: y, after: [^d]}": "needs an earlier node",
     "- {kernel: k, <<: *mix, args: ^[x, x, y]}": "takes 6 arguments, but 'args' has 3",
     "- {kernel: k, <<: *mix, args: [x, ^n, y, 0, n, 0]}": "is a pointer, so it takes a buffer",
-    "- {kernel: k, <<: *mix, args: [x, x, y, 0, ^x, 0]}": "takes a number, not the buffer 'x'",
+    "- {kernel: k, <<: *mix, args: [x, x, y, 0, ^x, 0]}": "a number or a scalar buffer, not the buffer 'x'",
     "- {kernel: k, <<: *mix, args: [x, x, y, 0, ^2.5, 0]}": "argument 5 of 'mix'.*2.5",
     "- {kernel: k, <<: *mix, args: [x, x, y, 0, ^2**40, 0]}": "argument 5",
     "- {kernel: k, <<: *mix, args: [x, ^'x[::2]', y, 0, n, 0]}": "not contiguous",
@@ -74,7 +75,7 @@ CASES = {
     "- {kernel: k, <<: *mix, args: [{^textur: x}]}": "did you mean 'texture'",
     "- {kernel: k, <<: *mix, args: [^{n}]}": "needs quotes",
     "- {kernel: k, <<: *mix, symbols: {c: ^2.5}}": "filled from a buffer",
-    "- {kernel: k, <<: *mix, defines: {N: ^1<<4}}": "inner quotes: \"'1<<4'\"",
+    "- {kernel: k, <<: *mix, defines: {N: ^1&4}}": "inner quotes: \"'1&4'\"",
     "- {allocate: k, shape: [], dtype: int32}\n  - {allocate: z, like: x, init: 0, count: k}\noutputs: [^z]":
         "'z' is cut to its count 'k', but nothing",
     f"- {{kernel: k, {CODE % 'float* p'}, args: [^0]}}": "takes a buffer or null",
@@ -95,7 +96,25 @@ CASES = {
     "- {for: {i: range(2)}, when: ^i > 0, nodes: []}": "put it on the nodes inside",
     "- {allocate: z, like: x, init: ^data.npy}": r"\{file: PATH\}",
     "- {allocate: z, like: x, when: ^n > 1 && n < 9}": "write and, or, not",
-    "- {repeat: 2, until: ^x, nodes: []}": "int32 scalar",
+    "- {repeat: 2, until: ^x, nodes: []}": "one value is needed",
+    "- {if: ^x > 1, nodes: []}": "one value is needed, not bool.8.; reduce it",
+    "- {if: 'x[0]', nodes: [{copy: c, fill: 0, to: y}]}\noutputs: [^y]": "only some paths through the 'if'",
+    "- {if: 'x[0]', nodes: [{copy: c, fill: 0, to: y}], else: [{copy: d, fill: 0, to: 'y[1:]'}]}\n"
+    "  - ^{copy: e, from: y, to: x}": "only some paths",
+    "- {repeat: 2, while: 'x[0]', nodes: [{copy: c, fill: 0, to: y}]}\noutputs: [^y]": "may run no pass",
+    "- {copy: c, fill: 0, to: y, when: ^'x[0] > 1'}": "put the node under '- if: x.0. > 1'",
+    "- ^{else: []}": "a key of the 'if' above it",
+    "- {repeat: 2, swap: [[x, ^'y[1:]']], nodes: []}": "whole buffers",
+    "- {allocate: z, shape: [3], dtype: bool}\n  - {repeat: 2, swap: [^[x, z]], nodes: []}": "alike",
+    "- ^{repeat: 2, swap: [[x, y]], nodes: []}": "'swap' hands on 'y', but nothing has written it",
+    "- {repeat: 2, ^exhausted: ok, nodes: []}": "needs 'while' or 'until'",
+    "- {repeat: 2, index: ^n, nodes: []}": "taken",
+    "- {compute: c, do: f = float32(2)}\n  - {kernel: k, <<: *mix, args: [x, x, y, ^f, n, 0]}": "astype",
+    "- {use: u, pipeline: ^pipeline.yaml}": "cannot use itself: pipeline.yaml uses pipeline.yaml",
+    "- {use: u, pipeline: ^absent.yaml}": "there is no file",
+    f"- {{use: u, pipeline: {ADD}, params: {{^m: 1}}}}": "has no param 'm'",
+    f"- {{use: u, pipeline: {ADD}, inputs: {{^z: x}}}}": "has no input 'z'; it has a, b",
+    f"- {{use: u, pipeline: {ADD}, inputs: [^x]}}": "'x' is uint32.8., but the input 'a' is float32",
     "- {call: c, function: ^'absent.py:f'}": "absent.py",
     "\noutputs: [x, ^y]": "'outputs' needs 'y', but nothing has written it",
     "\nfinal: [^y]": "'final' lists state",

@@ -21,6 +21,7 @@ seeded = settings(derandomize=True, max_examples=1000, deadline=None, database=N
         ("ceil_div(n, 4) * 2 + -1", 5), ("n / 4", 2.5), ("n // 4 + n % 4", 4), ("2 ** -1", 0.5),
         ("1 < n <= 10 and not false", True), ("0 or n", 10), ("n if mode == 'fast' else 1 // 0", 10),
         ("min(n, 3, 7) + max(1, 2) + abs(-2) + int(2.9) + float(1)", 10.0),
+        ("(1 << n) + (n >> 1)", 1029), ("log2(16) + sqrt(9) + len(in.shape)", 9), ("[1, n][1]", 10),
         ("range(1, n, 4)", range(1, 10, 4)),
         ("in.size + in.nbytes + in.shape[-1] + in.stride[0]", 134), ("mode != 'in'", True),
     ],
@@ -38,7 +39,7 @@ def test_templates_spell_booleans_as_yaml_does():
     [
         "__import__('os')", "n.__class__", "in.__dict__", "(lambda: 1)()", "[c for c in mode]",
         "mode.upper()", "in[0]",
-        "open('f')", "(m := 1)", "f'{n}'", "mode * 9", "mode[0]", "min", "min(*in.shape)", "1 << 2", "1j",
+        "open('f')", "(m := 1)", "f'{n}'", "mode * 9", "mode[0]", "min", "min(*in.shape)", "1 & 2", "1j",
     ],
 )  # fmt: skip
 def test_expressions_cannot_reach_python(text):

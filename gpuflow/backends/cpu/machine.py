@@ -3,27 +3,29 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, assert_never
 
 import numpy as np
 
 from gpuflow import ops, tracing
-from gpuflow.backends import binding
+from gpuflow.backends import binding, control
+from gpuflow.backends.control import Action
 from gpuflow.backends.cpu.host import HostModule
 from gpuflow.backends.cpu.memory import fenced
 from gpuflow.backends.cpu.order import QueuedStep, Shuffler
 from gpuflow.backends.protocol import Group, Instrument, Loan, Site, Slot
+from gpuflow.backends.state import InitialState
 from gpuflow.dlpack import Borrowed, DeviceArray
 from gpuflow.errors import GpuflowError, InputError, SpecError
 from gpuflow.kernels.model import Module
 from gpuflow.plan.model import Arena, Plan, Schedule, Step
-from gpuflow.tensor import Array, Region, Tensor
+from gpuflow.tensor import Array, Buffer, Region, Tensor
 
-Action = Callable[[], None]
 #: As floats NaN, and as integers -1.
 POISON = 0xFF
 
@@ -36,7 +38,7 @@ class CpuMachine:
 
     def __init__(self, plan: Plan, shuffle: int | None = None, instrument: Instrument | None = None) -> None:
         self.plan = plan
-        self._initial_state = binding.InitialState(plan)
+        self._initial_state = InitialState(plan)
         self.instrument = instrument
         self.description = f"cpu ({len(os.sched_getaffinity(0))} cores)"
         self.context: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
@@ -46,7 +48,7 @@ class CpuMachine:
         with self.cleanup:
             self.modules = self._build_modules()
             self.models = binding.load_models(plan, None, self.cleanup)
-            self.engines = {name: model.engine for name, model in self.models.items()}
+            self.engines = binding.engines_of(plan, self.models)
             self.state = self.arenas(state=True)
             variables = plan.program.variables.items()
             self.variables = {
@@ -54,12 +56,23 @@ class CpuMachine:
             }
             self._slots = [CpuSlot(self, number) for number in range(plan.in_flight)]
             self.slots: Sequence[Slot] = self._slots
-            self._initial_variables = {buffer: self.read(buffer.region()) for buffer in self.variables}
+            self._initial_variables: dict[Buffer, Array] = {}
             self.reset()
+            if plan.setup:
+                self._set_up(plan.setup)
+            self._initial_variables = {buffer: self.read(buffer.region()) for buffer in self.variables}
             self.cleanup = self.cleanup.pop_all()
 
+    def _set_up(self, plan: Plan) -> None:
+        once = copy.copy(self)
+        once.plan, once.instrument, once.cleanup = plan, None, contextlib.ExitStack()
+        with tracing.span("setup"), once.cleanup:
+            once.models = binding.load_models(plan, None, once.cleanup)
+            self.engines.update(binding.engines_of(plan, once.models))
+            self._initial_state.set_up(plan.program, CpuSlot(once, 0), self.read)
+
     def _build_modules(self) -> dict[Module, HostModule]:
-        launches = self.plan.program.find(ops.Launch)
+        launches = self.plan.program.find_with_setup(ops.Launch)
         for op in launches:
             features = {
                 "textures": any(isinstance(argument, ops.Sampled) for argument in op.arguments),
@@ -114,7 +127,7 @@ class CpuSlot:
         self._results = {name: self.view(endpoints[name].storage) for name in plan.program.fetched}
         self.uploaded: set[str] = set()
         self._tasks: Sequence[QueuedStep] = ()
-        self._actions = self._bind_all(plan.schedule)
+        self._actions = self._bind_all(plan.schedule, self.addresses)
 
     def view(self, region: Region) -> Array:
         return self.addresses.of(region).numpy()
@@ -123,61 +136,77 @@ class CpuSlot:
         for held in (self._arenas, self.staging, self._results, self._actions):
             held.clear()
 
-    def _bind_all(self, schedule: Schedule) -> list[Action]:
+    def _bind_all(self, schedule: Schedule, addresses: binding.Addresses) -> list[Action]:
         actions = []
         for step in schedule.steps:
             with binding.blaming(step.op):
-                action = self._bind(step)
+                action = self._bind(step, addresses)
             if self._machine.instrument:
-                action = self._machine.instrument(Site(step, self._number, self.addresses), action)
+                action = self._machine.instrument(Site(step, self._number, addresses), action)
             action = functools.partial(_blamed, action, step.op)
             actions.append(tracing.traced(action, step.op.name, step.op.kind))
         return actions
 
-    def _bind(self, step: Step) -> Action:
+    def _bind(self, step: Step, addresses: binding.Addresses) -> Action:
+        def view(region: Region) -> Array:
+            return addresses.of(region).numpy()
+
+        def copies(pairs: Sequence[ops.Pair]) -> list[Action]:
+            return [functools.partial(np.copyto, view(it.destination), view(it.source)) for it in pairs]
+
         match op := step.op:
             case ops.Copy():
-                return self._copies(op.pairs)
+                return functools.partial(_in_order, copies(op.pairs))
             case ops.Fill():
                 value = np.frombuffer(op.value, op.destination.dtype).reshape(())
-                return functools.partial(np.copyto, self.view(op.destination), value)
+                return functools.partial(np.copyto, view(op.destination), value)
             case ops.Launch():
-                arguments = [self.addresses.fill_in(it) for it in op.arguments if isinstance(it, ops.Packed)]
-                module = self._machine.modules[op.module]
-                launch = module.prepare(op.kernel.function, op.grid, op.block, op.shared, arguments)
-                return (
-                    functools.partial(_in_order, [self._copies(op.symbols), launch]) if op.symbols else launch
-                )
+                launch = self._launch(op, addresses)
+                return functools.partial(_in_order, [*copies(op.symbols), launch]) if op.symbols else launch
             case ops.Infer() | ops.Call() | ops.Library():
-                runner = binding.bind_runner(op, self.addresses, self._machine.models, None, 0)
+                runner = binding.bind_runner(op, addresses, self._machine.models, None, 0)
                 self._machine.cleanup.callback(runner.close)
                 return runner.enqueue
             case ops.Upload():
                 self.uploaded.add(op.port)
                 self.staging[op.port] = np.zeros(op.region.shape, op.region.dtype)
-                return functools.partial(np.copyto, self.view(op.region), self.staging[op.port])
+                return functools.partial(np.copyto, view(op.region), self.staging[op.port])
             case ops.Download():
                 self._results[op.port] = np.zeros(op.region.shape, op.region.dtype)
-                return functools.partial(np.copyto, self._results[op.port], self.view(op.region))
+                return functools.partial(np.copyto, self._results[op.port], view(op.region))
             case ops.Repeat():
-                (body,) = step.bodies
-                return functools.partial(self._repeat, op, body, self._bind_all(body))
+                turns = addresses.for_passes(op, step.method.alternates)
+                passes = [self._body(step.bodies[0], turn) for turn in turns]
+                pairs = [(view(one.storage()), view(other.storage())) for one, other in op.swaps]
+                return functools.partial(
+                    control.repeat, op, passes, view, functools.partial(_exchange, pairs)
+                )
+            case ops.Branch():
+                bodies = [self._body(body, addresses) for body in step.bodies]
+                return functools.partial(control.branch, op, bodies, view)
         assert_never(op)
 
-    def _copies(self, pairs: Sequence[ops.Pair]) -> Action:
-        views = ((self.view(pair.destination), self.view(pair.source)) for pair in pairs)
-        return functools.partial(_in_order, [functools.partial(np.copyto, *both) for both in views])
+    def _launch(self, op: ops.Launch, addresses: binding.Addresses) -> Action:
+        def prepare() -> Action:
+            arguments = [
+                addresses.fill_in(it, Tensor.numpy) for it in op.arguments if isinstance(it, ops.Packed)
+            ]
+            module = self._machine.modules[op.module]
+            return module.prepare(op.kernel.function, op.grid, op.block, op.shared, arguments)
 
-    def _repeat(self, op: ops.Repeat, body: Schedule, actions: list[Action]) -> None:
-        stop = self.view(op.until) if op.until else None
-        shuffler = self._machine.shuffler and self._machine.shuffler.nested()
-        for _ in range(op.times):
-            if shuffler:
+        launch = prepare()
+        return (lambda: prepare()()) if op.scalars else launch
+
+    def _body(self, body: Schedule, addresses: binding.Addresses) -> Action:
+        actions, outer = self._bind_all(body, addresses), self._machine.shuffler
+
+        def run() -> None:
+            if shuffler := outer and outer.nested():
                 shuffler.finish(shuffler.queue(body, actions, ()))
             else:
                 _in_order(actions)
-            if stop is not None and stop.any():
-                break
+
+        return run
 
     def submit(self, loans: Sequence[Loan], alone: bool) -> None:
         for loan in loans:
@@ -218,6 +247,11 @@ class CpuSlot:
 def _in_order(actions: Sequence[Action]) -> None:
     for action in actions:
         action()
+
+
+def _exchange(pairs: Sequence[tuple[Array, Array]]) -> None:
+    for one, other in pairs:
+        one[...], other[...] = other, one.copy()
 
 
 def _blamed(action: Action, op: ops.Op) -> None:

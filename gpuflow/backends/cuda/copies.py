@@ -21,7 +21,7 @@ from gpuflow.ops import CopyOptions
 from gpuflow.plan import methods
 from gpuflow.plan.model import Method
 from gpuflow.plan.strides import Axis, Walk, collapse
-from gpuflow.tensor import Array, Region, Tensor
+from gpuflow.tensor import DTYPES, Array, Region, Tensor
 
 _MOST_AXES = 17
 _THREADS = 256
@@ -89,6 +89,17 @@ class Copies:
         addresses = cu.CUdeviceptr(destination.address), cu.CUdeviceptr(source.address)
         return driver_action(cu.cuMemcpyAsync, *addresses, source.nbytes, self.stream)
 
+    def reader(self) -> Callable[[Tensor], Array]:
+        """For scalars in any memory. It waits for the stream."""
+        room = Tensor.of(self.resources.pinned((16,), DTYPES["uint8"]))
+
+        def read(scalar: Tensor) -> Array:
+            self.linear(scalar, here := scalar._replace(address=room.address))()
+            call(cu.cuStreamSynchronize, self.stream)
+            return here.numpy()
+
+        return read
+
     def by_kernel(self, source: Tensor, destination: Tensor) -> Action:
         walk = collapse(source, destination)
         word = walk.word(source.address, destination.address)
@@ -113,9 +124,7 @@ class Copies:
 
     def _gather(self, tensors: Sequence[tuple[Tensor, Tensor]]) -> Action:
         table = gather_table(tensors)
-        address = self.resources.allocate("device", table.nbytes)
-        call(cu.cuMemcpyHtoDAsync, address, table.ctypes.data, table.nbytes, self.stream)
-        call(cu.cuStreamSynchronize, self.stream)
+        address = self.resources.table(table, self.stream)
         function = self.resources.own_function("gpuflow_gather")
         return KernelLaunch(function, (len(table), 1, 1), (_THREADS, 1, 1), [pointer(address)], self.stream)
 

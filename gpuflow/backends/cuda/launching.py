@@ -14,6 +14,7 @@ from gpuflow.errors import SpecError
 
 #: Queues work on the stream that it was made for.
 Action: TypeAlias = Callable[[], None]
+ONE = (1, 1, 1)
 
 _Attribute = cu.CUfunction_attribute
 _PORTABLE_CLUSTER = 8
@@ -52,8 +53,9 @@ class KernelLaunch:
         programmatic: bool = False,
         cooperative: bool = False,
         cluster: ops.Triple | None = None,
+        updatable: bool = False,
     ) -> None:
-        self._function = function
+        self.function = function
         self._values = [ctypes.create_string_buffer(argument) for argument in arguments]
         self._pointers = (ctypes.c_void_p * len(arguments))(*map(ctypes.addressof, self._values))
         self._address = ctypes.addressof(self._pointers) if arguments else 0
@@ -77,16 +79,33 @@ class KernelLaunch:
         if cluster:
             size = value_of("CLUSTER_DIMENSION").clusterDim
             size.x, size.y, size.z = cluster
+        if updatable:
+            value_of("DEVICE_UPDATABLE_KERNEL_NODE").deviceUpdatableKernelNode.deviceUpdatable = 1
         if attributes:
             config.attrs, config.numAttrs = attributes, len(attributes)
 
     def __call__(self) -> None:
-        if status := cu.cuLaunchKernelEx(self._config, self._function, self._address, 0)[0]:
+        if status := cu.cuLaunchKernelEx(self._config, self.function, self._address, 0)[0]:
             raise failure(status, "the launch failed")
+
+    def device_node(self) -> int:
+        """For an ``updatable`` one: the handle by which kernels know the node that was captured last."""
+        return int(self._config.attrs[-1].value.deviceUpdatableKernelNode.devNode)
+
+    def give_arguments_to(self, node: Any) -> None:
+        """``node`` is a captured launch of the same function."""
+        parameters = call(cu.cuGraphKernelNodeGetParams, node)
+        parameters.kernelParams = self._address
+        call(cu.cuGraphKernelNodeSetParams, node, parameters)
 
 
 def launch(
-    op: ops.Launch, arguments: Sequence[bytes], resources: Resources, stream: Any, programmatic: bool
+    op: ops.Launch,
+    arguments: Sequence[bytes],
+    resources: Resources,
+    stream: Any,
+    programmatic: bool,
+    updatable: bool = False,
 ) -> KernelLaunch:
     function = resources.function(op.module, op.kernel.function)
     dynamic_limit = _Attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
@@ -113,4 +132,5 @@ def launch(
         programmatic=programmatic,
         cooperative=op.cooperative,
         cluster=op.cluster,
+        updatable=updatable,
     )

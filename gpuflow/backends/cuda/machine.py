@@ -17,6 +17,7 @@ from gpuflow.backends.cuda.queue import Carried
 from gpuflow.backends.cuda.resources import Resources
 from gpuflow.backends.cuda.slot import CudaSlot, Shared
 from gpuflow.backends.protocol import Instrument, NotCapturable, Slot
+from gpuflow.backends.state import InitialState
 from gpuflow.driver import compat, device
 from gpuflow.driver.api import call, cu, failure
 from gpuflow.plan.model import Arena, Plan
@@ -28,7 +29,7 @@ class CudaMachine:
 
     def __init__(self, plan: Plan, ordinal: int, instrument: Instrument | None = None) -> None:
         self.plan = plan
-        self._initial_state = binding.InitialState(plan)
+        self._initial_state = InitialState(plan)
         self.ordinal: int | None = ordinal
         context = device.context(ordinal)
         self.context: contextlib.AbstractContextManager[Any] = context
@@ -51,7 +52,7 @@ class CudaMachine:
         resources.cleanup.callback(self._pageable.clear)
         with tracing.span("load"):
             models = binding.load_models(plan, resources.device.ordinal, resources.cleanup)
-            self.engines = {name: model.engine for name, model in models.items()}
+            self.engines = binding.engines_of(plan, models)
             variables = {
                 buffer: int(call(cu.cuModuleGetGlobal, resources.module(module), variable.symbol.encode())[0])
                 for buffer, (module, variable) in plan.program.variables.items()
@@ -59,7 +60,7 @@ class CudaMachine:
         with tracing.span("allocate"):
             copier = resources.cleanup.enter_context(contextlib.closing(Copier()))
             shared = Shared(plan, resources, models, copier, instrument)
-            state = self._allocate(state=True)
+            state = self._allocate(plan, resources, state=True)
             recorded = {
                 earlier for step in plan.schedule.steps for earlier in step.carried if plan.in_flight > 1
             }
@@ -68,7 +69,9 @@ class CudaMachine:
                 CudaSlot(
                     shared,
                     number,
-                    binding.Addresses(plan.layout, state | self._allocate(state=False), variables),
+                    binding.Addresses(
+                        plan.layout, state | self._allocate(plan, resources, state=False), variables
+                    ),
                     Carried(events[number], events[number - 1]),
                 )
                 for number in range(plan.in_flight)
@@ -89,19 +92,30 @@ class CudaMachine:
                 self.reset()  # warming up ran them
         if status := resources.drain():
             raise failure(status, "preparing the pipeline failed")
+        # Last, because a machine that has come this far is not built again.
+        if plan.setup:
+            with tracing.span("setup"), contextlib.closing(resources.child()) as own:
+                models = binding.load_models(plan.setup, resources.device.ordinal, own.cleanup)
+                self.engines.update(binding.engines_of(plan.setup, models))
+                arenas = state | self._allocate(plan.setup, own, state=False)
+                addresses = binding.Addresses(plan.setup.layout, arenas, variables)
+                slot = CudaSlot(Shared(plan.setup, own, models, copier, None), 0, addresses, Carried())
+                slot.prepare(slot)
+                self._initial_state.set_up(plan.setup.program, slot, self.read)
+            self._initial_variables = {buffer: self.read(buffer.region()) for buffer in variables}
 
-    def _allocate(self, state: bool) -> dict[Arena, int]:
+    def _allocate(self, plan: Plan, resources: Resources, state: bool) -> dict[Arena, int]:
         """Zeroed, so that warming up sees harmless data."""
         addresses = {}
-        for arena, size in self.plan.layout.sizes.items():
+        for arena, size in plan.layout.sizes.items():
             if arena.state != state:
                 continue
             if arena.space == "host":
                 self._pageable.append(np.zeros(size + ALIGNMENT, np.uint8))
                 addresses[arena] = align(self._pageable[-1].ctypes.data)
                 continue
-            address = addresses[arena] = self._resources.allocate(arena.space, size)
-            ordinal = self._resources.device.ordinal
+            address = addresses[arena] = resources.allocate(arena.space, size)
+            ordinal = resources.device.ordinal
             if size and arena.space == "managed" and device.attribute(ordinal, "CONCURRENT_MANAGED_ACCESS"):
                 compat.prefetch(address, size, ordinal, self._stream)
             call(cu.cuMemsetD8Async, address, 0, size, self._stream)
@@ -109,7 +123,7 @@ class CudaMachine:
         return addresses
 
     def _attach_managed(self, slot: CudaSlot) -> None:
-        """State stays global, since every slot uses it; so does what a forked graph or a loop uses."""
+        """State stays global, since every slot uses it; so does what a forked graph or a body uses."""
         streams: dict[Arena, set[int | None]] = {}
         for segment in self.plan.schedule.segments:
             for step in self.plan.schedule.steps[segment.steps.start : segment.steps.stop]:

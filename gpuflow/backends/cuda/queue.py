@@ -61,7 +61,7 @@ def capturing(stream: Any, graph: Any) -> Iterator[None]:
 class Queue:
     """When all its work is queued, ``main`` is behind all of it.
 
-    A loop's body is given its ``main``, and its work starts behind what that stream holds.
+    The body of a loop or branch is given its ``main``, and its work starts behind what that stream holds.
     """
 
     def __init__(
@@ -155,14 +155,20 @@ class Queue:
             call(cu.cuEventRecord, start, stream)
             call(cu.cuStreamWaitEvent, origin, start, 0)
 
-    def origin(self, segment: Segment) -> Any:
-        return self.stream(self.schedule.steps[segment.steps.start].stream, capture=True)
+    def origin(self, first: int = 0) -> Any:
+        """The stream that captures the segment which starts with this step."""
+        steps = self.schedule.steps
+        return self.stream(steps[first].stream if steps else 0, capture=True)
 
     def instantiate(
         self, segment: Segment, carried: Carried = _UNTIED, passes: Sequence[Replaced] = (_NONE,)
     ) -> Action:
         """One graph that runs the segment once for each of ``passes``."""
-        resources, origin, stream = self._resources, self.origin(segment), self.stream(segment.stream)
+        resources, origin, stream = (
+            self._resources,
+            self.origin(segment.steps.start),
+            self.stream(segment.stream),
+        )
         graph = call(cu.cuGraphCreate, 0)
         with capturing(origin, graph):
             for replaced in passes:
@@ -204,3 +210,7 @@ class Queue:
             driver_action(cu.cuStreamWaitEvent, self.main, events[n], 0) for n in self.schedule.joins
         )
         self.lone_actions = [stand_ins.get(place, action) for place, action in enumerate(self.actions)]
+
+    def run(self) -> None:
+        for action in self.actions:
+            action()

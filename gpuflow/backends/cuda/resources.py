@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
@@ -25,7 +26,8 @@ _OWN_KERNELS = {
         "gpuflow_gather",
         *(f"gpuflow_{action}<{word}>" for action in ("copy", "fill") for word in WORDS.values()),
     ],
-    "loops.cu": ["gpuflow_loop_begin", "gpuflow_loop_next"],
+    "conditions.cu": ["gpuflow_loop_begin", "gpuflow_loop_next", "gpuflow_choose", "gpuflow_exchange"],
+    "scalars.cu": ["gpuflow_set_arguments"],
     "decoding/fit.cu": [
         "gpuflow_unfilter",
         "gpuflow_weigh",
@@ -45,11 +47,17 @@ class Resources:
     def __init__(self, context: Context, programmatic: Collection[Module | None]) -> None:
         self.context = context
         self.device = context.device
-        self.cleanup = contextlib.ExitStack()
+        self.cleanup = self._lasting = contextlib.ExitStack()
         self.streams: list[Any] = []
         self._programmatic = set(programmatic)
         self._modules: dict[Module, Any] = {}
         self._own: dict[str, Module] = {}
+
+    def child(self) -> Resources:
+        """To be closed sooner. It has the same modules, and so the same variables."""
+        child = copy.copy(self)
+        child.cleanup, child.streams = contextlib.ExitStack(), []
+        return child
 
     def own(self, handle: Any, destroy: Any) -> Any:
         """The status of ``destroy`` is ignored: it fails only after a fault that has been reported."""
@@ -67,6 +75,13 @@ class Resources:
         array[...] = 0
         return array
 
+    def table(self, data: Array, stream: Any) -> int:
+        """The address of a copy on the GPU."""
+        address = self.allocate("device", data.nbytes)
+        call(cu.cuMemcpyHtoDAsync, address, data.ctypes.data, data.nbytes, stream)
+        call(cu.cuStreamSynchronize, stream)
+        return address
+
     def stream(self, name: str, urgent: bool = False) -> Any:
         """The blocks of an ``urgent`` stream's kernels start before those that wait on other streams."""
         flags = cu.CUstream_flags.CU_STREAM_NON_BLOCKING
@@ -81,7 +96,8 @@ class Resources:
     def module(self, module: Module) -> Any:
         if module not in self._modules:
             cubin = programmatic_cubin(module) if module in self._programmatic else module.cubin
-            self._modules[module] = self.own(call(cu.cuModuleLoadData, cubin), cu.cuModuleUnload)
+            self._modules[module] = call(cu.cuModuleLoadData, cubin)
+            self._lasting.callback(cu.cuModuleUnload, self._modules[module])
         return self._modules[module]
 
     def function(self, module: Module, name: str) -> Any:

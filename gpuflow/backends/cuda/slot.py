@@ -10,9 +10,9 @@ from typing import assert_never
 import numpy as np
 
 from gpuflow import dlpack, ops, tracing
-from gpuflow.backends import binding
+from gpuflow.backends import binding, control
 from gpuflow.backends.copier import Copier
-from gpuflow.backends.cuda import launching, repeats, textures
+from gpuflow.backends.cuda import conditions, kernels, launching
 from gpuflow.backends.cuda.copies import Copies
 from gpuflow.backends.cuda.groups import capture_group
 from gpuflow.backends.cuda.launching import Action
@@ -62,14 +62,16 @@ class CudaSlot:
         self.uploaded: dict[str, Upload] = {}
         self._takers: dict[str, Callable[[], Array | dlpack.DeviceArray]] = {}
         self._runners: list[tuple[ops.Op, Runner, bool]] = []
-        self._host_loops: list[Queue] = []
+        #: The bodies of the loops and branches that the host drives.
+        self._driven: list[Queue] = []
         self.group: Group | None = None
         #: Whether its work may still be running; and whether that records the events for the next slot.
         self._running = self._tied = False
 
         plan, program = shared.plan, shared.plan.program
+        bind = functools.partial(self._bind, addresses)
         self.queue = Queue(
-            plan.schedule, self._resources, self._name, self._bind, None, carried, plan.options.serial
+            plan.schedule, self._resources, self._name, bind, None, carried, plan.options.serial
         )
         self._main = self.queue.main
         self.staging = {name: upload.staging for name, upload in self.uploaded.items()}
@@ -89,14 +91,14 @@ class CudaSlot:
         small = array.nbytes <= SMALL_COPY_BYTES
         return array.copy if small else functools.partial(self._shared.copier.duplicate, array)
 
-    def _bind(self, step: Step, place: Placement) -> Action:
-        action, instrument = self._action(step, place), self._shared.instrument
+    def _bind(self, addresses: binding.Addresses, step: Step, place: Placement) -> Action:
+        action, instrument = self._action(addresses, step, place), self._shared.instrument
         if instrument is None:
             return action
-        return instrument(Site(step, self._number, self.addresses, place.stream, place.in_graph), action)
+        return instrument(Site(step, self._number, addresses, place.stream, place.in_graph), action)
 
-    def _action(self, step: Step, place: Placement) -> Action:
-        resources, locate = self._resources, self.addresses.of
+    def _action(self, addresses: binding.Addresses, step: Step, place: Placement) -> Action:
+        resources, locate = self._resources, addresses.of
         copies = Copies(resources, place.stream, step.programmatic)
         match op := step.op:
             case ops.Copy():
@@ -107,12 +109,10 @@ class CudaSlot:
             case ops.Fill():
                 return copies.fill(locate(op.destination), op.value)
             case ops.Launch():
-                return self._launch(op, copies)
+                return kernels.bind(op, addresses, copies, place.in_graph)
             case ops.Infer() | ops.Call() | ops.Library():
                 ordinal = resources.device.ordinal
-                runner = binding.bind_runner(
-                    op, self.addresses, self._shared.models, ordinal, int(place.stream)
-                )
+                runner = binding.bind_runner(op, addresses, self._shared.models, ordinal, int(place.stream))
                 resources.cleanup.callback(runner.close)
                 self._runners.append((op, runner, place.in_graph))
                 return runner.enqueue
@@ -123,33 +123,31 @@ class CudaSlot:
             case ops.Download():
                 return self._download(op, step, copies)
             case ops.Repeat():
-                return self._repeat(op, step.bodies[0], place)
+                turns = addresses.for_passes(op, step.method.alternates)
+                bodies = [self._body(op, step.bodies[0], turn, place) for turn in turns]
+                if place.in_graph:
+                    return conditions.loop(op, bodies, addresses, resources, place.stream)
+                exchange, read = conditions.exchange(op, addresses, resources, place.stream), copies.reader()
+                passes = [body.run for body in bodies]
+                return functools.partial(control.repeat, op, passes, lambda it: read(locate(it)), exchange)
+            case ops.Branch():
+                bodies = [self._body(op, body, addresses, place) for body in step.bodies]
+                if place.in_graph:
+                    return conditions.branch(op, bodies, addresses, resources, place.stream)
+                read = copies.reader()
+                return functools.partial(
+                    control.branch, op, [it.run for it in bodies], lambda it: read(locate(it))
+                )
         assert_never(op)
 
-    def _repeat(self, op: ops.Repeat, schedule: Schedule, place: Placement) -> Action:
-        resources, locate, serial = self._resources, self.addresses.of, self._shared.plan.options.serial
-        body = Queue(schedule, resources, f"{self._name} {op.name}", self._bind, place.stream, serial=serial)
-        until = locate(op.until) if op.until else None
-        if place.in_graph:
-            return repeats.graph_loop(body, op.times, until, resources, place.stream)
-        self._host_loops.append(body)
-        return repeats.host_loop(
-            body, op.times, until, bool(op.until and op.until.buffer.memory == "host"), resources
-        )
-
-    def _launch(self, op: ops.Launch, copies: Copies) -> Action:
-        locate = self.addresses.of
-        actions = [copies.linear(locate(pair.source), locate(pair.destination)) for pair in op.symbols]
-        arguments = []
-        for argument in op.arguments:
-            if isinstance(argument, ops.Sampled):
-                handle, refresh = textures.bind(argument, locate(argument.region), copies)
-                arguments.append(launching.pointer(handle))
-                actions.append(refresh)
-            else:
-                arguments.append(self.addresses.fill_in(argument))
-        actions.append(launching.launch(op, arguments, self._resources, copies.stream, copies.programmatic))
-        return launching.in_order(actions)
+    def _body(
+        self, op: ops.Control, schedule: Schedule, addresses: binding.Addresses, place: Placement
+    ) -> Queue:
+        bind, serial = functools.partial(self._bind, addresses), self._shared.plan.options.serial
+        body = Queue(schedule, self._resources, f"{self._name} {op.name}", bind, place.stream, serial=serial)
+        if not place.in_graph:
+            self._driven.append(body)
+        return body
 
     def _download(self, op: ops.Download, step: Step, copies: Copies) -> Action:
         source, pools = self.addresses.of(op.region), self._shared.pools
@@ -175,8 +173,8 @@ class CudaSlot:
     def prepare(self, previous: CudaSlot) -> None:
         plan, queue, context = self._shared.plan, self.queue, self._resources.context
         self._previous = previous
-        for loop in self._host_loops:
-            loop.prepare()
+        for body in self._driven:
+            body.prepare()
         # The tools that watch steps know each by its one place in a graph.
         watched = self._shared.instrument or tracing.active()
         if not watched and (items := group_size(plan)):

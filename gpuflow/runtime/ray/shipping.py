@@ -110,7 +110,7 @@ def pack(pipeline: Definition) -> Shipment:
     except OSError as error:
         raise SpecError(f"cannot read {error.filename} to send it to the workers: {error.strerror}") from None
     places = [Path.cwd(), pipeline.folder, *(path.parent for path in (*named, *files))]
-    places += [folder for op in program.find(ops.Launch) for folder in op.module.source.include]
+    places += [folder for op in program.find_with_setup(ops.Launch) for folder in op.module.source.include]
     folders = {folder.resolve() for place in places for folder in (place, *place.parents)}
     folders |= {parent for folder in folders for parent in folder.parents}
     links = dict(_links(folders, {*folders, *files}))
@@ -140,23 +140,23 @@ def _links(folders: Iterable[Path], targets: set[Path]) -> Iterator[tuple[Path, 
 
 def _engine_files(program: ops.Program) -> Iterator[Path]:
     """Plugins and other files that an engine's options name."""
-    for op in program.find(ops.Infer):
+    for op in program.find_with_setup(ops.Infer):
+        folder = op.request.folder or program.folder
         for option in op.request.options.values():
             for value in option if isinstance(option, list | tuple) else [option]:
-                if isinstance(value, str) and os.path.isfile(program.folder / value):
-                    yield program.folder / value
+                if isinstance(value, str) and os.path.isfile(folder / value):
+                    yield folder / value
 
 
 def _python_files(program: ops.Program) -> set[Path]:
     """The user's modules beside the pipeline, and whatever they import from beside themselves."""
-    references = [op.function for op in program.find(ops.Call)]
-    references += filter(
-        None, (name for it in program.expect.values() for name in (it.reference, it.compare))
-    )
+    references = [(op.function, op.folder) for op in program.find_with_setup(ops.Call)]
+    checks = (name for it in program.expect.values() for name in (it.reference, it.compare))
+    references += ((name, program.folder) for name in checks if name)
     pending = [(path, path.parent) for path in program.files if path.suffix == ".py"]
-    for source in (reference.rpartition(":")[0] for reference in references):
-        if not source.endswith(".py"):
-            pending += [(path, program.folder) for path in _module_files(source, program.folder)]
+    for reference, folder in references:
+        if not (source := reference.rpartition(":")[0]).endswith(".py"):
+            pending += [(path, folder) for path in _module_files(source, folder)]
     seen = set()
     while pending:
         if (entry := pending.pop()) not in seen:

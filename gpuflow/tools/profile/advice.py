@@ -45,6 +45,8 @@ def _advice_on_step(profile: Profile, row: Row) -> list[str]:
     op, resource = row.step.op, resource_of(row.step)
     if isinstance(op, ops.Call) and resource == "host":
         return [f"Make '{op.name}' a kernel, or a call with 'arrays: cupy' or 'arrays: torch'."]
+    if row.step.method.blocking and row.step.method.why:
+        return [f"The host waits for '{op.name}', because {row.step.method.why}."]
     if row.step.method.blocking:
         return [f"The host waits for '{op.name}'; use 'memory: pinned' in place of 'memory: host'."]
     if resource == "upload":
@@ -71,10 +73,14 @@ def _advice_on_step(profile: Profile, row: Row) -> list[str]:
             return [
                 "Try a larger batch, a float16 model, or another 'engine' (tensorrt is often the fastest)."
             ]
-        case ops.Repeat():
+        case ops.Repeat() | ops.Branch():
             inside = [other for other in profile.rows() if other.loop == op.name and not other.step.bodies]
-            slowest = max(inside, key=lambda other: other.cost.time)
-            return [f"Most of the loop is '{slowest.name}'.", *_advice_on_step(profile, slowest)]
+            why = row.step.method.why * (profile.backend == "cuda")
+            advice = [f"The host drives '{op.name}', because {why}."] * bool(why)
+            if slowest := max(inside, key=lambda other: other.cost.time, default=None):
+                whole = "the loop" if isinstance(op, ops.Repeat) else "the branch"
+                advice += [f"Most of {whole} is '{slowest.name}'.", *_advice_on_step(profile, slowest)]
+            return advice
         case ops.Call():
             return [f"See which kernels '{op.name}' runs, with --nsys."]
         case ops.Copy() | ops.Fill() | ops.Upload() | ops.Download():

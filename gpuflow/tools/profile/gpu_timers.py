@@ -17,7 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from gpuflow.backends.cuda.launching import KernelLaunch, driver_action, in_order, pointer
+from gpuflow.backends.cuda.launching import ONE, KernelLaunch, driver_action, in_order, pointer
 from gpuflow.backends.cuda.resources import Resources
 from gpuflow.backends.protocol import Site
 from gpuflow.driver import device
@@ -25,10 +25,10 @@ from gpuflow.driver.api import call, cu
 from gpuflow.driver.memory import Space
 from gpuflow.kernels.compile import compile_module
 from gpuflow.kernels.model import Source
+from gpuflow.plan.model import Step
 from gpuflow.tools.profile.model import Cost, Span, resource_of
 from gpuflow.tools.profile.timers import Action, Timer
 
-_ONE = (1, 1, 1)
 _KERNELS = ["gpuflow_nothing", "gpuflow_hold", "gpuflow_mark"]
 #: About what Nsight Systems gives for an empty kernel and for a tiny copy, in microseconds.
 _EMPTY_KERNEL = 1.0
@@ -50,7 +50,7 @@ class _GpuTimer(Timer):
         self._module = compile_module(source, _KERNELS, self._resources.device.arch)
 
     def _launch(self, name: str, stream: Any, *arguments: bytes) -> Action:
-        return KernelLaunch(self._resources.function(self._module, name), _ONE, _ONE, arguments, stream)
+        return KernelLaunch(self._resources.function(self._module, name), ONE, ONE, arguments, stream)
 
     def _event(self) -> Any:
         return self._resources.own(call(cu.cuEventCreate, 0), cu.cuEventDestroy)
@@ -143,28 +143,35 @@ class StepTimer(_GpuTimer):
         for name, step in self._steps.items():
             # A function that waits for the GPU waits for the hold too, so the warm-up's figure is kept.
             queueing = step.queueing[0] if step.hold else statistics.median(step.queueing or [0.0])
-            time = max(statistics.median(step.times), 0.0) if step.events else queueing
+            # A median would leave out a branch that is seldom taken.
+            middle = statistics.fmean if step.site.step.bodies else statistics.median
+            time = max(middle(step.times), 0.0) if step.events else queueing
             costs[name] = Cost(time, queueing)
         return costs
 
 
 class LoopTimer(_GpuTimer):
-    """The steps inside loops. A conditional graph node may hold no event, so kernels read the clock."""
+    """The steps in bodies. A conditional graph node may hold no event, so kernels read the clock."""
 
     def __init__(self, ordinal: int, inner: Collection[str]) -> None:
         super().__init__(ordinal, inner)
         self._tallies: dict[str, int] = {}
+        self._nested: list[Step] = []
         self._items = 0
         self._costs: dict[str, Cost] = {}
 
     def instrument(self, site: Site, action: Action) -> Action:
-        if site.step.op.name not in self.inner or site.step.bodies:
+        if (name := site.step.op.name) not in self.inner:
             return action
-        tally = self._tallies[site.step.op.name] = self._resources.allocate("device", 8 * _TALLY_WORDS)
+        if name not in self._tallies:  # the body of a loop with a swap is bound twice
+            self._tallies[name] = self._resources.allocate("device", 8 * _TALLY_WORDS)
         first, second, third = (
-            self._launch("gpuflow_mark", site.stream, pointer(tally), struct.pack("<i", mark))
+            self._launch("gpuflow_mark", site.stream, pointer(self._tallies[name]), struct.pack("<i", mark))
             for mark in range(3)
         )
+        if site.step.bodies:
+            self._nested.append(site.step)
+            return in_order([first, action])
         nothing = self._launch("gpuflow_nothing", site.stream)
         return in_order([nothing, first, nothing, second, action, third])
 
@@ -183,6 +190,9 @@ class LoopTimer(_GpuTimer):
             call(cu.cuMemcpyDtoH, words.ctypes.data, tally, words.nbytes)
             passes, empty, full = (int(word) / self._items for word in words[1:])
             self._costs[name] = Cost(max((full - empty) / 1e3 + passes * _EMPTY_KERNEL, 0.0), passes=passes)
+        for step in self._nested:  # its own time would include the marks within it
+            time = sum(self._costs[it.op.name].time for it in step.inner() if not it.bodies)
+            self._costs[step.op.name] = self._costs[step.op.name]._replace(time=time)
 
     def costs(self) -> dict[str, Cost]:
         return self._costs

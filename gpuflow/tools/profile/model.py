@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeAlias, assert_never
 
 from gpuflow import ops
-from gpuflow.plan.model import Plan, Step
+from gpuflow.plan.model import Plan, Schedule, Step
 
 #: What a step keeps busy: one direction of the link, the processors, or the thread that runs the pipeline.
 Resource: TypeAlias = Literal["upload", "download", "compute", "host"]
@@ -36,13 +36,13 @@ def bytes_moved(op: ops.Op) -> int | None:
             return sum(pair.source.nbytes for pair in op.pairs)
         case ops.Fill():
             return op.destination.nbytes
-        case ops.Launch() | ops.Library() | ops.Infer() | ops.Call() | ops.Repeat():
+        case ops.Launch() | ops.Library() | ops.Infer() | ops.Call() | ops.Repeat() | ops.Branch():
             return None
     assert_never(op)
 
 
 class Cost(NamedTuple):
-    """Of one step that has the device to itself. In a loop, of all its passes."""
+    """Of one step that has the device to itself. In a body, the mean of all its runs in an item."""
 
     time: float
     #: What the host spends on queueing it.
@@ -82,8 +82,11 @@ class Decoding(NamedTuple):
 class Row(NamedTuple):
     step: Step
     cost: Cost
-    #: The loop that it is in.
-    loop: str | None
+    #: The outermost loop or branch that it is in, and how many are around it.
+    loop: str | None = None
+    depth: int = 0
+    #: How often each of its bodies runs each time that it does, by the name of the body.
+    runs: tuple[tuple[str | None, float], ...] = ()
 
     @property
     def name(self) -> str:
@@ -138,12 +141,17 @@ class Profile:
         return max(1 - self.period / self.work, 0.0) if self.work and self.backend == "cuda" else 0.0
 
     def rows(self) -> Iterator[Row]:
-        """In the order queued; a loop is followed by the steps inside it."""
-        for step in self.plan.schedule.steps:
-            yield Row(step, self.costs[step.op.name], None)
-            for inner in step.inner():
-                if inner.op.name in self.costs:
-                    yield Row(inner, self.costs[inner.op.name], step.op.name)
+        """In the order queued; a loop or branch is followed by the steps inside it."""
+        return self._rows(self.plan.schedule, None, 0)
+
+    def _rows(self, schedule: Schedule, loop: str | None, depth: int) -> Iterator[Row]:
+        for step in schedule.steps:
+            cost = self.costs[step.op.name]
+            firsts = ((case, self.costs[body.steps[0].op.name]) for case, body in step.cases() if body.steps)
+            runs = tuple((case, first.passes / cost.passes) for case, first in firsts if cost.passes)
+            yield Row(step, cost, loop, depth, runs)
+            for body in step.bodies:
+                yield from self._rows(body, loop or step.op.name, depth + 1)
 
     def critical_path(self) -> tuple[list[str], float]:
         """The longest chain of steps that depend on each other, and its time."""

@@ -20,8 +20,8 @@ from gpuflow.errors import RunError
 
 _DOMAIN_CREATED = 75
 _ACTIVITIES = ("KERNEL", "MEMCPY", "MEMSET")
-#: Runs just before each loop in a graph.
-_LOOP_KERNEL = "gpuflow_loop_begin"
+#: One runs just before each loop or branch in a graph.
+_DECIDING_KERNELS = ("gpuflow_loop_begin", "gpuflow_choose")
 _KINDS = dict(enumerate(tracing.COLOURS, 1))
 #: Ranges of these kinds are no step, even where a node has the same name.
 _NOT_STEPS = ("decode", "phase", "item", "graph")
@@ -149,7 +149,7 @@ def _activities(connection: sqlite3.Connection) -> Iterator[Activity]:
             node = originals[node]
         if call in calls:
             yield (activity := Activity(start, end, calls[call], made.get(node, calls[call])))
-            if names.get(name) == _LOOP_KERNEL:
+            if names.get(name) in _DECIDING_KERNELS:
                 loop_of[graph] = activity
         elif graph in loop_of:
             # The body of a conditional node is tied to no call and no captured node, only to its graph.

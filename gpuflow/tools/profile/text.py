@@ -25,8 +25,11 @@ def table(profile: Profile) -> tuple[list[str], list[tuple[Row, list[str]]]]:
         step, nbytes, speed = row.step, bytes_moved(row.step.op), row.bytes_per_second
         kind = step.op.kind + " (host)" * (clock == "GPU" and resource_of(step) == "host")
         if row.loop:
-            kind += f" x{row.cost.passes:,.0f}"
-        cells = ["  " * bool(row.loop) + row.name, kind, str(step.stream), duration(row.cost.time)]
+            kind += f" x{_amount(row.cost.passes)}"
+        if row.runs:
+            runs = (f"{case} {n:.0%}" if case else f"{_amount(n)} passes" for case, n in row.runs)
+            kind += f": {', '.join(runs)}"
+        cells = ["  " * row.depth + row.name, kind, str(step.stream), duration(row.cost.time)]
         cells += (duration(times[row.name]) if row.name in times else "" for times in nsight.values())
         cells += [
             f"{row.cost.time / work:.0%}",
@@ -35,6 +38,10 @@ def table(profile: Profile) -> tuple[list[str], list[tuple[Row, list[str]]]]:
         ]
         rows.append((row, cells))
     return headings, rows
+
+
+def _amount(mean: float) -> str:
+    return f"{mean:,.0f}" if mean >= 10 else f"{mean:.2g}"
 
 
 def sort_keys(profile: Profile, row: Row, position: int) -> list[float | str]:
@@ -112,6 +119,7 @@ def as_json(profile: Profile, verdict: Verdict) -> dict[str, Any]:
             "stream": row.step.stream,
             "loop": row.loop,
             "passes": row.cost.passes,
+            "runs": {case or "passes": mean for case, mean in row.runs},
             "time_us": row.cost.time,
             "bytes": bytes_moved(row.step.op),
             "bytes_per_second": row.bytes_per_second,

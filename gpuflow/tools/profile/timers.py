@@ -15,7 +15,7 @@ Action: TypeAlias = Callable[[], None]
 
 
 class Timer:
-    """Instruments one machine, and is closed after it. ``inner`` names the steps inside loops."""
+    """Instruments one machine, and is closed after it. ``inner`` names the steps in bodies."""
 
     def __init__(self, inner: Collection[str]) -> None:
         self.inner = inner
@@ -45,9 +45,14 @@ class HostTimer(Timer):
         self._pending: dict[int, list[tuple[str, float, float]]] = defaultdict(list)
         self._times: dict[str, list[float]] = defaultdict(list)
         self._passes: Counter[str] = Counter()
+        self._items = 0
+        #: Steps whose work differs from item to item, so that a median would leave some of it out.
+        self._uneven = set(inner)
 
     def instrument(self, site: Site, action: Action) -> Action:
         name, pending = site.step.op.name, self._pending[site.slot]
+        if site.step.bodies:
+            self._uneven.add(name)
 
         def timed() -> None:
             start = perf_counter()
@@ -60,6 +65,7 @@ class HostTimer(Timer):
         super().start()
         self._times.clear()
         self._passes.clear()
+        self._items = 0
 
     def collect(self, slot: int, item: int) -> None:
         totals: dict[str, float] = defaultdict(float)
@@ -69,11 +75,14 @@ class HostTimer(Timer):
             if name not in self.inner:
                 self.spans.append(Span(name, start, end, item, slot))
         self._pending[slot].clear()
+        self._items += 1
         for name, total in totals.items():
             self._times[name].append(total * 1e6)
 
     def costs(self) -> dict[str, Cost]:
-        return {
-            name: Cost(statistics.median(times), passes=self._passes[name] / len(times))
-            for name, times in self._times.items()
-        }
+        costs = {name: Cost(statistics.median(times)) for name, times in self._times.items()}
+        for name in self._uneven:
+            costs[name] = Cost(
+                sum(self._times.get(name, ())) / self._items, passes=self._passes[name] / self._items
+            )
+        return costs

@@ -119,9 +119,9 @@ def _parts(profile: Profile) -> dict[str, list[_Part]]:
 
 def _waits(row: Row) -> bool:
     """Whether queueing the step includes waiting for the GPU."""
-    if isinstance(row.step.op, ops.Repeat) and row.step.method.name == "host loop":
+    if (op := row.step.op).bodies and not row.step.method.capturable:
         on_host = any(resource_of(step) == "host" for step in row.step.inner())
-        return bool(row.step.op.until) and not on_host
+        return not (on_host or (isinstance(op, ops.Repeat) and not (op.while_ or op.until)))
     return row.step.method.blocking
 
 

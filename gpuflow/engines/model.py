@@ -1,0 +1,129 @@
+"""The ``Model`` that a back end sees, over any engine."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Protocol
+
+from gpuflow.driver.access import MemoryAccess, memory_access
+from gpuflow.engines.binding import Binding, by_name
+from gpuflow.engines.protocol import ModelInfo, Request, Runner, with_length
+from gpuflow.errors import RunError, SpecError
+from gpuflow.tensor import Tensor
+
+
+class EngineRunner(Runner, Protocol):
+    def take(self, inputs: Mapping[str, Tensor]) -> None:
+        """Replaces its inputs with the same memory at other lengths."""
+
+
+class Loaded(Protocol):
+    """What the ``load(request, device)`` of an engine's file returns."""
+
+    engine: str
+    info: ModelInfo
+
+    def open(self, binding: Binding) -> EngineRunner: ...
+
+    def close(self) -> None: ...
+
+
+class NamedModel:
+    """Its tensors go by name or by position."""
+
+    def __init__(self, loaded: Loaded, request: Request, device: int | None) -> None:
+        self.engine = loaded.engine
+        self._loaded = loaded
+        self._name, self._varying = request.model.name, request.varying
+        self._device = device
+
+    def bind(
+        self,
+        inputs: Mapping[str | int, Tensor],
+        outputs: Mapping[str | int, Tensor],
+        counts: Mapping[str | int, Tensor],
+        stream: int,
+        lengths: Mapping[str | int, Tensor] | None = None,
+    ) -> Runner:
+        info = self._loaded.info
+        reads = by_name(inputs, info.inputs, "input", self._name)
+        writes = by_name(outputs, info.outputs, "output", self._name)
+        counters = by_name(counts, info.outputs, "output", self._name)
+        for name, tensor in (*reads.items(), *writes.items()):
+            if not tensor.contiguous:
+                raise SpecError(
+                    f"'{name}' of {self._name} is bound to a region with gaps: copy it to a buffer"
+                )
+        memory = memory_access(self._device, int(stream))
+        try:
+            for tensors in reads, writes:
+                for name, tensor in tensors.items():
+                    if not tensor.nbytes:  # TensorRT wants even these to have an address of their own
+                        tensors[name] = tensor._replace(address=memory.allocate(0))
+            runner = self._loaded.open(binding := Binding(self._name, reads, writes, counters, memory))
+        except BaseException:
+            memory.close()
+            raise
+        cuts = {key: (self._varying[key], scalar) for key, scalar in (lengths or {}).items()}
+        named = by_name(cuts, info.inputs, "input", self._name)
+        return _OwningRunner(_AtLength(runner, binding, named) if named else runner, memory)
+
+    def close(self) -> None:
+        self._loaded.close()
+
+
+class _OwningRunner:
+    """A runner that owns the memory that it has allocated."""
+
+    def __init__(self, runner: Runner, memory: MemoryAccess) -> None:
+        self.capturable = runner.capturable
+        self._runner = runner
+        self._memory = memory
+
+    def warm_up(self) -> None:
+        self._runner.warm_up()
+        self.capturable = self._runner.capturable
+
+    def enqueue(self) -> None:
+        self._runner.enqueue()
+
+    def close(self) -> None:
+        self._runner.close()
+        self._memory.close()
+
+
+class _AtLength:
+    """Shows the model each input at its real length, which the host reads before each run."""
+
+    capturable = False
+
+    def __init__(
+        self, runner: EngineRunner, binding: Binding, cuts: Mapping[str, tuple[int, Tensor]]
+    ) -> None:
+        self._runner, self._binding, self._cuts = runner, binding, cuts
+        self._taken: Mapping[str, Tensor] | None = None
+
+    def warm_up(self) -> None:
+        """No length is known yet."""
+
+    def enqueue(self) -> None:
+        binding, memory, inputs = self._binding, self._binding.memory, dict(self._binding.inputs)
+        for name, (axis, scalar) in self._cuts.items():
+            length, whole = memory.read(scalar.address, scalar.nbytes).view(scalar.dtype).item(), inputs[name]
+            if not 0 <= length <= whole.shape[axis]:
+                raise RunError(
+                    f"the length of '{name}' is {length}, but must lie between 0 and {whole.shape[axis]}"
+                )
+            inputs[name] = Tensor.dense(whole.address, with_length(whole.shape, axis, length), whole.dtype)
+        if not all(inputs[name].shape[axis] for name, (axis, _) in self._cuts.items()):
+            for tensor in (*binding.outputs.values(), *binding.counts.values()):
+                memory.zero(tensor.address, tensor.nbytes)
+            return
+        if inputs != self._taken:
+            self._taken = None
+            self._runner.take(inputs)
+            self._taken = inputs
+        self._runner.enqueue()
+
+    def close(self) -> None:
+        self._runner.close()

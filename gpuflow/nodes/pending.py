@@ -1,0 +1,54 @@
+"""Ops on their way from nodes to a program, while kernels are not compiled yet."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, TypeAlias, TypeVar
+
+from gpuflow import ops
+from gpuflow.compute.stages import Statement
+from gpuflow.nodes.kernel import Draft
+
+T = TypeVar("T", covariant=True)
+
+
+@dataclass(frozen=True)
+class Block(Generic[T]):
+    """A loop or a branch. The op has no bodies yet, and only the ``uses`` that are its own."""
+
+    op: ops.Repeat | ops.Branch
+    bodies: Sequence[Sequence[T | Block[T]]]
+
+
+#: Before and after the users' kernels are compiled.
+Pending: TypeAlias = "ops.Op | Draft | Statement | Block[ops.Op | Draft | Statement]"
+Linked: TypeAlias = "ops.Op | Statement | Block[ops.Op | Statement]"
+
+
+def leaves(items: Iterable[Pending]) -> Iterator[Any]:
+    """All but the blocks, in the order written."""
+    for item in items:
+        if isinstance(item, Block):
+            for body in item.bodies:
+                yield from leaves(body)
+        else:
+            yield item
+
+
+def controls(items: Iterable[Pending]) -> Iterator[ops.Control]:
+    for item in items:
+        if isinstance(item, Block):
+            yield item.op
+            for body in item.bodies:
+                yield from controls(body)
+
+
+def outline(items: Iterable[Linked]) -> Iterator[ops.BaseOp]:
+    """In the order written. A branch stands before its bodies, and a loop after its one pass."""
+    for item in items:
+        if not isinstance(item, Block):
+            yield item
+            continue
+        inner = [op for body in item.bodies for op in outline(body)]
+        yield from [item.op, *inner] if isinstance(item.op, ops.Branch) else [*inner, item.op]

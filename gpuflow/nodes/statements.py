@@ -1,0 +1,138 @@
+"""Makes a ``compute`` statement: from a node's text, or for a small step that gpuflow adds."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from gpuflow.compute.builder import Builder
+from gpuflow.compute.dtypes import INT32
+from gpuflow.compute.stages import Origin, Statement, uses_of
+from gpuflow.compute.text import Text
+from gpuflow.compute.values import Operand, Value, as_value, broadcast, spell, stored
+from gpuflow.errors import SpecError
+from gpuflow.nodes.scope import Common, Scope, require_visible
+from gpuflow.spec import document, expressions
+from gpuflow.spec.cursor import Cursor
+from gpuflow.tensor import Buffer, Region
+
+if TYPE_CHECKING:
+    from gpuflow.compute.reader import Reader
+
+
+class StatementMaker:
+    """``number`` is the statement's place in its node."""
+
+    def __init__(self, scope: Scope, common: Common, number: int = 0) -> None:
+        self._scope, self._common = scope, common
+        self._padded: dict[tuple[Region, int], str] = {}
+        #: Each key's name stands for the other buffer.
+        self.exchanged: Mapping[Buffer, Buffer] = {}
+        origin = Origin(common["name"], number, common["location"])
+        self.build = Builder(scope.computed, origin, self._padded, self._hint)
+
+    @classmethod
+    def beside(cls, scope: Scope, common: Common, kind: str, purpose: str) -> StatementMaker:
+        """For a step of a node or block that is not ``compute``."""
+        maker = cls(scope, common | {"name": f"{common['name']} ({purpose})"})
+        maker.build.subject = f"{kind} '{common['node']}'" if common["node"] else common["name"]
+        return maker
+
+    def statement(self) -> Statement:
+        stages = tuple(self.build.stages)
+        reads = (region for stage in stages for region in stage.reads)
+        writes = (region for stage in stages for region in stage.writes)
+        return Statement(**self._common, uses=uses_of(reads, writes), stages=stages)
+
+    def statements(self) -> list[Statement]:
+        """Empty if there is nothing to do."""
+        return [self.statement()] if self.build.stages else []
+
+    def reader(self, text: Text) -> Reader:
+        from gpuflow.compute.reader import Reader  # with every function, which other pipelines do without
+
+        return Reader(text, self.build, self._scope.names, self._look_up)
+
+    def scalar(self, expression: Any, where: Cursor) -> Value:
+        """The one value of an expression, such as a condition."""
+        source = expression if isinstance(expression, str) else str(expression)
+        self._scope.tally.add("statements", 1)
+        self._scope.tally.add("statement text", len(source))
+        with where:
+            text = Text(source, where.location, self._scope.names)
+            value = as_value(result := self.reader(text).read(text.expression()))
+            if value.size != 1:
+                raise SpecError(f"one value is needed, not {spell(result)}; reduce it, as with any or all")
+        return reshaped(value, ())
+
+    def int32_named(self, expression: Any, where: Cursor) -> Region | None:
+        """The int32 scalar that the expression names, if that is all that it does."""
+        with contextlib.suppress(SpecError):
+            return self._in_effect(self._scope.int32_scalar(str(expression), where))
+        return None
+
+    def open_region(self, template: str, where: Cursor) -> tuple[Region, tuple[int, Region] | None]:
+        """For text such as ``x[:found]``: the region uncut, and the axis with the int32 that ends it."""
+        scope = self._scope
+        with where:
+            name, bracket, rest = scope.text(template, where).strip().partition("[")
+            cut = bracket and name + bracket + rest not in scope.buffers
+            if not (cut and (parts := expressions.open_end(bracket + rest, scope.names))):
+                return scope.region(template, where), None
+            brackets, end, axis = parts
+            if not (length := self.int32_named(end, where)):
+                if (value := self.scalar(end, where)).dtype.kind not in "iu":
+                    raise SpecError(f"a slice ends at a whole number, but {end} is {value.dtype.name}")
+                length = self.int32(value)
+            require_visible(length, "a slice")
+            return scope.region(name + brackets, where), (axis, length)
+
+    def assign(self, target: Region, value: Operand) -> Region:
+        require_visible(target, "compute")
+        own = value if isinstance(value, Value) else as_value(value, target.dtype)
+        self.build.store(stored(target), broadcast(own, target.shape))
+        return target
+
+    def int32(self, value: Operand) -> Region:
+        """In a new scalar."""
+        return self.assign(self.build.temporary((), INT32), value)
+
+    def _hint(self, message: str) -> None:
+        self._scope.hint(message, self.build.location)
+
+    def _in_effect(self, region: Region) -> Region:
+        other = self.exchanged.get(region.buffer)
+        return replace(region, buffer=other, label=other.name) if other else region
+
+    def _look_up(self, name: str) -> Operand:
+        scope = self._scope
+        if name not in scope.buffers:
+            value = scope.names[name]
+            number = document.scalar(value.strip()) if isinstance(value, str) else value
+            value = number if isinstance(number, int | float) else value
+            return _as_floats(value) if name in scope.float_params else value
+        named, remedy = scope.buffers[name], "leave them out with where=arange(LENGTH) < COUNT"
+        require_visible(named.region, "compute")
+        if scope.batched and name in scope.inputs:
+            self._padded[named.region, 0] = (
+                f"this mixes the samples of '{name}', and the zeros that pad a short batch; give it an 'axis'"
+            )
+        if named.count:
+            counter = scope.buffers.get(named.count)
+            axis = len(counter.region.shape) if counter else int(scope.batched and name in scope.inputs)
+            self._padded[named.region, axis] = f"this takes in the rows of '{name}' past its count; {remedy}"
+        return stored(self._in_effect(named.region))
+
+
+def reshaped(value: Value, shape: tuple[int, ...]) -> Value:
+    from gpuflow.compute.functions.layout import reshape
+
+    return reshape(value, shape)
+
+
+def _as_floats(value: Operand) -> Operand:
+    if isinstance(value, tuple):
+        return tuple(map(_as_floats, value))
+    return float(value) if type(value) is int else value
