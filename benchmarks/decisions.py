@@ -119,4 +119,4 @@ def split() -> Iterator[str]:
     ]
     written, used = (str([plan["steps"], plan["memory"]]).replace("part.", "") for plan in plans)
     assert written == used
-    yield f"The solver has the same {len(plans[0]['steps'])} steps and the same memory through `use` as written out."
+    yield f"The solver has the same {len(plans[0]['steps'])} steps and memory through `use` as written out."

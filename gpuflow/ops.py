@@ -205,6 +205,8 @@ class Infer(BaseOp):
     counts: Mapping[str | int, Region]
     #: For each input that the model sees at its real length, the int32 scalar that holds it.
     lengths: Mapping[str | int, Region] = field(default_factory=dict)
+    #: The size of the model's files.
+    weight_bytes: int = 0
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -26,7 +26,7 @@ def lower(node: Infer, where: Cursor, scope: Scope, common: Common) -> list[Pend
     with where["engine"]:
         registry.check_engine(engine)
     with where["model"]:
-        path, info = _model(scope.text(node.model, where["model"]), engine, scope)
+        path, info, size = _model(scope.text(node.model, where["model"]), engine, scope)
     with where["options"]:
         options = {key: _option(value, scope) for key, value in node.options.items()}
         registry.check_options(path, engine, options)
@@ -72,7 +72,12 @@ def lower(node: Infer, where: Cursor, scope: Scope, common: Common) -> list[Pend
         lengths.buckets,
     )
     whole = ops.Infer(
-        **common, request=request, inputs=inputs, outputs=outputs.regions, counts=outputs.counts
+        **common,
+        request=request,
+        inputs=inputs,
+        outputs=outputs.regions,
+        counts=outputs.counts,
+        weight_bytes=size,
     )
     return lengths.pending(whole, outputs.follow)
 
@@ -196,13 +201,14 @@ def _option(value: Any, scope: Scope) -> Any:
         return expressions.fill_in(value, scope.names)
 
 
-def _model(model: str, engine: str, scope: Scope) -> tuple[Path, ModelInfo | None]:
+def _model(model: str, engine: str, scope: Scope) -> tuple[Path, ModelInfo | None, int]:
     key = "model", model, engine
     if key not in scope.memo:
         path = registry.locate(model, scope.folder)
-        scope.memo[key] = path, registry.describe(path, engine)
-        scope.files.update(dict.fromkeys(registry.model_files(path)))
-    found: tuple[Path, ModelInfo | None] = scope.memo[key]
+        info, files = registry.describe(path, engine), registry.model_files(path)
+        scope.memo[key] = path, info, sum(file.stat().st_size for file in files)
+        scope.files.update(dict.fromkeys(files))
+    found: tuple[Path, ModelInfo | None, int] = scope.memo[key]
     return found
 
 

@@ -11,6 +11,9 @@ from gpuflow.plan.model import Plan
 from gpuflow.plan.options import Options
 from gpuflow.tensor import Access, Buffer
 
+#: Where an item may skip every model: the most in flight, and what they and their copies of weights may take.
+_SKIPPING_ITEMS, _SKIPPING_BYTES = 12, 2**29
+
 
 @garbage.collection_paused()
 def make_plan(program: ops.Program, options: Options) -> Plan:
@@ -63,8 +66,14 @@ def _transfers(
 def _depth(plan: Plan) -> int:
     """One item being staged, and one each in upload, compute and download; fewer where each costs much."""
     item_bytes = plan.layout.bytes_in("device", "managed", "pinned", "host", state=False)
-    has_model = bool(plan.program.find(ops.Infer))
-    return 2 if item_bytes > 2**31 else 3 if item_bytes > 2**28 or has_model else 4
+    models = plan.program.find(ops.Infer)
+    depth = 2 if item_bytes > 2**31 else 3 if item_bytes > 2**28 or models else 4
+    branches = (it for it in plan.schedule.steps if isinstance(it.op, ops.Branch) and not it.op.node)
+    if models and set(ops.flatten(it.op for it in branches if it.method.capturable)).issuperset(models):
+        # Results come in order, so the items that skip the models queue up behind one that does not.
+        weights = sum(op.weight_bytes for op in models)
+        return max(depth, min(_SKIPPING_ITEMS, _SKIPPING_BYTES // (item_bytes + weights)))
+    return depth
 
 
 def fit(plan: Plan, spaces: tuple[str, ...], free_bytes: int, fixed: bool) -> Plan:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import numpy as np
 
 from gpuflow import ops
@@ -34,16 +36,19 @@ def bind(op: ops.Launch, addresses: Addresses, copies: Copies, in_graph: bool) -
     if read:
         actions.append(lambda: prepare()())
     else:
-        actions.append(_after_setter(op, launch, addresses, copies) if op.scalars else launch)
+        actions.append(_after_setter(op, prepare, addresses, copies) if op.scalars else launch)
     return launching.in_order(actions)
 
 
-def _after_setter(op: ops.Launch, launch: KernelLaunch, addresses: Addresses, copies: Copies) -> Action:
+def _after_setter(
+    op: ops.Launch, prepare: Callable[[], KernelLaunch], addresses: Addresses, copies: Copies
+) -> Action:
     """For a capture: a small kernel rewrites the launch's arguments, each time that the graph comes to it."""
     resources, stream = copies.resources, copies.stream
+    kernel = resources.function(op.module, op.kernel.function)
     rows = [
         (
-            call(cu.cuFuncGetParamInfo, launch.function, position)[0] + offset,
+            call(cu.cuFuncGetParamInfo, kernel, position)[0] + offset,
             addresses.of(it).address,
             it.nbytes,
         )
@@ -58,7 +63,7 @@ def _after_setter(op: ops.Launch, launch: KernelLaunch, addresses: Addresses, co
     def record() -> None:
         setter(0)()
         (captured,) = compat.capture_position(stream)[1]
-        launch()
+        (launch := prepare())()  # the driver writes the handle into it, so it serves for one node
         setter(launch.device_node()).give_arguments_to(captured)
 
     return record

@@ -55,7 +55,7 @@ class KernelLaunch:
         cluster: ops.Triple | None = None,
         updatable: bool = False,
     ) -> None:
-        self.function = function
+        self._function = function
         self._values = [ctypes.create_string_buffer(argument) for argument in arguments]
         self._pointers = (ctypes.c_void_p * len(arguments))(*map(ctypes.addressof, self._values))
         self._address = ctypes.addressof(self._pointers) if arguments else 0
@@ -85,11 +85,11 @@ class KernelLaunch:
             config.attrs, config.numAttrs = attributes, len(attributes)
 
     def __call__(self) -> None:
-        if status := cu.cuLaunchKernelEx(self._config, self.function, self._address, 0)[0]:
+        if status := cu.cuLaunchKernelEx(self._config, self._function, self._address, 0)[0]:
             raise failure(status, "the launch failed")
 
     def device_node(self) -> int:
-        """For an ``updatable`` one: the handle by which kernels know the node that was captured last."""
+        """For an ``updatable`` one: the handle by which kernels know its captured node."""
         return int(self._config.attrs[-1].value.deviceUpdatableKernelNode.devNode)
 
     def give_arguments_to(self, node: Any) -> None:

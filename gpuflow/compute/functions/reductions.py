@@ -24,6 +24,8 @@ _THREADS = 2**18
 _BLOCK, _STRIDED_BLOCK = 512, 256
 #: A thread takes this many loads if there is work for all; with more than the second, an axis is split.
 _TURNS, _MOST_TURNS = 4, 32
+#: Unsplit, so few leave the GPU nearly idle.
+_FEW_RESULTS = 4
 _SCAN_CHUNK = 1024
 
 
@@ -51,7 +53,8 @@ def _middle(build: Builder, name: str, x: Value, start: Operand, may_split: bool
     lanes = _lanes(*x.shape)
     turns = length // (lanes.many * lanes.width)
     wanted = min(_THREADS * (4 if inner == 1 else 2) // (outer * inner * lanes.many), turns // _TURNS)
-    if not may_split or turns <= _MOST_TURNS or wanted < 2:
+    most = _MOST_TURNS if outer * inner > _FEW_RESULTS else 2 * _TURNS
+    if not may_split or turns <= most or wanted < 2:
         return build.reduce(x, Reduction(name, first, lanes))
     even = (count for count in range(wanted, wanted // 2, -1) if not length % (count * lanes.width))
     chunks = next(even, wanted)
