@@ -113,7 +113,7 @@ class Machine(Protocol):
 
 
 class NotCapturable(Exception):
-    """These nodes were planned into a graph, and their engines turned out not to allow it."""
+    """These nodes were planned into a graph, and the libraries behind them turned out not to allow it."""
 
     def __init__(self, names: Collection[str]) -> None:
         super().__init__(*names)

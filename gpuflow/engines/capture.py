@@ -46,9 +46,13 @@ def succeeds(enqueue: Callable[[], None]) -> bool:
     return True
 
 
-def _stays_on_device(graph: Any, bound: Sequence[Tensor]) -> bool:
+def graph_nodes(graph: Any) -> Sequence[Any]:
     _, count = call(cu.cuGraphGetNodes, graph, 0)
-    for node in call(cu.cuGraphGetNodes, graph, count)[0] if count else ():
+    return call(cu.cuGraphGetNodes, graph, count)[0] if count else ()
+
+
+def _stays_on_device(graph: Any, bound: Sequence[Tensor]) -> bool:
+    for node in graph_nodes(graph):
         kind = call(cu.cuGraphNodeGetType, node)
         if kind == cu.CUgraphNodeType.CU_GRAPH_NODE_TYPE_HOST:
             log.debug("not capturable: it calls back to the host")

@@ -95,6 +95,8 @@ def _why_not_conditional(
 ) -> str:
     if why := _why_no_graph(options) or f"{rewrite} is disabled" * (not options.allows(rewrite)):
         return why
+    if op.name in options.direct:
+        return "a library allocates GPU memory within it, which a conditional node cannot"
     for step in (step for body in bodies for step in body.steps):
         inner, name = step.op, ops.node_of(step.op)
         if not step.method.capturable:

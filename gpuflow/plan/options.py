@@ -53,7 +53,7 @@ class Options:
     outputs_on: Literal["host", "device"] = "host"
     #: Unused bytes on both sides of every buffer.
     guard: int = 0
-    #: Nodes whose work turned out not to be recordable in a graph.
+    #: Nodes, loops and branches whose work turned out not to be recordable in a graph.
     direct: frozenset[str] = frozenset()
     #: Stands in for the choice from sizes. Unlike ``in_flight``, it gives way when memory is short.
     preferred_in_flight: int | None = None

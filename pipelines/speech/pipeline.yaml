@@ -1,7 +1,7 @@
 # yaml-language-server: $schema=../../schemas/pipeline.schema.json
 #
 # English speech -> wav2vec2 -> letters, with | between words. The model sees each file at its own length:
-# padding would change what it hears.
+# padding would change what it hears. A file must last at least 45 ms.
 #
 #   python pipelines/speech/export.py      # once: fetches 380 MB, writes wav2vec2.pt2 and letters.txt
 #   gpuflow run pipelines/speech/pipeline.yaml -i audio=recordings/ -o tokens=heard.jsonl

@@ -140,6 +140,28 @@ def test_the_host_drives_a_body_that_cannot_be_captured_and_the_plan_says_why(ba
         assert executor.run({"x": np.int32([2, 0])})["x"].tolist() == [24, 8]
 
 
+ALLOCATES = """
+from cupy.cuda import get_current_stream, runtime
+
+def double(x):
+    stream = get_current_stream().ptr
+    runtime.freeAsync(runtime.mallocAsync(256, stream), stream)
+    x *= 2
+"""
+
+
+@pytest.mark.gpu
+def test_the_host_drives_a_body_that_turns_out_to_allocate(tmp_path, caplog):
+    pytest.importorskip("cupy")
+    (tmp_path / "allocates.py").write_text(ALLOCATES)
+    call = {"call": "c", "function": f"{tmp_path}/allocates.py:double", "arrays": "cupy", "capture": True}
+    loop = {"repeat": 3, "nodes": [{"if": "x[0]", "nodes": [call | {"args": ["x"], "writes": ["x"]}]}]}
+    with load(buffer("x"), loop, inputs=["x"], outputs=["x"]).compile("cuda") as executor:
+        assert [executor.run({"x": np.arange(n, n + 8, dtype=np.uint32)})["x"][1] for n in (0, 1)] == [1, 16]
+        assert "because a library allocates GPU memory" in render.as_text(executor.plan)
+    assert "if #1 cannot be captured" in caplog.text
+
+
 @pytest.mark.parametrize(
     ("driver", "methods", "why"),
     [

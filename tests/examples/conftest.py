@@ -1,3 +1,4 @@
+import json
 import os
 import shutil
 from pathlib import Path
@@ -47,6 +48,20 @@ def minilm():
     """The embeddings example, once its model is in the hub's cache."""
     from_hub("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
     return pipeline_file("embeddings")
+
+
+@pytest.fixture(scope="session")
+def small_wav2vec2(tmp_path_factory):
+    """The params of the speech example for a narrow model with seeded weights."""
+    torch, transformers = map(pytest.importorskip, ("torch", "transformers"))
+    folder = tmp_path_factory.mktemp("wav2vec2")
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 48, "intermediate_size": 32, "num_hidden_layers": 2, "conv_dim": [16] * 7}
+    transformers.Wav2Vec2ForCTC(transformers.Wav2Vec2Config(**sizes)).save_pretrained(folder)
+    (folder / "vocab.json").write_text(json.dumps({f"<{number}>": number for number in range(32)}))
+    python(PIPELINES / "speech" / "export.py", "--source", folder, "--out", folder)
+    files = {"source": folder, "model": folder / "wav2vec2.pt2", "letters": folder / "letters.txt"}
+    return {"seconds": 1} | {name: str(path) for name, path in files.items()}
 
 
 @pytest.fixture(scope="session")

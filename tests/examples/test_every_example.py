@@ -19,6 +19,8 @@ def example(name, backend, request):
         pytest.importorskip("nvmath")
     if name == "classify":
         return pipeline_file(name), {"model": str(request.getfixturevalue("resnet")("onnx"))}
+    if name == "speech":
+        return pipeline_file(name), request.getfixturevalue("small_wav2vec2")
     if fixture := {"two_models": "two_models", "embeddings": "minilm"}.get(name):
         return request.getfixturevalue(fixture), {}
     return pipeline_file(name), {}

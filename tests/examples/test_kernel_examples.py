@@ -97,3 +97,11 @@ def test_jacobi_stops_by_itself_at_the_exact_solution(backend):
 def test_jacobi_gives_up_after_the_most_passes(backend):
     with load("jacobi", tolerance=0, most_passes=7).compile(backend) as executor:
         assert executor.run()["passes"] == 7
+
+
+def test_conjugate_gradients_take_no_pass_for_no_heat_and_fail_on_nan(backend):
+    with load("conjugate_gradient", size=8, most_passes=50).compile(backend) as executor:
+        result = executor.run({"heat": np.zeros((8, 8), np.float32)})
+        assert result["passes"] == 0 and not result["solution"].any()
+        with pytest.raises(gpuflow.RunError, match="all of its 50 passes"):
+            executor.run({"heat": np.full((8, 8), np.nan, np.float32)})

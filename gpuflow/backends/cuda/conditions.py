@@ -12,8 +12,10 @@ from gpuflow.backends.binding import Addresses
 from gpuflow.backends.cuda.launching import ONE, Action, KernelLaunch, in_order, pointer
 from gpuflow.backends.cuda.queue import Queue, capturing
 from gpuflow.backends.cuda.resources import Resources
+from gpuflow.backends.protocol import NotCapturable
 from gpuflow.driver import compat
 from gpuflow.driver.api import call, cu
+from gpuflow.engines.capture import graph_nodes
 from gpuflow.spec import limits
 
 _THREADS = 256
@@ -37,13 +39,13 @@ def loop(
         handle = _handle(resources, stream)
         KernelLaunch(begin, ONE, ONE, list(map(pointer, (int(handle), passes, goes_on))), stream)()
         (graph,) = _add_nodes("WHILE", [handle], resources, stream)
-        with _filled(graph, first) as origin:
+        with _filled(op, graph, first) as origin:
             if not others:
                 swap()
                 end_pass(handle, handle, origin)
                 return
             end_pass(handle, second := _handle(resources, origin), origin)
-            with _filled(_add_nodes("IF", [second], resources, origin)[0], others[0]) as inner:
+            with _filled(op, _add_nodes("IF", [second], resources, origin)[0], others[0]) as inner:
                 end_pass(handle, handle, inner)
         swap()
 
@@ -63,7 +65,7 @@ def branch(
         arguments = [pointer(choice), table.ljust(16 * limits.BUCKETS, b"\0")]
         KernelLaunch(choose, ONE, (len(numbers), 1, 1), arguments, stream)()
         for number, graph in zip(numbers, _add_nodes("IF", handles, resources, stream), strict=True):
-            with _filled(graph, bodies[number]):
+            with _filled(op, graph, bodies[number]):
                 pass
 
     return record
@@ -103,9 +105,12 @@ def _add_nodes(kind: str, handles: Sequence[Any], resources: Resources, stream: 
 
 
 @contextlib.contextmanager
-def _filled(graph: Any, body: Queue) -> Iterator[Any]:
+def _filled(op: ops.Control, graph: Any, body: Queue) -> Iterator[Any]:
     """Captures the body into the graph, and gives the stream on which more can follow it."""
     with capturing(origin := body.origin(), graph):
         for segment in body.schedule.segments:
             body.record(segment, origin)
         yield origin
+    allocation = cu.CUgraphNodeType.CU_GRAPH_NODE_TYPE_MEM_ALLOC
+    if any(cu.cuGraphNodeGetType(node)[1] == allocation for node in graph_nodes(graph)):
+        raise NotCapturable([op.name])
