@@ -383,7 +383,13 @@ class Program:
     @cached_property
     def unfused(self) -> Program:
         """It has the same buffers, and more."""
-        return replace(self, ops=self.unfuse(), unfuse=None) if self.unfuse else self
+        own = self.unfuse() if self.unfuse else self.ops
+        setup = self.setup and self.setup.unfused
+        return (
+            self
+            if (own, setup) == (self.ops, self.setup)
+            else replace(self, ops=own, unfuse=None, setup=setup)
+        )
 
     def find(self, kind: type[_Kind]) -> list[_Kind]:
         """The ops of one kind, inside bodies too, in the order written."""

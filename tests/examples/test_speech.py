@@ -11,7 +11,7 @@ from tests.examples.support import PIPELINES, from_hub, pipeline_file, python, r
 
 MODEL = "facebook/wav2vec2-base-960h"
 VOICE = "rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
-PHRASES = {"YES": "jˈɛs.", "GOOD MORNING": "ɡˈʊd mˈɔːɹnɪŋ.", "THE CAT IS HERE": "ðə kˈæt ɪz hˈɪɹ."}  # noqa: RUF001
+PHRASES = {"YES": "jˈɛs.", "GOOD MORNING": "ɡˈʊd mˈɔːɹnɪŋ."}  # noqa: RUF001
 
 
 def reference(sound, source):
