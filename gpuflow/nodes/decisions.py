@@ -52,8 +52,10 @@ def repeat(node: models.Repeat, place: Cursor, scope: Scope, common: Common, bod
     if while_:
         each.assign(while_, _truth(each, place["while"]))
     if node.until is not None:
-        until = None if swaps else each.int32_named(node.until, place["until"])
+        until = None if swaps or while_ else each.int32_named(node.until, place["until"])
         until = until or each.int32(_truth(each, place["until"]))
+        if while_:  # there may be no pass
+            start.assign(until, 0)
 
     uses = [ops.Use(flag, Access.READ) for flag in (while_, until) if flag]
     uses += (ops.Use(buffer.storage(), Access.BOTH) for pair in swaps for buffer in pair if buffer.nbytes)

@@ -27,7 +27,8 @@ class Bound(NamedTuple):
     named: Named
     #: For ``x[:found]``: the axis, and the scalar at which it ends.
     length: tuple[int, Region] | None
-    where: Cursor
+    #: None for the input's own default.
+    where: Cursor | None
 
     @classmethod
     def of(cls, template: str, place: Cursor, scope: Scope, maker: StatementMaker) -> Bound:
@@ -112,9 +113,11 @@ class Handover:
     def input(self, bound: Bound, own: Named, caller: Scope, child: Scope) -> None:
         region, first = bound.region, int(own.batched)
         axes = len(region.shape) - first
-        size = bound.companion(bound.named.size, axes, caller, pair=True) if own.fit else None
+        # With ``pad``, a size tells how much of the buffer is filled, and a resized image fills all of it.
+        carries = own.fit and (own.fit != "pad" or bound.named.fit == "pad")
+        size = bound.companion(bound.named.size, axes, caller, pair=True) if carries else None
         if own.size:
-            given = region.buffer.original_size if bound.named is own else ()
+            given = () if bound.where else own.region.buffer.original_size
             self._set(child.named(own.size).region, size or given or region.shape[first:][:2])
         if own.count:
             count = bound.companion(bound.named.count, axes, caller)

@@ -113,6 +113,9 @@ class _Outputs:
         unknown = lengths.axes and (own.likely is None or own.likely[:1] == (None,))
         if axis is not None or (unknown and count):
             self._follow(key, region, count, lacking)
+        elif lengths.buckets:
+            message = "has no row for each row of the input, so the rows that fill a bucket up can change it"
+            scope.hint(f"'{region.label}' {message}", place.location)
         if named and count and (key in self.follow or (not lengths.buckets and _is_counted(own, region))):
             self.counts[key] = scope.int32_scalar(count, named.where["count"])
 
@@ -175,15 +178,16 @@ class _Outputs:
                 f"the model's '{tensor.name}' is {tensor.spelled}, which its inputs do not fix; allocate "
                 f"'{name}' first, with the largest size and a 'count' if its length depends on the data"
             )
-        by_sample = any(it.label == scope.batch_count for it in self._lengths.scalars.values())
-        count = None if axis is None or by_sample else f"{name}_count"
         region = Buffer(
             scope.prefix + name, shape[axis:], tensor.dtype, shape[axis:], location=where.location
         ).region()
-        scope.introduce(name, Named(region, region, where, count=count))
-        if count and count not in scope.buffers:
+        scope.introduce(name, Named(region, region, where))
+        if axis is None:
+            return
+        if (count := f"{name}_count") not in scope.buffers:
             counter = Buffer(scope.prefix + count, (), INT32, (), location=where.location).region()
             scope.introduce(count, Named(counter, counter, where))
+        scope.give_count(name, count)
 
 
 def _by_sample(named: Named, scope: Scope) -> bool:

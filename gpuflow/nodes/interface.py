@@ -47,7 +47,11 @@ def param_like(default: Any, value: Any, name: str) -> Any:
         with contextlib.suppress(SpecError, ValueError):
             listed = value
             if isinstance(value, str):
-                listed = document.parse(value, name).value if texts else expressions.evaluate(value, {})
+                listed = (
+                    document.parse(f"it: {value}", name).value["it"]
+                    if texts
+                    else expressions.evaluate(value, {})
+                )
             if isinstance(listed, list | tuple):
                 found = param_value(listed)
                 if texts or not default or not any(isinstance(item, str) for item in leaves(found)):

@@ -105,6 +105,8 @@ class Lengths:
     def following(self, shapes: Shapes) -> dict[str, int]:
         """For each output that changes with the lengths, the first axis that does."""
         full = shapes(self.shapes())
+        if self.buckets:  # the model's range must hold the first as well
+            shapes(self.shapes(lambda _: self.buckets[0]))
         found: dict[str, int] = {}
         for other in (lambda most: most - 1 or 2, lambda most: most // 2 or 2) if self.axes else ():
             with contextlib.suppress(SpecError):  # the model's range may leave that length out

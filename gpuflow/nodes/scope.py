@@ -6,7 +6,7 @@ import collections
 import copy
 import os
 from collections.abc import Callable, Mapping, Sequence, Set
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple, TypedDict
 
@@ -124,6 +124,7 @@ class Scope:
         self.names: dict[str, Any] = {"sm_count": self.target.sm_count}
         self.buffers: dict[str, Named] = {}
         self.inputs: Sequence[str] = ()
+        self.outputs: Sequence[str] = ()
         self.batched = False
         self.batch_count = ""
         self.left_out: set[str] = set()
@@ -186,6 +187,8 @@ class Scope:
                 hint = hint or "; paths are relative to the pipeline file"
                 if os.path.exists(text):
                     hint = f"; paths are relative to the pipeline file, so give {os.path.abspath(text)}"
+                if path.is_dir():
+                    message, hint = f"{path} is a folder", "; name a file in it"
                 raise SpecError(message + hint, where.location)
             self.memo[text, folder] = path
             if not folder:
@@ -211,6 +214,12 @@ class Scope:
             raise SpecError(f"'{name}' is an output of this node, so it cannot be an input of the pipeline")
         self.define(name, named)
 
+    def give_count(self, name: str, count: str) -> None:
+        """Where it applies: one for each sample only under ``batch``, and a scalar not to a batch of outputs."""
+        by_sample = bool(self.buffers[count].region.shape)
+        if self.batched if by_sample else not (self.batched and name in self.outputs):
+            self.buffers[name] = replace(self.buffers[name], count=count)
+
     def define_buffer(self, buffer: Buffer, where: Cursor, **details: Any) -> Named:
         region = buffer.region()
         storage = region if buffer.shape == buffer.storage_shape else buffer.storage()
@@ -230,7 +239,7 @@ class Scope:
         self.define_buffer(
             buffer := Buffer(self.prefix + name, shape, dtype, shape, location=location), where
         )
-        if name[0] != "_":
+        if name[0] != "_" and self.buffers[name].region.buffer is buffer:
             self.creations[buffer.name] = buffer
 
     def is_from_outside(self, name: str) -> bool:

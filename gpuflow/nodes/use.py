@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import os
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from gpuflow.compute.values import leaves
 from gpuflow.errors import SpecError, UsageError, UseSite, suggest
 from gpuflow.nodes import handover, interface
 from gpuflow.nodes.handover import Bound
@@ -74,21 +75,30 @@ class Inlining:
                 if name not in self.spec.params:
                     message = f"{self.document.file} has no param '{name}'{suggest(name, self.spec.params)}"
                     raise SpecError(message, place.key_location)
-                is_text = isinstance(self.spec.params[name], str) and value not in self._scope.names
-                if is_text and isinstance(value, str):
-                    value = self._scope.text(value, place)
-                else:
-                    value = expressions.value_of(value, self._scope.names)
+                is_text = any(isinstance(it, str) for it in leaves(self.spec.params[name]))
+                value = (
+                    self._text(value, place) if is_text else expressions.value_of(value, self._scope.names)
+                )
                 try:
                     given[name] = interface.param_like(self.spec.params[name], value, name)
                 except UsageError as error:
                     raise SpecError(error.message) from None
         interface.set_params(self.spec, self.document, given, self.child)
 
+    def _text(self, value: Any, where: Cursor) -> Any:
+        """A name of the caller's stands for its value."""
+        if isinstance(value, tuple):
+            return tuple(self._text(item, where) for item in value)
+        if isinstance(value, str) and value not in self._scope.names:
+            return self._scope.text(value, where)
+        return expressions.value_of(value, self._scope.names)
+
     def _bindings(self, given: list[str] | dict[str, str], side: str) -> list[tuple[str, str, Cursor]]:
         listed, where = self.document[side], self._where[side]
         names = [self.child.text(it, listed[at]) for at, it in enumerate(getattr(self.spec, side))]
         has = f"it has {', '.join(names) or 'none'}"
+        if self.spec.final and side == "outputs":
+            has += f". Its 'final' can be listed in yours, as {self._site.name}.{self.spec.final[0]}"
         if isinstance(given, list):
             if len(given) > len(names):
                 raise SpecError(f"too many {side} are listed for {self.document.file}; {has}", where.location)
@@ -119,10 +129,15 @@ class Inlining:
             if "init" not in own.where:
                 message = f"the input '{name}' of {self.document.file} is not bound, and has no 'init'"
                 raise SpecError(message, self._where["inputs"].location)
-            buffer.role = "state"
-            return own
+            # The default is state, which it is bound to, so that writing the input does not change it.
+            default, buffer = buffer, replace(buffer)
+            default.role, default.name = "state", f"{buffer.name} (default)"
+            self._inputs[name] = Bound(own.region, Named(own.region, own.storage, own.where), None, None)
+            own = replace(
+                own, region=replace(own.region, buffer=buffer), storage=replace(own.storage, buffer=buffer)
+            )
         buffer.role, bound = "scratch", self._inputs[name]
-        with bound.where:
+        with bound.where or own.where:
             own = handover.sized_for(bound, name, own)
         written = (output.region for output in self._outputs.values() if output.region)
         if bound.length or any(map(bound.region.overlaps, written)) or own.storage != own.region:
@@ -144,8 +159,8 @@ class Inlining:
         interface.check_companions(spec, where, child, (*inputs, *outputs) if spec.batch else ())
         before = handover.Handover(self._before, self._common, "inputs")
         for name in inputs:
-            own = child.buffers[name]
-            with (bound := self._inputs.get(name) or Bound(own.region, own, None, own.where)).where:
+            own, bound = child.buffers[name], self._inputs[name]
+            with bound.where or own.where:
                 before.input(bound, own, self._scope, child)
         if isinstance(spec.batch, Batch):
             target = child.int32_scalar(spec.batch.count, where["batch"]["count"])
@@ -169,7 +184,7 @@ class Inlining:
         if output.region is None:
             source = after.private(own.region, output.name)
             counter = f"{output.name}_count" if count else None
-            scope.introduce(output.name, Named(source, source, output.where, count=counter, names=own.names))
+            scope.introduce(output.name, Named(source, source, output.where, names=own.names))
         else:
             if (own.region.shape, own.region.dtype) != (output.region.shape, output.region.dtype):
                 found, wanted = (describe(it.shape, it.dtype) for it in (output.region, own.region))
@@ -184,4 +199,4 @@ class Inlining:
         else:
             count = after.private(count, counter)
             scope.introduce(counter, Named(count, count, output.where))
-            scope.buffers[output.name] = replace(scope.buffers[output.name], count=counter)
+        scope.give_count(output.name, counter)

@@ -45,7 +45,10 @@ class Walker:
         self._spec, self._where, self.scope = spec, where, scope
         self._unroller = loops.Unroller(scope.names, scope.tally)
         interface.check_requirements(spec, where, scope, early=True)
-        scope.inputs = [scope.text(name, where["inputs"][at]) for at, name in enumerate(spec.inputs)]
+        scope.inputs, scope.outputs = (
+            [scope.text(name, where[side][at]) for at, name in enumerate(getattr(spec, side))]
+            for side in ("inputs", "outputs")
+        )
         scope.batched = bool(spec.batch)
         if isinstance(spec.batch, models.Batch):
             scope.batch_count = scope.text(spec.batch.count, where["batch"]["count"])

@@ -146,8 +146,8 @@ def as_number(value: Any) -> Any:
 
 def _unknown_content(buffer: Sized) -> str:
     return (
-        f"the content of '{buffer.name}' is not known before the run; use a param, or work the value out "
-        "in 'compute' and pass that buffer"
+        f"the content of '{buffer.name}' is not known before the run; use a param. Only 'compute', "
+        "conditions, a kernel's scalar arguments and the end of a model's input can depend on it"
     )
 
 

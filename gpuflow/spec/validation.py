@@ -82,6 +82,8 @@ def _explain(problem: Any, document: Cursor) -> SpecError:
     if kind in ("extra_forbidden", "invalid_key"):
         if path[-2:-1] == ("<compute>",) and (got is None or not str(path[-1]).isidentifier()):
             return SpecError(f"YAML has cut the statement here; {AS_BLOCK}", cursor.key_location)
+        if path[-1] == "elif":
+            return SpecError("there is no 'elif'; put an 'if' among the nodes of 'else'", cursor.key_location)
         return SpecError(
             f"unknown key '{path[-1]}'{suggest(path[-1], _keys_at(path[:-1]))}", cursor.key_location
         )

@@ -85,11 +85,15 @@ def _names(step: Step) -> list[str]:
     return [step.op.name, *step.op.names, *(node for op in computed for node in op.nodes)]
 
 
+def _places(schedule: Schedule, name: str) -> list[int]:
+    """Without the statements that only prepare for a kernel or a model."""
+    found = [at for at, step in enumerate(schedule.steps) if name in _names(step)]
+    return [at for at in found if schedule.steps[at].op.kind != "compute"] or found
+
+
 def _within(schedule: Schedule, first: str, second: str) -> Answer:
     """A ``compute`` node may have several steps. The closest tie between any two is the answer."""
-    places = (
-        [at for at, step in enumerate(schedule.steps) if name in _names(step)] for name in (first, second)
-    )
+    places = (_places(schedule, name) for name in (first, second))
     graph = _orderings(schedule)
     answers = (
         _between(schedule, graph, {first: one, second: other}) for one, other in itertools.product(*places)

@@ -1,15 +1,19 @@
 """Pipelines built from pipelines."""
 
 import re
+import shutil
 
 import numpy as np
 import pytest
 
 import gpuflow
 from gpuflow.plan import render
+from gpuflow.plan.options import Options
 from gpuflow.runtime import tuned
+from gpuflow.runtime.executor import Executor
 from gpuflow.runtime.ray import shipping
-from tests.support import KERNELS, command, load_text, write
+from tests import models
+from tests.support import KERNELS, buffer, command, load, load_text, need_engine, run, write
 
 SCALE = """
 version: 1
@@ -164,9 +168,17 @@ def test_paths_are_relative_to_the_used_file_and_names_show_the_way_to_it(backen
         assert executor.run()["y"].tolist() == [4, 3]
 
 
-def test_a_used_pipelines_files_are_shipped_protected_and_part_of_the_digest(nested):
+def test_a_worker_that_lacks_a_used_pipelines_files_gets_them(nested, monkeypatch):
+    monkeypatch.chdir(nested.parent)
+    shipment = shipping.pack(pipeline := gpuflow.load(nested))
+    shutil.rmtree(nested.parent / "parts")
+    there = shipment.load(shipment.unpack(), pipeline.program.target)
+    with Executor(there.machine("cpu", Options())) as executor:
+        assert executor.run()["y"].tolist() == [4, 3]
+
+
+def test_a_used_pipelines_files_are_protected_and_part_of_the_digest(nested):
     pipeline, deep = gpuflow.load(nested), nested.parent / "parts" / "deep"
-    assert set(deep.iterdir()) <= shipping.pack(pipeline).files.keys()
     refused = command("run", nested, "--backend", "cpu", "--output", f"y={deep / 'offsets.npy'}")
     assert refused.returncode and np.load(deep / "offsets.npy").tolist() == [1, 2]
     before = tuned.digest(nested, pipeline.program)
@@ -192,3 +204,67 @@ def test_limits_count_the_inlined_total(tmp_path):
         path = write(tmp_path, {"version": 1, "nodes": uses}, f"{level}.yaml")
     with pytest.raises(gpuflow.SpecError, match="limited to 50,000 nodes"):
         gpuflow.load(path)
+
+
+@pytest.mark.parametrize("keys", [{}, {"pad_to": [4]}])
+def test_an_input_that_is_left_out_has_its_default_each_time(backend, keys, tmp_path):
+    nodes = [buffer("a", [2], init=1, **keys), buffer("b", [2], init=5), {"compute": "c", "do": "a += b"}]
+    path = write(tmp_path, {"version": 1, "inputs": ["a", "b"], "outputs": ["a"], "nodes": nodes})
+    loop = {"repeat": 2, "nodes": [{"use": "u", "pipeline": path, "outputs": ["y"]}]}
+    with load(loop, outputs=["y"]).compile(backend) as executor:
+        assert [it["y"].tolist() for it in executor.stream([{}] * 3)] == [[6, 6]] * 3
+        assert not executor.plan.program.written_state
+
+
+def test_a_resized_image_fills_all_of_an_input_that_pads(tmp_path):
+    def nodes(mode):
+        return [buffer("a", [16, 16], "uint8", fit={"mode": mode, "size": "s"}), buffer("s", [2], "int32")]
+
+    inner = [*nodes("pad"), {"compute": "c", "do": "size = s + 0"}]
+    path = write(tmp_path, {"version": 1, "inputs": ["a"], "outputs": ["size"], "nodes": inner})
+    use = {"use": "u", "pipeline": path, "inputs": ["a"], "outputs": ["size"]}
+    result = run(
+        "cpu", *nodes("stretch"), use, given={"a": np.ones((8, 40), np.uint8)}, inputs=["a"], outputs=["size"]
+    )
+    assert result["size"].tolist() == [16, 16]
+
+
+@pytest.mark.parametrize("inner_batch", [False, {"count": "n"}])
+def test_a_short_batch_goes_through_a_used_model(backend, inner_batch, tmp_path):
+    need_engine(backend, "onnxruntime")
+    x, n = buffer("x", [4, 16], "float32"), buffer("n", [], "int32")
+    infer = {
+        "infer": "m",
+        "model": str(models.mlp(tmp_path / "m.onnx")),
+        "inputs": ["x[:n]"],
+        "outputs": ["y"],
+    }
+    nodes = [
+        x if inner_batch else x | {"count": "n"},
+        n,
+        infer | {"buckets": [1, 4], "engine": "onnxruntime"},
+    ]
+    path = write(
+        tmp_path, {"version": 1, "inputs": ["x"], "outputs": ["y"], "batch": inner_batch, "nodes": nodes}
+    )
+    use = {"use": "u", "pipeline": path, "inputs": ["x" if inner_batch else "x[:n]"], "outputs": ["y"]}
+    rows = np.random.default_rng(0).normal(size=(7, 16)).astype(np.float32)
+    with load(x, n, use, inputs=["x"], outputs=["y"], batch={"count": "n"}).compile(backend) as executor:
+        found = [it["y"] for it in executor.stream({"x": row} for row in rows)]
+    np.testing.assert_allclose(found, models.mlp_reference(rows), atol=2e-2)
+
+
+def test_a_count_for_each_sample_comes_back_to_a_caller_without_batch(tmp_path):
+    nodes = [buffer("x", [2, 4], count="n"), buffer("n", [2], "int32")]
+    path = write(tmp_path, {"version": 1, "inputs": ["x"], "outputs": ["x"], "batch": True, "nodes": nodes})
+    use = {"use": "u", "pipeline": path, "inputs": ["a"], "outputs": ["y"]}
+    result = run("cpu", buffer("a", [2, 3], init=1), use, outputs=["y", "y_count"])
+    np.testing.assert_equal(result, {"y": [[1, 1, 1, 0]] * 2, "y_count": [3, 3]})
+
+
+def test_a_list_of_text_is_set_as_it_is_written(tmp_path):
+    each = {"for": {"name": "names"}, "nodes": [buffer("{name}", init=1)]}
+    path = write(tmp_path, {"version": 1, "params": {"names": ["a"]}, "nodes": [each]})
+    assert list(gpuflow.load(path, {"names": "[b, c]"}).program.nodes) == ["b", "c"]
+    use = {"use": "u", "pipeline": path, "params": {"names": ["p", "q{n}"]}}
+    assert list(load(use, params={"n": 2}).program.nodes) == ["u", "u.p", "u.q2"]

@@ -62,6 +62,11 @@ def test_while_is_tested_before_each_pass_and_the_index_counts_them(backend, set
     assert [it["steps"] for it in results] == [0, 1, 111, 8] and not caplog.text
 
 
+def test_either_of_two_conditions_ends_a_loop(backend, tmp_path):
+    with load_text(tmp_path, COLLATZ % "until: n > 50").compile(backend) as executor:
+        assert [executor.run({"n": np.int64(n)})["steps"] for n in (1, 6, 27)] == [0, 8, 1]
+
+
 def test_a_loop_that_its_condition_never_ends_is_reported_as_asked(backend, tmp_path, caplog):
     def steps(key, most, *starts):
         with load_text(tmp_path, COLLATZ % key, most=most).compile(backend) as executor:

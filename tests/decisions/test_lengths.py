@@ -93,6 +93,8 @@ def test_an_output_that_does_not_follow_is_zero_at_length_0(backend, tmp_path):
         { y = ReduceSum<keepdims = 0>(x, axis) }"""
     node = infer(models.onnx_model(tmp_path / "sum.onnx", graph), "x[None, :n]", engine="onnxruntime")
     pipeline = load(X, N, buffer("y", [16], "float32"), node, inputs=["x", "n"], outputs=["y"])
+    rounded = load(X, N, node | {"buckets": [4]}, inputs=["x", "n"], outputs=["y"])
+    assert "the rows that fill a bucket up can change it" in rounded.program.hints[0]
     with pipeline.compile(backend) as executor:
         for n in (5, 0, 20):
             np.testing.assert_allclose(
