@@ -215,7 +215,7 @@ class Scope:
         self.define(name, named)
 
     def give_count(self, name: str, count: str) -> None:
-        """Where it applies: one for each sample only under ``batch``, and a scalar not to a batch of outputs."""
+        """One for each sample applies only under ``batch``, and a scalar to all but a batch of outputs."""
         by_sample = bool(self.buffers[count].region.shape)
         if self.batched if by_sample else not (self.batched and name in self.outputs):
             self.buffers[name] = replace(self.buffers[name], count=count)

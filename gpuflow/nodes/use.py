@@ -116,11 +116,7 @@ class Inlining:
         output, buffer = self._outputs.get(name), own.region.buffer
         if not (output and (region := output.region)) or own.view or name in self.child.buffers:
             return own
-        alike = (
-            (region.shape, region.dtype)
-            == (buffer.storage_shape, buffer.dtype)
-            == (buffer.shape, buffer.dtype)
-        )
+        alike = region.dtype == buffer.dtype and region.shape == buffer.shape == buffer.storage_shape
         return self._aliased(name, own, region) if alike and buffer.role == "scratch" else own
 
     def _bind_input(self, name: str, own: Named) -> Named:
