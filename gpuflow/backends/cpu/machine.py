@@ -6,7 +6,7 @@ import contextlib
 import copy
 import functools
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, assert_never
 
@@ -178,12 +178,10 @@ class CpuSlot:
                 turns = addresses.for_passes(op, step.method.alternates)
                 passes = [self._body(step.bodies[0], turn) for turn in turns]
                 pairs = [(view(one.storage()), view(other.storage())) for one, other in op.swaps]
-                return functools.partial(
-                    control.repeat, op, passes, view, functools.partial(_exchange, pairs)
-                )
+                return control.repeat(op, passes, addresses, _reader, functools.partial(_exchange, pairs))
             case ops.Branch():
                 bodies = [self._body(body, addresses) for body in step.bodies]
-                return functools.partial(control.branch, op, bodies, view)
+                return control.branch(op, bodies, addresses, _reader)
         assert_never(op)
 
     def _launch(self, op: ops.Launch, addresses: binding.Addresses) -> Action:
@@ -247,6 +245,10 @@ class CpuSlot:
 def _in_order(actions: Sequence[Action]) -> None:
     for action in actions:
         action()
+
+
+def _reader(scalar: Tensor) -> Callable[[], Array]:
+    return scalar.numpy().view
 
 
 def _exchange(pairs: Sequence[tuple[Array, Array]]) -> None:

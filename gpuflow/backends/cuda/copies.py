@@ -16,12 +16,12 @@ from gpuflow import ops
 from gpuflow.backends.cuda.launching import Action, KernelLaunch, driver_action, in_order, pointer
 from gpuflow.backends.cuda.resources import WORDS, Resources
 from gpuflow.driver import compat
-from gpuflow.driver.api import call, cu
+from gpuflow.driver.api import cu
 from gpuflow.ops import CopyOptions
 from gpuflow.plan import methods
 from gpuflow.plan.model import Method
 from gpuflow.plan.strides import Axis, Walk, collapse
-from gpuflow.tensor import DTYPES, Array, Region, Tensor
+from gpuflow.tensor import Array, Region, Tensor
 
 _MOST_AXES = 17
 _THREADS = 256
@@ -89,14 +89,15 @@ class Copies:
         addresses = cu.CUdeviceptr(destination.address), cu.CUdeviceptr(source.address)
         return driver_action(cu.cuMemcpyAsync, *addresses, source.nbytes, self.stream)
 
-    def reader(self) -> Callable[[Tensor], Array]:
-        """For scalars in any memory. It waits for the stream."""
-        room = Tensor.of(self.resources.pinned((16,), DTYPES["uint8"]))
+    def reader(self, scalar: Tensor) -> Callable[[], Array]:
+        """For a scalar in any memory. Each reading waits for the stream."""
+        here = self.resources.pinned(scalar.shape, scalar.dtype)
+        copy, wait = self.linear(scalar, Tensor.of(here)), driver_action(cu.cuStreamSynchronize, self.stream)
 
-        def read(scalar: Tensor) -> Array:
-            self.linear(scalar, here := scalar._replace(address=room.address))()
-            call(cu.cuStreamSynchronize, self.stream)
-            return here.numpy()
+        def read() -> Array:
+            copy()
+            wait()
+            return here
 
         return read
 

@@ -25,7 +25,9 @@ def bind(op: ops.Launch, addresses: Addresses, copies: Copies, in_graph: bool) -
             argument = ops.Packed(pointer(handle))
             actions.append(refresh)
         arguments.append(argument)
-    read = copies.reader() if op.scalars and not in_graph else None
+    on_host = [] if in_graph else [locate(region) for *_, region in op.scalars]
+    readers = {scalar: copies.reader(scalar) for scalar in on_host}
+    read = (lambda scalar: readers[scalar]()) if readers else None
 
     def prepare() -> KernelLaunch:
         values = [addresses.fill_in(argument, read) for argument in arguments]

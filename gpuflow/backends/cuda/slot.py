@@ -127,17 +127,13 @@ class CudaSlot:
                 bodies = [self._body(op, step.bodies[0], turn, place) for turn in turns]
                 if place.in_graph:
                     return conditions.loop(op, bodies, addresses, resources, place.stream)
-                exchange, read = conditions.exchange(op, addresses, resources, place.stream), copies.reader()
-                passes = [body.run for body in bodies]
-                return functools.partial(control.repeat, op, passes, lambda it: read(locate(it)), exchange)
+                exchange = conditions.exchange(op, addresses, resources, place.stream)
+                return control.repeat(op, [body.run for body in bodies], addresses, copies.reader, exchange)
             case ops.Branch():
                 bodies = [self._body(op, body, addresses, place) for body in step.bodies]
                 if place.in_graph:
                     return conditions.branch(op, bodies, addresses, resources, place.stream)
-                read = copies.reader()
-                return functools.partial(
-                    control.branch, op, [it.run for it in bodies], lambda it: read(locate(it))
-                )
+                return control.branch(op, [body.run for body in bodies], addresses, copies.reader)
         assert_never(op)
 
     def _body(

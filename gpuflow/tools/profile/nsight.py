@@ -87,7 +87,8 @@ def record(nsys: str, workload: Workload, profile: Profile, report: Path) -> Nsi
         with writing(report):
             shutil.move(made, report)
         _run(database, nsys, "export", "--type=sqlite", "--output", database, report.absolute())
-        as_run, alone = nsight_report.step_times(database, (RUN, ALONE), on_gpu)
+        uneven = {row.name for row in profile.rows() if row.loop or row.step.bodies}
+        as_run, alone = nsight_report.step_times(database, (RUN, ALONE), on_gpu, uneven)
     return NsightTimes(str(report), "GPU" if on_gpu else "host", as_run, alone)
 
 

@@ -11,7 +11,7 @@ import contextlib
 import sqlite3
 import statistics
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -66,8 +66,10 @@ class _Nest:
             index = self._parents[index]
 
 
-def step_times(database: Path, phases: Sequence[str], on_gpu: bool) -> list[dict[str, float]]:
-    """For each phase, the median time of each step in an item, in microseconds."""
+def step_times(
+    database: Path, phases: Sequence[str], on_gpu: bool, uneven: Collection[str]
+) -> list[dict[str, float]]:
+    """For each phase, the median time of each step in an item, in microseconds; the mean of ``uneven`` ones."""
     try:
         with contextlib.closing(sqlite3.connect(database)) as connection:
             ranges = read_ranges(connection)
@@ -90,10 +92,17 @@ def step_times(database: Path, phases: Sequence[str], on_gpu: bool) -> list[dict
         for phase in by_phase.around(activity.queued):
             for item in by_item.around(activity.queued) if phase.name in found else ():
                 found[phase.name][name].setdefault(item, []).append(activity)
-    return [
-        {name: statistics.median(map(_busy, items.values())) / 1e3 for name, items in found[phase].items()}
-        for phase in phases
-    ]
+    return [_typical(found[phase], uneven) for phase in phases]
+
+
+def _typical(
+    steps: Mapping[str, Mapping[Range, list[Activity]]], uneven: Collection[str]
+) -> dict[str, float]:
+    items = len({item for own in steps.values() for item in own})
+    times = {name: [_busy(work) / 1e3 for work in own.values()] for name, own in steps.items()}
+    return {
+        name: sum(own) / items if name in uneven else statistics.median(own) for name, own in times.items()
+    }
 
 
 def _busy(activities: Iterable[Activity]) -> int:
