@@ -69,7 +69,7 @@ class _Nest:
 def step_times(
     database: Path, phases: Sequence[str], on_gpu: bool, uneven: Collection[str]
 ) -> list[dict[str, float]]:
-    """For each phase, the median time of each step in an item, in microseconds; the mean of ``uneven`` ones."""
+    """For each phase, each step's median time in an item, in microseconds; the mean of ``uneven`` ones."""
     try:
         with contextlib.closing(sqlite3.connect(database)) as connection:
             ranges = read_ranges(connection)
