@@ -187,7 +187,7 @@ class Scope:
                 hint = hint or "; paths are relative to the pipeline file"
                 if os.path.exists(text):
                     hint = f"; paths are relative to the pipeline file, so give {os.path.abspath(text)}"
-                if path.is_dir():
+                if os.path.isdir(path):
                     message, hint = f"{path} is a folder", "; name a file in it"
                 raise SpecError(message + hint, where.location)
             self.memo[text, folder] = path

@@ -77,6 +77,8 @@ def test_running_out_of_host_memory_is_one_line():
 )
 def test_only_a_buffer_of_several_elements_is_taken_for_its_size(shape, hint):
     with pytest.raises(gpuflow.SpecError, match=hint):
+        load(buffer("go", shape, "int32", init=0), {"repeat": "go", "nodes": []})
+    with pytest.raises(gpuflow.SpecError, match="under '- if: go'"):
         load(buffer("go", shape, "int32", init=0), buffer("y", when="go"))
 
 
