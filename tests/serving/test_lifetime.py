@@ -1,5 +1,6 @@
 """Executors that are dropped, forked or left open, and finalisers."""
 
+import contextlib
 import gc
 import os
 import signal
@@ -119,7 +120,8 @@ def test_dropping_anything_runs_no_python_in_which_an_interrupt_could_be_lost(ba
     kept.clear()
     sys.setprofile(None)
     assert calls == []
-    eventually(lambda: os.path.realpath(f"/proc/self/fd/{descriptor}") != str(tmp_path))
+    with contextlib.suppress(FileNotFoundError):  # it is closed
+        eventually(lambda: os.readlink(f"/proc/self/fd/{descriptor}") != str(tmp_path))
 
 
 @pytest.mark.gpu
