@@ -383,13 +383,10 @@ class Program:
     @cached_property
     def unfused(self) -> Program:
         """It has the same buffers, and more."""
-        own = self.unfuse() if self.unfuse else self.ops
         setup = self.setup and self.setup.unfused
-        return (
-            self
-            if (own, setup) == (self.ops, self.setup)
-            else replace(self, ops=own, unfuse=None, setup=setup)
-        )
+        if not self.unfuse and setup is self.setup:
+            return self
+        return replace(self, ops=self.unfuse() if self.unfuse else self.ops, unfuse=None, setup=setup)
 
     def find(self, kind: type[_Kind]) -> list[_Kind]:
         """The ops of one kind, inside bodies too, in the order written."""

@@ -57,6 +57,8 @@ class OnnxRuntimeModel:
         check_request(request, self.info)
         self.exact = onnx_shapes.inference_is_exact(request.model)
         self._request = request
+        #: By the inputs' shapes, which differ only from bucket to bucket.
+        self._results: dict[object, Mapping[str, OutputShape]] = {}
         self._told_of_host_work = False
         self._shared = None
         if device is None:
@@ -68,7 +70,9 @@ class OnnxRuntimeModel:
         from gpuflow.engines import onnx_shapes
 
         shapes = {name: tensor.shape for name, tensor in binding.inputs.items()}
-        results = onnx_shapes.output_shapes(self._request.model, self.info, shapes)
+        if (key := tuple(shapes.items())) not in self._results:
+            self._results[key] = onnx_shapes.output_shapes(self._request.model, self.info, shapes)
+        results = self._results[key]
         if binding.memory.device is None:
             return _Runner(self, self._shared, binding, results)
         any_length = self._request.varying and not self._request.buckets

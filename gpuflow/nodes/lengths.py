@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import TypeAlias
 
 from gpuflow import ops
+from gpuflow.compute.stages import uses_of
 from gpuflow.compute.values import as_value, positions, stored, where
 from gpuflow.engines.protocol import OutputShape, TensorInfo, with_length
 from gpuflow.errors import SpecError
@@ -102,9 +103,8 @@ class Lengths:
             shapes[key] = with_length(shapes[key], axis, length(most) if length else most)
         return shapes
 
-    def following(self, shapes: Shapes) -> dict[str, int]:
+    def following(self, full: Mapping[str, OutputShape], shapes: Shapes) -> dict[str, int]:
         """For each output that changes with the lengths, the first axis that does."""
-        full = shapes(self.shapes())
         if self.buckets:  # the model's range must hold the first as well
             shapes(self.shapes(lambda _: self.buckets[0]))
         found: dict[str, int] = {}
@@ -118,7 +118,7 @@ class Lengths:
     def pending(self, whole: ops.Infer, follow: Mapping[Key, int]) -> list[Pending]:
         """``whole`` has the uncut regions. ``follow`` has the axes that each output which follows lacks."""
         if not self.buckets:
-            return [*self._before.statements(), with_uses(replace(whole, lengths=self.scalars))]
+            return [*self._before.statements(), _with_uses(replace(whole, lengths=self.scalars))]
         before, most = self._before, self.buckets[-1]
         asked = reshaped(stored(next(iter(self.scalars.values()))), ())
         wrong = (asked < 0) | (asked > most)
@@ -153,12 +153,11 @@ class Lengths:
             largest[key] = with_length(largest[key][0], lacking, self.buckets[-1]), largest[key][1]
         request = replace(whole.request, outputs=largest, counted=frozenset())
         name = f"{whole.name} (bucket {bucket})"
-        return with_uses(
+        return _with_uses(
             replace(whole, name=name, request=request, inputs=inputs, outputs=outputs, counts={})
         )
 
 
-def with_uses(op: ops.Infer) -> ops.Infer:
-    uses = [ops.Use(region, Access.READ) for region in (*op.inputs.values(), *op.lengths.values())]
-    uses += (ops.Use(region, Access.WRITE) for region in (*op.outputs.values(), *op.counts.values()))
-    return replace(op, uses=tuple(use for use in uses if use.region.size))
+def _with_uses(op: ops.Infer) -> ops.Infer:
+    reads, writes = (*op.inputs.values(), *op.lengths.values()), (*op.outputs.values(), *op.counts.values())
+    return replace(op, uses=uses_of(reads, writes))

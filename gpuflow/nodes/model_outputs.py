@@ -18,7 +18,8 @@ from gpuflow.tensor import ALIGNMENT, Buffer, Region, describe
 class Outputs:
     def __init__(self, scope: Scope, lengths: Lengths, shapes: Shapes, inputs: Sequence[Region]) -> None:
         self._scope, self._lengths, self._inputs = scope, lengths, inputs
-        self._shapes, self._axes = shapes(lengths.shapes()), lengths.following(shapes)
+        self._shapes = shapes(lengths.shapes())
+        self._axes = lengths.following(self._shapes, shapes)
         self.regions: dict[Key, Region] = {}
         self.counts: dict[Key, Region] = {}
         #: For those whose length follows an input's: how many leading axes of length 1 their buffer lacks.
