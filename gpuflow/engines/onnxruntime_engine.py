@@ -87,7 +87,10 @@ class OnnxRuntimeModel:
             "device_id": binding.memory.device,
             "user_compute_stream": binding.memory.stream,
         }
-        return _Runner(self, self._session(_CUDA, settings, axes), binding, results)
+        session = self._session(_CUDA, settings, axes)
+        if any_length:  # such a runner is not warmed up
+            self.tell_of_host_work(session)
+        return _Runner(self, session, binding, results)
 
     def close(self) -> None:
         self._shared = None

@@ -102,6 +102,17 @@ def test_an_output_that_does_not_follow_is_zero_at_length_0(backend, tmp_path):
             )
 
 
+def test_operators_that_run_on_the_cpu_are_named_at_any_length(backend, tmp_path, caplog):
+    need_engine(backend, "onnxruntime")
+    path = models.onnx_model(tmp_path / "det.onnx", "(float[n, 2, 2] x) => (float[n] y) { y = Det(x) }")
+    x = buffer("x", [3, 2, 2], "float32")
+    pipeline = load(x, N, infer(path, engine="onnxruntime"), inputs=["x", "n"], outputs=["y"])
+    with pipeline.compile(backend) as executor:
+        result = executor.run({"x": np.float32([np.eye(2) * it for it in (2, 3, 4)]), "n": np.int32(2)})
+    np.testing.assert_allclose(result["y"], [4, 9], 1e-6)
+    assert ("on the CPU: Det" in caplog.text) == (backend == "cuda")
+
+
 def test_check_tells_of_padding_that_reaches_a_dynamic_axis(tmp_path):
     def hints(source):
         node = infer(models.mlp(tmp_path / "model.onnx"), source)
