@@ -10,8 +10,10 @@ from typing import Annotated
 import typer
 
 import gpuflow
+from gpuflow import garbage
 from gpuflow.cli import flags, groups
 from gpuflow.cli.terminal import print_json, say
+from gpuflow.driver.head_start import start_first_gpu
 from gpuflow.errors import UsageError, notice
 
 app = typer.Typer(
@@ -59,8 +61,11 @@ def run(
     json: flags.Json = False,
 ) -> None:
     """Run a pipeline. On its default data, its results are checked against 'expect'."""
-    from gpuflow.cli.dump import with_dumps
-    from gpuflow.cli.run import Job, run_job
+    if backend != "cpu" and device in (None, "0") and ray is None:
+        start_first_gpu()
+    with garbage.collection_paused():
+        from gpuflow.cli.dump import with_dumps
+        from gpuflow.cli.run import Job, run_job
 
     if on_error not in ("stop", "skip"):
         raise UsageError(f"--on-error is stop or skip, not '{on_error}'")
@@ -70,9 +75,11 @@ def run(
     }
     settings |= {"backend": backend, "device": device, "ray": ray, "decode": decode}
     settings["max_wait"] = math.inf if max_wait is None else max_wait
-    sources, destinations = flags.assignments(inputs, "--input"), flags.assignments(outputs, "--output")
-    dumped = flags.assignments(dumps, "--dump")
-    loaded = with_dumps(flags.load(pipeline, params), dumped, destinations)
+    dumped, loaded = flags.assignments(dumps, "--dump"), flags.load(pipeline, params)
+    sources = flags.sources(inputs, loaded.program.inputs)
+    results = [name for name in (*loaded.program.outputs, *loaded.program.final) if name not in dumped]
+    destinations = flags.destinations(outputs, results)
+    loaded = with_dumps(loaded, dumped, destinations)
     if max_wait is not None and not (loaded.program.batch and "-" in sources.values()):
         notice("--max-wait has no effect here; it is for a pipeline with 'batch' that reads stdin")
     job = Job(loaded, sources, destinations | dumped, items, resume, settings, on_error == "skip", every, fps)

@@ -22,13 +22,21 @@ Params = Annotated[list[str] | None, Option("--param", "-p", metavar="NAME=VALUE
 Inputs = Annotated[
     list[str] | None,
     Option(
-        "--input", "-i", metavar="NAME=SRC", help="A file, folder, glob or - (stdin).", rich_help_panel=_DATA
+        "--input",
+        "-i",
+        metavar="[NAME=]SRC",
+        help="A file, folder, glob or - (stdin).",
+        rich_help_panel=_DATA,
     ),
 ]
 Outputs = Annotated[
     list[str] | None,
     Option(
-        "--output", "-o", metavar="NAME=DEST", help="A file, folder/ or - (stdout).", rich_help_panel=_DATA
+        "--output",
+        "-o",
+        metavar="[NAME=]DEST",
+        help="A file, folder/ or - (stdout). Without NAME, for all the others.",
+        rich_help_panel=_DATA,
     ),
 ]
 Dumps = Annotated[
@@ -119,6 +127,32 @@ def assignments(given: Sequence[str] | None, flag: str) -> dict[str, str]:
             raise UsageError(f"{flag} gives '{name}' twice")
         found[name] = value
     return found
+
+
+def sources(given: Sequence[str] | None, inputs: Sequence[str]) -> dict[str, str]:
+    """One without a name is for the input that is left."""
+    found, left = _places(given, "--input", inputs)
+    if len(left) > 1:
+        raise UsageError(f"--input {found[left[0]]} could be for {' or '.join(left)}; write NAME=SRC")
+    return found
+
+
+def destinations(given: Sequence[str] | None, outputs: Sequence[str]) -> dict[str, str]:
+    """One without a name is for all the outputs that are left."""
+    return _places(given, "--output", outputs)[0]
+
+
+def _places(given: Sequence[str] | None, flag: str, names: Sequence[str]) -> tuple[dict[str, str], list[str]]:
+    named = assignments([text for text in given or () if "=" in text], flag)
+    if not (bare := [text for text in given or () if "=" not in text]):
+        return named, []
+    if len(bare) > 1:
+        raise UsageError(f"only one {flag} may lack a NAME=, but '{bare[0]}' and '{bare[1]}' both do")
+    if bare[0] in names and not Path(bare[0]).exists():
+        raise UsageError(f"{flag} takes NAME=VALUE, and '{bare[0]}' is only the name")
+    if not (left := [name for name in names if name not in named]):
+        raise UsageError(f"the pipeline has no {flag[2:]} left for {flag} {bare[0]}")
+    return named | dict.fromkeys(left, bare[0]), left
 
 
 def load(path: Path, params: Sequence[str] | None, arch: str | None = None) -> Pipeline:

@@ -68,11 +68,12 @@ def workload(
     from gpuflow.runtime.pipeline import parse_devices
     from gpuflow.tools.workload import Workload
 
-    chosen, sources = options(), flags.assignments(inputs, "--input")
+    chosen = options()
     ordinal, *others = parse_devices(device)
     if others:
         raise UsageError(f"this command studies one GPU at a time; give --device {ordinal}, not {device}")
     loaded = flags.load(pipeline, params)
+    sources = flags.sources(inputs, loaded.program.inputs)
     backend = choose_backend("cuda" if backend == "auto" and ordinal else backend)
     check_decode(decode, backend)
     return Workload(loaded, ordinal if backend == "cuda" else None, chosen, sources, items, decode, every)

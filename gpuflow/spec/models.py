@@ -2,10 +2,22 @@
 
 from __future__ import annotations
 
+import ast
+import inspect
+import itertools
 from collections.abc import Callable
 from typing import Annotated, Any, Literal, TypeAlias, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Discriminator, Field, PlainValidator, Tag
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Discriminator,
+    Field,
+    GetJsonSchemaHandler,
+    PlainValidator,
+    Tag,
+)
 from pydantic.json_schema import WithJsonSchema
 
 from gpuflow.data.ports import FitMode
@@ -98,7 +110,22 @@ _EITHER = Discriminator(_by_form(any="<mapping>"))
 
 
 class Model(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
+    model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
+
+    @classmethod
+    def __get_pydantic_json_schema__(cls, core: Any, handler: GetJsonSchemaHandler) -> dict[str, Any]:
+        """With the text below each field. pydantic can read that too, but would at every start."""
+        schema: dict[str, Any] = handler.resolve_ref_schema(handler(core))
+        for owner in reversed(cls.__mro__[: cls.__mro__.index(Model)]):
+            body = ast.parse(inspect.getsource(owner)).body[0].body  # type: ignore[attr-defined]
+            for pair in itertools.pairwise(body):
+                match pair:
+                    case ast.AnnAssign(target=ast.Name(id=name)), ast.Expr(
+                        value=ast.Constant(value=str(text))
+                    ):
+                        key = cls.model_fields[name].alias or name
+                        schema["properties"][key]["description"] = inspect.cleandoc(text)
+        return schema
 
 
 class Node(Model):

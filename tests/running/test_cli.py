@@ -87,6 +87,10 @@ def test_check_and_plan_run_none_of_the_users_code(gpuflow, tmp_path):
         (["-p", "n=-1"], "pipeline.yaml:7:27: 0 or more is needed"),
         (["-p", "n"], "takes NAME=VALUE"),
         (["-i", "z=x.npy"], "no input 'z'"),
+        (["-i", "x"], "'x' is only the name"),
+        (["-i", "x=a.npy", "-i", "b.npy"], "no input left for --input b.npy"),
+        (["-o", "a.npz", "-o", "b.npz"], "only one --output may lack a NAME="),
+        (["-o", "a.npy"], "give each output its own place"),
         (["--backend", "gpu"], "unknown back end"),
         (["--in-flight", "0"], "from 1 to"),
         (["--disable", "small-copy"], "did you mean 'small-copies'"),
@@ -98,6 +102,16 @@ def test_bad_usage_is_exit_2_with_one_line(gpuflow, flags, message):
     assert (
         (done.returncode, done.stdout) == (2, "") and message in done.stderr and done.stderr.count("\n") == 1
     )
+
+
+def test_a_place_without_a_name_is_for_what_is_left(gpuflow, tmp_path):
+    np.save(tmp_path / "given.npy", x := np.arange(8, dtype=np.uint32))
+    assert gpuflow("run", "-i", "given.npy", "-o", "all.npz").returncode == 0
+    np.testing.assert_equal(dict(np.load(tmp_path / "all.npz")), {"y": 4 * x, "total": 31 + x})
+    assert gpuflow("run", "-i", "given.npy", "-o", "rest.npy", "-o", "y=y.npy").returncode == 0
+    np.testing.assert_equal(np.load(tmp_path / "rest.npy"), 31 + x)
+    done = command("verify", ROOT / "pipelines/vector_add/pipeline.yaml", "-i", "given.npy")
+    assert done.returncode == 2 and "could be for a or b" in done.stderr
 
 
 def test_check_goes_on_after_a_bad_pipeline(gpuflow):
