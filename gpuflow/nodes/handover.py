@@ -20,7 +20,7 @@ from gpuflow.tensor import Buffer, Region, describe
 
 
 class Bound(NamedTuple):
-    """What the caller gives for an input."""
+    """What the caller gives for an input, or for an output."""
 
     region: Region
     #: The caller's buffer or view that it is a part of.
@@ -36,6 +36,12 @@ class Bound(NamedTuple):
         return cls(region, scope.named(scope.text(template, place).partition("[")[0].strip()), length, place)
 
     def companion(self, name: str | None, axes: int, scope: Scope, pair: bool = False) -> Value | None:
+        table = self.companion_region(name, axes, scope, pair)
+        return stored(table) if table else None
+
+    def companion_region(
+        self, name: str | None, axes: int, scope: Scope, pair: bool = False
+    ) -> Region | None:
         """The caller's counts or sizes, if the region's last ``axes`` axes are all that each measures."""
         if name is None:
             return None
@@ -49,7 +55,7 @@ class Bound(NamedTuple):
             step = step if parts > 1 else 1
             table = regions.part(table, [slice(first, first + (parts - 1) * step + 1, step)])
         require_visible(table, "'use'")
-        return stored(table)
+        return table
 
 
 def sized_for(bound: Bound, name: str, own: Named) -> Named:

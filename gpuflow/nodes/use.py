@@ -188,6 +188,8 @@ class Inlining:
             after.copy(own.region, output.region)
             named = scope.buffers.get(output.name)
             counter = (named.count or f"{output.name}_count") if named else None
+            if count and not named:
+                self._count_part(output, len(own.region.shape) - len(count.shape), count, after)
         if not (count and counter):
             return
         if counter in scope.buffers or (output.region and scope.buffers[output.name].count):
@@ -196,3 +198,15 @@ class Inlining:
             count = after.private(count, counter)
             scope.introduce(counter, Named(count, count, output.where))
         scope.give_count(output.name, counter)
+
+    def _count_part(self, output: _Output, axes: int, count: Region, after: handover.Handover) -> None:
+        """For an output such as ``x[None]`` or ``x[2]``, whose buffer may have a count for just that."""
+        assert output.region
+        scope = self._scope
+        named = scope.named(output.name.partition("[")[0].strip())
+        bound = Bound(output.region, named, None, output.where)
+        if target := bound.companion_region(named.count, axes, scope):
+            after.count(count, target)
+        elif named.count:
+            message = f"'{named.count}' does not count just '{output.name}', so the output's count is dropped"
+            scope.hint(message, output.where.location)

@@ -262,6 +262,21 @@ def test_a_count_for_each_sample_comes_back_to_a_caller_without_batch(tmp_path):
     np.testing.assert_equal(result, {"y": [[1, 1, 1, 0]] * 2, "y_count": [3, 3]})
 
 
+@pytest.mark.parametrize(
+    ("shape", "counts", "region", "expected"),
+    [([4], [], "y[None]", 3), ([1, 4], [], "y[:]", 0), ([3, 4], [], "y[1:2]", 0)],
+)
+def test_a_count_comes_back_through_a_region(shape, counts, region, expected, tmp_path):
+    nodes = [buffer("x", [1, 4], count="n"), buffer("n", [1], "int32")]
+    path = write(tmp_path, {"version": 1, "inputs": ["x"], "outputs": ["x"], "batch": True, "nodes": nodes})
+    own = [buffer("m", counts, "int32", init=0), buffer("y", shape, init=0, count="m")]
+    use = {"use": "u", "pipeline": path, "inputs": ["a"], "outputs": [region]}
+    pipeline = load(buffer("a", [1, 3], init=1), *own, use, outputs=["m"])
+    with pipeline.compile("cpu") as executor:
+        assert executor.run()["m"].tolist() == expected
+    assert ("count is dropped" in str(pipeline.program.hints)) == (expected == 0)
+
+
 def test_a_list_of_text_is_set_as_it_is_written(tmp_path):
     each = {"for": {"name": "names"}, "nodes": [buffer("{name}", init=1)]}
     path = write(tmp_path, {"version": 1, "params": {"names": ["a"]}, "nodes": [each]})
