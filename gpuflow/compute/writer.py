@@ -55,6 +55,22 @@ def _is_moderate(part: Expr, steps: int = 4) -> bool:
     return number.op == "constant" and 2**-16 <= abs(number.param) <= 2**16 and _is_moderate(value, steps - 1)
 
 
+def _sparing(value: Expr) -> Expr:
+    """Where a constant is taken, as past the end of ``x[:found]``, the other side's loops take no turn."""
+    if value.op == "cast":
+        return expr.cast(_sparing(value.args[0]), value.dtype)
+    if value.op != "select" or value.args[2].op != "constant":
+        return value
+    condition, yes, no = value.args
+
+    def guarded(loop: Expr) -> Expr:
+        count, *rest = loop.args
+        turns = Expr("select", INDEX, (condition, count, expr.constant(0, INDEX)), bounds=(0, count.high))
+        return indexes.with_args(loop, (turns, *rest))
+
+    return expr.select(condition, indexes.rewrite([yes], "loop", guarded)[0], no)
+
+
 def packs(accesses: Sequence[Expr]) -> dict[Expr, tuple[Expr, int, int]]:
     """For the reads that fill aligned runs: the offset of the run, its length, and the place in it."""
     groups: dict[tuple[Region, Expr], dict[int, Expr]] = {}
@@ -187,6 +203,7 @@ class Writer:
 
     def store(self, writes: Sequence[Write]) -> None:
         """All are read before any is written."""
+        writes = [write._replace(value=_sparing(write.value)) for write in writes]
         self.write(inputs_of(writes))
         by_guard: dict[Expr, dict[Expr, str]] = {}
         for target, value, guard in writes:

@@ -182,6 +182,16 @@ def test_crop_is_roi_align(backend):
     check(backend, arrays, cases, tolerance=5e-3)
 
 
+def test_crops_past_a_count_are_zero_and_the_others_unchanged(backend):
+    arrays = {"image": photo(60, 70, 3), "boxes": random_boxes(1, 6, reach=80)[0], "n": np.int32(2)}
+    statements = ["cut = float16(crop(image, boxes, (8, 8)))[::-1][:n]", "full = cut + 0"]
+    whole = compute(backend, arrays, ["whole = float16(crop(image, boxes, (8, 8)))[::-1]"], ["whole"])[
+        "whole"
+    ]
+    whole[2:] = 0
+    assert_same(compute(backend, arrays, statements, ["full"])["full"], whole)
+
+
 def test_outlines_are_pillows(backend):
     images, boxes, found = photo(2, 50, 60, 3), random_boxes(2, 4, reach=50), np.int32([4, 1])
     boxes[..., 2:] += 8
