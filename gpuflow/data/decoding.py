@@ -89,7 +89,7 @@ class Decoder:
             return error.bare()
 
     def _image(self, stream: IO[bytes], port: Port) -> Loaded:
-        with tracing.span("decode", "decode"):
+        with tracing.span(f"decode {port.name}", "decode"):
             sample = load_image(stream, port)
         self.count("cpu")
         return sample

@@ -97,7 +97,8 @@ class Stager:
     def finish_batch(self, samples: int) -> None:
         if samples < len(self._places):
             for name in self._places[0]:
-                self._staging[name][samples:] = 0
+                if not (name in self._sparse and name in self.loans.get(0, ())):
+                    self._staging[name][samples:] = 0
         if count := self._program.batch_count:
             self._staging[count][...] = samples
 

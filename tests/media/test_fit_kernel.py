@@ -21,7 +21,8 @@ def fit():
     with contextlib.closing(HostModule(own_module("decoding/fit.cu", "sm_90"))) as module:
 
         def run(rasters, into):
-            fitting, images = jobs.Fitting(into), np.ones((len(rasters), *into.shape), into.dtype)
+            fitting = jobs.Fitting(into)
+            images = np.ones((len(rasters), *fitting.shape(rasters)), into.dtype)
             table, nbytes, _ = fitting.jobs(rasters)
             memory = np.full(nbytes + 64, 0xEE, np.uint8)
             memory[: len(table)] = np.frombuffer(table, np.uint8)
@@ -30,7 +31,7 @@ def fit():
             ):
                 module.prepare(name, grid, block, 0, arguments)()
             assert (memory[-64:] == 0xEE).all()
-            return images
+            return np.pad(images, [(0, 0), *((0, gap) for gap in np.subtract(into.shape, images.shape[1:]))])
 
         yield run
 

@@ -10,6 +10,7 @@ import pytest
 from gpuflow import tracing
 from gpuflow.tools.profile.nsight import find_nsys
 from gpuflow.tools.profile.nsight_report import read_ranges
+from tests.media.support import photo
 from tests.support import command, write
 from tests.tools.support import HERE, branches
 
@@ -24,6 +25,10 @@ def ranges_in(report):
     )
     with contextlib.closing(sqlite3.connect(database)) as connection:
         return read_ranges(connection)
+
+
+def nodes_in(ranges):
+    return {name for each in ranges for name in each.name.split(" + ")}
 
 
 def within(outer, ranges):
@@ -78,6 +83,58 @@ def test_a_loop_in_a_graph_gets_the_time_of_its_body(tmp_path):
     steps = json.loads(command("profile", HERE / "pipelines/loop.yaml", *flags).stdout)["steps"]
     (loop,) = (step for step in steps if step["kind"] == "repeat")
     assert loop["nsight_us"] > loop["nsight_alone_us"] / 2
+
+
+DECIDING = """
+    version: 1
+    inputs: [photo]
+    outputs: [level]
+    nodes:
+      - {allocate: photo, shape: [side, side, 3], dtype: uint8, fit: crop}
+      - {compute: measure, do: level = mean(photo)}
+      - if: level > 1
+        nodes: [{compute: halve, do: level /= 2}]
+    params: {side: 1024}
+"""
+
+
+@needs_nsys
+@pytest.mark.parametrize("side", [64, 1024])
+def test_decoders_uploads_statements_and_branches_go_by_their_names(backend, side, tmp_path):
+    for number in range(40):
+        (tmp_path / f"{number}.jpg").write_bytes(photo(100, 120, number))
+    flags = "-i", tmp_path / "*.jpg", f"-pside={side}", "--backend", backend, "--seconds", 0.05, "--json"
+    done = command("profile", write(tmp_path, DECIDING), *flags, "--nsys", report := tmp_path / "o.nsys-rep")
+    assert done.returncode == 0, done.stderr
+    assert {"decode photo", "measure", "if #1", "halve"} <= nodes_in(ranges_in(report))
+    steps = {step["name"]: step for step in json.loads(done.stdout)["steps"]}
+    assert all(step["nsight_alone_us"] for step in steps.values())
+    assert steps["upload photo"]["nsight_us"] and steps["upload photo"]["bytes"] == 3 * side**2
+    assert steps["upload photo"]["resource"] == ("compute" if backend == "cuda" else "upload")
+
+
+@needs_nsys
+@pytest.mark.gpu
+def test_plain_nsys_sees_each_node_of_a_graph_made_inside_its_range(tmp_path):
+    """That is what Nsight needs to draw the range over each replay."""
+    (tmp_path / "a.jpg").write_bytes(photo(100, 120))
+    flags = [
+        "-s",
+        "none",
+        "--cpuctxsw=none",
+        "--cuda-graph-trace=node",
+        "-o",
+        report := tmp_path / "p.nsys-rep",
+    ]
+    run = [sys.executable, "-m", "gpuflow", "run", write(tmp_path, DECIDING), "-i", tmp_path / "a.jpg"]
+    subprocess.run([find_nsys(), "profile", *flags, *run], check=True, capture_output=True)
+    (capture,) = (each for each in ranges_in(report) if each.name == "capture")
+    with contextlib.closing(sqlite3.connect(report.with_suffix(".sqlite"))) as connection:
+        ranges = within(capture, read_ranges(connection))
+        query = "SELECT start FROM CUDA_GRAPH_NODE_EVENTS WHERE originalGraphNodeId IS NULL"
+        made = [start for (start,) in connection.execute(query)]
+    around = [nodes_in(each for each in ranges if each.start < start < each.end) for start in made]
+    assert {"measure", "if #1", "halve"} <= set().union(*around) and all(around)
 
 
 def test_a_missing_nsys_is_refused_before_any_work(tmp_path):

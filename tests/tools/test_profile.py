@@ -1,4 +1,5 @@
 import json
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -8,7 +9,7 @@ import gpuflow
 from gpuflow.plan.options import Options
 from gpuflow.tools.profile import text
 from gpuflow.tools.profile.measure import measure
-from gpuflow.tools.profile.model import Cost, HostTimes, Profile
+from gpuflow.tools.profile.model import Arrival, Cost, Decoding, HostTimes, Profile
 from gpuflow.tools.profile.page import as_html
 from gpuflow.tools.profile.trace import as_trace
 from gpuflow.tools.profile.verdict import judge
@@ -80,7 +81,7 @@ def test_a_long_table_keeps_the_longest_steps():
     profile = figures(branches(50), 1000, {"second_49": 900})
     lines = text.as_text(profile, judge(profile)).splitlines()
     assert any(line.startswith("second_49 ") for line in lines)
-    assert "and 62 shorter steps; --json and --html list them all" in lines
+    assert "and 62 shorter steps, 620.0 us together; --json and --html list them" in lines
 
 
 @pytest.mark.gpu
@@ -143,6 +144,14 @@ def test_the_command_writes_its_files_and_keeps_stdout_for_json(backend, tmp_pat
     assert 0 < found["latency_us"]["p50"] <= found["latency_us"]["p99"]
     assert json.loads((tmp_path / "t.json").read_text())["traceEvents"]
     assert "second_1" in (tmp_path / "p.html").read_text()
+
+
+def test_a_wait_for_decoding_is_told_as_that():
+    profile = figures(PIPELINES / "kernel.yaml", 1000, {}, IDLE._replace(read=950, wait=1), True)
+    profile = replace(profile, decoding=Decoding(940, 1.0), arrivals={"x": Arrival(4096, on_gpu=True)})
+    report = text.as_text(profile, judge(profile))
+    assert "Bound by decoding the input" in report and "wait for decoding 950.0 us" in report
+    assert re.search(r"upload x +copy from decoder .* 4.0 KiB", report) and ".npy" not in report
 
 
 def test_names_cannot_steer_the_terminal():

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from gpuflow import ops
+from gpuflow import ops, tracing
 from gpuflow.backends.copier import Copier
 from gpuflow.backends.cuda.copies import Copies, on_host
 from gpuflow.backends.cuda.launching import Action, driver_action
@@ -41,6 +41,7 @@ class Upload:
             cu.cuMemsetD8Async, destination.address, 0, destination.nbytes, self.stream
         )
         self._kernel = copies.by_kernel(self._source, destination) if method.name == "kernel" else None
+        self._copy_in_range = tracing.traced(self.copy, op.name, op.kind)
         self._capture_stream = copies.stream
         self._node: Any = None
         #: Whether that node is switched on. None while it is being switched.
@@ -71,7 +72,7 @@ class Upload:
             call(cu.cuGraphNodeSetEnabled, graph, self._node, int(wanted))
             self._enabled = wanted
         if self.loans:
-            self.copy()
+            self._copy_in_range()
 
 
 class StagedDownload:

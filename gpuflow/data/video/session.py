@@ -44,7 +44,7 @@ def session(
         orientation, damage, more = 0, None, True
         while more:
             frames: list[tuple[Frame, Any]] = []
-            with tracing.span("decode", "decode"):
+            with tracing.span(f"decode {maker.port.name}", "decode"):
                 try:
                     while len(frames) < group and (more := bool(entry := next(decoded, ()))):
                         frames.append(entry)  # type: ignore[arg-type]

@@ -7,7 +7,7 @@ from typing import assert_never
 
 from gpuflow import ops
 from gpuflow.plan.model import Plan
-from gpuflow.tools.profile.model import Profile, Row, resource_of
+from gpuflow.tools.profile.model import Profile, Row
 
 
 def advice_on(profile: Profile, bound: str, phase: str, row: Row | None) -> list[str]:
@@ -42,13 +42,15 @@ def advice_on(profile: Profile, bound: str, phase: str, row: Row | None) -> list
 
 
 def _advice_on_step(profile: Profile, row: Row) -> list[str]:
-    op, resource = row.step.op, resource_of(row.step)
+    op, resource = row.step.op, row.resource
     if isinstance(op, ops.Call) and resource == "host":
         return [f"Make '{op.name}' a kernel, or a call with 'arrays: cupy' or 'arrays: torch'."]
     if row.step.method.blocking and row.step.method.why:
         return [f"The host waits for '{op.name}', because {row.step.method.why}."]
     if row.step.method.blocking:
         return [f"The host waits for '{op.name}'; use 'memory: pinned' in place of 'memory: host'."]
+    if row.arrival and row.arrival.on_gpu:
+        return ["Make the input's buffer no larger than its images need, and of uint8."]
     if resource == "upload":
         return [
             "Send fewer bytes: upload a narrower dtype and widen it in a kernel.",
@@ -70,9 +72,7 @@ def _advice_on_step(profile: Profile, row: Row) -> list[str]:
         case ops.Launch():
             return _advice_on_kernel(profile, op)
         case ops.Infer():
-            return [
-                "Try a larger batch, a float16 model, or another 'engine' (tensorrt is often the fastest)."
-            ]
+            return _advice_on_model(profile, op)
         case ops.Repeat() | ops.Branch():
             inside = [other for other in profile.rows() if other.loop == op.name and not other.step.bodies]
             why = row.step.method.why * (profile.backend == "cuda")
@@ -86,6 +86,17 @@ def _advice_on_step(profile: Profile, row: Row) -> list[str]:
         case ops.Copy() | ops.Fill() | ops.Upload() | ops.Download():
             return [f"Let the kernels use the region where it is, in place of '{op.name}'."]
     assert_never(op)
+
+
+def _advice_on_model(profile: Profile, op: ops.Infer) -> list[str]:
+    request, advice = op.request, []
+    if profile.backend == "cuda" and profile.engines.get(op.node or op.name, "").startswith("onnxruntime"):
+        advice.append("Try TensorRT, which is often faster: install the extra 'tensorrt'.")
+    if profile.backend == "cuda" and any(dtype == "float32" for _, dtype in request.inputs.values()):
+        advice.append(f"Export {request.model.name} in float16.")
+    if profile.plan.program.batch:
+        advice.append("Try a larger batch.")
+    return [*advice, "Take a smaller model, or give it a smaller input."]
 
 
 def _advice_on_kernel(profile: Profile, op: ops.Launch) -> list[str]:

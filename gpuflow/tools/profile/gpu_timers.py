@@ -17,6 +17,7 @@ from typing import Any
 
 import numpy as np
 
+from gpuflow import ops
 from gpuflow.backends.cuda.launching import ONE, KernelLaunch, driver_action, in_order, pointer
 from gpuflow.backends.cuda.resources import Resources
 from gpuflow.backends.protocol import Site
@@ -81,10 +82,14 @@ class _Timed:
 
 
 class StepTimer(_GpuTimer):
-    """Each step's own time, on a machine with one stream and one item in flight."""
+    """Each step's own time, on a machine with one stream and one item in flight.
 
-    def __init__(self, ordinal: int, inner: Collection[str]) -> None:
+    ``resident`` are the inputs that a decoder leaves on the GPU, so that they do not cross the link.
+    """
+
+    def __init__(self, ordinal: int, inner: Collection[str], resident: Collection[str]) -> None:
         super().__init__(ordinal, inner)
+        self._resident = resident
         self._steps: dict[str, _Timed] = {}
 
     def instrument(self, site: Site, action: Action) -> Action:
@@ -96,8 +101,9 @@ class StepTimer(_GpuTimer):
         self._steps[site.step.op.name] = step
         marks = [_record(event, site) for event in events]
         nothing = self._launch("gpuflow_nothing", site.stream)
-        # The first kernel after a copy, or in a graph, is slow to start, and is left out.
-        before = [nothing, marks[0], copy or nothing, marks[1], nothing, marks[2]] if marks else []
+        # The first kernel after a copy or in a graph is slow to start, and so is a link that has been idle.
+        waking = [copy, nothing] if copy else [nothing]
+        before = [*waking, marks[0], copy or nothing, marks[1], nothing, marks[2]] if marks else []
         if site.in_graph:
             return in_order([*before, action, *marks[3:]])
 
@@ -114,6 +120,8 @@ class StepTimer(_GpuTimer):
 
     def _tiny_copy(self, site: Site) -> Action | None:
         """For a step on a copy engine, whose hand-over from the SMs and back takes longer than a launch."""
+        if isinstance(op := site.step.op, ops.Upload) and op.port in self._resident:
+            return None
         way = resource_of(site.step)
         if way not in ("upload", "download") or site.step.method.name not in ("linear", "rectangle", "batch"):
             return None

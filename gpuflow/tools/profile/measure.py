@@ -7,26 +7,34 @@ with no timers, the steps' own times from one that runs a step at a time, and th
 from __future__ import annotations
 
 import contextlib
+import itertools
+import math
 import statistics
 from collections.abc import Iterator
 from dataclasses import replace
-from time import perf_counter
+from time import perf_counter, sleep
+from typing import Any
 
 import numpy as np
 
+from gpuflow import ops
 from gpuflow.backends.protocol import Machine
-from gpuflow.data.ports import Item
+from gpuflow.data.ports import Item, Resident
 from gpuflow.plan.model import Plan
+from gpuflow.plan.options import Options
 from gpuflow.runtime.executor import Executor
+from gpuflow.runtime.inputs import shape_of
 from gpuflow.tools import pace
 from gpuflow.tools.observed import ObservedMachine, Phase
-from gpuflow.tools.profile.model import Cost, Decoding, HostTimes, Profile, Span
+from gpuflow.tools.profile.model import Arrival, Cost, Decoding, HostTimes, Profile, Span
 from gpuflow.tools.profile.timers import HostTimer, Timer
 from gpuflow.tools.workload import Workload
 
 #: A timeline shows this many items, or fewer if they have too many steps.
 _SHOWN_ITEMS = 12
 _SHOWN_SPANS = 4000
+#: Items that are taken at once, and the least time for which the decoders are then left to themselves.
+_HANDFUL, _REST_SECONDS = 16, 0.01
 
 
 def measure(workload: Workload, seconds: float = 1.0) -> Profile:
@@ -39,8 +47,13 @@ def measure(workload: Workload, seconds: float = 1.0) -> Profile:
             plain = pace.run_for(executor, items, seconds, workload.items)
             lone = _lone_latency(executor, items, brief)
             host = _host_times(machine, items, brief)
-        costs, spans = _step_times(workload, plan, items, brief)
+            arrivals = _arrivals(executor, items)
         decoding = _decoding(workload, items, batch, brief)
+        quiet = _between_decoding(items, batch, decoding) if decoding else items
+        costs = _step_times(
+            workload, plan, quiet, brief, [name for name, it in arrivals.items() if it.on_gpu]
+        )
+        spans = _timeline(workload, plan, items, brief)
     median, worst = np.percentile(plain.latencies, [50, 99]) * 1e6
     # The host's pass is a little slower for its timers, most of whose cost falls between the phases.
     period = 1e6 * batch / plain.rate
@@ -59,6 +72,8 @@ def measure(workload: Workload, seconds: float = 1.0) -> Profile:
         costs=costs,
         spans=spans,
         decoding=decoding,
+        arrivals=arrivals,
+        engines=executor.engines,
     )
 
 
@@ -73,6 +88,28 @@ def _decoding(workload: Workload, items: Iterator[Item], batch: int, seconds: fl
             next(items)
             taken += 1
     return Decoding(1e6 * batch * spent / taken, counts["gpu"] / sum(counts.values()))
+
+
+def _between_decoding(items: Iterator[Item], batch: int, decoding: Decoding) -> Iterator[Item]:
+    """The same items, each handful only once the decoders have replaced it and are at rest."""
+    batches = -(-_HANDFUL // batch)
+    while True:
+        handful = list(itertools.islice(items, batches * batch))
+        sleep(_REST_SECONDS + 2e-6 * batches * decoding.time)
+        yield from handful
+
+
+def _arrivals(executor: Executor, items: Iterator[Item]) -> dict[str, Arrival]:
+    program, arrivals = executor.plan.program, {}
+    batch = program.batch or 1
+    taken = list(itertools.islice(items, max(batch, _HANDFUL))) if executor.backend == "cuda" else []
+    for name in program.inputs if taken else ():
+        values: list[Any] = [item.get(name) or executor.defaults.sample(name) for item in taken]
+        port, on_gpu = program.endpoints[name].port, any(isinstance(it, Resident) for it in values)
+        if on_gpu or port.fit == "pad":
+            elements = statistics.fmean(math.prod(shape_of(it)) for it in values)
+            arrivals[name] = Arrival(round(batch * elements * port.dtype.itemsize), on_gpu)
+    return arrivals
 
 
 def _lone_latency(executor: Executor, items: Iterator[Item], seconds: float) -> float:
@@ -132,47 +169,60 @@ def _host_times(machine: Machine, items: Iterator[Item], seconds: float) -> Host
     return HostTimes(*(totals[name] * 1e6 / batches for name in HostTimes._fields))
 
 
-def _step_times(
-    workload: Workload, plan: Plan, items: Iterator[Item], seconds: float
-) -> tuple[dict[str, Cost], list[Span]]:
+def _timed(
+    workload: Workload, plan: Plan, options: Options, items: Iterator[Item], seconds: float, timer: Timer
+) -> list[Span]:
     # An event between two kernels would break the programmatic edge that joins them.
-    timed = replace(plan.options, disable=plan.options.disable | {"programmatic-launch"})
-    alone = replace(timed, streams=1, in_flight=1)
-    shown = max(
-        min(_SHOWN_ITEMS, _SHOWN_SPANS // (len(plan.schedule.steps) + 2 * (plan.program.batch or 1))), 2
-    )
+    options, log = replace(options, disable=options.disable | {"programmatic-launch"}), _HostLog(timer)
+    with (
+        contextlib.closing(timer),
+        contextlib.closing(workload.machine(plan.program, options, timer.instrument)) as machine,
+        Executor(ObservedMachine(machine, log)) as executor,
+    ):
+        pace.warm_up(executor, log.reading(items), seconds / 4)
+        log.spans.clear()
+        with machine.context:
+            timer.start()
+        pace.run_for(executor, log.reading(items), seconds)
+        with machine.context:
+            timer.stop()
+    return [*log.spans, *timer.spans]
 
-    def run(timer: Timer, overlapped: bool) -> list[Span]:
-        options = replace(timed, in_flight=plan.in_flight) if overlapped else alone
-        log = _HostLog(timer)
-        with (
-            contextlib.closing(timer),
-            contextlib.closing(workload.machine(plan.program, options, timer.instrument)) as machine,
-            Executor(ObservedMachine(machine, log)) as executor,
-        ):
-            pace.warm_up(executor, log.reading(items), seconds / 4)
-            log.spans.clear()
-            with machine.context:
-                timer.start()
-            pace.run_for(executor, log.reading(items), seconds)
-            with machine.context:
-                timer.stop()
-        return _middle([*log.spans, *timer.spans], shown)
 
-    inner = {step.op.name for outer in plan.schedule.steps for step in outer.inner()}
+def _inner(plan: Plan) -> set[str]:
+    return {step.op.name for outer in plan.schedule.steps for step in outer.inner()}
+
+
+def _step_times(
+    workload: Workload, plan: Plan, items: Iterator[Item], seconds: float, resident: list[str]
+) -> dict[str, Cost]:
     if workload.ordinal is None:
-        spans = run(host := HostTimer(inner), overlapped=True)
-        return host.costs(), spans
+        options = replace(plan.options, in_flight=plan.in_flight)
+        _timed(workload, plan, options, items, seconds, host := HostTimer(_inner(plan)))
+        return host.costs()
 
     from gpuflow.tools.profile import gpu_timers
 
-    kit = workload.ordinal, inner
-    run(steps := gpu_timers.StepTimer(*kit), overlapped=False)
-    costs = steps.costs()
-    if inner:
-        run(bodies := gpu_timers.LoopTimer(*kit), overlapped=False)
-        costs |= bodies.costs()
-    return costs, run(gpu_timers.TimelineTimer(*kit), overlapped=True)
+    alone, kit = replace(plan.options, streams=1, in_flight=1), (workload.ordinal, _inner(plan))
+    uploads = (it for it in plan.schedule.steps if isinstance(it.op, ops.Upload) and it.op.port in resident)
+    if any(step.method.capturable for step in uploads):  # the graph's own copy would be timed, which is off
+        alone = replace(alone, disable=alone.disable | {"small-copies"})
+    _timed(workload, plan, alone, items, seconds, steps := gpu_timers.StepTimer(*kit, resident))
+    if not kit[1]:
+        return steps.costs()
+    _timed(workload, plan, alone, items, seconds, bodies := gpu_timers.LoopTimer(*kit))
+    return steps.costs() | bodies.costs()
+
+
+def _timeline(workload: Workload, plan: Plan, items: Iterator[Item], seconds: float) -> list[Span]:
+    timer: Timer = HostTimer(_inner(plan))
+    if workload.ordinal is not None:
+        from gpuflow.tools.profile.gpu_timers import TimelineTimer
+
+        timer = TimelineTimer(workload.ordinal, _inner(plan))
+    spans = _timed(workload, plan, replace(plan.options, in_flight=plan.in_flight), items, seconds, timer)
+    each = len(plan.schedule.steps) + 2 * (plan.program.batch or 1)
+    return _middle(spans, max(min(_SHOWN_ITEMS, _SHOWN_SPANS // each), 2))
 
 
 def _middle(spans: list[Span], count: int) -> list[Span]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, TypeAlias, assert_never
 
 from gpuflow import ops
@@ -79,6 +79,13 @@ class Decoding(NamedTuple):
     on_gpu: float
 
 
+class Arrival(NamedTuple):
+    """Of an input that is not simply uploaded whole: a decoder has left it on the GPU, or it is padded."""
+
+    nbytes: int
+    on_gpu: bool
+
+
 class Row(NamedTuple):
     step: Step
     cost: Cost
@@ -87,14 +94,23 @@ class Row(NamedTuple):
     depth: int = 0
     #: How often each of its bodies runs each time that it does, by the name of the body.
     runs: tuple[tuple[str | None, float], ...] = ()
+    arrival: Arrival | None = None
 
     @property
     def name(self) -> str:
         return self.step.op.name
 
     @property
+    def resource(self) -> Resource:
+        return "compute" if self.arrival and self.arrival.on_gpu else resource_of(self.step)
+
+    @property
+    def nbytes(self) -> int | None:
+        return self.arrival.nbytes if self.arrival else bytes_moved(self.step.op)
+
+    @property
     def bytes_per_second(self) -> float | None:
-        nbytes = bytes_moved(self.step.op)
+        nbytes = self.nbytes
         return nbytes * self.cost.passes / self.cost.time * 1e6 if nbytes and self.cost.time else None
 
 
@@ -124,6 +140,10 @@ class Profile:
     spans: list[Span]
     decoding: Decoding | None = None
     nsight: NsightTimes | None = None
+    #: By input.
+    arrivals: Mapping[str, Arrival] = field(default_factory=dict)
+    #: By node.
+    engines: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def period(self) -> float:
@@ -149,7 +169,8 @@ class Profile:
             cost = self.costs[step.op.name]
             firsts = ((case, self.costs[body.steps[0].op.name]) for case, body in step.cases() if body.steps)
             runs = tuple((case, first.passes / cost.passes) for case, first in firsts if cost.passes)
-            yield Row(step, cost, loop, depth, runs)
+            arrival = self.arrivals.get(step.op.port) if isinstance(step.op, ops.Upload) else None
+            yield Row(step, cost, loop, depth, runs, arrival)
             for body in step.bodies:
                 yield from self._rows(body, loop or step.op.name, depth + 1)
 

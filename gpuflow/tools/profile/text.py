@@ -7,11 +7,12 @@ from dataclasses import asdict
 from typing import Any
 
 from gpuflow.errors import format_bytes, printable
-from gpuflow.tools.profile.model import Profile, Row, bytes_moved, resource_of
+from gpuflow.tools.profile.model import Profile, Row
 from gpuflow.tools.profile.verdict import Verdict
 from gpuflow.tools.wording import counted, duration
 
-_MOST_ROWS = 40
+#: Beyond a few rows, the table leaves out steps with less than this share.
+_FEW_ROWS, _MOST_ROWS, _MINOR = 12, 40, 0.005
 _MOST_ON_PATH = 8
 
 
@@ -22,12 +23,14 @@ def table(profile: Profile) -> tuple[list[str], list[tuple[Row, list[str]]]]:
     headings = ["node", "kind", "stream", f"{clock} time", *nsight, "share", "size", "GB/s"]
     work, rows = profile.work or 1.0, []
     for row in profile.rows():
-        step, nbytes, speed = row.step, bytes_moved(row.step.op), row.bytes_per_second
-        kind = step.op.kind + " (host)" * (clock == "GPU" and resource_of(step) == "host")
+        step, nbytes, speed = row.step, row.nbytes, row.bytes_per_second
+        kind = step.op.kind + " (host)" * (clock == "GPU" and row.resource == "host")
+        if row.arrival and row.arrival.on_gpu:
+            kind = "copy from decoder"
         if row.loop:
             kind += f" x{_amount(row.cost.passes)}"
-        if row.runs:
-            runs = (f"{case} {n:.0%}" if case else f"{_amount(n)} passes" for case, n in row.runs)
+        if taken := [(case, mean) for case, mean in row.runs if mean or not case]:
+            runs = (f"{case} {n:.0%}" if case else f"{_amount(n)} passes" for case, n in taken)
             kind += f": {', '.join(runs)}"
         cells = ["  " * row.depth + row.name, kind, str(step.stream), duration(row.cost.time)]
         cells += (duration(times[row.name]) if row.name in times else "" for times in nsight.values())
@@ -48,7 +51,7 @@ def sort_keys(profile: Profile, row: Row, position: int) -> list[float | str]:
     """One for each cell of ``table``; the largest number sorts first."""
     step, time = row.step, row.cost.time
     nsight = (times.get(row.name, 0.0) for times in _nsight_columns(profile).values())
-    sizes = bytes_moved(step.op) or 0, row.bytes_per_second or 0
+    sizes = row.nbytes or 0, row.bytes_per_second or 0
     return [-position, step.op.kind, -step.stream, time, *nsight, time, *sizes]
 
 
@@ -76,14 +79,21 @@ def figures(profile: Profile) -> dict[str, str]:
         "critical path": f"{duration(length)}: {' > '.join(path)}",
         "overlap": f"{profile.overlap:.0%}: {duration(profile.work)} of steps "
         f"in every {duration(profile.period)}",
-        "host": host,
+        "host": host.replace("read ", "wait for decoding ", 1) if profile.decoding else host,
     }
+
+
+def _is_minor(row: Row, profile: Profile) -> bool:
+    """Inputs and blocks are where a reader looks first, however short they are."""
+    return row.cost.time < _MINOR * profile.work and not (row.arrival or row.step.bodies)
 
 
 def as_text(profile: Profile, verdict: Verdict) -> str:
     headings, rows = table(profile)
     longest = sorted(rows, key=lambda pair: -pair[0].cost.time)
     hidden = {row.name for row, _ in longest[_MOST_ROWS:]}
+    if len(rows) > _FEW_ROWS:
+        hidden |= {row.name for row, _ in longest[_FEW_ROWS:] if _is_minor(row, profile)}
     shown = [
         [printable(cell).replace("\n", " ") for cell in cells]
         for row, cells in rows
@@ -98,7 +108,10 @@ def as_text(profile: Profile, verdict: Verdict) -> str:
         )
         lines.append("  ".join(padded).rstrip())
     if hidden:
-        lines.append(f"and {counted(len(hidden), 'shorter step')}; --json and --html list them all")
+        rest = duration(sum(row.cost.time for row, _ in rows if row.name in hidden and not row.step.bodies))
+        lines.append(
+            f"and {counted(len(hidden), 'shorter step')}, {rest} together; --json and --html list them"
+        )
     lines += ["", *(f"{name:15}{value}" for name, value in figures(profile).items()), "", verdict.headline]
     lines += (f"  - {advice}" for advice in verdict.advice)
     if profile.backend == "cpu":
@@ -115,13 +128,13 @@ def as_json(profile: Profile, verdict: Verdict) -> dict[str, Any]:
             "name": row.name,
             "node": row.step.op.node,
             "kind": row.step.op.kind,
-            "resource": resource_of(row.step),
+            "resource": row.resource,
             "stream": row.step.stream,
             "loop": row.loop,
             "passes": row.cost.passes,
             "runs": {case or "passes": mean for case, mean in row.runs},
             "time_us": row.cost.time,
-            "bytes": bytes_moved(row.step.op),
+            "bytes": row.nbytes,
             "bytes_per_second": row.bytes_per_second,
         }
         if nsight:

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple, TypeAlias
 from gpuflow import ops
 from gpuflow.errors import format_bytes
 from gpuflow.tools.profile.advice import advice_on, why_in_turns
-from gpuflow.tools.profile.model import Profile, Row, bytes_moved, resource_of
+from gpuflow.tools.profile.model import Profile, Row, resource_of
 from gpuflow.tools.wording import duration
 
 Bound: TypeAlias = Literal["upload", "download", "node", "input", "host"]
@@ -92,7 +92,7 @@ def _parts(profile: Profile) -> dict[str, list[_Part]]:
     parts: dict[str, list[_Part]] = {"upload": [], "download": [], "compute": [], "host": []}
     rows = [row for row in profile.rows() if row.loop is None]
     for row in rows:
-        resource = resource_of(row.step)
+        resource = row.resource
         bound: Bound = "node" if resource == "compute" else resource
         parts[resource].append(_Part(bound, row.cost.time, row=row))
 
@@ -101,7 +101,7 @@ def _parts(profile: Profile) -> dict[str, list[_Part]]:
         queue = max(host.queue - profile.work, 0.0)
     else:
         # Submitting an item also holds the host's own steps, and its waits for the GPU before them.
-        queued = [row for row in rows if resource_of(row.step) != "host" and not _waits(row)]
+        queued = [row for row in rows if row.resource != "host" and not _waits(row)]
         most = sum(row.cost.queueing for row in queued) + _SEGMENT_COST * len(profile.plan.schedule.segments)
         waits = any(row.step.method.blocking or _waits(row) for row in rows) or profile.plan.options.serial
         queue = min(host.queue, most if waits else 2 * most)
@@ -142,8 +142,8 @@ def _headline(profile: Profile, cause: _Part, time: float) -> str:
     assert cause.row
     if cause.bound == "node":
         return f"Bound by the node '{cause.row.name}': it takes {share}"
-    rows = [row for row in profile.rows() if row.loop is None and resource_of(row.step) == cause.bound]
-    nbytes = sum(bytes_moved(row.step.op) or 0 for row in rows)
+    rows = [row for row in profile.rows() if row.loop is None and row.resource == cause.bound]
+    nbytes = sum(row.nbytes or 0 for row in rows)
     speed = f" at {nbytes / time / 1e3:.1f} GB/s" if time else ""
     return f"Bound by {cause.bound}: moving {format_bytes(nbytes)}{speed} takes {share}"
 

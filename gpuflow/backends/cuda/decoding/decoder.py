@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 
 #: The most for one call: files, their bytes, and those of their results. Each call has a cost in waits.
 _FILES, _FILE_BYTES, _BLOCK_BYTES = 256, 32 << 20, 64 << 20
+#: The last of those with ``fit: pad``, whose images are kept at their own size and seldom fill the buffer.
+_PADDED_BYTES = 512 << 20
 #: For each GPU: while some wait for it, others read their files.
 _THREADS = 4
 
@@ -39,7 +41,8 @@ class GpuDecoder(Decoder):
     def pace(self, port: Port, file_bytes: int) -> Pace:
         if not self._fitting(port):
             return super().pace(port, file_bytes)
-        files = max(1, min(_FILES, _FILE_BYTES // max(file_bytes, 1), _BLOCK_BYTES // port.nbytes))
+        room = _PADDED_BYTES if port.fit == "pad" else _BLOCK_BYTES
+        files = max(1, min(_FILES, _FILE_BYTES // max(file_bytes, 1), room // port.nbytes))
         threads = _THREADS * len(self._ordinals)
         return Pace(files, threads, threads + 1)
 

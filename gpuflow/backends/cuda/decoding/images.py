@@ -53,16 +53,16 @@ class ImageStation(Station):
     def load(self, files: Sequence[File], fitting: Fitting) -> tuple[dict[int, Resident], int]:
         """By position, the files that it could read; and how many of them the GPU decoded."""
         loaded: dict[int, Resident] = {}
-        first = on_gpu = 0
+        first, on_gpu, name = 0, 0, fitting.port.name
         with self.working():
             while first < len(files):
-                with tracing.span("read files", "decode"):
+                with tracing.span(f"read {name}", "decode"):
                     places = self._reader.read(files[first:])
                 for found in self._rounds(places, first, fitting):
-                    with tracing.span("decode", "decode", len(found)):
-                        rasters = self._decode(found)
+                    with tracing.span(f"decode {name}", "decode", len(found)):
+                        rasters = self._decode(found, name)
                     if rasters:
-                        with tracing.span("fit", "decode", len(rasters)):
+                        with tracing.span(f"fit {name}", "decode", len(rasters)):
                             images = self.fit(list(rasters.values()), fitting)
                         loaded.update(zip(rasters, images, strict=True))
                         on_gpu += len([it for it in found if it.on_gpu and it.position in rasters])
@@ -91,7 +91,7 @@ class ImageStation(Station):
         if found:
             yield found
 
-    def _decode(self, found: list[_Found]) -> dict[int, Raster]:
+    def _decode(self, found: list[_Found], name: str) -> dict[int, Raster]:
         """By position, those that are not damaged."""
         on_cpu, on_gpu = [it for it in found if not it.on_gpu], [it for it in found if it.on_gpu]
         address, rasters = self.scratch("pixels", sum([it.nbytes for it in found])), {}
@@ -102,7 +102,8 @@ class ImageStation(Station):
             )
             address += nbytes
         uploads = [
-            self._pool.submit(self._upload, it, rasters[it[0].position].address) for it in _shares(on_cpu)
+            self._pool.submit(self._upload, it, rasters[it[0].position].address, name)
+            for it in _shares(on_cpu)
         ]
         try:
             refused = self._refused(on_gpu, rasters)
@@ -125,10 +126,10 @@ class ImageStation(Station):
         self.wait()
         return refused | self._refused(found[len(found) // 2 :], rasters)
 
-    def _upload(self, share: list[_Found], address: int) -> list[int]:
+    def _upload(self, share: list[_Found], address: int, name: str) -> list[int]:
         """Decodes images that lie one behind the other from ``address`` on. Gives those that are damaged."""
         damaged, used, nbytes = [], 0, sum(it.nbytes for it in share)
-        with tracing.span("decode", "decode", len(share)), beside_captures(self.context):
+        with tracing.span(f"decode {name}", "decode", len(share)), beside_captures(self.context):
             if len(getattr(_own, "pixels", ())) < nbytes:
                 _own.pixels = pinned_empty(rounded_up(max(nbytes, _SHARE_BYTES)), "uint8")
             for it in share:

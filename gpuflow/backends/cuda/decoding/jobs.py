@@ -17,6 +17,7 @@ from gpuflow.data.images.fit import place
 from gpuflow.data.images.picture import channels_of, is_image_shape
 from gpuflow.data.ports import Port
 from gpuflow.data.shapes import shape_fits
+from gpuflow.tensor import Shape
 
 Size: TypeAlias = tuple[int, int]
 
@@ -88,8 +89,15 @@ class Fitting:
             table += words
         return b"".join(parts), 4 * table, sizes
 
+    def shape(self, rasters: Sequence[Raster]) -> Shape:
+        """Of each result. With ``pad``, it is only the corner of the buffer that these reach into."""
+        if self.port.fit != "pad":
+            return self.port.shape
+        sizes = (_upright(it.height, it.width, it.orientation) for it in rasters)
+        return (*map(max, zip(*sizes, strict=True)), *self.port.shape[2:])
+
     def launches(self, rasters: Sequence[Raster], jobs: int, images: int) -> list[Launch]:
-        port, (height, width), count = self.port, self.port.shape[:2], len(rasters)
+        port, (height, width), count = self.port, self.shape(rasters)[:2], len(rasters)
         numbers = height, width, math.prod(port.shape[2:])
         sizes = [*(struct.pack("<i", number) for number in numbers), struct.pack("<f", port.fill)]
         lines = (-(-max(height, width) // _WEIGH_THREADS), 2, count)

@@ -69,9 +69,9 @@ class Station:
 
     def fit(self, rasters: Sequence[Raster], fitting: Fitting) -> list[Resident]:
         """Behind the work on the stream, and waits."""
-        port, count = fitting.port, len(rasters)
+        tensor = Tensor.dense(0, (len(rasters), *fitting.shape(rasters)), fitting.port.dtype)
         jobs, with_tables, sizes = fitting.jobs(rasters)
-        nbytes, address = count * port.nbytes, self.scratch("jobs", with_tables)
+        nbytes, address = tensor.nbytes, self.scratch("jobs", with_tables)
         block, free = self._block(nbytes)
         images = self.scratch("images", nbytes) if self._shared else block.address
         call(cu.cuMemcpyHtoDAsync, address, jobs, len(jobs), self.stream)
@@ -81,7 +81,7 @@ class Station:
             call(cu.cuMemcpyAsync, block.address, images, nbytes, self.stream)
         self.wait()
         Finalizer(lease := Lease(block), functools.partial(free.append, block))
-        tensor = Tensor.dense(block.address, (count, *port.shape), port.dtype)
+        tensor = tensor._replace(address=block.address)
         array = DeviceArray(tensor, None if self._shared else self.context.device.ordinal, lease)
         return [Resident(array, row, size) for row, size in enumerate(sizes)]
 
