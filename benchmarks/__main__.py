@@ -13,6 +13,9 @@ from gpuflow.driver import device
 from gpuflow.errors import GpuflowError
 
 WORKLOADS = {
+    "command": "jobs.command",
+    "detect": "jobs.detect",
+    "generate": "jobs.generate",
     "stream": "streaming.run",
     "chain": "graphs.chain",
     "wide": "graphs.wide",

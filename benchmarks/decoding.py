@@ -16,25 +16,16 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from benchmarks import files
-from benchmarks.files import LARGE, SMALL
-from benchmarks.measure import Comparison, compare_times, repeated, seconds
+from benchmarks.files import CORES, LARGE, SMALL
+from benchmarks.measure import Comparison, Timed, best, compare_times, repeated, seconds
 from gpuflow.driver import device
 
-CORES = len(os.sched_getaffinity(0))
 MEAN, DEVIATION = 255 * np.array([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])
 DALI_BATCH, DALI_AHEAD = 256, 2
-#: Gives the time of one item.
-Timed = Callable[[], float]
-
-
-def best(*candidates: Timed) -> Timed:
-    for candidate in candidates:
-        candidate()
-    return min(candidates, key=lambda candidate: candidate())
 
 
 def jpeg() -> Iterator[Comparison]:
-    with files.scratch() as root, files.classifier("auto") as run:
+    with files.scratch() as root, files.classifier("auto") as (run, _):
         for size, count, target in ((SMALL, 16_384, 1.0), (LARGE, 4096, 0.85)):
             paths = files.photos(folder := root / str(count), size, ".jpg", count)
             theirs = best(*(_dali(paths, share) for share in (0.65, 0.9)))
@@ -44,7 +35,7 @@ def jpeg() -> Iterator[Comparison]:
 
 def on_cpu() -> Iterator[Comparison]:
     loader = _data_loader()
-    with files.scratch() as root, files.classifier("cpu") as run:
+    with files.scratch() as root, files.classifier("cpu") as (run, _):
         for size, kind, count in ((SMALL, "JPEG", 4096), (LARGE, "JPEG", 1024), (SMALL, "PNG", 2048)):
             paths = files.photos(folder := root / str(count), size, f".{kind.lower()}", count)
             theirs = best(*(functools.partial(loader, paths, read) for read in (_by_pillow, _by_torchvision)))
@@ -63,7 +54,7 @@ def video() -> Iterator[Comparison]:
         assert sum(len(decoder.Decode(packet)) for packet in packets) == count
         return (time.perf_counter() - start) / count
 
-    with files.scratch() as root, files.classifier("auto") as run:
+    with files.scratch() as root, files.classifier("auto") as (run, _):
         for minutes in (1, 3):
             count = files.clip(path := root / f"{minutes}.mp4", minutes)
             ours, theirs = (
@@ -145,26 +136,12 @@ def _by_torchvision(path: str) -> Any:
     return functional.resize(functional.center_crop(image, [min(image.shape[1:])] * 2), [224, 224])
 
 
-class _Photos:
-    def __getitem__(self, key: tuple[Callable[[str], Any], str]) -> Any:
-        return key[0](key[1])
-
-
 def _data_loader() -> Callable[[list[str], Callable[[str], Any]], float]:
-    """Its workers stay between rounds, and it normalises on the GPU."""
+    """It normalises on the GPU."""
     import torch
     import torchvision
 
-    keys: list[Any] = []
-    loader = torch.utils.data.DataLoader(
-        _Photos(),  # type: ignore[arg-type]
-        files.BATCH,
-        sampler=keys,
-        num_workers=CORES,
-        pin_memory=True,
-        persistent_workers=True,
-    )
-    iter(loader)  # the workers fork now, while that is quick
+    load = files.data_loader(files.BATCH)
     network = (
         torchvision.models.resnet18().eval().to("cuda", torch.float16, memory_format=torch.channels_last)
     )
@@ -173,12 +150,8 @@ def _data_loader() -> Callable[[list[str], Callable[[str], Any]], float]:
     )
 
     @torch.inference_mode()
-    def all_files() -> None:
-        batches = ((batch.cuda(non_blocking=True) - mean) / deviation for batch in loader)
+    def all_files(paths: list[str], read: Callable[[str], Any]) -> None:
+        batches = ((batch.cuda(non_blocking=True) - mean) / deviation for batch in load(paths, read))
         torch.cat([network(batch).topk(5).indices for batch in batches]).cpu()
 
-    def timed(paths: list[str], read: Callable[[str], Any]) -> float:
-        keys[:] = [(read, path) for path in paths]
-        return seconds(all_files) / len(paths)
-
-    return timed
+    return lambda paths, read: seconds(lambda: all_files(paths, read)) / len(paths)

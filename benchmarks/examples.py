@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 from collections import deque
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import cupy
@@ -13,12 +12,12 @@ import numpy as np
 
 import gpuflow
 from benchmarks.by_hand import Graph
+from benchmarks.files import PIPELINES
 from benchmarks.measure import Comparison, compare, repeated
 from gpuflow import ops
 from gpuflow.engines import registry
 from gpuflow.tensor import Tensor
 
-PIPELINES = Path(__file__).parents[1] / "pipelines"
 BATCHES = 300
 
 

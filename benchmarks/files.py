@@ -20,7 +20,9 @@ import gpuflow
 from benchmarks.measure import seconds
 from gpuflow.cli.run import Job, run_job
 
-CLASSIFY = Path(__file__).parents[1] / "pipelines/classify/pipeline.yaml"
+PIPELINES = Path(__file__).parents[1] / "pipelines"
+CLASSIFY = PIPELINES / "classify/pipeline.yaml"
+CORES = len(os.sched_getaffinity(0))
 BATCH = 64
 SMALL, LARGE = (500, 375), (1920, 1080)
 DISTINCT = 64
@@ -44,12 +46,12 @@ def scratch() -> Iterator[Path]:
         yield Path(folder)
 
 
-def photos(folder: Path, size: tuple[int, int], suffix: str, count: int) -> list[str]:
+def photos(folder: Path, size: tuple[int, int], suffix: str, count: int, make: Any = picture) -> list[str]:
     """Links to a few distinct files, in the order in which gpuflow reads them."""
     folder.mkdir()
     paths = [str(folder / f"{number:06d}{suffix}") for number in range(count)]
     with ThreadPoolExecutor() as pool:
-        list(pool.map(lambda n: picture(size, n).save(paths[n], quality=90), range(DISTINCT)))
+        list(pool.map(lambda n: make(size, n).save(paths[n], quality=90), range(DISTINCT)))
         list(pool.map(lambda n: os.link(paths[n % DISTINCT], paths[n]), range(DISTINCT, count)))
     return paths
 
@@ -78,10 +80,37 @@ def clip(path: Path, minutes: int) -> int:
     return minutes * 60 * RATE
 
 
+class _Photos:
+    def __getitem__(self, key: tuple[Callable[[str], Any], str]) -> Any:
+        return key[0](key[1])
+
+
+def data_loader(batch: int) -> Callable[[list[str], Callable[[str], Any]], Iterator[Any]]:
+    """Gives a function from paths, and a way to read one, to batches. Its workers stay between rounds."""
+    from torch.utils.data import DataLoader
+
+    keys: list[Any] = []
+    loader = DataLoader(
+        _Photos(), batch, sampler=keys, num_workers=CORES, pin_memory=True, persistent_workers=True
+    )
+    iter(loader)  # the workers fork now, while that is quick
+
+    def batches(paths: list[str], read: Callable[[str], Any]) -> Iterator[Any]:
+        keys[:] = [(read, path) for path in paths]
+        return iter(loader)
+
+    return batches
+
+
+def classifier(decode: str) -> Any:
+    return running(gpuflow.load(CLASSIFY, {"batch": BATCH}), decode)
+
+
 @contextlib.contextmanager
-def classifier(decode: str) -> Iterator[Callable[[Path, int, str], float]]:
+def running(
+    pipeline: gpuflow.Pipeline, decode: str = "auto"
+) -> Iterator[tuple[Callable[[Path, int, str], float], gpuflow.Executor]]:
     """Gives a function that times all of ``gpuflow run`` but for loading and compiling, for one item."""
-    pipeline = gpuflow.load(CLASSIFY, {"batch": BATCH})
     with pipeline.compile("cuda", decode=decode) as executor:
         compiled: Any = SimpleNamespace(
             program=pipeline.program, path=pipeline.path, compile=lambda **_: contextlib.nullcontext(executor)
@@ -97,4 +126,4 @@ def classifier(decode: str) -> Iterator[Callable[[Path, int, str], float]]:
             assert results.read_bytes().count(b"\n") == executor.decoded[processor] - before == count
             return spent / count
 
-        yield run
+        yield run, executor

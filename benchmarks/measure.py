@@ -8,6 +8,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 ROUNDS = 9
+#: Gives the time of one item.
+Timed = Callable[[], float]
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,12 @@ def seconds(work: Callable[[], object]) -> float:
     start = time.perf_counter()
     work()
     return time.perf_counter() - start
+
+
+def best(*candidates: Timed) -> Timed:
+    for candidate in candidates:
+        candidate()
+    return min(candidates, key=lambda candidate: candidate())
 
 
 def compare(

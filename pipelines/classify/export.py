@@ -34,13 +34,17 @@ def folded(weights, convolution, norm):
     return weight.astype(np.float16), (shift - mean * scale).astype(np.float16)
 
 
-def half_precision_layers(weights):
-    layers = {"fc": (weights["fc.weight"].astype(np.float16), weights["fc.bias"].astype(np.float16))}
+def half_precision_layers(weights, prefix=""):
+    """Of the ResNet whose names start with the prefix."""
+    weights = {key.removeprefix(prefix): value for key, value in weights.items() if key.startswith(prefix)}
+    layers = {}
     for key, weight in weights.items():
+        name = key.removesuffix(".weight")
         if weight.ndim == 4:
-            name = key.removesuffix(".weight")
             norm = name.replace("conv", "bn").replace("downsample.0", "downsample.1")
             layers[name] = folded(weights, name, norm)
+        elif weight.ndim == 2:
+            layers[name] = weight.astype(np.float16), weights[f"{name}.bias"].astype(np.float16)
     return layers
 
 
@@ -95,16 +99,22 @@ class OnnxOperators:
         features = self.node("Flatten", self.node("GlobalAveragePool", x))
         return self.node("Gemm", features, *self.parameters(layer), transB=1, output="logits")
 
+    def model(self, name, shapes):
+        """The first of the shapes is the input's. None has the batch axis yet."""
+        first, *others = (
+            helper.make_tensor_value_info(tensor, onnx.TensorProto.FLOAT16, ["batch", *shape])
+            for tensor, shape in shapes.items()
+        )
+        graph = helper.make_graph(self.nodes, name, [first], others, self.initializers)
+        model = helper.make_model(graph, ir_version=9, opset_imports=[helper.make_opsetid("", 17)])
+        onnx.checker.check_model(model, full_check=True)
+        return model
+
 
 def write_onnx(layers, path):
     operators = OnnxOperators(layers)
     resnet18(operators, "pixels")
-    pixels = helper.make_tensor_value_info("pixels", onnx.TensorProto.FLOAT16, ["batch", 3, SIZE, SIZE])
-    logits = helper.make_tensor_value_info("logits", onnx.TensorProto.FLOAT16, ["batch", CLASSES])
-    graph = helper.make_graph(operators.nodes, "resnet18", [pixels], [logits], operators.initializers)
-    model = helper.make_model(graph, ir_version=9, opset_imports=[helper.make_opsetid("", 17)])
-    onnx.checker.check_model(model, full_check=True)
-    onnx.save(model, path)
+    onnx.save(operators.model("resnet18", {"pixels": [3, SIZE, SIZE], "logits": [CLASSES]}), path)
 
 
 def write_pt2(layers, path):
@@ -142,14 +152,14 @@ def write_pt2(layers, path):
     torch.export.save(torch.export.export(TorchOperators(), (example,), dynamic_shapes=batch), path)
 
 
-def main():
+def main(flags=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--pt2", action="store_true", help="also write resnet18.pt2")
     parser.add_argument("--weights", type=Path, metavar="FILE", help=f"safetensors, instead of {REPOSITORY}")
     parser.add_argument(
         "--out", type=Path, metavar="DIR", default=Path(__file__).parent, help="where to write"
     )
-    arguments = parser.parse_args()
+    arguments = parser.parse_args(flags)
     if arguments.pt2 and not importlib.util.find_spec("torch"):
         parser.error("--pt2 needs PyTorch: pip install torch")
     if not arguments.weights:

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from tests.engines.conftest import engine  # noqa: F401
-from tests.examples.support import PIPELINES, from_hub, pipeline_file, python
+from tests.examples.support import PIPELINES, SMALL_SIDE, from_hub, pipeline_file, python
 
 
 @pytest.fixture(scope="session")
@@ -33,14 +33,32 @@ def resnet(resnet_weights, tmp_path_factory):
     return exported
 
 
+def exported(tmp_path_factory, name, *flags):
+    """The pipeline in a copy of the examples, with its models."""
+    root = tmp_path_factory.mktemp(name) / "pipelines"
+    shutil.copytree(PIPELINES, root, ignore=shutil.ignore_patterns("*.onnx", "*.pt2", "*.txt"))
+    python(root / name / "export.py", *flags)
+    return root / name / "pipeline.yaml"
+
+
 @pytest.fixture(scope="session")
 def two_models(tmp_path_factory):
-    """A copy of the example, with its models."""
     pytest.importorskip("onnx")
-    folder = tmp_path_factory.mktemp("examples") / "two_models"
-    shutil.copytree(PIPELINES / "two_models", folder, ignore=shutil.ignore_patterns("*.onnx"))
-    python(folder / "export.py")
-    return folder / "pipeline.yaml"
+    return exported(tmp_path_factory, "two_models")
+
+
+@pytest.fixture(scope="session")
+def detect(tmp_path_factory):
+    pytest.importorskip("onnx")
+    from_hub("facebook/detr-resnet-50", "model.safetensors")
+    return exported(tmp_path_factory, "detect", "--side", SMALL_SIDE)
+
+
+@pytest.fixture(scope="session")
+def generate(tmp_path_factory):
+    pytest.importorskip("torch")
+    from_hub("distilbert/distilgpt2", "model.safetensors")
+    return exported(tmp_path_factory, "generate")
 
 
 @pytest.fixture(scope="session")

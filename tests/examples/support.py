@@ -10,6 +10,8 @@ from gpuflow.engines import registry
 from gpuflow.runtime.expect import Expectations
 
 PIPELINES = Path(__file__).parents[2] / "pipelines"
+#: Of what DETR sees in the tests.
+SMALL_SIDE = 320
 
 
 def pipeline_file(name):

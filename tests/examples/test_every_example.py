@@ -4,7 +4,15 @@ import numpy as np
 import pytest
 
 import gpuflow
-from tests.examples.support import PIPELINES, check, pipeline_file, require_onnx_engine, run_command
+from gpuflow.runtime.expect import item_values
+from tests.examples.support import (
+    PIPELINES,
+    SMALL_SIDE,
+    check,
+    pipeline_file,
+    require_onnx_engine,
+    run_command,
+)
 
 NAMES = sorted(path.parent.name for path in PIPELINES.glob("*/pipeline.yaml"))
 each_example = pytest.mark.parametrize("name", NAMES)
@@ -13,7 +21,7 @@ each_example = pytest.mark.parametrize("name", NAMES)
 @pytest.fixture
 def example(name, backend, request):
     """The file to run, and the params that point it at its model."""
-    if name in ("classify", "two_models", "embeddings"):
+    if name in ("classify", "two_models", "embeddings", "detect", "watch"):
         require_onnx_engine(backend)
     if name in ("matched_filter", "spectrometer") and backend == "cuda":
         pytest.importorskip("nvmath")
@@ -21,6 +29,14 @@ def example(name, backend, request):
         return pipeline_file(name), {"model": str(request.getfixturevalue("resnet")("onnx"))}
     if name == "speech":
         return pipeline_file(name), request.getfixturevalue("small_wav2vec2")
+    if name in ("detect", "watch"):
+        pytest.importorskip("torch")
+        sizes = {"batch": 2, "largest": 640} if name == "detect" else {"height": 240, "width": 320}
+        return request.getfixturevalue("detect").parents[1] / name / "pipeline.yaml", sizes | {
+            "side": SMALL_SIDE
+        }
+    if name == "generate":
+        return request.getfixturevalue("generate"), {"new": 4}
     if fixture := {"two_models": "two_models", "embeddings": "minilm"}.get(name):
         return request.getfixturevalue(fixture), {}
     return pipeline_file(name), {}
@@ -63,6 +79,7 @@ def test_overlapping_items_each_get_their_own_result(example, backend):
             before = {buffer.name: executor.read(buffer.name) for buffer in program.written_state}
             if before:
                 executor.run(item)
-            check(pipeline, result | {name: executor.read(name) for name in program.final}, item | before)
+            given = item_values(program, {name: (data, None) for name, data in item.items()}) | before
+            check(pipeline, result | {name: executor.read(name) for name in program.final}, given)
         for name, value in overlapped.items():
             np.testing.assert_array_equal(value, executor.read(name))

@@ -1,0 +1,184 @@
+"""The examples ``detect`` and ``generate`` against the scripts that they replace, and a whole command."""
+
+from __future__ import annotations
+
+import functools
+import json
+import os
+import runpy
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageOps
+
+import gpuflow
+from benchmarks import files
+from benchmarks.measure import Comparison, best, compare, compare_times, seconds
+
+PHOTOS, LOADER_BATCH = 1024, 32
+SCENES = ("astronaut", "chelsea", "coffee", "motorcycle_left")
+
+
+def scene(size: tuple[int, int], seed: int) -> Image.Image:
+    """Two of scikit-image's photos side by side, with grain, so that there are objects and bytes enough."""
+    import skimage.data
+
+    random, half = np.random.default_rng(seed), (size[0] // 2, size[1])
+    paths = (Path(skimage.data.__file__).with_name(f"{name}.png") for name in random.choice(SCENES, 2))
+    pixels = np.hstack([ImageOps.fit(Image.open(it), half, centering=random.random(2)) for it in paths])
+    return Image.fromarray((pixels + random.normal(0, 4, (*size[::-1], 1))).clip(0, 255).astype(np.uint8))
+
+
+def detect() -> Iterator[Comparison]:
+    pipeline = gpuflow.load(files.PIPELINES / "detect/pipeline.yaml")
+    with files.scratch() as root:
+        paths = files.photos(folder := root / "photos", files.LARGE, ".jpg", PHOTOS, scene)
+        script = _Script(paths, pipeline.params, root / "theirs.jsonl")
+        with files.running(pipeline) as (run, executor):
+            ours = functools.partial(run, folder, PHOTOS, "gpu")
+            name = f"`detect` on {executor.engines['detr']}, {os.path.getsize(paths[0]) / 1024:.0f} KiB"
+            on_cpu = best(*(functools.partial(script, read) for read in (_by_pillow, _by_torchvision)))
+            yield compare_times(name, "PyTorch, decoding in the `DataLoader`", 3, ours, on_cpu)
+            yield compare_times(
+                name, "PyTorch, decoding on the GPU", None, ours, functools.partial(script, _raw)
+            )
+        found = [_labels(path) for path in (folder.with_suffix(".jsonl"), script.results)]
+    same = np.mean([one == other for one, other in zip(*found, strict=True)])
+    assert same > 0.8, same
+    print(
+        f"{np.mean(list(map(len, found[0]))):.1f} objects a photo; {same:.0%} have the same", file=sys.stderr
+    )
+
+
+def _labels(path: Path) -> list[list[str]]:
+    return [sorted(json.loads(line)["labels"]) for line in path.read_text().splitlines()]
+
+
+def _by_pillow(path: str) -> Any:
+    return np.array(Image.open(path).convert("RGB")).transpose(2, 0, 1)
+
+
+def _by_torchvision(path: str) -> Any:
+    from torchvision import io
+
+    return io.decode_image(path, "RGB")
+
+
+def _raw(path: str) -> bytes:
+    return Path(path).read_bytes()
+
+
+class _Script:
+    """``detect`` in float16, with batch norms folded away. It gains from all photos being of one size."""
+
+    def __init__(self, paths: list[str], params: Any, results: Path) -> None:
+        import torch
+
+        self.paths, self.params, self.results = paths, params, results
+        self.load = files.data_loader(LOADER_BATCH)
+        example = files.PIPELINES / "detect"
+        self.names = [(example / name).read_text().splitlines() for name in ("objects.txt", "labels.txt")]
+        self.detr, self.resnet = (
+            _folded(it).to("cuda", torch.float16, memory_format=torch.channels_last)
+            for it in runpy.run_path(str(example / "reference.py"))["models"]()
+        )
+        self.mean, self.deviation = (
+            torch.tensor([params["mean"], params["deviation"]]).cuda().half()[..., None, None]
+        )
+
+    def __call__(self, read: Callable[[str], Any]) -> float:
+        import torch
+
+        def all_files() -> None:
+            with self.results.open("w") as results, torch.inference_mode():
+                sources = iter(self.paths)
+                for batch in self.load(self.paths, read):
+                    lines = ({"source": next(sources)} | it for it in self._objects(batch))
+                    results.writelines(json.dumps(line) + "\n" for line in lines)
+
+        return seconds(all_files) / len(self.paths)
+
+    def _objects(self, batch: Any) -> Iterator[dict[str, Any]]:
+        import torch
+        from torchvision import io, ops
+
+        if not torch.is_tensor(batch):
+            encoded = [torch.frombuffer(it, dtype=torch.uint8) for it in batch]
+            batch = torch.stack(io.decode_jpeg(encoded, device="cuda"))
+        photos, side = batch.cuda(non_blocking=True).half(), self.params["side"]
+        small = torch.nn.functional.interpolate(photos, (side, side), mode="bilinear", antialias=True)
+        seen = self.detr(self._normalised(small))
+        scores, labels = seen.logits.float().softmax(-1)[..., :-1].max(-1)
+        photo, _ = at = torch.nonzero(scores > self.params["least"], as_tuple=True)
+        boxes = ops.box_convert(seen.pred_boxes[at].float(), "cxcywh", "xyxy").clamp(0, 1)
+        boxes *= torch.tensor(photos.shape[:1:-1] * 2).cuda(non_blocking=True)
+        crops = ops.roi_align(photos, torch.cat([photo[:, None], boxes], 1).half(), 224, aligned=True)
+        kinds = self.resnet(self._normalised(crops)).logits.argmax(1)
+        found: list[dict[str, Any]] = [{"labels": [], "scores": [], "boxes": [], "kinds": []} for _ in photos]
+        columns = (it.tolist() for it in (photo, labels[at], scores[at], boxes, kinds))
+        for number, label, score, box, kind in zip(*columns, strict=True):
+            values = self.names[0][label], score, box, self.names[1][kind]
+            for listed, value in zip(found[number].values(), values, strict=True):
+                listed.append(value)
+        return iter(found)
+
+    def _normalised(self, pixels: Any) -> Any:
+        import torch
+
+        return ((pixels - self.mean) / self.deviation).contiguous(memory_format=torch.channels_last)
+
+
+def _folded(model: Any) -> Any:
+    import torch
+
+    for layer in [it for it in model.modules() if hasattr(it, "normalization")]:
+        norm, convolution = layer.normalization, layer.convolution
+        convolution.weight, convolution.bias = torch.nn.utils.fuse_conv_bn_weights(
+            convolution.weight, None, norm.running_mean, norm.running_var, 1e-5, norm.weight, norm.bias
+        )
+        layer.normalization = torch.nn.Identity()
+    return model
+
+
+def generate() -> Iterator[Comparison]:
+    import torch
+    from transformers import GPT2LMHeadModel
+
+    pipeline = gpuflow.load(files.PIPELINES / "generate/pipeline.yaml")
+    model = GPT2LMHeadModel.from_pretrained("distilbert/distilgpt2", dtype=torch.float32).cuda()
+    with pipeline.compile("cuda") as executor:
+        prompt = executor.defaults.sample("prompt").array
+        settings = {"max_new_tokens": pipeline.params["new"], "pad_token_id": pipeline.params["end"]}
+
+        def theirs(cache: str) -> list[int]:
+            ids = torch.tensor(prompt).long()[None].cuda()
+            text = model.generate(
+                ids, attention_mask=torch.ones_like(ids), cache_implementation=cache, **settings
+            )
+            return list(text[0, len(prompt) :].tolist())
+
+        ours = functools.partial(executor.run, {"prompt": prompt})
+        tokens = ours()["tokens"].tolist()
+        for cache, baseline in (
+            ("dynamic", "`generate`"),
+            ("static", "`generate`, compiled, with a static cache"),
+        ):
+            assert theirs(cache) == tokens
+            yield compare(
+                "`generate`, a token", baseline, 3, ours, functools.partial(theirs, cache), len(tokens)
+            )
+
+
+def command() -> Iterator[Comparison]:
+    bare = "import ctypes, numpy; cuda = ctypes.CDLL('libcuda.so.1'); context = ctypes.c_void_p(); "
+    bare += "assert not (cuda.cuInit(0) or cuda.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0))"
+    lines = ["-m", "gpuflow", "run", files.PIPELINES / "vector_add/pipeline.yaml"], ["-c", bare]
+    ours, theirs = (
+        functools.partial(subprocess.run, [sys.executable, *line], check=True, stdout=subprocess.DEVNULL)
+        for line in lines
+    )
+    yield compare("all of `gpuflow run vector_add`", "Python, NumPy and a CUDA context", 0.5, ours, theirs, 1)

@@ -1,0 +1,45 @@
+# yaml-language-server: $schema=../../schemas/pipeline.schema.json
+#
+# A prompt -> distilgpt2 -> the likeliest next token, over and over. On a GPU the whole loop is one graph, and
+# the cache of keys and values is updated in place. The prompt goes through the same loop, a token a pass.
+#
+#   python pipelines/generate/export.py      # once: fetches 350 MB, writes step.pt2 and pieces.txt
+#   python pipelines/generate/tokenise.py prompts.txt prompts/
+#   gpuflow run pipelines/generate/pipeline.yaml -i prompts/ -o continued.jsonl
+version: 1
+name: generate
+params:
+  longest: 64 # tokens in a prompt
+  new: 64 # tokens to add, unless the text ends sooner
+  end: 50256 # the token that ends it
+  room: {expr: longest + new}
+inputs: [prompt]
+outputs: [tokens]
+
+nodes:
+  - {allocate: length, shape: [], dtype: int32}
+  - {allocate: prompt, shape: [longest], dtype: int32, count: length, init: [464, 3616, 286, 1204, 318]} # The meaning of life is
+  - {allocate: count, shape: [], dtype: int32}
+  - {allocate: tokens, shape: [new], dtype: int32, count: count, names: pieces.txt}
+  - compute: start
+    do: |
+      text = pad(prompt, (0, new))
+      token = text[0]
+      past = zeros((6, 2, 12, room, 64), float32)
+
+  - repeat: room - 1
+    index: step
+    until: step >= length and (token == end or step - length + 1 == new)
+    nodes:
+      - {infer: gpt2, model: step.pt2, inputs: [token, step, past], outputs: [logits, fresh]}
+      - compute: next
+        do: |
+          past[..., step, :] = fresh
+          token = text[step + 1] if step + 1 < length else int32(argmax(logits))
+          text[step + 1] = token
+
+  - compute: result
+    do: tokens = text[length + arange(new)][:step - length + 1]
+
+expect:
+  tokens: {reference: "reference.py:tokens"}
