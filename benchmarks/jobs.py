@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import json
 import os
@@ -17,9 +18,10 @@ from PIL import Image, ImageOps
 
 import gpuflow
 from benchmarks import files
-from benchmarks.measure import Comparison, best, compare, compare_times, seconds
+from benchmarks.measure import Comparison, best, compare, in_turns, seconds
+from gpuflow.engines import registry
 
-PHOTOS, LOADER_BATCH = 1024, 32
+PHOTOS, LOADER_BATCHES = 2048, (16, 32)
 SCENES = ("astronaut", "chelsea", "coffee", "motorcycle_left")
 
 
@@ -34,32 +36,34 @@ def scene(size: tuple[int, int], seed: int) -> Image.Image:
 
 
 def detect() -> Iterator[Comparison]:
-    pipeline = gpuflow.load(files.PIPELINES / "detect/pipeline.yaml")
-    with files.scratch() as root:
+    """On each engine that is installed."""
+    engines = dict.fromkeys(name.partition("_")[0] for name in registry.versions() if name != "torch")
+    pipelines = [gpuflow.load(files.PIPELINES / "detect/pipeline.yaml", {"engine": it}) for it in engines]
+    with files.scratch() as root, contextlib.ExitStack() as stack:
         paths = files.photos(folder := root / "photos", files.LARGE, ".jpg", PHOTOS, scene)
-        script = _Script(paths, pipeline.params, root / "theirs.jsonl")
-        with files.running(pipeline) as (run, executor):
-            ours = functools.partial(run, folder, PHOTOS, "gpu")
-            name = f"`detect` on {executor.engines['detr']}, {os.path.getsize(paths[0]) / 1024:.0f} KiB"
-            on_cpu = best(*(functools.partial(script, read) for read in (_by_pillow, _by_torchvision)))
-            yield compare_times(name, "PyTorch, decoding in the `DataLoader`", 3, ours, on_cpu)
-            yield compare_times(
-                name, "PyTorch, decoding on the GPU", None, ours, functools.partial(script, _raw)
-            )
+        loaders = [files.data_loader(batch) for batch in LOADER_BATCHES]
+        script = _Script(paths, pipelines[0].params, root / "theirs.jsonl")
+        ours = {
+            executor.engines["detr"]: functools.partial(run, folder, PHOTOS, "gpu")
+            for run, executor in (stack.enter_context(files.running(it)) for it in pipelines)
+        }
+        on_cpu = best(*(functools.partial(script, load, _by_torchvision) for load in loaders))
+        *own, decoding, reading = in_turns(
+            *ours.values(), on_cpu, functools.partial(script, loaders[-1], _raw)
+        )
         found = [_labels(path) for path in (folder.with_suffix(".jsonl"), script.results)]
+        kib = os.path.getsize(paths[0]) / 1024
     same = np.mean([one == other for one, other in zip(*found, strict=True)])
-    assert same > 0.8, same
-    print(
-        f"{np.mean(list(map(len, found[0]))):.1f} objects a photo; {same:.0%} have the same", file=sys.stderr
-    )
+    assert same > 0.9, same
+    objects = np.mean(list(map(len, found[0])))
+    for engine, times in zip(ours, own, strict=True):
+        name = f"`detect` on {engine}: {kib:.0f} KiB, {objects:.1f} objects, {same:.0%} alike"
+        yield Comparison(name, "PyTorch, decoding in the `DataLoader`", 3, times, decoding)
+        yield Comparison(name, "PyTorch, decoding on the GPU", None, times, reading)
 
 
 def _labels(path: Path) -> list[list[str]]:
     return [sorted(json.loads(line)["labels"]) for line in path.read_text().splitlines()]
-
-
-def _by_pillow(path: str) -> Any:
-    return np.array(Image.open(path).convert("RGB")).transpose(2, 0, 1)
 
 
 def _by_torchvision(path: str) -> Any:
@@ -79,7 +83,6 @@ class _Script:
         import torch
 
         self.paths, self.params, self.results = paths, params, results
-        self.load = files.data_loader(LOADER_BATCH)
         example = files.PIPELINES / "detect"
         self.names = [(example / name).read_text().splitlines() for name in ("objects.txt", "labels.txt")]
         self.detr, self.resnet = (
@@ -90,13 +93,13 @@ class _Script:
             torch.tensor([params["mean"], params["deviation"]]).cuda().half()[..., None, None]
         )
 
-    def __call__(self, read: Callable[[str], Any]) -> float:
+    def __call__(self, load: Any, read: Callable[[str], Any]) -> float:
         import torch
 
         def all_files() -> None:
             with self.results.open("w") as results, torch.inference_mode():
                 sources = iter(self.paths)
-                for batch in self.load(self.paths, read):
+                for batch in load(self.paths, read):
                     lines = ({"source": next(sources)} | it for it in self._objects(batch))
                     results.writelines(json.dumps(line) + "\n" for line in lines)
 
@@ -107,7 +110,7 @@ class _Script:
         from torchvision import io, ops
 
         if not torch.is_tensor(batch):
-            encoded = [torch.frombuffer(it, dtype=torch.uint8) for it in batch]
+            encoded = [torch.frombuffer(bytearray(it), dtype=torch.uint8) for it in batch]
             batch = torch.stack(io.decode_jpeg(encoded, device="cuda"))
         photos, side = batch.cuda(non_blocking=True).half(), self.params["side"]
         small = torch.nn.functional.interpolate(photos, (side, side), mode="bilinear", antialias=True)

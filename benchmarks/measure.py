@@ -64,13 +64,15 @@ def compare(
 
 
 def compare_times(
-    workload: str, baseline: str, target: float | None, ours: Callable[[], float], theirs: Callable[[], float]
+    workload: str, baseline: str, target: float | None, ours: Timed, theirs: Timed
 ) -> Comparison:
-    """Each callable gives its own time for one item. The first round warms up and is dropped."""
-    rounds = [(ours(), theirs()) for _ in range(ROUNDS + 1)][1:]
-    return Comparison(
-        workload, baseline, target, [first for first, _ in rounds], [second for _, second in rounds]
-    )
+    return Comparison(workload, baseline, target, *in_turns(ours, theirs))
+
+
+def in_turns(*contenders: Timed) -> list[list[float]]:
+    """The times of each. The first round warms up and is dropped."""
+    rounds = [[timed() for timed in contenders] for _ in range(ROUNDS + 1)][1:]
+    return [list(times) for times in zip(*rounds, strict=True)]
 
 
 def repeated(work: Callable[..., object], count: int, *arguments: object) -> Callable[[], None]:

@@ -64,6 +64,14 @@ def collection_paused() -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def importing() -> Iterator[None]:
+    """For a command's own imports. No collection walks them, not even that at the exit."""
+    with collection_paused():
+        yield
+        gc.freeze()
+
+
+@contextlib.contextmanager
 def sparing_the_old() -> Iterator[None]:
     """Collections leave out all that exists now, since walking the loaded modules stops every thread."""
     gc.freeze()

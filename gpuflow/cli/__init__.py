@@ -10,7 +10,7 @@ import threading
 import time
 from typing import NoReturn
 
-from gpuflow.cli.app import app
+from gpuflow import garbage
 from gpuflow.cli.terminal import flush_stdout, report, show_notices
 from gpuflow.errors import GpuflowError, OutOfMemoryError, notice
 
@@ -19,6 +19,10 @@ _STOPPING_SECONDS = 3.0
 
 
 def main() -> NoReturn:
+    # Looking for them reads the metadata of every installed package.
+    os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "__all__")
+    with garbage.importing():
+        from gpuflow.cli.app import app
     show_notices()
     _unwind_on_signals()
     try:

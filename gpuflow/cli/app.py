@@ -63,7 +63,7 @@ def run(
     """Run a pipeline. On its default data, its results are checked against 'expect'."""
     if backend != "cpu" and device in (None, "0") and ray is None:
         start_first_gpu()
-    with garbage.collection_paused():
+    with garbage.importing():
         from gpuflow.cli.dump import with_dumps
         from gpuflow.cli.run import Job, run_job
 

@@ -78,7 +78,8 @@ def run_job(job: Job, json: bool) -> None:
             executor.description,
             executor.engines,
         )
-        stack.enter_context(garbage.sparing_the_old())
+        if inputs.many:
+            stack.enter_context(garbage.sparing_the_old())
         _stream(executor, inputs, outputs, summary, job.skipping)
         summary.decoded = executor.decoded
         for name in program.final:

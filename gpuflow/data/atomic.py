@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import errno
 import os
-import secrets
 import stat
 from collections.abc import Iterator
 from pathlib import Path
@@ -71,7 +70,7 @@ class PendingFile:
                 self._hidden.unlink()
 
     def _hide(self) -> Path:
-        self._hidden = self.path.with_name(f".gpuflow-{secrets.token_hex(8)}.part")
+        self._hidden = self.path.with_name(f".gpuflow-{os.urandom(8).hex()}.part")
         return self._hidden
 
     def _link(self, path: Path) -> None:

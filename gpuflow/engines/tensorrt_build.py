@@ -95,11 +95,11 @@ def built_engine(
     options = {name: request.options[name] for name in BUILD_OPTIONS if name in request.options}
     contents = [cache.file_digest(file) for file in (*model_files(request.model), *plugins)]
     form = [*sorted(shapes.items()), *sorted(varying.items()), *request.buckets]
-    key = cache.digest(_REVISION, contents, form, options, _gpu(device), library().name)
+    key = cache.digest(_REVISION, contents, form, options, gpu_traits(device), library().name)
     return cache.cached("tensorrt", key, lambda: _build(request, shapes, varying, options))
 
 
-def _gpu(ordinal: int) -> tuple[object, ...]:
+def gpu_traits(ordinal: int) -> tuple[object, ...]:
     device = call(cu.cuDeviceGet, ordinal)
     traits = ("COMPUTE_CAPABILITY_MAJOR", "COMPUTE_CAPABILITY_MINOR", "MULTIPROCESSOR_COUNT")
     attributes = (getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{trait}") for trait in traits)

@@ -6,11 +6,19 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from gpuflow import cache
+from gpuflow.driver.device import driver_version
 from gpuflow.engines.binding import Binding, by_name, check_request, packed_info, unpacked_shape
 from gpuflow.engines.files import format_of, model_files
 from gpuflow.engines.options import shared_libraries
 from gpuflow.engines.protocol import ModelInfo, Request, TensorInfo
-from gpuflow.engines.tensorrt_build import built_engine, declared_name, library, shape_input_refusal
+from gpuflow.engines.tensorrt_build import (
+    built_engine,
+    declared_name,
+    gpu_traits,
+    library,
+    shape_input_refusal,
+)
 from gpuflow.engines.tensorrt_runner import TensorRtRunner
 from gpuflow.errors import OutOfMemoryError, RunError, SpecError, notice
 from gpuflow.tensor import DTYPES, Shape
@@ -29,13 +37,16 @@ def load(request: Request, device: int) -> TensorRtModel:
 class TensorRtModel:
     _runtime: Any
     _engine: Any
-    _kernels: Any
+    #: TensorRT-RTX's compiled kernels; their key in the cache; and the size that they had there.
+    _kernels: Any = None
+    _kernels_key: str
+    _cached_bytes: int
     _context_arguments: tuple[Any, ...]
 
     def __init__(self, request: Request, device: int) -> None:
         self.library = library()
         self.engine = self.library.name
-        self._name = request.model.name
+        self._name, self._device = request.model.name, device
         plugins = shared_libraries(request, "plugins")
         for plugin in plugins:
             self.library.load_plugin(plugin)
@@ -74,6 +85,8 @@ class TensorRtModel:
         return TensorRtRunner(context, profile, self.tensors, binding)
 
     def close(self) -> None:
+        if self._kernels and len(kernels := bytes(self._kernels.serialize() or b"")) > self._cached_bytes:
+            cache.put("tensorrt", self._kernels_key, kernels)
         self._context_arguments = ()
         self._kernels = self._engine = self._runtime = None
 
@@ -90,6 +103,11 @@ class TensorRtModel:
             # It compiles kernels for each context: share them, and have the final ones before any recording.
             config = self._engine.create_runtime_config()
             self._kernels = config.create_runtime_cache()
+            self._kernels_key = cache.digest(
+                bytes(plan), self.engine, gpu_traits(self._device), driver_version()
+            )
+            kernels = cache.get("tensorrt", self._kernels_key)
+            self._cached_bytes = len(kernels) if kernels and self._kernels.deserialize(kernels) else 0
             config.set_runtime_cache(self._kernels)
             eager = trt.DynamicShapesKernelSpecializationStrategy.EAGER
             config.dynamic_shapes_kernel_specialization_strategy = eager

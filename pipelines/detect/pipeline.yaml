@@ -12,6 +12,7 @@ params:
   side: 640 # of what DETR sees, as exported
   least: 0.9 # score of an object
   most: 16 # objects in a photo: the likeliest are kept
+  engine: auto
   mean: [123.675, 116.28, 103.53]
   deviation: [58.395, 57.12, 57.375]
 batch: true
@@ -26,7 +27,7 @@ nodes:
   - {allocate: kinds, like: labels, count: count, names: labels.txt}
   - compute: prepare
     do: pixels = float16((resize(photos, (side, side), size=size) - mean) / deviation).transpose(0, 3, 1, 2)
-  - {infer: detr, model: detr.onnx, inputs: [pixels], outputs: [logits, places]}
+  - {infer: detr, model: detr.onnx, engine: "{engine}", inputs: [pixels], outputs: [logits, places]}
   - compute: select
     do: |
       odds = softmax(float32(logits))[..., :-1]
@@ -42,7 +43,8 @@ nodes:
       rows, total = find(best.reshape(-1) > least, best.size)
       cuts = crop(photos, corners, (224, 224), size=size, found=found).reshape(-1, 224, 224, 3)[rows]
       crops = float16((cuts - mean) / deviation).transpose(0, 3, 1, 2)[:total]
-  - {infer: resnet, model: resnet18.onnx, inputs: ["crops[:total]"], outputs: [votes], buckets: [batch, 2 * batch, 4 * batch, 8 * batch, 100 * batch]}
+  - {infer: resnet, model: resnet18.onnx, engine: "{engine}", inputs: ["crops[:total]"], outputs: [votes],
+     buckets: [batch, 2 * batch, 4 * batch, 8 * batch, 100 * batch]}
   - compute: name
     do: kinds = argmax(votes, 1)[(cumsum(found) - found)[:, None] + arange(most)][:, :found]
 
