@@ -31,8 +31,8 @@ class Loaded(Protocol):
 class NamedModel:
     """Its tensors go by name or by position."""
 
-    def __init__(self, loaded: Loaded, request: Request, device: int | None) -> None:
-        self.engine = loaded.engine
+    def __init__(self, loaded: Loaded, request: Request, device: int | None, side_by_side: bool) -> None:
+        self.engine, self.starts_side_by_side = loaded.engine, side_by_side
         self._loaded = loaded
         self._name, self._varying = request.model.name, request.varying
         self._device = device

@@ -108,6 +108,8 @@ class Model(Protocol):
 
     #: The engine that runs it and its version, for the user: ``onnxruntime 1.22``.
     engine: str
+    #: Whether each runner's first run is slow, and may be made on any thread, beside those of the others.
+    starts_side_by_side: bool
 
     def bind(
         self,

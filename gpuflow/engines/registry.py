@@ -36,6 +36,7 @@ class _Engine(NamedTuple):
     runs_on_cpu: bool
     #: The option that adds operators to it: a model that needs those runs on no other engine.
     extension: str | None = None
+    starts_side_by_side: bool = False
 
 
 #: Fastest first. The engine NAME is in ``NAME_engine.py``.
@@ -43,7 +44,9 @@ _ENGINES = {
     "tensorrt": _Engine(
         ("onnx", "serialized"), ("tensorrt", "tensorrt_rtx"), runs_on_cpu=False, extension="plugins"
     ),
-    "onnxruntime": _Engine(("onnx",), ("onnxruntime",), runs_on_cpu=True, extension="custom_ops"),
+    "onnxruntime": _Engine(
+        ("onnx",), ("onnxruntime",), runs_on_cpu=True, extension="custom_ops", starts_side_by_side=True
+    ),
     "torch": _Engine(("pt2",), ("torch",), runs_on_cpu=True),
 }
 
@@ -130,7 +133,7 @@ def _load(engine: str, request: Request, device: int | None) -> Model:
     loaded = module.load(dataclasses.replace(request, options=own), device)
     if unused := [name for name in request.options if name not in own]:
         notice(f"{engine} runs {request.model.name}, and has no use for the option {', '.join(unused)}")
-    return NamedModel(loaded, request, device)
+    return NamedModel(loaded, request, device, _ENGINES[engine].starts_side_by_side)
 
 
 def _reader(path: Path) -> Any:

@@ -87,6 +87,11 @@ class Workload:
         return machines.decoder(self.decode, [self.ordinal])
 
     @property
+    def has_video(self) -> bool:
+        with self._open(1) as inputs:
+            return inputs.has_video
+
+    @property
     def reads_stdin(self) -> bool:
         return "-" in self.sources.values()
 

@@ -9,7 +9,7 @@ import pytest
 
 from gpuflow import tracing
 from gpuflow.tools.profile.nsight import find_nsys
-from gpuflow.tools.profile.nsight_report import read_ranges
+from gpuflow.tools.profile.nsight_report import read_activities, read_ranges
 from tests.media.support import photo
 from tests.support import command, write
 from tests.tools.support import HERE, branches
@@ -131,10 +131,9 @@ def test_plain_nsys_sees_each_node_of_a_graph_made_inside_its_range(tmp_path):
     (capture,) = (each for each in ranges_in(report) if each.name == "capture")
     with contextlib.closing(sqlite3.connect(report.with_suffix(".sqlite"))) as connection:
         ranges = within(capture, read_ranges(connection))
-        query = "SELECT start FROM CUDA_GRAPH_NODE_EVENTS WHERE originalGraphNodeId IS NULL"
-        made = [start for (start,) in connection.execute(query)]
-    around = [nodes_in(each for each in ranges if each.start < start < each.end) for start in made]
-    assert {"measure", "if #1", "halve"} <= set().union(*around) and all(around)
+        made = [it.described for it in read_activities(connection) if it.described < capture.end < it.queued]
+    assert {"measure", "if #1", "halve"} <= nodes_in(ranges)
+    assert len(made) >= 4 and all(any(each.start < time < each.end for each in ranges) for time in made)
 
 
 def test_a_missing_nsys_is_refused_before_any_work(tmp_path):

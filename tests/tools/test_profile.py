@@ -147,10 +147,13 @@ def test_the_command_writes_its_files_and_keeps_stdout_for_json(backend, tmp_pat
 
 
 def test_a_wait_for_decoding_is_told_as_that():
-    profile = figures(PIPELINES / "kernel.yaml", 1000, {}, IDLE._replace(read=950, wait=1), True)
+    profile = figures(PIPELINES / "kernel.yaml", 1000, {}, IDLE._replace(read=300, wait=650), True)
     profile = replace(profile, decoding=Decoding(940, 1.0), arrivals={"x": Arrival(4096, on_gpu=True)})
     report = text.as_text(profile, judge(profile))
-    assert "Bound by decoding the input" in report and "wait for decoding 950.0 us" in report
+    assert (
+        "Bound by decoding the input: it takes 940.0 us" in report and "wait for decoding 300.0 us" in report
+    )
+    assert "take turns" not in report
     assert re.search(r"upload x +copy from decoder .* 4.0 KiB", report) and ".npy" not in report
 
 

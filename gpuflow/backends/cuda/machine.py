@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -12,14 +13,18 @@ from gpuflow import dlpack, ops, tracing
 from gpuflow.backends import binding
 from gpuflow.backends.copier import Copier
 from gpuflow.backends.cuda.copies import Copies
+from gpuflow.backends.cuda.launching import Action
 from gpuflow.backends.cuda.loans import wrong_device
 from gpuflow.backends.cuda.queue import Carried
 from gpuflow.backends.cuda.resources import Resources
 from gpuflow.backends.cuda.slot import CudaSlot, Shared
 from gpuflow.backends.protocol import Instrument, NotCapturable, Slot
 from gpuflow.backends.state import InitialState
+from gpuflow.data.decoding import thread_count
 from gpuflow.driver import compat, device
 from gpuflow.driver.api import call, cu, failure
+from gpuflow.driver.memory import beside_captures
+from gpuflow.engines.capture import succeeds
 from gpuflow.plan.model import Arena, Plan
 from gpuflow.tensor import ALIGNMENT, Array, Region, align
 
@@ -81,6 +86,7 @@ class CudaMachine:
             self._initial_variables = {buffer: self.read(buffer.region()) for buffer in variables}
         with tracing.span("warm up"):
             self.reset()
+            self._make_first_runs()
             for slot in self._slots:
                 if refused := slot.warm_up():
                     raise NotCapturable(refused)
@@ -103,6 +109,17 @@ class CudaMachine:
                 slot.prepare(slot)
                 self._initial_state.set_up(plan.setup.program, slot, self.read)
             self._initial_variables = {buffer: self.read(buffer.region()) for buffer in variables}
+
+    def _make_first_runs(self) -> None:
+        """cuDNN takes a while to choose its kernels, in each session anew. `warm_up` reports what fails."""
+
+        def attempt(run: Action) -> None:
+            with beside_captures(self._resources.context):
+                succeeds(run)
+
+        if len(runs := [run for slot in self._slots for run in slot.first_runs()]) > 1:
+            with ThreadPoolExecutor(thread_count(), "gpuflow-warm-up") as pool:
+                list(pool.map(attempt, runs))
 
     def _allocate(self, plan: Plan, resources: Resources, state: bool) -> dict[Arena, int]:
         """Zeroed, so that warming up sees harmless data."""

@@ -157,6 +157,12 @@ class CudaSlot:
         self._takers[op.port] = pooled.take
         return pooled.enqueue
 
+    def first_runs(self) -> list[Action]:
+        """Those that gain from being made before `warm_up`, all at once."""
+        models = self._shared.models
+        recorded = ((op, runner) for op, runner, in_graph in self._runners if in_graph and op.name in models)
+        return [runner.enqueue for op, runner in recorded if models[op.name].starts_side_by_side]
+
     def warm_up(self) -> set[str]:
         """Returns the nodes that were planned into a graph and cannot be in one."""
         for op, runner, _ in self._runners:

@@ -15,7 +15,8 @@ def advice_on(profile: Profile, bound: str, phase: str, row: Row | None) -> list
     if row:
         return _advice_on_step(profile, row)
     if bound == "input" and profile.decoding:
-        advice = ["Store smaller images or clips; of video, --every N keeps fewer frames."]
+        clips = "Store smaller frames, in long clips with a keyframe every few seconds, so that decoders share them."
+        advice = [clips if profile.decoding.of_video else "Store smaller images."]
         if profile.backend == "cuda" and profile.decoding.on_gpu < 1:
             advice.insert(0, "The GPU decodes baseline JPEG, and 8-bit 4:2:0 video; store the rest as those.")
         return advice
@@ -25,7 +26,7 @@ def advice_on(profile: Profile, bound: str, phase: str, row: Row | None) -> list
             "converted, on a local disk.",
             "Read a narrower dtype, and widen it in a kernel.",
         ]
-    if phase == "stage":
+    if phase == "stage" and not profile.decoding:
         return ["From Python, pass arrays from gpuflow.pinned_empty, which need no staging."]
     if phase == "collect":
         return ["Return less, or keep the results on the GPU with outputs_on='device'."]

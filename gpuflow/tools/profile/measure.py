@@ -87,7 +87,7 @@ def _decoding(workload: Workload, items: Iterator[Item], batch: int, seconds: fl
         while (spent := perf_counter() - start) < seconds:
             next(items)
             taken += 1
-    return Decoding(1e6 * batch * spent / taken, counts["gpu"] / sum(counts.values()))
+    return Decoding(1e6 * batch * spent / taken, counts["gpu"] / sum(counts.values()), workload.has_video)
 
 
 def _between_decoding(items: Iterator[Item], batch: int, decoding: Decoding) -> Iterator[Item]:

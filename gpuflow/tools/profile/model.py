@@ -77,6 +77,7 @@ class Decoding(NamedTuple):
     time: float
     #: The share of the images or frames that the GPU decoded.
     on_gpu: float
+    of_video: bool = False
 
 
 class Arrival(NamedTuple):

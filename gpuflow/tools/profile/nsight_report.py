@@ -73,7 +73,7 @@ def step_times(
     try:
         with contextlib.closing(sqlite3.connect(database)) as connection:
             ranges = read_ranges(connection)
-            activities = list(_activities(connection)) if on_gpu else []
+            activities = list(read_activities(connection)) if on_gpu else []
     except sqlite3.Error as error:
         raise RunError(f"cannot read the report of this version of Nsight Systems: {error}") from None
     if on_gpu and not activities:
@@ -133,7 +133,7 @@ def _rows(connection: sqlite3.Connection, table: str, *columns: str) -> list[Any
     return connection.execute(f"SELECT {listed} FROM {table}").fetchall() if present else []
 
 
-def _activities(connection: sqlite3.Connection) -> Iterator[Activity]:
+def read_activities(connection: sqlite3.Connection) -> Iterator[Activity]:
     """Without those of the decoder's threads, which may fall within any step's range."""
     threads: dict[str, set[int]] = defaultdict(set)
     for kind, thread in _rows(connection, "NVTX_EVENTS", "category", "globalTid"):

@@ -84,7 +84,7 @@ def figures(profile: Profile) -> dict[str, str]:
 
 
 def _is_minor(row: Row, profile: Profile) -> bool:
-    """Inputs and blocks are where a reader looks first, however short they are."""
+    """Decoded inputs and blocks are looked for, however short they are."""
     return row.cost.time < _MINOR * profile.work and not (row.arrival or row.step.bodies)
 
 
@@ -92,8 +92,8 @@ def as_text(profile: Profile, verdict: Verdict) -> str:
     headings, rows = table(profile)
     longest = sorted(rows, key=lambda pair: -pair[0].cost.time)
     hidden = {row.name for row, _ in longest[_MOST_ROWS:]}
-    if len(rows) > _FEW_ROWS:
-        hidden |= {row.name for row, _ in longest[_FEW_ROWS:] if _is_minor(row, profile)}
+    if len(rows) > _FEW_ROWS and not _is_minor(longest[0][0], profile):
+        hidden |= {row.name for row, _ in rows if _is_minor(row, profile)}
     shown = [
         [printable(cell).replace("\n", " ") for cell in cells]
         for row, cells in rows

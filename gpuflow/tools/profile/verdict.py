@@ -106,10 +106,14 @@ def _parts(profile: Profile) -> dict[str, list[_Part]]:
         waits = any(row.step.method.blocking or _waits(row) for row in rows) or profile.plan.options.serial
         queue = min(host.queue, most if waits else 2 * most)
     staging: Bound = "input" if profile.reads_files else "host"
+    decoded = bool(profile.decoding and profile.backend == "cuda")
     fixed = min(host.stage, _STAGING_COST * (profile.plan.program.batch or 1))
+    if profile.decoding and decoded:  # beside the host, which only waits for it
+        parts["decoders"] = [_Part("input", profile.decoding.time)]
+    else:
+        parts["host"].append(_Part(staging, host.read, "read"))
     parts["host"] += [
-        _Part("input" if profile.reads_files else "host", host.read, "read"),
-        _Part(staging, host.stage - fixed, "stage"),
+        _Part("host" if decoded else staging, host.stage - fixed, "stage"),
         _Part("host", queue, "queue"),
         _Part("host", host.collect, "collect"),
         _Part("host", host.other + fixed, "other"),
