@@ -8,8 +8,7 @@
 #
 # With ImageNet's names, a line for each photo:
 #
-#   gpuflow run pipelines/classify/pipeline.yaml -p names=labels.txt -p batch=64 \
-#       -i photos=my_photos/ -o classes=found.jsonl -o scores=found.jsonl --on-error skip
+#   gpuflow run pipelines/classify/pipeline.yaml -p names=labels.txt -p batch=64 -i my_photos/ -o found.jsonl
 #
 # For PyTorch, run export.py with --pt2 and add -p model=resnet18.pt2.
 version: 1

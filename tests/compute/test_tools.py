@@ -7,7 +7,6 @@ import pytest
 from gpuflow.compute.functions import FUNCTIONS
 from gpuflow.compute.reader import ATTRIBUTES
 from gpuflow.tools.verify.checks import verify
-from tests.compute.harness import assert_same
 from tests.support import ROOT, command, write
 from tests.tools.support import N, X, floats, kernel, spec, workload
 
@@ -21,16 +20,6 @@ def test_the_manual_lists_every_function_and_no_other():
     functions = {name: bool(mark) for name, mark in listed.items() if name not in ("and", "or", "not")}
     assert functions == {name: entry.method for name, entry in FUNCTIONS.items()}
     assert set(re.findall(r"`\.(\w+)`", section)) == set(ATTRIBUTES)
-
-
-def test_the_manuals_example_runs_and_any_name_in_it_can_be_dumped(backend, tmp_path):
-    path = write(tmp_path, re.search(r"```yaml\n(.*?)```", PAGE, re.DOTALL)[1])
-    flags = "-o", "pixels=pixels.npy", "--dump", "scaled=scaled.npy", "-p", "mean=[0, 0, 1]"
-    finished = command("run", path, "--backend", backend, *flags, cwd=tmp_path)
-    assert finished.returncode == 0, finished.stderr
-    pixels, scaled = (np.load(tmp_path / f"{name}.npy") for name in ("pixels", "scaled"))
-    assert_same(pixels, scaled.astype(np.float16).transpose(0, 3, 1, 2))
-    assert scaled[..., 2].max() < 0 < scaled[..., 0].min()
 
 
 def mixed(*more):

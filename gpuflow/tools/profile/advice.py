@@ -15,7 +15,7 @@ def advice_on(profile: Profile, bound: str, phase: str, row: Row | None) -> list
     if row:
         return _advice_on_step(profile, row)
     if bound == "input" and profile.decoding:
-        clips = "Store smaller frames, in long clips with a keyframe every few seconds, so that decoders share them."
+        clips = "Store smaller frames, in long clips with frequent keyframes, at which decoders split them."
         advice = [clips if profile.decoding.of_video else "Store smaller images."]
         if profile.backend == "cuda" and profile.decoding.on_gpu < 1:
             advice.insert(0, "The GPU decodes baseline JPEG, and 8-bit 4:2:0 video; store the rest as those.")
