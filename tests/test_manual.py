@@ -15,6 +15,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import yaml
+from PIL import Image
 
 import gpuflow
 from gpuflow.kernels.toolkit import wheel_roots
@@ -119,13 +120,14 @@ def test_getting_started(photos):  # noqa: F811
     from_hub("facebook/detr-resnet-50", "model.safetensors")
     check_out()
     folder_of({"cat.png": (photos / "chelsea.png").read_bytes(), "sky.jpg": photo(300, 200)}, "photos")
+    Image.fromarray(np.uint8(255 * np.eye(512, k=500))).save("photos/stars.png")
     write(Path.cwd(), pipeline, "sharp.yaml")
     shell(install, detect, first)
     assert lines("found.jsonl")[0]["labels"] == ["cat"]
     assert lines("measures.jsonl")[0]["brightness"] == pytest.approx(112, abs=8)
     write(Path.cwd(), pipeline.replace("sharpness]", "sharpness, specks]") + kernel, "sharp.yaml")
     shell(second)
-    assert lines("measures.jsonl")[0]["specks"] > 0
+    assert lines("measures.jsonl")[2]["specks"] == 12
 
 
 def test_compute(backend):

@@ -34,7 +34,7 @@ nodes:
       best, at = topk(odds.max(-1), most)
       found = sum(best > least, 1)
       box = side * float32(take_along_axis(places, at[..., None], 1))
-      corners = unfit(concatenate([box[..., :2] - box[..., 2:] / 2, box[..., :2] + box[..., 2:] / 2], -1), size, (side, side))
+      corners = unfit(box[..., [0, 1, 0, 1]] + box[..., [2, 3, 2, 3]] * [-0.5, -0.5, 0.5, 0.5], size, (side, side))
       labels = take_along_axis(argmax(odds, -1), at, 1)[:, :found]
       scores = best[:, :found]
       boxes = corners[:, :found]

@@ -19,13 +19,8 @@ nodes:
     dtype: uint8
     fit: letterbox
     init: {random: uniform}
-  - {allocate: pixels, shape: [batch, 3, size, size], dtype: float32}
-
-  - kernel: to_planes
-    source: planes.cu
-    threads: [size * size, batch]
-    block: [256, 1]
-    args: [photos, pixels, size * size]
+  - compute: to_planes
+    do: pixels = (photos / 127.5 - 1).transpose(0, 3, 1, 2)
 
   # An output that has no buffer yet gets one, with the model's dtype and shape.
   - {infer: classify, model: classifier.onnx, inputs: [pixels], outputs: [logits]}
