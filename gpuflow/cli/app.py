@@ -76,9 +76,8 @@ def run(
     settings |= {"backend": backend, "device": device, "ray": ray, "decode": decode}
     settings["max_wait"] = math.inf if max_wait is None else max_wait
     dumped, loaded = flags.assignments(dumps, "--dump"), flags.load(pipeline, params)
-    sources = flags.sources(inputs, loaded.program.inputs)
-    results = [name for name in (*loaded.program.outputs, *loaded.program.final) if name not in dumped]
-    destinations = flags.destinations(outputs, results)
+    sources = flags.sources(inputs, loaded.program)
+    destinations = flags.destinations(outputs, loaded.program, dumped)
     loaded = with_dumps(loaded, dumped, destinations)
     if max_wait is not None and not (loaded.program.batch and "-" in sources.values()):
         notice("--max-wait has no effect here; it is for a pipeline with 'batch' that reads stdin")

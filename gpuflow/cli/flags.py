@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -11,6 +11,7 @@ from typer import Argument, Option
 from gpuflow.errors import UsageError
 
 if TYPE_CHECKING:
+    from gpuflow.ops import Program
     from gpuflow.runtime.pipeline import Pipeline
 
 _DATA, _SCHEDULE = "Data", "Schedule"
@@ -129,30 +130,38 @@ def assignments(given: Sequence[str] | None, flag: str) -> dict[str, str]:
     return found
 
 
-def sources(given: Sequence[str] | None, inputs: Sequence[str]) -> dict[str, str]:
+def sources(given: Sequence[str] | None, program: Program) -> dict[str, str]:
     """One without a name is for the input that is left."""
-    found, left = _places(given, "--input", inputs)
+    named, bare, left = _places(given, "--input", program.inputs)
     if len(left) > 1:
-        raise UsageError(f"--input {found[left[0]]} could be for {' or '.join(left)}; write NAME=SRC")
-    return found
+        raise UsageError(f"--input {bare} could be for {' or '.join(left)}; write NAME=SRC")
+    return named | dict.fromkeys(left, bare)
 
 
-def destinations(given: Sequence[str] | None, outputs: Sequence[str]) -> dict[str, str]:
-    """One without a name is for all the outputs that are left."""
-    return _places(given, "--output", outputs)[0]
+def destinations(given: Sequence[str] | None, program: Program, dumped: Container[str]) -> dict[str, str]:
+    """One without a name is for the outputs that are left, as far as they suit it."""
+    from gpuflow.data.output_paths import takers
+
+    results = [name for name in (*program.outputs, *program.final) if name not in dumped]
+    named, bare, left = _places(given, "--output", results)
+    ports = [program.endpoints[name].port for name in left]
+    return named | dict.fromkeys(takers(bare, ports, program.final), bare)
 
 
-def _places(given: Sequence[str] | None, flag: str, names: Sequence[str]) -> tuple[dict[str, str], list[str]]:
+def _places(
+    given: Sequence[str] | None, flag: str, names: Sequence[str]
+) -> tuple[dict[str, str], str, list[str]]:
+    """Those with a name; the one without; and the names that it may be for."""
     named = assignments([text for text in given or () if "=" in text], flag)
     if not (bare := [text for text in given or () if "=" not in text]):
-        return named, []
+        return named, "", []
     if len(bare) > 1:
         raise UsageError(f"only one {flag} may lack a NAME=, but '{bare[0]}' and '{bare[1]}' both do")
     if bare[0] in names and not Path(bare[0]).exists():
         raise UsageError(f"{flag} takes NAME=VALUE, and '{bare[0]}' is only the name")
     if not (left := [name for name in names if name not in named]):
         raise UsageError(f"the pipeline has no {flag[2:]} left for {flag} {bare[0]}")
-    return named | dict.fromkeys(left, bare[0]), left
+    return named, bare[0], left
 
 
 def load(path: Path, params: Sequence[str] | None, arch: str | None = None) -> Pipeline:

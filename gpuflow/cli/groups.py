@@ -73,7 +73,7 @@ def workload(
     if others:
         raise UsageError(f"this command studies one GPU at a time; give --device {ordinal}, not {device}")
     loaded = flags.load(pipeline, params)
-    sources = flags.sources(inputs, loaded.program.inputs)
+    sources = flags.sources(inputs, loaded.program)
     backend = choose_backend("cuda" if backend == "auto" and ordinal else backend)
     check_decode(decode, backend)
     return Workload(loaded, ordinal if backend == "cuda" else None, chosen, sources, items, decode, every)

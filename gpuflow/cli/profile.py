@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import threading
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,6 +16,9 @@ from gpuflow.tools.profile.trace import as_trace
 from gpuflow.tools.profile.verdict import judge
 from gpuflow.tools.workload import Workload
 
+_PATIENCE_SECONDS = 15
+_SLOW = "still measuring: a profile builds the pipeline up to four times, and runs some 25 items or batches"
+
 
 def show(
     workload: Workload, seconds: float, trace: Path | None, html: Path | None, nsys: Path | None, json: bool
@@ -24,7 +29,10 @@ def show(
     places = {flag: path for flag, path in given.items() if path}
     reports.check_places(places, workload)
     program = nsight.require_nsys(workload) if nsys else None
-    with stdout_to_stderr():
+    reminder = threading.Timer(_PATIENCE_SECONDS, notice, [_SLOW])
+    with stdout_to_stderr(), contextlib.ExitStack() as stack:
+        stack.callback(reminder.cancel)
+        reminder.start()
         profile = measure(workload, seconds)
     verdict = judge(profile)
     try:

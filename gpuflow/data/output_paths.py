@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 import os
 import re
 import stat
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, NoReturn
@@ -22,6 +23,8 @@ from gpuflow.errors import InputError, UsageError, abridged, notice
 from gpuflow.tensor import describe
 
 LINES = ".jsonl"
+#: An output with more goes into JSON lines only if it is named.
+_LINE_VALUES = 1 << 16
 VIDEO_CONTAINERS = {".mp4": "mp4", ".mkv": "matroska"}
 
 
@@ -94,6 +97,23 @@ def parse(text: str, port: Port, final: bool) -> Destination:
     if objection := _objection(destination, suffix):
         destination.refuse(objection)
     return destination
+
+
+def takers(text: str, ports: Sequence[Port], final: Container[str]) -> list[str]:
+    """Of the outputs that have no place of their own, those that suit this one; or all, to be refused."""
+
+    def suits(port: Port) -> bool:
+        try:
+            return not (
+                parse(text, port, port.name in final).is_lines and math.prod(port.shape) > _LINE_VALUES
+            )
+        except UsageError:
+            return False
+
+    names = [port.name for port in ports if suits(port)] or [port.name for port in ports]
+    if others := [port.name for port in ports if port.name not in names]:
+        notice(f"{text} is left without {abridged(others, 8)}; for that, give -o {others[0]}=DEST")
+    return names
 
 
 def _objection(place: Destination, suffix: str) -> str | None:

@@ -8,8 +8,8 @@ version: 1
 name: detect
 params:
   batch: 8
-  largest: 4096 # side of a photo
-  side: 640 # of what DETR sees, as exported
+  largest: 4096 # side of a photo; raise it for larger ones
+  side: 640 # of what DETR sees; give export.py the same as --side
   least: 0.9 # score of an object
   most: 16 # objects in a photo: the likeliest are kept
   engine: auto

@@ -32,7 +32,7 @@ def main():
     if length < 3:
         parser.error("--length must be at least 3, since a start and an end token are added")
     try:
-        sentences = arguments.sentences.read_text(encoding="utf-8").splitlines()
+        sentences = arguments.sentences.read_text(encoding="utf-8-sig").splitlines()
     except (OSError, UnicodeError) as error:
         parser.error(f"cannot read {arguments.sentences}: {error}")
 

@@ -1,13 +1,10 @@
-"""Writes step.pt2, which is one step of a GPT-2, and pieces.txt, the text of each token.
-
-Needs torch and transformers.
-"""
+"""Writes step.pt2, which is one step of a GPT-2. Needs torch and transformers."""
 
 import argparse
 from pathlib import Path
 
 import torch
-from transformers import AutoTokenizer, GPT2LMHeadModel
+from transformers import GPT2LMHeadModel
 
 
 class Step(torch.nn.Module):
@@ -43,11 +40,7 @@ def main():
     any_room = None, None, {3: torch.export.Dim("room", max=config.n_positions)}
     program = torch.export.export(Step(model).eval(), (scalar, scalar.clone(), past), dynamic_shapes=any_room)
     torch.export.save(program, folder / "step.pt2")
-
-    texts = AutoTokenizer.from_pretrained(source).batch_decode([[n] for n in range(config.vocab_size)])
-    lines = (text if text.isprintable() else repr(text)[1:-1] for text in texts)
-    (folder / "pieces.txt").write_text("".join(f"{line}\n" for line in lines), "utf-8")
-    print(f"wrote step.pt2 and pieces.txt in {folder}")
+    print(f"wrote step.pt2 in {folder}")
 
 
 if __name__ == "__main__":

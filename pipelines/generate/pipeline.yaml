@@ -3,9 +3,10 @@
 # A prompt -> distilgpt2 -> the likeliest next token, over and over. On a GPU the whole loop is one graph, and
 # the cache of keys and values is updated in place. The prompt goes through the same loop, a token a pass.
 #
-#   python pipelines/generate/export.py      # once: fetches 350 MB, writes step.pt2 and pieces.txt
-#   python pipelines/generate/tokenise.py prompts.txt prompts/
+#   python pipelines/generate/export.py      # once: fetches 350 MB, writes step.pt2
+#   python pipelines/generate/text.py prompts.txt prompts/
 #   gpuflow run pipelines/generate/pipeline.yaml -i prompts/ -o continued.jsonl
+#   python pipelines/generate/text.py continued.jsonl
 version: 1
 name: generate
 params:
@@ -20,26 +21,27 @@ nodes:
   - {allocate: length, shape: [], dtype: int32}
   - {allocate: prompt, shape: [longest], dtype: int32, count: length, init: [464, 3616, 286, 1204, 318]} # The meaning of life is
   - {allocate: count, shape: [], dtype: int32}
-  - {allocate: tokens, shape: [new], dtype: int32, count: count, names: pieces.txt}
+  - {allocate: tokens, shape: [new], dtype: int32, count: count}
   - compute: start
     do: |
       text = pad(prompt, (0, new))
-      token = text[0]
+      token = text[0] if length else end  # which also begins a text
+      given = maximum(length, 1)
       past = zeros((6, 2, 12, room, 64), float32)
 
   - repeat: room - 1
     index: step
-    until: step >= length and (token == end or step - length + 1 == new)
+    until: step >= given and (token == end or step - given + 1 == new)
     nodes:
       - {infer: gpt2, model: step.pt2, inputs: [token, step, past], outputs: [logits, fresh]}
       - compute: next
         do: |
           past[..., step, :] = fresh
-          token = text[step + 1] if step + 1 < length else int32(argmax(logits))
+          token = text[step + 1] if step + 1 < given else int32(argmax(logits))
           text[step + 1] = token
 
   - compute: result
-    do: tokens = text[length + arange(new)][:step - length + 1]
+    do: tokens = text[given + arange(new)][:step - given + 1]
 
 expect:
   tokens: {reference: "reference.py:tokens"}

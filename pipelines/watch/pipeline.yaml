@@ -2,6 +2,7 @@
 #
 # A video -> the example `detect`, on only the frames with motion -> a video with boxes, and a line a frame.
 # A still frame keeps the objects that were found last. Boxes are in the pixels of the video that is written.
+# Set `height` and `width` to the clip's own, or it is scaled to them between black bars.
 #
 #   python pipelines/detect/export.py      # once
 #   gpuflow run pipelines/watch/pipeline.yaml -i clip.mp4 -o annotated=seen.mp4 -o seen.jsonl

@@ -2,7 +2,6 @@
 
 import runpy
 import shutil
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -91,20 +90,21 @@ def test_watch_looks_only_at_frames_with_motion(detect, photos, backend, tmp_pat
 
 
 def test_generate_gives_the_tokens_of_transformers(generate, backend, tmp_path):
-    (tmp_path / "prompts.txt").write_text(
-        "One, two, three, four, five,\n\nHello\nThe capital of France is the\n"
-    )
-    python(generate.with_name("tokenise.py"), tmp_path / "prompts.txt", tmp_path / "prompts")
+    prompts = ["One, two, three, four, five,", "", "日本語", "The capital of France is the"]
+    (tmp_path / "prompts.txt").write_text("\n".join(prompts), "utf-8-sig")
+    python(generate.with_name("text.py"), tmp_path / "prompts.txt", tmp_path / "prompts")
     full_stop, new = 13, 12
     params = {"longest": 10, "new": new, "end": full_stop}
-    run_command(generate, backend, params, "-i", tmp_path / "prompts", "-o", tmp_path / "text.jsonl")
+    run_command(
+        generate, backend, params, "-i", tmp_path / "prompts", "-o", results := tmp_path / "text.jsonl"
+    )
 
     tokens = runpy.run_path(str(generate.with_name("reference.py")))["tokens"]
-    pieces, found = generate.with_name("pieces.txt").read_text().split("\n"), lines(tmp_path / "text.jsonl")
-    assert [Path(line["source"]).stem for line in found] == ["1", "3", "4"]
-    for line in found:
-        assert line["tokens"] == [pieces[token] for token in tokens(np.load(line["source"]), new, full_stop)]
-    assert min(lengths := [len(line["tokens"]) for line in found]) < max(lengths) == new
+    for line in (found := lines(results)):
+        assert line["tokens"] == tokens(np.load(line["source"]), new, full_stop).tolist()
+    assert len(found) == 4 and min(lengths := [len(line["tokens"]) for line in found]) < max(lengths) == new
+    text = python(generate.with_name("text.py"), results)
+    assert text.startswith(f"{prompts[0]} six") and "\n\n日本語" in text
 
 
 def test_generate_is_one_loop_on_the_device_that_never_copies_its_cache(generate):

@@ -114,6 +114,13 @@ def test_a_place_without_a_name_is_for_what_is_left(gpuflow, tmp_path):
     assert done.returncode == 2 and "could be for a or b" in done.stderr
 
 
+def test_a_place_without_a_name_passes_over_what_it_cannot_hold(gpuflow, tmp_path):
+    assert "left without total; for that, give -o total=DEST" in gpuflow("run", "-o", "a.jsonl").stderr
+    assert list(json.loads((tmp_path / "a.jsonl").read_text())) == ["item", "y"]
+    filters = ROOT / "pipelines/image_filters/pipeline.yaml"
+    assert list(json.loads(command("run", filters, "-o", "-.jsonl").stdout)) == ["item", "histogram"]
+
+
 def test_check_goes_on_after_a_bad_pipeline(gpuflow):
     done = gpuflow("check", "absent.yaml", "pipeline.yaml")
     assert (

@@ -157,6 +157,20 @@ def test_a_wait_for_decoding_is_told_as_that():
     assert re.search(r"upload x +copy from decoder .* 4.0 KiB", report) and ".npy" not in report
 
 
+def test_a_branch_is_averaged_over_all_the_items_that_are_asked_for(backend, tmp_path):
+    np.save(path := tmp_path / "x.npy", np.float32(np.arange(10) < 3)[:, None].repeat(N, 1))
+    block = {"if": "x[0]", "nodes": [{"compute": "double", "do": "y *= 2"}]}
+    source = spec(X, {"compute": "start", "do": "y = x + 1"}, block)
+    profile = measure(workload(backend, source, sources={"x": str(path)}, items=10), 0.02)
+    assert [row.runs for row in profile.rows() if row.runs] == [(("then", pytest.approx(0.3)),)]
+    assert text.figures(profile)["blocks"].startswith("averaged over 10 items")
+
+
+def test_on_the_cpu_the_other_steps_bound_the_gain():
+    profile = figures(PIPELINES / "kernel.yaml", 1000, {"heavy": 1100, "light": 200})
+    assert judge(replace(profile, backend="cpu")).most_gain < 5
+
+
 def test_names_cannot_steer_the_terminal():
     name = "[bold]\x1b[2J"
     profile = figures(spec(X, floats("y"), kernel("k", "twice", "x", "y", N), name=name), 100, {})

@@ -63,7 +63,8 @@ def require_file(path: Path) -> None:
         mode = path.stat().st_mode
     except FileNotFoundError:
         neighbours = os.listdir(path.parent) if path.parent.is_dir() else []
-        near = suggest(path.name, [name for name in neighbours if suffix_of(name) in INPUT_SUFFIXES][:5000])
+        alike = INPUT_SUFFIXES if path.suffix else ("",)  # without one, a folder was meant
+        near = suggest(path.name, [name for name in neighbours if suffix_of(name) in alike][:5000])
         raise InputError("it is a broken link" if path.is_symlink() else f"no such file{near}") from None
     if stat.S_ISDIR(mode):
         raise InputError("it is a folder; expected one file")

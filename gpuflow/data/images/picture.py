@@ -76,9 +76,13 @@ def check_image(shape: Shape, port: Port, what: str) -> None:
             "[height, width] for grey or [height, width, 3] for RGB (under `batch`, after the batch axis)"
         )
     if not shape_fits(shape, port):
+        remedy = (
+            "make the buffer larger, or leave such images out with --on-error skip"
+            if port.fit == "pad"
+            else "give the buffer `fit: stretch`, `crop` or `letterbox` to have images resized"
+        )
         raise InputError(
-            f"{what} is an image {height} high and {width} wide; expected {describe_port(port)}; "
-            "give the buffer `fit: stretch`, `crop` or `letterbox` to have images resized"
+            f"{what} is an image {height} high and {width} wide; expected {describe_port(port)}; {remedy}"
         )
     if port.fit and max(height, width) > _LONGEST_FITTED_SIDE:
         raise InputError(f"{what} has a side of over {_LONGEST_FITTED_SIDE:,} pixels, too long to resize")

@@ -140,6 +140,8 @@ class Profile:
     costs: Mapping[str, Cost]
     spans: list[Span]
     decoding: Decoding | None = None
+    #: How many items the steps in bodies are averaged over.
+    timed_items: int = 0
     nsight: NsightTimes | None = None
     #: By input.
     arrivals: Mapping[str, Arrival] = field(default_factory=dict)

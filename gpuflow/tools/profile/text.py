@@ -66,12 +66,12 @@ def figures(profile: Profile) -> dict[str, str]:
         path = [*path[:4], f"({len(path) - 7} more)", *path[-3:]]
     host = ", ".join(f"{name} {duration(time)}" for name, time in profile.host._asdict().items())
     batch = profile.plan.program.batch
-    decode = {}
+    notes = {}
     if found := profile.decoding:
-        decode["decode"] = (
-            f"{duration(found.time)} by itself, beside the steps; {found.on_gpu:.0%} on the GPU"
-        )
-    return decode | {
+        notes["decode"] = f"{duration(found.time)} by itself, beside the steps; {found.on_gpu:.0%} on the GPU"
+    if any(row.step.bodies for row in profile.rows()):
+        notes["blocks"] = f"averaged over {counted(profile.timed_items, 'item')}; --items sets how many"
+    return notes | {
         "rate": f"{profile.items_per_second:,.1f} items/s over {counted(profile.items, 'item')}, "
         f"{profile.plan.in_flight} in flight" + (f"; times are for a batch of {batch}" if batch else ""),
         "latency": "p50 {}, p99 {}".format(*map(duration, profile.latency))

@@ -64,7 +64,7 @@ def judge(profile: Profile) -> Verdict:
     saved = cause.time if busiest == "compute" else sum(p.time for p in own if p.bound == cause.bound)
 
     if profile.backend == "cpu":  # one thread does it all, in turn
-        floor = period - saved
+        floor = max(period - saved, min(profile.work - saved, period))
     else:
         left = loads | {busiest: loads[busiest] - saved}
         if shared > 1 and busiest != "compute":  # the GPU may have room for more side by side
