@@ -18,7 +18,7 @@ def invoke(*arguments):
 
 def test_help_imports_no_heavy_library():
     code = (
-        "import sys; from gpuflow.cli import app\n"
+        "import sys; from gpuflow.cli.app import app\n"
         "for name in ([], ['profile'], ['verify'], ['tune']): app([*name, '--help'], standalone_mode=False)\n"
         "heavy = {'numpy', 'cuda', 'gpuflow.spec.models', 'networkx', 'torch', 'onnx', 'nvtx'}\n"
         "sys.exit(' '.join(heavy & set(sys.modules)) or 0)"

@@ -29,7 +29,7 @@ def table(profile: Profile) -> tuple[list[str], list[tuple[Row, list[str]]]]:
             kind = "copy from decoder"
         if row.loop:
             kind += f" x{_amount(row.cost.passes)}"
-        if taken := [(case, mean) for case, mean in row.runs if mean or not case]:
+        if taken := [(case, mean) for case, mean in row.runs if mean or len(row.runs) <= 2]:
             runs = (f"{case} {n:.0%}" if case else f"{_amount(n)} passes" for case, n in taken)
             kind += f": {', '.join(runs)}"
         cells = ["  " * row.depth + row.name, kind, str(step.stream), duration(row.cost.time)]
