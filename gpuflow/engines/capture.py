@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from gpuflow.driver import compat
 from gpuflow.driver.api import call, cu
 from gpuflow.driver.memory import RELAXED, releases
 from gpuflow.errors import RunError, log
@@ -44,6 +46,27 @@ def succeeds(enqueue: Callable[[], None]) -> bool:
         log.debug("not capturable: %s", error)
         return False
     return True
+
+
+@contextlib.contextmanager
+def without_programmatic_edges(stream: int) -> Iterator[None]:
+    """If the stream is being captured, each kernel added meanwhile waits for the end of those before it."""
+    if not call(cu.cuStreamIsCapturing, stream):
+        yield
+        return
+    graph, _ = compat.capture_position(stream)
+    earlier = set(map(int, graph_nodes(graph)))
+    yield
+    # In CUDA 12's bindings, only these later versions know an edge's kind.
+    edges, remove, add = (
+        getattr(cu, f"cuGraph{name}_v2", None) or getattr(cu, f"cuGraph{name}")
+        for name in ("GetEdges", "RemoveDependencies", "AddDependencies")
+    )
+    *columns, _ = call(edges, graph, call(edges, graph, 0)[-1])
+    for source, target, data in zip(*(column or () for column in columns), strict=True):
+        if data.type and int(target) not in earlier:
+            call(remove, graph, [source], [target], [data], 1)
+            call(add, graph, [source], [target], [cu.CUgraphEdgeData()], 1)
 
 
 def graph_nodes(graph: Any) -> Sequence[Any]:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from gpuflow.driver.access import MemoryAccess
 from gpuflow.engines.binding import Binding, bound_shape, unpacked_shape
-from gpuflow.engines.capture import can_replay
+from gpuflow.engines.capture import can_replay, without_programmatic_edges
 from gpuflow.engines.protocol import ModelInfo, TensorInfo
 from gpuflow.engines.tensorrt_build import declared_name, library
 from gpuflow.errors import RunError
@@ -81,7 +82,10 @@ class TensorRtRunner:
         binding = self._binding
         for address, source in self._updates.values():
             binding.memory.copy(address, self._sources[source].address, self._sources[source].nbytes)
-        self._must("run", self._context.execute_async_v3, binding.memory.stream)
+        # On an H100, TensorRT-RTX 1.4's kernels race across such edges when other graphs share the GPU.
+        stream = binding.memory.stream
+        with without_programmatic_edges(stream) if library().is_rtx else contextlib.nullcontext():
+            self._must("run", self._context.execute_async_v3, stream)
         for name, (_, source) in self._updates.items():
             binding.set_count(name, self._sources[source].shape)
         for info, allocator in self._allocators.items():

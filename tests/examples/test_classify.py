@@ -12,6 +12,7 @@ from PIL import Image, ImageOps
 
 import gpuflow
 from tests.examples.support import pipeline_file, run_command
+from tests.support import need_engine
 
 PIPELINE = pipeline_file("classify")
 PHOTOS = [
@@ -126,3 +127,15 @@ def test_a_missing_model_leads_to_the_export_script(tmp_path):
     shutil.copytree(PIPELINE.parent, tmp_path / "classify", ignore=shutil.ignore_patterns("resnet18*"))
     with pytest.raises(gpuflow.GpuflowError, match=r"resnet18\.onnx.*export\.py"):
         gpuflow.load(tmp_path / "classify" / "pipeline.yaml")
+
+
+@pytest.mark.gpu
+def test_batches_that_overlap_on_tensorrt_give_the_bits_of_serial_ones(resnet):
+    need_engine("cuda", "tensorrt")
+    pipeline = gpuflow.load(pipeline_file("classify"), {"model": str(resnet("onnx"))})
+    coarse = np.random.default_rng(0).integers(0, 256, (64, 8, 8, 3), np.uint8)
+    items = [{"photos": frame} for frame in coarse.repeat(32, 1).repeat(32, 2)]
+    with pipeline.compile("cuda", serial=True) as serial, pipeline.compile("cuda") as overlapping:
+        expected = [result["scores"] for result in serial.stream(items)]
+        got = [result["scores"] for result in overlapping.stream(items * 700)]
+    np.testing.assert_array_equal(got, np.tile(expected, (700, 1)))

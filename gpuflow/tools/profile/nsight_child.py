@@ -46,10 +46,11 @@ def run(job: Job) -> None:
     with workload.endless() as given, contextlib.ExitStack() as stack:
         items = _with_defaults(program, given)
         # Nsight draws no node's range over the replay of a graph, so a few items also run without one.
-        with tracing.muted():
+        # They have decoders of their own, so that the others do not run ahead before the recording starts.
+        with tracing.muted(), replace(workload).endless() as first:
             plain = workload.machine(program, replace(options, graph=False, streams=1, in_flight=1))
             alone = stack.enter_context(Executor(plain))
-            pace.warm_up(alone, items)
+            pace.warm_up(alone, _with_defaults(program, first))
         executor = stack.enter_context(Executor(workload.machine(program, options)))
         with tracing.span("first items"):
             pace.run_for(executor, items, 0.0, turns=1)
