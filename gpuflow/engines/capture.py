@@ -57,9 +57,8 @@ def without_programmatic_edges(stream: int) -> Iterator[None]:
     graph, _ = compat.capture_position(stream)
     earlier = set(map(int, graph_nodes(graph)))
     yield
-    # In CUDA 12's bindings, only these later versions know an edge's kind.
     edges, remove, add = (
-        getattr(cu, f"cuGraph{name}_v2", None) or getattr(cu, f"cuGraph{name}")
+        compat.latest(f"cuGraph{name}", "_v2")
         for name in ("GetEdges", "RemoveDependencies", "AddDependencies")
     )
     *columns, _ = call(edges, graph, call(edges, graph, 0)[-1])
