@@ -45,8 +45,8 @@ class OnnxRuntimeModel:
     def __init__(self, request: Request, device: int | None) -> None:
         purpose = f"running {request.model.name}"
         self.ort = libraries.require("onnxruntime", purpose, on_gpu=device is not None)
-        model_files(request.model)
-        from gpuflow.engines import onnx_file, onnx_shapes
+        files = model_files(request.model)
+        from gpuflow.engines import onnx_file, onnx_shapes, onnxruntime_onnx
 
         self.engine = f"onnxruntime {self.ort.__version__}"
         self.info = onnx_file.describe(request.model)
@@ -60,6 +60,15 @@ class OnnxRuntimeModel:
         #: By the inputs' shapes, which differ only from bucket to bucket.
         self._results: dict[object, Mapping[str, OutputShape]] = {}
         self._told_of_host_work = False
+        self._channels_last = (
+            device is not None
+            and request.options.get("graph_optimization", "all") == "all"
+            and onnxruntime_onnx.suits_channels_last(request.model, self.ort.__version__)
+        )
+        self._entries = onnxruntime_onnx.SLOWING_FUSIONS if self._channels_last else {}
+        # Given bytes, a session could not follow the links to external weights, as in the hub's cache.
+        respelt = self._channels_last and len(files) == 1
+        self._respelt = onnxruntime_onnx.with_biases_apart(request.model) if respelt else None
         self._shared = None
         if device is None:
             self._shared = self._session(_CPU, {}, {})
@@ -82,6 +91,7 @@ class OnnxRuntimeModel:
         settings = {
             # By default it times every way to convolve, for each new shape.
             **({"cudnn_conv_algo_search": "HEURISTIC"} if any_length else {}),
+            "prefer_nhwc": self._channels_last,
             "use_tf32": self._request.options.get("tf32", True),
             **self._request.options.get("provider", {}),
             "device_id": binding.memory.device,
@@ -93,7 +103,7 @@ class OnnxRuntimeModel:
         return _Runner(self, session, binding, results)
 
     def close(self) -> None:
-        self._shared = None
+        self._shared = self._respelt = None
 
     def tell_of_host_work(self, session: Any) -> None:
         parts = [part for part in session.get_provider_graph_assignment_info() if part.ep_name == _CPU]
@@ -126,7 +136,9 @@ class OnnxRuntimeModel:
             for library in custom_ops:
                 options.register_custom_ops_library(str(library))
             providers = [(provider, {name: _setting(value) for name, value in settings.items()})]
-            session = self.ort.InferenceSession(path, options, providers, enable_fallback=False)
+            session = self.ort.InferenceSession(
+                self._respelt or path, options, providers, enable_fallback=False
+            )
         except Exception as error:  # its exceptions share no base
             raise SpecError(f"{self.engine} cannot load {path.name}: {error}") from error
         if session.get_providers()[0] != provider:
@@ -147,6 +159,7 @@ class OnnxRuntimeModel:
             options.add_free_dimension_override_by_name(name, size)
         entries = {
             "session.force_spinning_stop": True,  # other nodes need the cores between runs
+            **self._entries,
             **given.get("session", {}),
             "session.record_ep_graph_assignment_info": True,
         }
