@@ -40,7 +40,9 @@ def locate(model: str, folder: Path) -> Path:
         with path.open("rb") as file:
             start = file.read(len(_LFS_POINTER))
     except FileNotFoundError:
-        raise SpecError(f"the model '{model}' is not in {path.parent}{_remedy_for_missing(path)}") from None
+        models = sorted(file.name for file in path.parent.glob("*") if file.suffix in _FORMATS)
+        hint = export_hint(path) or suggest(path.name, models)
+        raise SpecError(f"the model '{model}' is not in {path.parent}{hint}") from None
     except OSError as error:
         raise SpecError(f"cannot read the model {path}: {error.strerror}") from None
     if start == _LFS_POINTER:
@@ -68,11 +70,10 @@ def _external_files(path: Path) -> list[str]:
     return onnx_file.external_files(path)
 
 
-def _remedy_for_missing(path: Path) -> str:
-    script = path.with_name("export.py")
-    if script.is_file():
-        return f"; see python {script} --help, which may write it"
-    return suggest(path.name, sorted(file.name for file in path.parent.glob("*") if file.suffix in _FORMATS))
+def export_hint(missing: Path) -> str:
+    """The tail of a message, where a script beside the file may not have been run yet."""
+    script = missing.parent / "export.py"
+    return f"; see python {script} --help, which may write it" if script.is_file() else ""
 
 
 def _download(model: str) -> Path:

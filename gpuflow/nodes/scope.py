@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, TypedDict
 
 from gpuflow.compute.builder import Shared
 from gpuflow.data.ports import FitMode, Port
+from gpuflow.engines.files import export_hint
 from gpuflow.errors import Location, SpecError, UseSite, did_you_mean
 from gpuflow.ops import NodeInfo, Target
 from gpuflow.spec import expressions, limits, regions
@@ -184,7 +185,7 @@ class Scope:
                 beside = os.listdir(path.parent) if os.path.isdir(path.parent) else []
                 hint = did_you_mean(path.name, (name for name in beside if Path(name).suffix == path.suffix))
                 message = f"there is no {'folder' if folder else 'file'} {path}"
-                hint = hint or "; paths are relative to the pipeline file"
+                hint = hint or export_hint(path) or "; paths are relative to the pipeline file"
                 if os.path.exists(text):
                     hint = f"; paths are relative to the pipeline file, so give {os.path.abspath(text)}"
                 if os.path.isdir(path):

@@ -175,3 +175,9 @@ def test_the_summary_gives_the_range_of_a_length_that_varies():
     for rows in 0, 8, 3:
         summary.add({"y": np.ones((rows, 3), np.float32)})
     assert summary.as_text().startswith("y: float32[0 to 8, 3]  1\n")
+
+
+def test_letters_that_stdout_cannot_hold_are_escaped(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
+    path = write(tmp_path, {"version": 1, "name": "café", "nodes": [buffer("x", [1], "int32", init=1)]})
+    assert "caf\\xe9" in command("plan", path).stdout

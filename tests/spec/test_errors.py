@@ -159,3 +159,17 @@ def test_wrong_params_are_refused(tmp_path, params, message):
 def test_a_later_version_is_refused_before_its_keys_are(tmp_path):
     with pytest.raises(gpuflow.SpecError, match="reads version 1"):
         gpuflow.load(write(tmp_path, "version: 2\nstages: []"))
+
+
+@pytest.mark.parametrize(
+    "node",
+    [
+        "{allocate: z, init: {file: sample.npy}}",
+        "{allocate: z, like: x, names: labels.txt}",
+        "{infer: z, model: model.onnx, inputs: [x], outputs: [y]}",
+    ],
+)
+def test_a_missing_file_points_to_the_export_script_beside_it(tmp_path, node):
+    (tmp_path / "export.py").touch()
+    with pytest.raises(gpuflow.SpecError, match=r"see python .*export\.py"):
+        gpuflow.load(write(tmp_path, f"{HEAD}  - {node}"))
