@@ -1,4 +1,8 @@
-"""How large a pipeline may be. Each is far above real use, and keeps a bad file from hanging a machine."""
+"""How large a pipeline may be. Each is far above real use, and keeps a bad file from hanging a machine.
+
+Loops are counted before anything is built. Expressions, filled-in text and loops over a buffer's size are
+held to their limits when they are reached.
+"""
 
 from __future__ import annotations
 

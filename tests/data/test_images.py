@@ -144,7 +144,7 @@ def test_a_tiff_whose_offsets_are_floats_is_refused():
 
 
 def documented_inverse(mode, size, target):
-    """Scale and shift by axis, as docs/files.md has them: original = fitted * scale + shift."""
+    """Scale and shift by axis, as docs/media.md has them: original = fitted * scale + shift."""
     size, target = np.array(size), np.array(target)
     if mode == "stretch":
         return size / target, np.zeros(2), target
