@@ -94,7 +94,7 @@ Serial = Annotated[
     bool,
     Option(
         "--serial",
-        help="One stream, one item, no shared memory, and a wait after each node.",
+        help="One stream, one item, no reuse of memory, and a wait after each node.",
         rich_help_panel=_SCHEDULE,
     ),
 ]

@@ -73,7 +73,7 @@ def _external_files(path: Path) -> list[str]:
 def export_hint(missing: Path) -> str:
     """The tail of a message, where a script beside the file may not have been run yet."""
     script = missing.parent / "export.py"
-    return f"; see python {script} --help, which may write it" if script.is_file() else ""
+    return f"; if export.py writes it, run that first: python {script}" if os.path.isfile(script) else ""
 
 
 def _download(model: str) -> Path:

@@ -46,7 +46,7 @@ class Options:
     #: Chosen from sizes when None.
     in_flight: int | None = None
     graph: bool = True
-    #: One stream, one item, no graph, rewrite or shared memory, and a wait after each step.
+    #: One stream, one item, no graph, rewrite or reuse of memory, and a wait after each step.
     serial: bool = False
     #: Rewrites that are switched off.
     disable: frozenset[str] = frozenset()

@@ -171,5 +171,5 @@ def test_a_later_version_is_refused_before_its_keys_are(tmp_path):
 )
 def test_a_missing_file_points_to_the_export_script_beside_it(tmp_path, node):
     (tmp_path / "export.py").touch()
-    with pytest.raises(gpuflow.SpecError, match=r"see python .*export\.py"):
+    with pytest.raises(gpuflow.SpecError, match=r"run that first: python .*export\.py"):
         gpuflow.load(write(tmp_path, f"{HEAD}  - {node}"))

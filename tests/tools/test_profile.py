@@ -13,6 +13,7 @@ from gpuflow.tools.profile.model import Arrival, Cost, Decoding, HostTimes, Prof
 from gpuflow.tools.profile.page import as_html
 from gpuflow.tools.profile.trace import as_trace
 from gpuflow.tools.profile.verdict import judge
+from tests.media.support import photo
 from tests.support import command, write
 from tests.tools.support import HERE, N, X, branches, floats, kernel, spec, workload
 
@@ -155,6 +156,15 @@ def test_a_wait_for_decoding_is_told_as_that():
     )
     assert "take turns" not in report
     assert re.search(r"upload x +copy from decoder .* 4.0 KiB", report) and ".npy" not in report
+
+
+def test_a_rate_over_items_that_were_decoded_ahead_gets_a_notice(tmp_path, caplog):
+    for name in "ab":
+        (tmp_path / f"{name}.jpg").write_bytes(photo(3000, 3000))
+    small = {"allocate": "x", "shape": [8, 8], "dtype": "uint8", "fit": "crop"}
+    source = spec(small, {"compute": "copy", "do": "y = x + 1"})
+    measure(workload("cpu", source, sources={"x": str(tmp_path)}, items=1), 0.02)
+    assert "decoded ahead" in caplog.text
 
 
 def test_a_branch_is_averaged_over_all_the_items_that_are_asked_for(backend, tmp_path):

@@ -17,6 +17,7 @@ import numpy as np
 
 from gpuflow.backends.protocol import Machine
 from gpuflow.data.ports import Item, Resident
+from gpuflow.errors import notice
 from gpuflow.runtime.executor import Executor
 from gpuflow.runtime.inputs import shape_of
 from gpuflow.tools import pace
@@ -41,8 +42,10 @@ def measure(workload: Workload, seconds: float = 1.0) -> Profile:
         resident = [name for name, it in arrivals.items() if it.on_gpu]
         steps = step_times(workload, plan, items, brief, decoding, resident)
     median, worst = np.percentile(plain.latencies, [50, 99]) * 1e6
-    # The host's pass is a little slower for its timers, most of whose cost falls between the phases.
     period = 1e6 * batch / plain.rate
+    if decoding and period < decoding.time / 2:
+        notice("the rate is too high, as its items were decoded ahead; raise --items or --seconds")
+    # The host's pass is a little slower for its timers, most of whose cost falls between the phases.
     host = host._replace(other=max(min(host.other, period - sum(host) + host.other), host.other / 2))
     scale = period / sum(host)
     return Profile(
