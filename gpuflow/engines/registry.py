@@ -39,7 +39,7 @@ class _Engine(NamedTuple):
     starts_side_by_side: bool = False
 
 
-#: Fastest first. The engine NAME is in ``NAME_engine.py``.
+#: In order of preference. The engine NAME is in ``NAME_engine.py``.
 _ENGINES = {
     "tensorrt": _Engine(
         ("onnx", "serialized"), ("tensorrt", "tensorrt_rtx"), runs_on_cpu=False, extension="plugins"
