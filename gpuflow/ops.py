@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Literal, NamedTuple, TypeAlias, TypeVar
 
 from gpuflow.data.ports import Port
-from gpuflow.engines.math_libraries import Routine
+from gpuflow.engines.math.routines import Routine
 from gpuflow.engines.protocol import Request
 from gpuflow.errors import Location, RunError, notice
 from gpuflow.kernels.model import Kernel, Module, Variable

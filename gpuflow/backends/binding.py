@@ -8,8 +8,11 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from gpuflow import ops
-from gpuflow.engines import calls, math_libraries, registry
+from gpuflow.engines import registry
+from gpuflow.engines.math import routines
 from gpuflow.engines.protocol import Model, Runner
+from gpuflow.engines.python import calls
+from gpuflow.engines.python.functions import load_function
 from gpuflow.errors import GpuflowError
 from gpuflow.plan.model import Arena, Layout, Plan
 from gpuflow.tensor import Array, Buffer, Region, Tensor
@@ -93,7 +96,7 @@ def bind_runner(
     stream: int,
 ) -> Runner:
     if isinstance(op, ops.Library):
-        return math_libraries.bind(op.routine, list(map(addresses.of, op.arrays)), device, stream)
+        return routines.bind(op.routine, list(map(addresses.of, op.arrays)), device, stream)
     if isinstance(op, ops.Infer):
         inputs, outputs, counts, lengths = (
             {key: addresses.of(region) for key, region in regions.items()}
@@ -102,5 +105,5 @@ def bind_runner(
         return models[op.name].bind(inputs, outputs, counts, stream, lengths)
     arguments: list[Any] = [addresses.of(it.region) if isinstance(it, ops.Use) else it for it in op.arguments]
     writable = [isinstance(it, ops.Use) and it.access.writes for it in op.arguments]
-    function = calls.load_function(op.function, op.folder)
+    function = load_function(op.function, op.folder)
     return calls.bind_call(function, op.arrays, arguments, writable, device, stream, op.capture, op.name)

@@ -11,7 +11,7 @@ from gpuflow.compute import dtypes, expr, indexes
 from gpuflow.compute.expr import Expr
 from gpuflow.compute.stages import MOST_PRIMITIVES, Origin, Reduction, Stage, Store, Template, Whole
 from gpuflow.compute.values import Operand, Value, as_value, joint_shape, stored
-from gpuflow.engines.math_libraries import Routine
+from gpuflow.engines.math.routines import Routine
 from gpuflow.tensor import Buffer, DType, Region, Shape, dense_strides
 
 #: What libraries get their arrays aligned to.

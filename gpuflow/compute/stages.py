@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeAlias
 from gpuflow import ops
 from gpuflow.compute import expr, indexes
 from gpuflow.compute.expr import Expr
-from gpuflow.engines.math_libraries import Routine
+from gpuflow.engines.math.routines import Routine
 from gpuflow.errors import Location
 from gpuflow.spec import regions
 from gpuflow.tensor import Access, Region, Shape

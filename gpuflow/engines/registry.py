@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 from gpuflow.engines import libraries
 from gpuflow.engines import options as engine_options
-from gpuflow.engines.files import Format, format_of, locate, model_files
 from gpuflow.engines.model import NamedModel
 from gpuflow.engines.protocol import Model, ModelInfo, OutputShape, Request
+from gpuflow.engines.resolve import Format, format_of, locate, model_files
 from gpuflow.errors import GpuflowError, SpecError, UsageError, notice, suggest
 from gpuflow.tensor import Shape
 
@@ -67,9 +67,9 @@ def output_shapes(path: Path, info: ModelInfo, input_shapes: Mapping[str, Shape]
     if format_of(path) == "pt2":  # an exported program's shapes follow from its inputs'
         shapes = reader.output_shapes(path, info, input_shapes)
         return {name: OutputShape(it, it, it is None or it[:1] == (None,)) for name, it in shapes.items()}
-    from gpuflow.engines import onnx_shapes
+    from gpuflow.engines.onnx.shapes import output_shapes as inferred
 
-    return onnx_shapes.output_shapes(path, info, input_shapes)
+    return inferred(path, info, input_shapes)
 
 
 def check_engine(engine: str) -> None:
@@ -129,7 +129,7 @@ def _choices(request: Request, device: int | None) -> list[str]:
 
 def _load(engine: str, request: Request, device: int | None) -> Model:
     own = {name: value for name, value in request.options.items() if name in engine_options.OPTIONS[engine]}
-    module = importlib.import_module(f"gpuflow.engines.{engine}_engine")
+    module = importlib.import_module(f"gpuflow.engines.{engine}.engine")
     loaded = module.load(dataclasses.replace(request, options=own), device)
     if unused := [name for name in request.options if name not in own]:
         notice(f"{engine} runs {request.model.name}, and has no use for the option {', '.join(unused)}")
@@ -137,6 +137,6 @@ def _load(engine: str, request: Request, device: int | None) -> Model:
 
 
 def _reader(path: Path) -> Any:
-    if format_of(path) == "onnx":
+    if is_onnx := format_of(path) == "onnx":
         libraries.require("onnx", f"reading {path.name}")
-    return importlib.import_module(f"gpuflow.engines.{format_of(path)}_file")
+    return importlib.import_module(f"gpuflow.engines.{'onnx' if is_onnx else 'torch'}.reading")

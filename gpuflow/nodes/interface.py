@@ -11,8 +11,8 @@ import ml_dtypes
 from gpuflow import ops
 from gpuflow.compute.values import leaves
 from gpuflow.errors import SpecError, UsageError, suggest
-from gpuflow.nodes.call import function_named
-from gpuflow.nodes.initial import file_with_key
+from gpuflow.nodes.kinds.call import function_named
+from gpuflow.nodes.kinds.initial import file_with_key
 from gpuflow.nodes.scope import Scope
 from gpuflow.spec import document, expressions, limits
 from gpuflow.spec.cursor import Cursor

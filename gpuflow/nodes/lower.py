@@ -12,10 +12,10 @@ from gpuflow.compute.stages import Statement
 from gpuflow.data.ports import Port
 from gpuflow.errors import Location, SpecError, notice, suggest
 from gpuflow.nodes import interface
-from gpuflow.nodes.assembly import Assembly
-from gpuflow.nodes.dataflow import Dataflow
-from gpuflow.nodes.kernel import Draft
-from gpuflow.nodes.linking import Linker
+from gpuflow.nodes.kinds.kernel import Draft
+from gpuflow.nodes.passes.assembly import Assembly
+from gpuflow.nodes.passes.dataflow import Dataflow
+from gpuflow.nodes.passes.linking import Linker
 from gpuflow.nodes.pending import Block, Linked, Pending, controls, leaves, outline
 from gpuflow.nodes.scope import Alias, Scope, Tuning, Unaddressable
 from gpuflow.nodes.walk import Walker

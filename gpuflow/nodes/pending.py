@@ -8,7 +8,7 @@ from typing import Any, Generic, TypeAlias, TypeVar
 
 from gpuflow import ops
 from gpuflow.compute.stages import Statement
-from gpuflow.nodes.kernel import Draft
+from gpuflow.nodes.kinds.kernel import Draft
 
 T = TypeVar("T", covariant=True)
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypedDict
 
 from gpuflow.compute.builder import Shared
 from gpuflow.data.ports import FitMode, Port
-from gpuflow.engines.files import export_hint
+from gpuflow.engines.resolve import export_hint
 from gpuflow.errors import Location, SpecError, UseSite, did_you_mean
 from gpuflow.ops import NodeInfo, Target
 from gpuflow.spec import expressions, limits, regions

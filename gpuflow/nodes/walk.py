@@ -9,10 +9,11 @@ from typing import Any
 
 from gpuflow import ops
 from gpuflow.errors import SpecError, suggest
-from gpuflow.nodes import allocate, call, compute, copy, decisions, infer, interface, kernel, loops
+from gpuflow.nodes import interface, loops
+from gpuflow.nodes.kinds import allocate, call, compute, copy, decisions, infer, kernel
+from gpuflow.nodes.kinds.use import Inlining
 from gpuflow.nodes.pending import Block, Pending
 from gpuflow.nodes.scope import Common, Scope
-from gpuflow.nodes.use import Inlining
 from gpuflow.spec import expressions, limits, models
 from gpuflow.spec.cursor import Cursor
 

@@ -9,15 +9,15 @@ from typing import Any, Literal, Self, overload
 from gpuflow.backends.protocol import Machine
 from gpuflow.data.ports import Item
 from gpuflow.errors import UsageError, suggest
-from gpuflow.runtime.core import Core
-from gpuflow.runtime.flight import Flight
-from gpuflow.runtime.futures import Futures
-from gpuflow.runtime.lanes import Lanes
+from gpuflow.runtime.clients.futures import Futures
+from gpuflow.runtime.clients.live import LiveStream
+from gpuflow.runtime.clients.streams import Stream
+from gpuflow.runtime.core.core import Core
+from gpuflow.runtime.core.flight import Flight
+from gpuflow.runtime.lanes.local import LocalLanes
+from gpuflow.runtime.lanes.protocol import Lanes
 from gpuflow.runtime.lifetime import Lifetime
-from gpuflow.runtime.live import LiveStream
-from gpuflow.runtime.local import LocalLanes
 from gpuflow.runtime.results import Outcome, Result
-from gpuflow.runtime.streams import Stream
 from gpuflow.tensor import Array
 
 _NO_INPUTS: Item = {}

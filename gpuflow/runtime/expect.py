@@ -11,7 +11,7 @@ import numpy as np
 
 from gpuflow import ops
 from gpuflow.data.arrays import load_stored
-from gpuflow.engines.calls import load_function
+from gpuflow.engines.python.functions import load_function
 from gpuflow.errors import RunError, SpecError, located, suggest
 from gpuflow.tensor import Array, describe
 

@@ -11,8 +11,8 @@ import weakref
 from queue import Empty
 
 from gpuflow.errors import UsageError
-from gpuflow.runtime.core import CLOSED, Core
-from gpuflow.runtime.futures import Futures
+from gpuflow.runtime.clients.futures import Futures
+from gpuflow.runtime.core.core import CLOSED, Core
 from gpuflow.threads import Sleepers, in_signal_handler
 
 _FORKED = UsageError(

@@ -10,9 +10,10 @@ from typing import Any, Literal
 from gpuflow.backends.protocol import Machine
 from gpuflow.errors import UsageError
 from gpuflow.plan.options import Options
-from gpuflow.runtime import lifetime, machines, spread
+from gpuflow.runtime import lifetime, machines
 from gpuflow.runtime.definition import Definition
 from gpuflow.runtime.executor import Executor
+from gpuflow.runtime.lanes import spread
 
 
 def load(
@@ -59,7 +60,7 @@ class Pipeline(Definition):
         if ray is not None or len(ordinals) > 1:
             spread.refuse_written_state(self.program)
         if ray is not None:
-            from gpuflow.runtime.ray.cluster import RayLanes
+            from gpuflow.runtime.lanes.ray.cluster import RayLanes
 
             if device is not None or shuffle is not None:
                 raise UsageError("Ray chooses the devices; leave out --device (and shuffle), or --ray")

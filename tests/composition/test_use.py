@@ -11,7 +11,7 @@ from gpuflow.plan import render
 from gpuflow.plan.options import Options
 from gpuflow.runtime import tuned
 from gpuflow.runtime.executor import Executor
-from gpuflow.runtime.ray import shipping
+from gpuflow.runtime.lanes.ray import shipping
 from tests import models
 from tests.support import KERNELS, buffer, command, load, load_text, need_engine, run, write
 

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from gpuflow import ops
-from gpuflow.engines import libraries, math_libraries
+from gpuflow.engines import libraries
+from gpuflow.engines.math import routines
 from gpuflow.errors import UsageError
 from tests.compute.harness import assert_same, check, check_numpy, integers, normal, pipeline
 from tests.support import buffer, load
@@ -79,4 +80,4 @@ def test_they_run_inside_a_repeat_and_inside_the_graph(backend):
 def test_a_missing_extra_gives_its_pip_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "nvmath", None)
     with pytest.raises(UsageError, match=r"cuFFT needs nvmath.*pip install 'gpuflow\[math(-cu12)?\]'"):
-        math_libraries.bind(math_libraries.Transform((8,), False), [], device=0, stream=0)
+        routines.bind(routines.Transform((8,), False), [], device=0, stream=0)

@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from gpuflow.engines.calls import bind_call, load_function
+from gpuflow.engines.python.calls import bind_call
+from gpuflow.engines.python.functions import load_function
 from gpuflow.errors import RunError
 from gpuflow.tensor import DTYPES
 from tests.engines.bench import Launcher

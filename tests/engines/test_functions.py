@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from gpuflow.engines.calls import check_function, function_file, load_function
+from gpuflow.engines.python.functions import check_function, function_file, load_function
 from gpuflow.errors import SpecError
 
 

@@ -20,7 +20,7 @@ def normal(shape, seed=0):
 
 def skip_without_varying_shapes(engine, bench):
     if engine == "tensorrt" and bench.device is not None:
-        from gpuflow.engines.tensorrt_build import library
+        from gpuflow.engines.tensorrt.build import library
 
         if library().is_rtx:
             pytest.skip("TensorRT-RTX builds no operator whose output shape depends on the data")

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import gpuflow
-from gpuflow.engines import onnx_shapes
+from gpuflow.engines.onnx import shapes
 from gpuflow.plan import render
 from tests import models
 from tests.support import buffer, load, need_engine
@@ -94,12 +94,12 @@ def test_the_numbers_are_those_of_the_plain_runtime(backend, tmp_path, name, eng
 )
 def test_sizes_are_folded_only_where_inference_rounds_nothing(tmp_path, body, exact):
     path = models.onnx_model(tmp_path / "m.onnx", f"({IMAGE}) => (float[] p) {{ {body} }}")
-    assert onnx_shapes.inference_is_exact(path) == exact
+    assert shapes.inference_is_exact(path) == exact
 
 
 def test_sizes_are_not_sure_in_an_opset_that_is_newer_than_the_onnx_package(tmp_path):
     path = models.onnx_model(tmp_path / "m.onnx", f"({IMAGE}) => (float[] p) {{ p = Neg(x) }}", opset=999)
-    assert not onnx_shapes.inference_is_exact(path)
+    assert not shapes.inference_is_exact(path)
 
 
 def test_a_wrong_buffer_is_refused_by_check_if_that_is_sure_and_else_by_the_run(tmp_path):

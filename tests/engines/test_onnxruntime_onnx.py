@@ -2,7 +2,7 @@ import numpy as np
 import onnx
 import pytest
 
-from gpuflow.engines.onnxruntime_onnx import SLOWING_FUSIONS, suits_channels_last, with_biases_apart
+from gpuflow.engines.onnxruntime.convolutions import SLOWING_FUSIONS, suits_channels_last, with_biases_apart
 from tests import models
 
 ort = pytest.importorskip("onnxruntime")

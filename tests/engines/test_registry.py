@@ -167,7 +167,8 @@ def test_a_missing_engine_gives_the_pip_command(tmp_path, monkeypatch):
 
 def test_listing_versions_imports_no_engine():
     script = (
-        "import sys; from gpuflow.engines import calls, registry; print('onnxruntime' in registry.versions(),"
+        "import sys; from gpuflow.engines import registry; import gpuflow.engines.python.calls;"
+        "print('onnxruntime' in registry.versions(),"
         "{'onnx', 'onnxruntime', 'torch', 'cupy', 'tensorrt'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "True set()\n"

@@ -3,7 +3,7 @@ import json
 import numpy as np
 import pytest
 
-from gpuflow.engines.tensorrt_build import library
+from gpuflow.engines.tensorrt.build import library
 from gpuflow.errors import RunError, SpecError
 from gpuflow.tensor import DTYPES
 from tests import models

@@ -6,7 +6,7 @@ import wave
 import numpy as np
 import pytest
 
-from gpuflow.engines.calls import load_function
+from gpuflow.engines.python.functions import load_function
 from tests.examples.support import PIPELINES, from_hub, pipeline_file, python, run_command
 
 MODEL = "facebook/wav2vec2-base-960h"

@@ -152,7 +152,7 @@ def test_a_call_works_in_place_on_strided_regions_and_state(backend, functions, 
 
 
 def test_functions_are_called_once_an_item_from_top_to_bottom(backend, functions, tmp_path):
-    from gpuflow.engines.calls import load_function
+    from gpuflow.engines.python.functions import load_function
 
     notes = [
         {"call": label, "function": f"{functions}:note", "args": [f"'{label}'", name]}

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 import gpuflow
-from gpuflow.runtime.ray import connection
+from gpuflow.runtime.lanes.ray import connection
 from tests.failures.support import copying, refusal
 
 

@@ -15,7 +15,7 @@ from numpy.testing import assert_array_equal
 import gpuflow
 from gpuflow.data.outputs import open_outputs
 from gpuflow.data.sources import open_inputs
-from gpuflow.runtime.ray import connection, pool
+from gpuflow.runtime.lanes.ray import connection, pool
 from tests.conftest import has_gpu
 from tests.failures.support import (
     folder_items,

@@ -10,7 +10,7 @@ import pytest
 
 import gpuflow
 from gpuflow.plan.options import Options
-from gpuflow.runtime.ray import shipping
+from gpuflow.runtime.lanes.ray import shipping
 from tests.scale import project
 
 

@@ -54,7 +54,7 @@ def test_a_table_gives_every_row_once_in_any_mix_of_items_and_blocks(tmp_path):
 def launches(monkeypatch):
     """Any pace counts as fast, so that a busy machine groups too."""
     launch, seen = cu.cuGraphLaunch, []
-    monkeypatch.setattr("gpuflow.runtime.streams._FAST_SECONDS", 1.0)
+    monkeypatch.setattr("gpuflow.runtime.clients.streams._FAST_SECONDS", 1.0)
     monkeypatch.setattr(cu, "cuGraphLaunch", lambda *arguments: seen.append(1) or launch(*arguments))
     return seen
 

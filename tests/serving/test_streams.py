@@ -88,7 +88,7 @@ def test_wrong_arguments_get_their_remedy():
 def test_a_slow_source_is_asked_only_once_the_results_before_are_given(backend, batch, monkeypatch):
     # Each frame also moves the stream's clock by an hour, so that the source is slow beside any machine.
     monkeypatch.setattr(
-        "gpuflow.runtime.streams.perf_counter", lambda: time.perf_counter() + 3600 * len(owed)
+        "gpuflow.runtime.clients.streams.perf_counter", lambda: time.perf_counter() + 3600 * len(owed)
     )
 
     def camera():

@@ -23,7 +23,7 @@ from gpuflow.compute.values import (
     stored,
     where,
 )
-from gpuflow.engines.math_libraries import WORKSPACE_BYTES, Product, Transform
+from gpuflow.engines.math.routines import WORKSPACE_BYTES, Product, Transform
 from gpuflow.errors import SpecError
 from gpuflow.tensor import DType, Region, Shape
 

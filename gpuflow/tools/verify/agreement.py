@@ -10,7 +10,7 @@ from typing import TypeAlias
 import numpy as np
 
 from gpuflow import ops
-from gpuflow.engines.calls import load_function
+from gpuflow.engines.python.functions import load_function
 from gpuflow.errors import RunError, located
 from gpuflow.kernels import ptx
 from gpuflow.nodes.interface import default_tolerance

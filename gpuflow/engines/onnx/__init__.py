@@ -1,0 +1,1 @@
+"""ONNX files, whichever engine runs them."""

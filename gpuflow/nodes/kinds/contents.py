@@ -1,0 +1,64 @@
+"""The keys of ``allocate`` that say what a buffer's numbers are: an image, a sound, or classes."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from gpuflow.data.images.picture import is_image_shape
+from gpuflow.errors import SpecError
+from gpuflow.nodes.kinds.initial import element
+from gpuflow.nodes.scope import Scope
+from gpuflow.spec.cursor import Cursor
+from gpuflow.spec.models import Allocate, Fit
+from gpuflow.tensor import Buffer, DType
+
+_MOST_SAMPLE_RATE = 1 << 24
+
+
+def described(node: Allocate, buffer: Buffer, where: Cursor, scope: Scope) -> dict[str, Any]:
+    """The fields of ``Named`` that these keys give."""
+    for key in ("fit", "sample_rate"):
+        if getattr(node, key) is not None and buffer.role != "input":
+            raise SpecError(f"'{key}' is for inputs; list '{buffer.name}' in 'inputs'", where[key].location)
+    found: dict[str, Any] = {"names": names(node, buffer.dtype, where, scope)}
+    if node.fit:
+        fit = node.fit if isinstance(node.fit, Fit) else Fit(mode=node.fit)
+        found |= _fit(fit, buffer, where["fit"], scope)
+    if node.sample_rate is not None:
+        with where["sample_rate"] as place:
+            if len(shape := buffer.shape[scope.batched :]) not in (1, 2):
+                raise SpecError(f"'sample_rate' needs samples, or samples x channels, not {list(shape)}")
+            found["sample_rate"] = scope.integer(node.sample_rate, place, least=1)
+            if found["sample_rate"] > _MOST_SAMPLE_RATE:
+                raise SpecError(f"'sample_rate' is limited to {_MOST_SAMPLE_RATE:,}")
+    return found
+
+
+def names(node: Allocate, dtype: DType, where: Cursor, scope: Scope) -> tuple[str, ...]:
+    """A param that is empty text stands for no file."""
+    if node.names is None or not scope.text(node.names, where["names"]):
+        return ()
+    with where["names"] as place:
+        if dtype.kind not in "iu":
+            raise SpecError(f"'names' is for a buffer of integers, not of {dtype.name}")
+        path = scope.path(node.names, place)
+        try:
+            text = path.read_text("utf-8-sig").rstrip("\n")
+        except (OSError, UnicodeError) as error:
+            raise SpecError(f"cannot read {path} as UTF-8 text: {error}") from None
+        if not text:
+            raise SpecError(f"{path} is empty; expected one name a line")
+    return tuple(text.split("\n"))
+
+
+def _fit(fit: Fit, buffer: Buffer, where: Cursor, scope: Scope) -> dict[str, Any]:
+    image = buffer.shape[scope.batched :]
+    if not is_image_shape(image):
+        message = f"'fit' needs height x width, or height x width x 1, 3 or 4 channels, not {list(image)}"
+        raise SpecError(message, where.location)
+    found: dict[str, Any] = {"fit": fit.mode, "size": fit.size and scope.text(fit.size, where)}
+    if fit.fill is not None:
+        if fit.mode != "letterbox":
+            raise SpecError(f"'fill' is for letterbox, not for {fit.mode}", where["fill"].key_location)
+        found["fill"] = element(fit.fill, buffer.dtype, where["fill"], scope).item()
+    return found

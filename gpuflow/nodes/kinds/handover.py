@@ -1,0 +1,178 @@
+"""The steps that carry data into a used pipeline and out of it, where a region cannot simply be shared."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from gpuflow import ops
+from gpuflow.compute.values import Operand, Value, apply, as_value, positions, stored, where
+from gpuflow.errors import SpecError
+from gpuflow.nodes.kinds.copy import uses_of
+from gpuflow.nodes.pending import Pending
+from gpuflow.nodes.scope import Common, Named, Scope, require_visible
+from gpuflow.nodes.statements import StatementMaker, reshaped
+from gpuflow.spec import regions
+from gpuflow.spec.cursor import Cursor
+from gpuflow.tensor import Buffer, Region, describe
+
+
+class Bound(NamedTuple):
+    """What the caller gives for an input, or for an output."""
+
+    region: Region
+    #: The caller's buffer or view that it is a part of.
+    named: Named
+    #: For ``x[:found]``: the axis, and the scalar at which it ends.
+    length: tuple[int, Region] | None
+    #: None for the input's own default.
+    where: Cursor | None
+
+    @classmethod
+    def of(cls, template: str, place: Cursor, scope: Scope, maker: StatementMaker) -> Bound:
+        region, length = maker.open_region(template, place)
+        return cls(region, scope.named(scope.text(template, place).partition("[")[0].strip()), length, place)
+
+    def companion(self, name: str | None, axes: int, scope: Scope, pair: bool = False) -> Value | None:
+        table = self.companion_region(name, axes, scope, pair)
+        return stored(table) if table else None
+
+    def companion_region(
+        self, name: str | None, axes: int, scope: Scope, pair: bool = False
+    ) -> Region | None:
+        """The caller's counts or sizes, if the region's last ``axes`` axes are all that each measures."""
+        if name is None:
+            return None
+        table, whole, region = scope.named(name).region, self.named.region, self.region
+        each = len(table.shape) > pair and table.shape[0] == whole.shape[0] and len(whole.shape) > axes
+        parts = math.prod(region.shape[:-axes])
+        if (region.shape[-axes:], region.strides[-axes:]) != (whole.shape[each:], whole.strides[each:]):
+            return None
+        if each and region.size:
+            first, step = (it // whole.strides[0] for it in (region.offset - whole.offset, region.strides[0]))
+            step = step if parts > 1 else 1
+            table = regions.part(table, [slice(first, first + (parts - 1) * step + 1, step)])
+        require_visible(table, "'use'")
+        return table
+
+
+def sized_for(bound: Bound, name: str, own: Named) -> Named:
+    """Refuses a region that the input cannot take. With ``fit: pad``, the input takes its shape."""
+    given, wanted, buffer = bound.region.shape, own.region.shape, own.region.buffer
+    first = bool(own.batched)
+    free = (first, first + 1) if own.fit else (first,) if own.count else ()
+    differ = [axis for axis, pair in enumerate(zip(given, wanted, strict=False)) if pair[0] != pair[1]]
+    too_long = not own.fit and any(given[axis] > wanted[axis] for axis in differ)
+    if bound.region.dtype != buffer.dtype or len(given) != len(wanted) or too_long or set(differ) - set(free):
+        found, takes = describe(given, bound.region.dtype), describe(wanted, buffer.dtype)
+        raise SpecError(f"'{bound.region.label}' is {found}, but the input '{name}' is {takes}")
+    if own.fit != "pad":
+        return own
+    buffer.shape = buffer.storage_shape = given
+    return replace(own, region=buffer.region(), storage=buffer.region())
+
+
+class Handover:
+    """All values are statements, which fuse with their neighbours; only pageable memory needs a copy."""
+
+    def __init__(self, maker: StatementMaker, common: Common, side: str) -> None:
+        self._maker = maker
+        self._common = common | {"name": f"{common['name']} ({side} on the host)"}
+        self._pairs: list[ops.Pair] = []
+
+    def pending(self) -> list[Pending]:
+        pairs = tuple(self._pairs)
+        copies = [ops.Copy(**self._common, uses=uses_of(pairs), pairs=pairs)] if pairs else []
+        return [*self._maker.statements(), *copies]
+
+    def copy(self, source: Region, target: Region) -> None:
+        if source == target or not source.size:
+            return
+        if "host" in (source.buffer.memory, target.buffer.memory):
+            self._pairs.append(ops.Pair(source, target))
+        else:
+            self._maker.assign(target, stored(source))
+
+    def count(self, source: Region, target: Region) -> None:
+        if (source.size, source.dtype) != (target.size, target.dtype):
+            found, wanted = (describe(it.shape, it.dtype) for it in (target, source))
+            raise SpecError(f"the count '{target.label}' is {found}, but the output's is {wanted}")
+        self.copy(replace(source, shape=target.shape, strides=target.strides), target)
+
+    def private(self, region: Region, name: str) -> Region:
+        """The same values under the caller's name, in memory that it is free to change."""
+        buffer = region.buffer
+        if (
+            buffer.role == "scratch"
+            and buffer.name.startswith(f"{self._common['node']}.")
+            and region == buffer.storage()
+        ):
+            return replace(region, label=name)
+        target = Buffer(
+            name, region.shape, region.dtype, region.shape, location=self._common["location"]
+        ).region()
+        self.copy(region, target)
+        return target
+
+    def input(self, bound: Bound, own: Named, caller: Scope, child: Scope) -> None:
+        region, first = bound.region, int(own.batched)
+        axes = len(region.shape) - first
+        # With ``pad``, a size tells how much of the buffer is filled, and a resized image fills all of it.
+        carries = own.fit and (own.fit != "pad" or bound.named.fit == "pad")
+        size = bound.companion(bound.named.size, axes, caller, pair=True) if carries else None
+        if own.size:
+            given = () if bound.where else own.region.buffer.original_size
+            self._set(child.named(own.size).region, size or given or region.shape[first:][:2])
+        if own.count:
+            count = bound.companion(bound.named.count, axes, caller)
+            if bound.length and bound.length[0] == first:
+                count = stored(bound.length[1])
+            self._set(child.named(own.count).region, count or region.shape[first])
+        if region == own.region:
+            return
+        if region.shape == own.storage.shape and not bound.length:
+            self.copy(region, own.region)
+            return
+        require_visible(region, "'use'")
+        value, target = stored(region), own.region
+        if bound.length:
+            axis, length = bound.length
+            rows = positions(region.shape[axis], value.rank - axis - 1)
+            value = as_value(where(rows < reshaped(stored(length), ()), value, as_value(False, value.dtype)))
+        if own.fit not in (None, "pad") and region.shape != target.shape:
+            value = self._fitted(value, own, size if bound.named.fit == "pad" else None)
+        if value.shape != own.storage.shape:
+            self._maker.assign(own.storage, False)
+            target = regions.part(target, list(map(slice, value.shape)))
+        self._maker.assign(target, value)
+
+    def samples(self, target: Region, rows: int, inputs: Sequence[Bound], caller: Scope) -> None:
+        """For ``batch: {count: BUF}``."""
+        count: Operand = rows
+        for bound in inputs[:1]:
+            own = bound.companion(bound.named.count, len(bound.region.shape), caller)
+            if bound.length and not bound.length[0]:
+                count = stored(bound.length[1])
+            elif own and own.size == 1:
+                count = own
+            elif (
+                caller.batch_count in caller.buffers
+                and caller.buffers[caller.inputs[0]].region.shape[0] == rows
+            ):
+                count = stored(caller.buffers[caller.batch_count].region)
+        self._set(target, count)
+
+    def _set(self, target: Region, value: Operand) -> None:
+        fits = isinstance(value, Value) and value.size == target.size
+        self._maker.assign(target, reshaped(value, target.shape) if fits else value)
+
+    def _fitted(self, image: Value, own: Named, size: Value | None) -> Value:
+        from gpuflow.compute.functions.images import resize
+
+        first, shape = int(own.batched), own.region.shape
+        image = reshaped(image, (*image.shape[: first + 2], math.prod(shape[first + 2 :])))
+        size = size and reshaped(size, (*shape[:first], 2) if size.size > 2 else (2,))
+        result = resize(self._maker.build, image, shape[first:][:2], own.fit, own.fill, size=size)
+        return reshaped(as_value(apply("rint", result)) if image.dtype.kind in "iu" else result, shape)

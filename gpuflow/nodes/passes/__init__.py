@@ -1,0 +1,1 @@
+"""Work on the whole list of ops, once every node is lowered."""

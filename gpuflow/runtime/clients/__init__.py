@@ -1,0 +1,1 @@
+"""The ways to give the core items: streams, futures and `map`."""

@@ -1,0 +1,1 @@
+"""Takes flights through the lanes, in one order for all callers."""

@@ -1,0 +1,1 @@
+"""Where items run: one machine, several devices, or a cluster."""

@@ -1,0 +1,195 @@
+"""What runs in each Ray actor: one executor, and the messages that it takes and gives."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import pickle
+import socket
+import time
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from gpuflow import ops
+from gpuflow.data.output_writers import FolderWriter
+from gpuflow.data.ports import Item
+from gpuflow.data.sources import Inputs
+from gpuflow.errors import GpuflowError, Location, RunError, UsageError, log
+from gpuflow.plan.options import Options
+from gpuflow.runtime import machines
+from gpuflow.runtime.executor import Executor
+from gpuflow.runtime.lanes.ray.shipping import Shipment
+from gpuflow.runtime.lanes.spread import Interface, interface_of, require_same
+from gpuflow.runtime.tracebacks import users_traceback
+from gpuflow.version import __version__
+
+
+class Order(NamedTuple):
+    """What a worker is to build."""
+
+    version: str
+    shipment: Shipment
+    #: None for the worker's own GPU.
+    target: ops.Target | None
+    backend: str
+    options: Options
+    decode: str
+    interface: Interface
+
+
+class Facts(NamedTuple):
+    description: str
+    engines: dict[str, str]
+
+
+class WorkerFiles(NamedTuple):
+    """The files that workers read and write themselves."""
+
+    inputs: Inputs | None = None
+    writer: FolderWriter | None = None
+
+    def checked(self) -> WorkerFiles:
+        """Refuses a machine that does not have them."""
+        needed = [
+            *map(Path, self.inputs.files[:1] if self.inputs else ()),
+            *(self.writer.paths if self.writer else ()),
+        ]
+        for path in needed:
+            if not path.exists():
+                raise UsageError(
+                    f"the worker on {socket.gethostname()} does not see {path}; inputs and output folders "
+                    "must be on a file system that every node has at the same path"
+                )
+        return self
+
+
+class Chunk(NamedTuple):
+    """Whole batches, but for the last."""
+
+    indexes: list[int]
+    #: Empty ones, if the worker reads them.
+    items: list[Item]
+    #: A reference to `WorkerFiles`, which may be large. Within a list, Ray does not fetch it each time.
+    files: list[Any] | None
+    send_back: bool
+
+    @property
+    def span(self) -> str:
+        first, last = self.indexes[0], self.indexes[-1]
+        return f"item {first}" if first == last else f"items {first} to {last}"
+
+
+class Failure(NamedTuple):
+    kind: type[GpuflowError]
+    message: str
+    location: Location | None
+    traceback: str
+
+    def error(self) -> GpuflowError:
+        # Subclasses have constructors of their own.
+        error = self.kind.__new__(self.kind)
+        GpuflowError.__init__(error, self.message, self.location)
+        if self.traceback:
+            error.add_note(self.traceback)
+        return error
+
+
+@dataclass
+class Reply:
+    """It travels pickled: Ray's own arrays would be read-only views of its store."""
+
+    values: list[Any] = field(default_factory=list)
+    #: What stopped the work, after ``values``. An item that failed by itself has its own among those.
+    failure: Failure | None = None
+    notices: list[str] = field(default_factory=list)
+    seconds: float = 0.0
+    #: The images that were decoded for it, by processor.
+    decoded: Counter[str] = field(default_factory=Counter)
+
+
+class _Notices(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__()
+        self.messages: list[str] = []
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.messages.append(record.getMessage())
+
+
+class Worker:
+    def __init__(self) -> None:
+        self._root = Path("/")
+        self._notices = _Notices()
+        log.addHandler(self._notices)
+        log.propagate = False
+        self._files: tuple[Any, WorkerFiles] = (None, WorkerFiles())
+
+    def start(self, order: Order) -> bytes:
+        with self._replying() as reply:
+            if order.version != __version__:
+                raise UsageError(
+                    f"a worker has gpuflow {__version__}, and this is {order.version}; "
+                    "install the same version on every node"
+                )
+            self._root = order.shipment.unpack()
+            pipeline = order.shipment.load(self._root, order.target or machines.target_of(0))
+            require_same(order.interface, interface_of(pipeline.program))
+            machines.check_decode(order.decode, order.backend)
+            machine = pipeline.machine(order.backend, order.options)
+            executor = self._executor = Executor(machine, decode=order.decode)
+            reply.values.append(Facts(executor.description, executor.engines))
+        return pickle.dumps(reply)
+
+    def read(self, name: str) -> bytes:
+        with self._replying() as reply:
+            reply.values.append(self._executor.read(name))
+        return pickle.dumps(reply)
+
+    def process(self, chunk: Chunk) -> bytes:
+        import ray
+
+        with self._replying() as reply, contextlib.ExitStack() as cleanup:
+            if chunk.files != self._files[0]:
+                self._files = chunk.files, ray.get(chunk.files[0]).checked() if chunk.files else WorkerFiles()
+            inputs, writer = self._files[1]
+            if inputs:
+                cleanup.callback(inputs.close)
+            executor, before = self._executor, Counter(self._executor.decoded)
+            cleanup.callback(lambda: reply.decoded.update(Counter(executor.decoded) - before))
+            items = (
+                inputs.items(chunk.indexes, executor.lanes.decoder, raising=False) if inputs else chunk.items
+            )
+            outcomes = executor.stream(items, errors="return")
+            for outcome, index in zip(outcomes, chunk.indexes, strict=True):
+                if isinstance(outcome, GpuflowError):
+                    reply.values.append(self._failure(outcome))
+                    continue
+                if isinstance(outcome, Exception):
+                    raise outcome
+                if writer:
+                    writer.write(index, outcome)
+                reply.values.append(outcome if chunk.send_back else {})
+        return pickle.dumps(reply, pickle.HIGHEST_PROTOCOL)
+
+    @contextlib.contextmanager
+    def _replying(self) -> Iterator[Reply]:
+        reply, start = Reply(), time.perf_counter()
+        try:
+            yield reply
+        except GpuflowError as error:
+            reply.failure = self._failure(error)
+        except OSError as error:
+            reply.failure = self._failure(RunError(f"a worker failed: {error}"))
+        reply.seconds = time.perf_counter() - start
+        reply.notices, self._notices.messages = list(map(self._as_at_home, self._notices.messages)), []
+
+    def _failure(self, error: GpuflowError) -> Failure:
+        location = error.location and replace(error.location, file=self._as_at_home(error.location.file))
+        message, traceback = map(self._as_at_home, (error.message, users_traceback(error)))
+        return Failure(type(error), message, location, traceback)
+
+    def _as_at_home(self, text: str) -> str:
+        return text.replace(f"{self._root}/", "/")
