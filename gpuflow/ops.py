@@ -8,11 +8,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, Literal, NamedTuple, TypeAlias, TypeVar
 
-from gpuflow.data.ports import Port
 from gpuflow.engines.math.routines import Routine
 from gpuflow.engines.protocol import Request
 from gpuflow.errors import Location, RunError, notice
 from gpuflow.kernels.model import Kernel, Module, Variable
+from gpuflow.ports import Port
 from gpuflow.tensor import Access, Array, Buffer, Region, Shape
 
 Triple: TypeAlias = tuple[int, int, int]

@@ -7,6 +7,7 @@ their lock. These are built on ``SimpleQueue``, which signal handlers and finali
 from __future__ import annotations
 
 import inspect
+import os
 import signal
 import threading
 import traceback
@@ -19,6 +20,11 @@ from gpuflow.errors import log
 #: A sleeper looks again after this long, since an interrupt can stop the thread that was about to wake it.
 RECHECK_SECONDS = 0.05
 Job: TypeAlias = Callable[[], object]
+
+
+def cores() -> int:
+    """Those that this process may run on."""
+    return len(os.sched_getaffinity(0))
 
 
 def sleep_on(bell: SimpleQueue[None]) -> bool:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable
 from importlib import metadata
 from typing import Any
@@ -15,6 +14,7 @@ from gpuflow.driver import device
 from gpuflow.engines import registry
 from gpuflow.errors import GpuflowError, format_bytes
 from gpuflow.kernels import compile
+from gpuflow.threads import cores
 
 
 def survey() -> dict[str, Any]:
@@ -32,7 +32,7 @@ def survey() -> dict[str, Any]:
     return {
         "gpus": gpus,
         "no_gpu_because": device.why_no_gpu(),
-        "cpu_cores": len(os.sched_getaffinity(0)),
+        "cpu_cores": cores(),
         "libraries": {**driver, "cuda-bindings": metadata.version("cuda-bindings"), **compile.versions()},
         "engines": registry.versions(),
         "decoders": _decoders(bool(gpus)),

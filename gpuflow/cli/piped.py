@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 
-from gpuflow.data.ports import Item
+from gpuflow.data.values import Item
 from gpuflow.runtime.results import Outcome
 
 #: From this many batches on, a live stream's second thread costs more than it saves.

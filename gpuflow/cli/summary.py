@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from gpuflow.data.ports import Origin
+from gpuflow.data.values import Origin
 from gpuflow.errors import GpuflowError, notice
 from gpuflow.tensor import Array, describe
 from gpuflow.tools.wording import counted

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import re
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -18,6 +17,7 @@ from gpuflow.kernels.compile import compile_module
 from gpuflow.kernels.limits import fullest
 from gpuflow.kernels.model import Module, Source
 from gpuflow.tensor import Region
+from gpuflow.threads import cores
 
 _FOLDER = Path(__file__).parent
 #: Kernels share modules, since each costs a fixed time to build; several modules build side by side.
@@ -93,5 +93,5 @@ def compile_all(kernels: Sequence[Generated], arch: str) -> dict[str, Module]:
     parts = [
         kernels[start : start + _KERNELS_A_MODULE] for start in range(0, len(kernels), _KERNELS_A_MODULE)
     ]
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
+    with ThreadPoolExecutor(cores()) as pool:
         return {function: module for module in pool.map(build, parts) for function in module.kernels}

@@ -6,15 +6,16 @@ import math
 from pathlib import Path
 from typing import IO
 
-from gpuflow.data import casting, formats
+from gpuflow import casting
+from gpuflow.data import formats
 from gpuflow.data.convert import check_numeric, conform, conform_image
 from gpuflow.data.formats import raw
 from gpuflow.data.formats.base import Stored, reading
 from gpuflow.data.formats.image import StoredImage, use_picture
 from gpuflow.data.images.picture import check_image
-from gpuflow.data.ports import FileSlice, Port, Sample, SharedFile, subject
-from gpuflow.data.shapes import check_shape
+from gpuflow.data.values import FileSlice, Sample, SharedFile
 from gpuflow.errors import InputError
+from gpuflow.ports import Port, check_shape, subject
 from gpuflow.tensor import DTYPES, Array, DType, Shape
 
 SLICE_BYTES = 1 << 20

@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from gpuflow.data import casting
+from gpuflow import casting
 from gpuflow.data.images.picture import Picture, check_image
 from gpuflow.data.notices import notice_for_port, notice_once
-from gpuflow.data.ports import Port, Sample
-from gpuflow.data.shapes import check_shape, describe_port, is_fitted
+from gpuflow.data.values import Sample
 from gpuflow.dlpack import host_array
 from gpuflow.errors import InputError
+from gpuflow.ports import Port, check_shape, describe_port, is_fitted
 from gpuflow.tensor import Array, DType
 
 _DLPACK_HOST_DEVICES = (1, 3)  # pageable and pinned
@@ -73,24 +73,6 @@ def _fitted(picture: Picture, port: Port, what: str) -> Sample:
 
     fitted = fit_image(picture._replace(rows=rows), port, lambda pixels: convert_for_port(pixels, port, what))
     return Sample(fitted, (picture.shape[0], picture.shape[1]))
-
-
-def exact_scalar(value: object, dtype: DType, what: str) -> Array:
-    """A number from a pipeline as a 0-d array. Only a float that goes into a float type may be rounded."""
-    array = np.asarray(value if isinstance(value, int | float | complex | np.generic) else None)
-    if isinstance(value, int) and array.dtype.kind == "O":  # wider than 64 bits
-        if abs(value) > sys.float_info.max or float(value) != value:
-            raise InputError(
-                f"{what}: {dtype.name} cannot hold this {value.bit_length()}-bit integer exactly"
-            )
-        array = np.asarray(float(value))
-    if not casting.is_numeric(array.dtype):
-        raise InputError(f"{what} is {value!r}; expected a number")
-    result, changed, ruined = casting.cast(array.reshape(1), dtype)
-    if ruined[0] or (changed[0] and isinstance(value, int | np.integer)):
-        remedy = "choose another value or dtype" if ruined[0] else f"write {value}.0 to have it rounded"
-        raise InputError(f"{what} is {value}, which {dtype.name} cannot hold; {remedy}")
-    return result.reshape(())
 
 
 def check_numeric(source: DType, target: DType, what: str) -> None:

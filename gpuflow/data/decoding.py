@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import io
-import os
 import threading
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -15,9 +14,11 @@ from gpuflow import tracing
 from gpuflow.data import formats
 from gpuflow.data.arrays import load_image, load_or_slice
 from gpuflow.data.formats.base import reading
-from gpuflow.data.ports import Encoded, Loaded, Port
+from gpuflow.data.values import Encoded, Loaded
 from gpuflow.data.video.frames import FrameMaker
 from gpuflow.errors import InputError
+from gpuflow.ports import Port
+from gpuflow.threads import cores
 
 #: A path, or what an image file holds.
 File: TypeAlias = str | Encoded
@@ -34,12 +35,12 @@ class Pace(NamedTuple):
     depth: int
 
 
-def thread_count() -> int:
-    return min(len(os.sched_getaffinity(0)), _MOST_THREADS)
+def decoding_threads() -> int:
+    return min(cores(), _MOST_THREADS)
 
 
 def cpu_pace(port: Port) -> Pace:
-    return Pace(1, thread_count(), max(1, min(4 * thread_count(), _AHEAD_BYTES // port.nbytes)))
+    return Pace(1, decoding_threads(), max(1, min(4 * decoding_threads(), _AHEAD_BYTES // port.nbytes)))
 
 
 def is_image(file: File) -> bool:
@@ -53,7 +54,7 @@ class Decoder:
         #: How many images and frames each kind of processor has decoded.
         self.counts = {"gpu": 0, "cpu": 0}
         self._counting = threading.Lock()
-        self._pool = ThreadPoolExecutor(thread_count(), "gpuflow-decode")
+        self._pool = ThreadPoolExecutor(decoding_threads(), "gpuflow-decode")
 
     def pace(self, port: Port, file_bytes: int) -> Pace:
         """For images, whose files are about that large."""

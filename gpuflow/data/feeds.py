@@ -25,9 +25,9 @@ from gpuflow.data.convert import conform, convert_for_port
 from gpuflow.data.decoding import Decoder, cpu_pace, is_image
 from gpuflow.data.formats.base import Stored, reading
 from gpuflow.data.formats.image import StoredImage
-from gpuflow.data.ports import FileSlice, Loaded, Port, Sample, SharedFile, bytes_of, subject
-from gpuflow.data.shapes import is_fitted
+from gpuflow.data.values import FileSlice, Loaded, Sample, SharedFile, bytes_of
 from gpuflow.errors import InputError, UsageError, notice
+from gpuflow.ports import Port, is_fitted, subject
 from gpuflow.tensor import Array, describe
 
 Values: TypeAlias = Generator[Loaded, None, None]

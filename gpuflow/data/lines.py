@@ -16,9 +16,10 @@ from gpuflow.data.atomic import writing
 from gpuflow.data.notices import notice_for_port
 from gpuflow.data.output_paths import Destination
 from gpuflow.data.output_writers import close_quietly, open_stdout
-from gpuflow.data.ports import ORIGIN_KEYS, Origin, Port
 from gpuflow.data.sources import Inputs
+from gpuflow.data.values import ORIGIN_KEYS, Origin
 from gpuflow.errors import notice
+from gpuflow.ports import Port
 from gpuflow.tensor import Array
 
 _ENCODER = json.JSONEncoder(ensure_ascii=False, allow_nan=False, check_circular=False)

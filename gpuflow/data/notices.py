@@ -5,8 +5,8 @@ from __future__ import annotations
 import functools
 import weakref
 
-from gpuflow.data.ports import Port
 from gpuflow.errors import notice
+from gpuflow.ports import Port
 
 # By identity: a pipeline that is loaded again has equal ports, and its user is told again.
 _told: dict[tuple[int, str], object] = {}

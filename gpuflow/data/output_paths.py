@@ -17,9 +17,10 @@ from zipfile import BadZipFile
 from gpuflow.data.formats import FORMATS, split_key, suffix_of, unknown_format
 from gpuflow.data.formats.base import Format
 from gpuflow.data.listing import index_stem
-from gpuflow.data.ports import ORIGIN_KEYS, Port
 from gpuflow.data.sources import Inputs
+from gpuflow.data.values import ORIGIN_KEYS
 from gpuflow.errors import InputError, UsageError, abridged, notice
+from gpuflow.ports import Port
 from gpuflow.tensor import describe
 
 LINES = ".jsonl"

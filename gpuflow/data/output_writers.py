@@ -16,9 +16,9 @@ from gpuflow.data.atomic import PendingFile, write_error, writing
 from gpuflow.data.formats.base import Contents, reading
 from gpuflow.data.listing import index_stem
 from gpuflow.data.output_paths import Destination
-from gpuflow.data.ports import bytes_of
-from gpuflow.data.shapes import shape_fits
+from gpuflow.data.values import bytes_of
 from gpuflow.errors import InputError, RunError, notice
+from gpuflow.ports import shape_fits
 from gpuflow.tensor import Array, describe
 
 _COPY_BYTES = 4 << 20

@@ -15,10 +15,10 @@ from gpuflow.data.background import WriteBehind
 from gpuflow.data.lines import LinesWriter
 from gpuflow.data.output_paths import Destination
 from gpuflow.data.output_writers import Column, FileWriter, FolderWriter, open_stdout
-from gpuflow.data.ports import Port
 from gpuflow.data.sources import Inputs
 from gpuflow.data.video.writing import VideoWriter
 from gpuflow.errors import GpuflowError, RunError, UsageError, notice, suggest
+from gpuflow.ports import Port
 from gpuflow.tensor import Array
 
 #: How long a failed run waits for a reader of stdout, which may never read again.

@@ -18,11 +18,11 @@ from gpuflow.data.decoding import Decoder
 from gpuflow.data.feeds import Feed, FilePerItem, OneItem, Rows, StandardInput
 from gpuflow.data.formats.base import reading
 from gpuflow.data.formats.image import StoredImage
-from gpuflow.data.ports import Loaded, Origin, Port, subject
-from gpuflow.data.shapes import check_shape
 from gpuflow.data.table import Table
+from gpuflow.data.values import Loaded, Origin
 from gpuflow.data.video.feed import Clips
 from gpuflow.errors import InputError, UsageError, notice, suggest
+from gpuflow.ports import Port, check_shape, subject
 
 
 def open_inputs(

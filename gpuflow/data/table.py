@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 
-from gpuflow.data.ports import Item
+from gpuflow.data.values import Item
 from gpuflow.tensor import Array
 
 

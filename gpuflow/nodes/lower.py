@@ -9,7 +9,6 @@ from typing import Any
 
 from gpuflow import garbage, ops
 from gpuflow.compute.stages import Statement
-from gpuflow.data.ports import Port
 from gpuflow.errors import Location, SpecError, notice, suggest
 from gpuflow.nodes import interface
 from gpuflow.nodes.kinds.kernel import Draft
@@ -19,6 +18,7 @@ from gpuflow.nodes.passes.linking import Linker
 from gpuflow.nodes.pending import Block, Linked, Pending, controls, leaves, outline
 from gpuflow.nodes.scope import Alias, Scope, Tuning, Unaddressable
 from gpuflow.nodes.walk import Walker
+from gpuflow.ports import ArrayFiles, Port
 from gpuflow.spec.cursor import Cursor
 from gpuflow.spec.models import Spec
 from gpuflow.tensor import Access, Buffer, Region
@@ -34,12 +34,13 @@ def lower(
     params: Mapping[str, Any],
     target: ops.Target,
     tuning: Mapping[str, Tuning],
+    arrays: ArrayFiles,
 ) -> ops.Program:
     """Compiles the kernels and describes the models. Needs no GPU and runs none of the user's code."""
     # Only a kernel's signature tells whether a used pipeline can work in its caller's memory.
     unaliased: set[tuple[object, str]] = set()
     while True:
-        scope = Scope(folder, target, tuning, unaliased)
+        scope = Scope(folder, target, tuning, arrays, unaliased)
         values = interface.set_params(spec, where, params, scope)
         try:
             pending = Walker(spec, where, scope).pipeline()

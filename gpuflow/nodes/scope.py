@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypedDict
 
 from gpuflow.compute.builder import Shared
-from gpuflow.data.ports import FitMode, Port
 from gpuflow.engines.resolve import export_hint
 from gpuflow.errors import Location, SpecError, UseSite, did_you_mean
 from gpuflow.ops import NodeInfo, Target
+from gpuflow.ports import ArrayFiles, FitMode, Port
 from gpuflow.spec import expressions, limits, regions
 from gpuflow.spec.cursor import Cursor
 from gpuflow.tensor import DTYPES, Buffer, DType, Region, Shape, describe
@@ -89,8 +89,14 @@ class Scope:
     """
 
     def __init__(
-        self, folder: Path, target: Target, tuning: Mapping[str, Tuning], unaliased: Set[tuple[object, str]]
+        self,
+        folder: Path,
+        target: Target,
+        tuning: Mapping[str, Tuning],
+        arrays: ArrayFiles,
+        unaliased: Set[tuple[object, str]],
     ) -> None:
+        self.arrays = arrays
         self.unaliased = unaliased
         self.aliases: list[Alias] = []
         #: What runs once; and the buffers of used pipelines.

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from gpuflow import ops, tracing
 from gpuflow.backends.protocol import Machine
+from gpuflow.data import arrays
 from gpuflow.driver.device import why_no_gpu
 from gpuflow.errors import UsageError
 from gpuflow.nodes.lower import lower
@@ -89,7 +90,7 @@ class Definition:
 
     def lower(self, target: ops.Target, tuning: Mapping[str, Tuning] | None = None) -> ops.Program:
         with tracing.span("compile kernels"):
-            return lower(self.spec, self.document, self.folder, self.overrides, target, tuning or {})
+            return lower(self.spec, self.document, self.folder, self.overrides, target, tuning or {}, arrays)
 
     def plan(self, options: Options | None = None) -> Plan:
         ordinal = None if why_no_gpu() else 0

@@ -7,7 +7,7 @@ from concurrent.futures import Future
 from typing import Any, Literal, Self, overload
 
 from gpuflow.backends.protocol import Machine
-from gpuflow.data.ports import Item
+from gpuflow.data.values import Item
 from gpuflow.errors import UsageError, suggest
 from gpuflow.runtime.clients.futures import Futures
 from gpuflow.runtime.clients.live import LiveStream

@@ -12,8 +12,9 @@ from gpuflow.data import formats
 from gpuflow.data.arrays import load_item
 from gpuflow.data.decoding import Decoder, is_image
 from gpuflow.data.formats.base import reading
-from gpuflow.data.ports import Encoded, Item, Port, Sample
+from gpuflow.data.values import Encoded, Item, Sample
 from gpuflow.errors import InputError
+from gpuflow.ports import Port
 
 KINDS = (bytes, PurePath, Encoded)
 

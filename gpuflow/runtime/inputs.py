@@ -10,13 +10,12 @@ import numpy as np
 from gpuflow import dlpack, ops
 from gpuflow.data.convert import conform
 from gpuflow.data.decoding import Decoder
-from gpuflow.data.images.picture import is_image_shape
-from gpuflow.data.ports import Encoded, FileSlice, Item, Resident, Sample, Value
-from gpuflow.data.shapes import check_shape
+from gpuflow.data.values import Encoded, FileSlice, Item, Resident, Sample, Value
 from gpuflow.dlpack import Borrowed, DeviceArray
 from gpuflow.driver.memory import is_pinned
 from gpuflow.errors import InputError, located, suggest
 from gpuflow.plan.methods import SMALL_COPY_BYTES
+from gpuflow.ports import check_shape, is_image_shape
 from gpuflow.runtime import files
 from gpuflow.tensor import Shape, Tensor
 

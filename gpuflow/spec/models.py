@@ -20,8 +20,8 @@ from pydantic import (
 )
 from pydantic.json_schema import WithJsonSchema
 
-from gpuflow.data.ports import FitMode
 from gpuflow.errors import did_you_mean
+from gpuflow.ports import FitMode
 
 T = TypeVar("T")
 KINDS = ("allocate", "copy", "compute", "kernel", "infer", "call", "use", "for", "repeat", "if")

@@ -12,8 +12,8 @@ from dataclasses import dataclass, field
 from gpuflow import ops
 from gpuflow.backends.protocol import Instrument, Machine
 from gpuflow.data.decoding import Decoder
-from gpuflow.data.ports import Item, Sample
 from gpuflow.data.sources import Inputs, open_inputs
+from gpuflow.data.values import Item, Sample
 from gpuflow.errors import InputError, notice
 from gpuflow.plan.options import Options
 from gpuflow.runtime import machines, tuned

@@ -5,8 +5,8 @@ from onnx import TensorProto, helper
 from PIL import Image, ImageDraw
 
 from gpuflow.data.images.fit import place
-from gpuflow.data.ports import Port
 from gpuflow.errors import RunError
+from gpuflow.ports import Port
 from tests.compute.harness import assert_same, check, compute, integers, pipeline
 
 FITS = ("stretch", "crop", "letterbox")

@@ -4,8 +4,9 @@ import sys
 import numpy as np
 
 from gpuflow.data.outputs import open_outputs
-from gpuflow.data.ports import FileSlice, Port
 from gpuflow.data.sources import open_inputs
+from gpuflow.data.values import FileSlice
+from gpuflow.ports import Port
 from gpuflow.tensor import DTYPES
 
 

@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from gpuflow.data.convert import conform, convert, exact_scalar
+from gpuflow.casting import exact_scalar
+from gpuflow.data.convert import conform, convert
 from gpuflow.errors import InputError
 from gpuflow.tensor import DTYPES
 from tests.data.support import assert_same, port, ramp

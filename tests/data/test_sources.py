@@ -13,8 +13,8 @@ import pytest
 from gpuflow.data import background
 from gpuflow.data.output_writers import Column
 from gpuflow.data.outputs import open_outputs
-from gpuflow.data.ports import FileSlice
 from gpuflow.data.sources import open_inputs
+from gpuflow.data.values import FileSlice
 from gpuflow.errors import InputError, UsageError
 from tests.data.support import assert_same, pipe_in, port, ramp, read
 from tests.data.test_arrays import SAVERS

@@ -11,7 +11,7 @@ from PIL import Image
 import gpuflow
 from gpuflow.backends.copier import files as reading
 from gpuflow.backends.cuda.decoding import nvjpeg
-from gpuflow.data.ports import Encoded
+from gpuflow.data.values import Encoded
 from tests.data.support import assert_same
 from tests.media.support import filtered_png, folder_of, gap, levels, lines, passing, photo, run, scene
 from tests.support import buffer, command, load

@@ -36,7 +36,7 @@ KINDS = {
 
 @pytest.fixture(autouse=True)
 def many_sessions(monkeypatch):
-    monkeypatch.setattr(clips, "thread_count", lambda: 3)
+    monkeypatch.setattr(clips, "decoding_threads", lambda: 3)
     monkeypatch.setattr(clips, "_SECONDS_A_SESSION", 0.5)
 
 

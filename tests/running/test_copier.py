@@ -7,7 +7,7 @@ import pytest
 
 from gpuflow import InputError
 from gpuflow.backends.copier import Copier, thread_pool
-from gpuflow.data.ports import FileSlice, SharedFile
+from gpuflow.data.values import FileSlice, SharedFile
 
 DATA = np.random.default_rng(0).integers(0, 256, 5 * 2**20, np.uint8)
 

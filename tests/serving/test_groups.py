@@ -7,11 +7,11 @@ import pytest
 
 import gpuflow
 from gpuflow.cli.run import Job, run_job
-from gpuflow.data.ports import Port
 from gpuflow.data.sources import open_inputs
 from gpuflow.driver.api import cu
 from gpuflow.plan.options import Options
 from gpuflow.plan.rewrites import group_size
+from gpuflow.ports import Port
 from tests.running.test_executor import filled, quadrupling
 from tests.serving.support import ledger
 from tests.support import buffer, load, mix

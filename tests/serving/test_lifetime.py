@@ -109,7 +109,7 @@ assert number_of(future.result()) == 3
 
 @pytest.mark.parametrize("outputs_on", ["host", "device"])
 def test_dropping_anything_runs_no_python_in_which_an_interrupt_could_be_lost(backend, outputs_on, tmp_path):
-    from gpuflow.data.ports import SharedFile
+    from gpuflow.data.values import SharedFile
 
     executor = ledger(n=20_000).compile(backend, outputs_on=outputs_on)
     kept = [executor.run(item(1, 20_000)), gpuflow.pinned_empty(9), file := SharedFile(tmp_path), executor]

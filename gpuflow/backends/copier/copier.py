@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import functools
-import os
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from gpuflow.data.ports import FileSlice
+from gpuflow.data.values import FileSlice
 from gpuflow.tensor import Array
-from gpuflow.threads import JobThread, flush
+from gpuflow.threads import JobThread, cores, flush
 
 #: Less than this is copied on the calling thread, which leaves it in the cache for the host to use.
 _THREADED_BYTES = 2**20
@@ -31,9 +30,8 @@ class Copier:
     def __init__(self, for_gpu: bool = False) -> None:
         self._least = _THREADED_BYTES_FOR_GPU if for_gpu else _THREADED_BYTES
         self._largest = 0
-        cores = len(os.sched_getaffinity(0))
-        self._helpers = min(cores - min(cores // 4, 2), _MOST_NATIVE_THREADS) - 1
-        self._shares = min(cores, _MOST_PYTHON_THREADS)
+        self._helpers = min(cores() - min(cores() // 4, 2), _MOST_NATIVE_THREADS) - 1
+        self._shares = min(cores(), _MOST_PYTHON_THREADS)
         self._threads: list[JobThread] = []
         self._library: Any = None
         self._native_pool: int | None = None

@@ -10,7 +10,7 @@ import numpy as np
 
 from gpuflow.backends.copier.thread_pool import library
 from gpuflow.data.decoding import File
-from gpuflow.data.ports import Encoded
+from gpuflow.data.values import Encoded
 from gpuflow.tensor import Array
 
 _FIRST_ROOM_BYTES, _ROOM_BYTES = 1 << 20, 64 << 20

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
-import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, assert_never
@@ -25,6 +24,7 @@ from gpuflow.errors import GpuflowError, InputError, SpecError
 from gpuflow.kernels.model import Module
 from gpuflow.plan.model import Arena, Plan, Schedule, Step
 from gpuflow.tensor import Array, Buffer, Region, Tensor
+from gpuflow.threads import cores
 
 #: As floats NaN, and as integers -1.
 POISON = 0xFF
@@ -40,7 +40,7 @@ class CpuMachine:
         self.plan = plan
         self._initial_state = InitialState(plan)
         self.instrument = instrument
-        self.description = f"cpu ({len(os.sched_getaffinity(0))} cores)"
+        self.description = f"cpu ({cores()} cores)"
         self.context: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
         self.shuffler = None if shuffle is None else Shuffler(shuffle)
         self.last_item: Sequence[QueuedStep] = ()
@@ -87,7 +87,7 @@ class CpuMachine:
                 return self.cleanup.enter_context(contextlib.closing(HostModule(op.module)))
 
         first_users = {op.module: op for op in reversed(launches)}
-        with ThreadPoolExecutor(os.cpu_count()) as pool:
+        with ThreadPoolExecutor(cores()) as pool:
             return dict(zip(first_users, pool.map(build, first_users.values()), strict=True))
 
     def arenas(self, state: bool) -> dict[Arena, Array]:

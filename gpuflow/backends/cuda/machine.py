@@ -20,13 +20,13 @@ from gpuflow.backends.cuda.resources import Resources
 from gpuflow.backends.cuda.slot import CudaSlot, Shared
 from gpuflow.backends.protocol import Instrument, NotCapturable, Slot
 from gpuflow.backends.state import InitialState
-from gpuflow.data.decoding import thread_count
 from gpuflow.driver import compat, device
 from gpuflow.driver.api import call, cu, failure
 from gpuflow.driver.memory import beside_captures
 from gpuflow.engines.capture import succeeds
 from gpuflow.plan.model import Arena, Plan
 from gpuflow.tensor import ALIGNMENT, Array, Region, align
+from gpuflow.threads import cores
 
 
 class CudaMachine:
@@ -118,7 +118,7 @@ class CudaMachine:
                 succeeds(run)
 
         if len(runs := [run for slot in self._slots for run in slot.first_runs()]) > 1:
-            with ThreadPoolExecutor(thread_count(), "gpuflow-warm-up") as pool:
+            with ThreadPoolExecutor(cores(), "gpuflow-warm-up") as pool:
                 list(pool.map(attempt, runs))
 
     def _allocate(self, plan: Plan, resources: Resources, state: bool) -> dict[Arena, int]:

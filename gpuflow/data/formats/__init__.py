@@ -8,12 +8,12 @@ import stat
 from collections.abc import Iterable
 from pathlib import Path
 
-from gpuflow.data.casting import recover
+from gpuflow.casting import recover
 from gpuflow.data.formats import audio, image, npy, npz, raw, safetensors
 from gpuflow.data.formats.base import Format, Stored
 from gpuflow.data.images.picture import HEIC_REMEDY
-from gpuflow.data.ports import Port
 from gpuflow.errors import InputError, suggest
+from gpuflow.ports import Port
 
 FORMATS: dict[str, Format] = {
     ".npy": npy.FORMAT,

@@ -12,9 +12,8 @@ import numpy as np
 from gpuflow.data import media
 from gpuflow.data.formats.base import Format, Stored
 from gpuflow.data.notices import notice_for_port
-from gpuflow.data.ports import Port, subject
-from gpuflow.data.shapes import describe_port
 from gpuflow.errors import InputError
+from gpuflow.ports import Port, describe_port, subject
 from gpuflow.tensor import Array, is_float
 
 _WHOLE_DTYPES = ("int16", "int32")

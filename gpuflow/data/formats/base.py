@@ -14,8 +14,9 @@ from typing import IO, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
-from gpuflow.data.ports import Port, bytes_of
+from gpuflow.data.values import bytes_of
 from gpuflow.errors import InputError, Location, abridged, located, suggest
+from gpuflow.ports import Port
 from gpuflow.tensor import Array, DType, Shape, describe
 
 Bytes: TypeAlias = bytes | memoryview

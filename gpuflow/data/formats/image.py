@@ -15,7 +15,7 @@ import numpy as np
 
 from gpuflow.data.formats.base import Contents, Format, Stored
 from gpuflow.data.images.picture import Picture
-from gpuflow.data.ports import Port, subject
+from gpuflow.ports import Port, subject
 from gpuflow.tensor import Array, Shape, describe
 
 Result = TypeVar("Result")

@@ -11,11 +11,11 @@ from typing import IO
 import numpy as np
 from numpy.lib.format import MAGIC_PREFIX
 
-from gpuflow.data.casting import is_extension
+from gpuflow.casting import is_extension
 from gpuflow.data.formats.base import Contents, Format, Stored, is_shape
 from gpuflow.data.notices import notice_once
-from gpuflow.data.ports import Port
 from gpuflow.errors import InputError
+from gpuflow.ports import Port
 from gpuflow.tensor import DTYPES, DType, Shape, align
 
 _MAX_HEADER_BYTES = 10_000

@@ -12,8 +12,8 @@ from typing import IO
 
 from gpuflow.data.formats import npy
 from gpuflow.data.formats.base import Contents, Format, Stored, choose_key
-from gpuflow.data.ports import Port
 from gpuflow.errors import InputError
+from gpuflow.ports import Port
 
 #: The fixed part of a member's own header, which ends with the lengths of the two parts that follow.
 _LOCAL_HEADER = struct.Struct("<26xHH")

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import IO
 
 from gpuflow.data.formats.base import Contents, Format, Stored
-from gpuflow.data.ports import Port
 from gpuflow.errors import InputError
+from gpuflow.ports import Port
 from gpuflow.tensor import describe
 
 

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import IO, Any
 
 from gpuflow.data.formats.base import Contents, Format, Stored, choose_key, is_shape
-from gpuflow.data.ports import Port
 from gpuflow.errors import InputError
+from gpuflow.ports import Port
 from gpuflow.tensor import DTYPES, align
 
 _CODES = {

@@ -9,7 +9,7 @@ from PIL import Image
 
 from gpuflow.data.images.picture import channels_of
 from gpuflow.data.notices import notice_for_port
-from gpuflow.data.ports import Port
+from gpuflow.ports import Port
 from gpuflow.tensor import Array, Shape
 
 #: Pillow's names. A small ``a`` is alpha that the colours have been multiplied by.

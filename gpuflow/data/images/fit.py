@@ -8,9 +8,9 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-from gpuflow.data.casting import is_whole
+from gpuflow.casting import is_whole
 from gpuflow.data.images.picture import Picture
-from gpuflow.data.ports import Port
+from gpuflow.ports import Port
 from gpuflow.tensor import Array
 
 Box = tuple[float, float, float, float]

@@ -7,9 +7,8 @@ from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 import numpy as np
 
-from gpuflow.data.ports import Port
-from gpuflow.data.shapes import describe_port, shape_fits
 from gpuflow.errors import InputError
+from gpuflow.ports import Port, describe_port, is_image_shape, shape_fits
 from gpuflow.tensor import Array, Shape
 
 if TYPE_CHECKING:
@@ -48,10 +47,6 @@ class Picture(NamedTuple):
         for start, stop in others:
             whole[start:stop] = self.rows(start, stop)
         return whole
-
-
-def is_image_shape(shape: Shape) -> bool:
-    return len(shape) >= 2 and shape[2:] in ((), (1,), (3,), (4,))
 
 
 def channels_of(port: Port) -> Shape:

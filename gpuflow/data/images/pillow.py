@@ -14,8 +14,8 @@ from PIL import ExifTags, Image
 from gpuflow.data.images import channels, metadata
 from gpuflow.data.images.picture import HEIC_REMEDY, Picture, channels_of, check_pixels
 from gpuflow.data.notices import notice_for_port
-from gpuflow.data.ports import Port
 from gpuflow.errors import InputError
+from gpuflow.ports import Port
 from gpuflow.tensor import Array
 
 Result = TypeVar("Result")

@@ -12,7 +12,7 @@ import numpy as np
 from PIL import Image
 
 from gpuflow.data.images import metadata, pillow
-from gpuflow.data.ports import Port, subject
+from gpuflow.ports import Port, subject
 from gpuflow.tensor import Array
 
 _BASELINE, _PROGRESSIVE, _HUFFMAN, _SCAN, _APP1, _ADOBE = 0xFFC0, 0xFFC2, 0xFFC4, 0xFFDA, 0xFFE1, 0xFFEE

@@ -14,8 +14,8 @@ from PIL.ExifTags import Base as Tag
 from gpuflow.data.images import channels, pillow
 from gpuflow.data.images.picture import Picture, channels_of
 from gpuflow.data.notices import notice_for_port
-from gpuflow.data.ports import Port
 from gpuflow.errors import InputError
+from gpuflow.ports import Port
 from gpuflow.tensor import Shape
 
 if TYPE_CHECKING:

@@ -16,8 +16,8 @@ from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC, PLANARCONFIG, TIFF
 from gpuflow.data.images import channels, pillow
 from gpuflow.data.images.picture import Picture, channels_of, check_pixels
 from gpuflow.data.notices import notice_for_port
-from gpuflow.data.ports import Port
 from gpuflow.errors import GpuflowError, InputError
+from gpuflow.ports import Port
 from gpuflow.tensor import Array, Shape
 
 _COLOURS = {PHOTOMETRIC.MINISBLACK: "L", PHOTOMETRIC.MINISWHITE: "L", PHOTOMETRIC.RGB: "RGB"}

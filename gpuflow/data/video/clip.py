@@ -9,7 +9,7 @@ from pathlib import Path
 
 from gpuflow.data import formats, media
 from gpuflow.data.background import Prefetched
-from gpuflow.data.decoding import thread_count
+from gpuflow.data.decoding import decoding_threads
 from gpuflow.data.notices import notice_for_port
 from gpuflow.data.video.frames import FrameMaker
 from gpuflow.data.video.session import Frame, Share, session
@@ -36,7 +36,7 @@ def frames_of(
     with media.opened(path, "video") as stream:
         maker = next(maker for maker in makers if maker.suits(stream))
         seconds = (stream.container.duration or 0) / 1e6
-    most = _MOST_SESSIONS if maker.on_gpu else min(thread_count(), _MOST_SESSIONS)
+    most = _MOST_SESSIONS if maker.on_gpu else min(decoding_threads(), _MOST_SESSIONS)
     sessions = max(1, min(most, int(seconds / _SECONDS_A_SESSION)))
     given, stretch = 0, 0
     if maker.on_gpu or sessions > 1:

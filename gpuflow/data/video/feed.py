@@ -13,9 +13,10 @@ from typing import NamedTuple
 from gpuflow.data import media
 from gpuflow.data.decoding import Decoder
 from gpuflow.data.formats.base import reading
-from gpuflow.data.ports import Loaded, Origin, Port, Resident
+from gpuflow.data.values import Loaded, Origin, Resident
 from gpuflow.data.video.clip import frames_of
 from gpuflow.errors import InputError, Location
+from gpuflow.ports import Port
 
 
 class _Begun(NamedTuple):

@@ -12,8 +12,9 @@ import numpy as np
 from gpuflow.data import media
 from gpuflow.data.convert import conform_image
 from gpuflow.data.notices import notice_for_port
-from gpuflow.data.ports import Loaded, Port, subject
+from gpuflow.data.values import Loaded
 from gpuflow.errors import InputError
+from gpuflow.ports import Port, subject
 
 #: EXIF's orientations, by the signs of a display matrix's a, b, c and d.
 _ORIENTATIONS = {

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from gpuflow import tracing
 from gpuflow.data import media
-from gpuflow.data.ports import Loaded
+from gpuflow.data.values import Loaded
 from gpuflow.data.video.frames import FrameMaker, orientation_of
 from gpuflow.data.video.stretches import ends_early, has_times, starts_afresh, stretches
 from gpuflow.errors import InputError

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from gpuflow.data.images.picture import is_image_shape
 from gpuflow.errors import SpecError
 from gpuflow.nodes.kinds.initial import element
 from gpuflow.nodes.scope import Scope
+from gpuflow.ports import is_image_shape
 from gpuflow.spec.cursor import Cursor
 from gpuflow.spec.models import Allocate, Fit
 from gpuflow.tensor import Buffer, DType

@@ -11,9 +11,8 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from gpuflow.data import casting
-from gpuflow.data.arrays import check_array, form_of, load_array
-from gpuflow.data.convert import exact_scalar
+from gpuflow import casting
+from gpuflow.casting import exact_scalar
 from gpuflow.errors import InputError, SpecError
 from gpuflow.nodes.scope import Named, Scope
 from gpuflow.spec import expressions
@@ -106,7 +105,7 @@ def form_of_file(
 ) -> tuple[Shape, DType]:
     """Fills in whichever of the two the node leaves out."""
     try:
-        found_shape, found_dtype = form_of(file_with_key(init.file, where, scope), name, dtype)
+        found_shape, found_dtype = scope.arrays.form_of(file_with_key(init.file, where, scope), name, dtype)
     except InputError as error:
         raise SpecError(str(error), where.location) from None
     with where:
@@ -116,21 +115,21 @@ def form_of_file(
 
 def _from_file(init: FileData, named: Named, where: Cursor, scope: Scope) -> Callable[[], Array]:
     region, file = named.region, file_with_key(init.file, where, scope)
-    is_input = region.buffer.role == "input"
+    is_input, arrays = region.buffer.role == "input", scope.arrays
     port = named.port(region.label, region.shape, is_input and bool(named.count) and not scope.batched)
     try:
-        stored = check_array(file, port)
+        stored = arrays.check_array(file, port)
     except InputError as error:
         if not (is_input and scope.batched):
             raise SpecError(str(error), where.location) from None
         sample = named.port(region.label, region.shape[1:], bool(named.count))
         try:
-            region.buffer.original_size = check_array(file, sample)[:2]
+            region.buffer.original_size = arrays.check_array(file, sample)[:2]
         except InputError as error:
             raise SpecError(str(error), where.location) from None
-        return lambda: np.broadcast_to(one := load_array(file, sample), (region.shape[0], *one.shape))
+        return lambda: np.broadcast_to(one := arrays.load_array(file, sample), (region.shape[0], *one.shape))
     region.buffer.original_size = stored[scope.batched :][:2]
-    return lambda: load_array(file, port)
+    return lambda: arrays.load_array(file, port)
 
 
 def _random(init: RandomData, region: Region, where: Cursor, scope: Scope) -> Callable[[], Array]:

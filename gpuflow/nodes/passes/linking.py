@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -20,6 +19,7 @@ from gpuflow.nodes.kinds.kernel import Draft, check_limits
 from gpuflow.nodes.scope import Scope, Unaddressable
 from gpuflow.nodes.statements import StatementMaker
 from gpuflow.tensor import DTYPES, Access, Buffer, DType, Region, describe
+from gpuflow.threads import cores
 
 
 class Linker:
@@ -31,7 +31,7 @@ class Linker:
         by_source: dict[Source, list[Draft]] = {}
         for draft in drafts:
             by_source.setdefault(draft.source, []).append(draft)
-        with ThreadPoolExecutor(os.cpu_count()) as pool:
+        with ThreadPoolExecutor(cores()) as pool:
             self.modules = dict(zip(by_source, pool.map(self._compile, by_source.values()), strict=True))
         self.variables: dict[Buffer, tuple[Module, Variable]] = {}
         self._buffers: dict[tuple[Module, str], Buffer] = {}

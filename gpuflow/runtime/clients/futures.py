@@ -6,7 +6,7 @@ import functools
 import threading
 from concurrent.futures import Future
 
-from gpuflow.data.ports import Item
+from gpuflow.data.values import Item
 from gpuflow.errors import BusyError, InputError
 from gpuflow.runtime.clients.future import Relay, ResultFuture
 from gpuflow.runtime.core.core import Core

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Iterator
 from queue import Empty, SimpleQueue
 
-from gpuflow.data.ports import Item
+from gpuflow.data.values import Item
 from gpuflow.errors import InputError, UsageError
 from gpuflow.runtime.core.core import Core
 from gpuflow.runtime.core.flight import Seat

@@ -7,8 +7,8 @@ from collections import deque
 from collections.abc import Iterator
 from time import perf_counter
 
-from gpuflow.data.ports import Item
 from gpuflow.data.table import Table
+from gpuflow.data.values import Item
 from gpuflow.errors import InputError, UsageError
 from gpuflow.runtime.core.core import Core
 from gpuflow.runtime.core.flight import Flight

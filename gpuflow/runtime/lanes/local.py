@@ -12,8 +12,8 @@ from gpuflow import tracing
 from gpuflow.backends.copier import Copier
 from gpuflow.backends.protocol import Group, Machine, Slot
 from gpuflow.data.output_writers import FolderWriter
-from gpuflow.data.ports import Item
 from gpuflow.data.sources import Inputs
+from gpuflow.data.values import Item
 from gpuflow.errors import GpuflowError, OutOfMemoryError, RunError
 from gpuflow.ops import FAILURES, Failure
 from gpuflow.runtime import machines

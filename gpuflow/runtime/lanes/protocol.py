@@ -8,8 +8,8 @@ from typing import Protocol
 
 from gpuflow.data.decoding import Decoder
 from gpuflow.data.output_writers import FolderWriter
-from gpuflow.data.ports import Item
 from gpuflow.data.sources import Inputs
+from gpuflow.data.values import Item
 from gpuflow.errors import GpuflowError, RunError
 from gpuflow.plan.model import Plan
 from gpuflow.runtime.inputs import Checker, Prepared

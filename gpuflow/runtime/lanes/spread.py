@@ -11,9 +11,9 @@ from typing import Any, TypeAlias
 
 from gpuflow import ops
 from gpuflow.backends.protocol import Group, Loan, Machine, Slot
-from gpuflow.data.ports import Port
 from gpuflow.dlpack import Borrowed, DeviceArray
 from gpuflow.errors import GpuflowError, UsageError
+from gpuflow.ports import Port
 from gpuflow.runtime.lanes.protocol import as_failure
 from gpuflow.tensor import Array, Region
 from gpuflow.threads import JobThread, Sleepers

@@ -9,7 +9,7 @@ from typing import Any
 from gpuflow import ops
 from gpuflow.backends.copier import Copier
 from gpuflow.backends.protocol import Loan
-from gpuflow.data.ports import FileSlice, Resident, Sample, Value
+from gpuflow.data.values import FileSlice, Resident, Sample, Value
 from gpuflow.dlpack import DeviceArray
 from gpuflow.runtime.inputs import Checked, Defaults, Prepared, shape_of
 from gpuflow.tensor import Array, Shape, Tensor

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from gpuflow import ops, tracing
-from gpuflow.data.ports import Item
+from gpuflow.data.values import Item
 from gpuflow.errors import GpuflowError
 from gpuflow.plan.options import Options
 from gpuflow.runtime.executor import Executor

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from gpuflow.data.ports import Item
+from gpuflow.data.values import Item
 from gpuflow.runtime.executor import Executor
 from gpuflow.tools.verify import overreach, undefined
 from gpuflow.tools.verify.agreement import Agreement, Results

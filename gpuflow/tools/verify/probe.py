@@ -12,7 +12,7 @@ import numpy as np
 
 from gpuflow import ops
 from gpuflow.backends.protocol import Machine, Site
-from gpuflow.data.ports import Item
+from gpuflow.data.values import Item
 from gpuflow.driver.access import memory_access
 from gpuflow.errors import RunError
 from gpuflow.plan.options import Options

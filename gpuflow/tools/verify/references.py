@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 
-from gpuflow.data.ports import Item, Sample
+from gpuflow.data.values import Item, Sample
 from gpuflow.errors import RunError
 from gpuflow.ops import node_of
 from gpuflow.runtime.expect import Expectations, item_values

@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING
 
 from gpuflow.data.decoding import Decoder, File, Pace, is_image
 from gpuflow.data.notices import notice_once
-from gpuflow.data.ports import Loaded, Port, Resident
+from gpuflow.data.values import Loaded, Resident
 from gpuflow.data.video.frames import FrameMaker
 from gpuflow.errors import OutOfMemoryError, UsageError
+from gpuflow.ports import Port
 
 if TYPE_CHECKING:
     from gpuflow.backends.cuda.decoding.images import ImageStation

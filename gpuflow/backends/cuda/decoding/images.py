@@ -12,12 +12,13 @@ from gpuflow.backends.copier.files import FileReader
 from gpuflow.backends.cuda.decoding.jobs import RGB, Fitting, Raster
 from gpuflow.backends.cuda.decoding.nvjpeg import BatchDecoder
 from gpuflow.backends.cuda.decoding.station import FreeBlocks, Station, rounded_up
-from gpuflow.data.decoding import File, thread_count
+from gpuflow.data.decoding import File, decoding_threads
 from gpuflow.data.images.channels import report_grey
 from gpuflow.data.images.plain import Plain, look
-from gpuflow.data.ports import Resident, subject
+from gpuflow.data.values import Resident
 from gpuflow.driver.api import call, cu
 from gpuflow.driver.memory import beside_captures, pinned_empty
+from gpuflow.ports import subject
 from gpuflow.tensor import align
 
 #: The pixels that are decoded before any is fitted; a single image may have more.
@@ -146,5 +147,5 @@ class ImageStation(Station):
 def _shares(found: list[_Found]) -> Iterator[list[_Found]]:
     """Each call of the driver queues for the interpreter again, so small images are uploaded together."""
     if found:
-        size = max(1, min(len(found) // thread_count(), _SHARE_BYTES // max(it.nbytes for it in found)))
+        size = max(1, min(len(found) // decoding_threads(), _SHARE_BYTES // max(it.nbytes for it in found)))
         yield from (found[start : start + size] for start in range(0, len(found), size))

@@ -14,9 +14,8 @@ from gpuflow import ops
 from gpuflow.backends.cuda.launching import pointer
 from gpuflow.backends.cuda.resources import FIT_TYPES
 from gpuflow.data.images.fit import place
-from gpuflow.data.images.picture import channels_of, is_image_shape
-from gpuflow.data.ports import Port
-from gpuflow.data.shapes import shape_fits
+from gpuflow.data.images.picture import channels_of
+from gpuflow.ports import Port, is_image_shape, shape_fits
 from gpuflow.tensor import Shape
 
 Size: TypeAlias = tuple[int, int]

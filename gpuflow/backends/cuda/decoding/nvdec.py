@@ -12,10 +12,11 @@ from gpuflow.backends.cuda.decoding.jobs import LUMA_SHARES, NV12, Fitting, Rast
 from gpuflow.backends.cuda.decoding.station import Station
 from gpuflow.data import media
 from gpuflow.data.images.channels import report_grey
-from gpuflow.data.ports import Loaded, subject
+from gpuflow.data.values import Loaded
 from gpuflow.data.video.frames import FrameMaker
 from gpuflow.driver.api import call, cu
 from gpuflow.errors import UsageError
+from gpuflow.ports import subject
 
 #: Their standards fix every bit of a decoded frame.
 _CODECS = ("h264", "hevc", "vp8", "vp9")

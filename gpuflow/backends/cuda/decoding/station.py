@@ -12,7 +12,7 @@ from gpuflow.backends.cuda.decoding.jobs import Fitting, Raster
 from gpuflow.backends.cuda.launching import KernelLaunch
 from gpuflow.backends.cuda.pools import Lease
 from gpuflow.backends.cuda.resources import Resources
-from gpuflow.data.ports import Resident
+from gpuflow.data.values import Resident
 from gpuflow.dlpack import DeviceArray
 from gpuflow.driver import device
 from gpuflow.driver.api import call, cu

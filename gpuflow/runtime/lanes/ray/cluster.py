@@ -9,8 +9,8 @@ from typing import Any
 
 from gpuflow.data.decoding import Decoder
 from gpuflow.data.output_writers import FolderWriter
-from gpuflow.data.ports import Item
 from gpuflow.data.sources import Inputs
+from gpuflow.data.values import Item
 from gpuflow.errors import GpuflowError, UsageError, notice
 from gpuflow.plan.options import Options
 from gpuflow.plan.planner import make_plan

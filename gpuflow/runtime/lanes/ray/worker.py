@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 
 from gpuflow import ops
 from gpuflow.data.output_writers import FolderWriter
-from gpuflow.data.ports import Item
 from gpuflow.data.sources import Inputs
+from gpuflow.data.values import Item
 from gpuflow.errors import GpuflowError, Location, RunError, UsageError, log
 from gpuflow.plan.options import Options
 from gpuflow.runtime import machines

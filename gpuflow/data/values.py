@@ -1,4 +1,4 @@
-"""The shapes in which data enters and leaves a pipeline."""
+"""The forms that one input's data takes on its way from a file to a slot."""
 
 from __future__ import annotations
 
@@ -6,9 +6,9 @@ import functools
 import math
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -16,31 +16,6 @@ from gpuflow.dlpack import DeviceArray
 from gpuflow.errors import InputError, Location
 from gpuflow.garbage import Finalizer
 from gpuflow.tensor import Array, DType, Shape
-
-FitMode: TypeAlias = Literal["stretch", "crop", "letterbox", "pad"]
-
-
-@dataclass(frozen=True)
-class Port:
-    """An input or output as files and callers see it: under ``batch``, one sample."""
-
-    name: str
-    shape: Shape
-    dtype: DType
-    #: The leading axis may be shorter than ``shape`` says.
-    counted: bool = False
-    fit: FitMode | None = None
-    #: The value of a letterbox's border.
-    fill: float = 0
-    #: Audio is resampled to this many samples a second.
-    sample_rate: int | None = None
-    #: What JSON lines show in place of 0, 1, 2 and so on.
-    names: tuple[str, ...] = field(default=(), repr=False)
-
-    @property
-    def nbytes(self) -> int:
-        """At least 1, so that it can divide a budget."""
-        return max(math.prod(self.shape) * self.dtype.itemsize, 1)
 
 
 class Sample(NamedTuple):
@@ -150,8 +125,3 @@ Value: TypeAlias = Sample | FileSlice | Resident
 Loaded: TypeAlias = Value | InputError
 #: The data for one run of a pipeline (under ``batch``, for one sample), by input name.
 Item: TypeAlias = Mapping[str, Any]
-
-
-def subject(port: Port) -> str:
-    """What messages call a port's data, after the name of its file."""
-    return f"the data for '{port.name}'"

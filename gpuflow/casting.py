@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import functools
+import sys
 
 import numpy as np
 
+from gpuflow.errors import InputError
 from gpuflow.tensor import DTYPES, Array, DType
 
 _EXTENSION_TYPES = tuple(DTYPES[name] for name in ("bfloat16", "float8_e4m3fn", "float8_e5m2"))
@@ -92,3 +94,21 @@ def _representable(array: Array, whole: DType) -> Array:
     return np.asarray(
         (array >= np.float64(low)) & (array < np.float64(high + 1)) & (array == np.trunc(array))
     )
+
+
+def exact_scalar(value: object, dtype: DType, what: str) -> Array:
+    """A number from a pipeline as a 0-d array. Only a float that goes into a float type may be rounded."""
+    array = np.asarray(value if isinstance(value, int | float | complex | np.generic) else None)
+    if isinstance(value, int) and array.dtype.kind == "O":  # wider than 64 bits
+        if abs(value) > sys.float_info.max or float(value) != value:
+            raise InputError(
+                f"{what}: {dtype.name} cannot hold this {value.bit_length()}-bit integer exactly"
+            )
+        array = np.asarray(float(value))
+    if not is_numeric(array.dtype):
+        raise InputError(f"{what} is {value!r}; expected a number")
+    result, changed, ruined = cast(array.reshape(1), dtype)
+    if ruined[0] or (changed[0] and isinstance(value, int | np.integer)):
+        remedy = "choose another value or dtype" if ruined[0] else f"write {value}.0 to have it rounded"
+        raise InputError(f"{what} is {value}, which {dtype.name} cannot hold; {remedy}")
+    return result.reshape(())

@@ -1,0 +1,90 @@
+"""Inputs and outputs as callers and files see them, and the shapes that they accept."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+from typing import Literal, Protocol, TypeAlias
+
+from gpuflow.errors import InputError
+from gpuflow.tensor import Array, DType, Shape, describe
+
+FitMode: TypeAlias = Literal["stretch", "crop", "letterbox", "pad"]
+
+
+@dataclass(frozen=True)
+class Port:
+    """An input or output as files and callers see it: under ``batch``, one sample."""
+
+    name: str
+    shape: Shape
+    dtype: DType
+    #: The leading axis may be shorter than ``shape`` says.
+    counted: bool = False
+    fit: FitMode | None = None
+    #: The value of a letterbox's border.
+    fill: float = 0
+    #: Audio is resampled to this many samples a second.
+    sample_rate: int | None = None
+    #: What JSON lines show in place of 0, 1, 2 and so on.
+    names: tuple[str, ...] = field(default=(), repr=False)
+
+    @property
+    def nbytes(self) -> int:
+        """At least 1, so that it can divide a budget."""
+        return max(math.prod(self.shape) * self.dtype.itemsize, 1)
+
+
+def subject(port: Port) -> str:
+    """What messages call a port's data, after the name of its file."""
+    return f"the data for '{port.name}'"
+
+
+def is_image_shape(shape: Shape) -> bool:
+    return len(shape) >= 2 and shape[2:] in ((), (1,), (3,), (4,))
+
+
+def is_fitted(port: Port) -> bool:
+    return port.fit is not None and len(port.shape) in (2, 3)
+
+
+def shape_fits(shape: Shape, port: Port) -> bool:
+    if len(shape) != len(port.shape):
+        return False
+    if is_fitted(port):
+        if port.fit == "pad" and (shape[0] > port.shape[0] or shape[1] > port.shape[1]):
+            return False
+        return shape[2:] == port.shape[2:] and (0 not in shape or shape == port.shape)
+    if port.counted and shape:
+        return shape[0] <= port.shape[0] and shape[1:] == port.shape[1:]
+    return shape == port.shape
+
+
+def describe_port(port: Port) -> str:
+    """What the port accepts, for messages."""
+    axes: list[object] = list(port.shape)
+    if is_fitted(port):
+        padded = port.fit == "pad"
+        axes[:2] = (f"at most {side}" for side in axes[:2]) if padded else ("any height", "any width")
+    elif port.counted and axes:
+        axes[0] = f"at most {axes[0]}"
+    return describe(axes, port.dtype)
+
+
+def check_shape(shape: Shape, dtype: DType, port: Port, what: str) -> None:
+    if shape_fits(shape, port):
+        return
+    remedy = ""
+    if len(shape) == len(port.shape) == 3 and shape[2] == port.shape[2] <= 4 and not port.fit:
+        remedy = "; if it is an image, `fit: stretch`, `crop` or `letterbox` on the buffer resizes it"
+    raise InputError(f"{what} is {describe(shape, dtype)}; expected {describe_port(port)}{remedy}")
+
+
+class ArrayFiles(Protocol):
+    """Reads the files that a pipeline names, as ``PATH`` or ``PATH:KEY``. The compiler knows no format."""
+
+    def form_of(self, spec: str, name: str, dtype: DType | None) -> tuple[Shape, DType]: ...
+
+    def check_array(self, spec: str, port: Port) -> Shape: ...
+
+    def load_array(self, spec: str, port: Port) -> Array: ...
