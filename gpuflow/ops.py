@@ -407,6 +407,15 @@ class Program:
                 notice(str(error))
         return None
 
+    @property
+    def rows(self) -> int:
+        """How many items run at a time: the samples of a batch, or one."""
+        return self.batch or 1
+
+    @property
+    def input_ports(self) -> dict[str, Port]:
+        return {name: self.endpoints[name].port for name in self.inputs}
+
     @cached_property
     def fed(self) -> tuple[str, ...]:
         """The inputs, and the counts and sizes that gpuflow sets beside them."""

@@ -47,7 +47,7 @@ def run_job(job: Job, json: bool) -> None:
         raise UsageError(
             f"--resume would skip items that change the state '{program.written_state[0].name}'; run it whole"
         )
-    ports = {name: program.endpoints[name].port for name in program.inputs}
+    ports = program.input_ports
     results = {name: program.endpoints[name].port for name in (*program.outputs, *program.final)}
     protected = [*program.files, *filter(None, [job.pipeline.path])]
     summary = Summary(program.name)
@@ -67,7 +67,7 @@ def run_job(job: Job, json: bool) -> None:
                 protected,
                 job.skipping,
                 job.fps,
-                program.batch or 1,
+                program.rows,
             )
         )
         if json or outputs.uses_stdout:
@@ -98,7 +98,7 @@ def _stream(executor: Executor, inputs: Inputs, outputs: Outputs, summary: Summa
     writer = outputs.folder_writer() if written_there else None
     items = executor.lanes.items_from(inputs, pending, writer, lambda: write_here or summary.has_room())
     stream = functools.partial(executor.stream, errors="return" if skipping else "raise")
-    batch = executor.plan.program.batch or 1
+    batch = executor.plan.program.rows
     results = stream_piped(stream, items, batch, inputs.has) if inputs.piped else stream(items)  # type: ignore[call-overload]
     results = _telling_how_far(results, summary)
     progress = Progress(inputs.count and (inputs.count if pending is None else len(pending)))
@@ -154,9 +154,7 @@ def _check_default_data(executor: Executor, summary: Summary) -> None:
             notice(f"'{name}' depends on all the items, so it is not checked; gpuflow verify does that")
             continue
         results = (
-            [summary.final]
-            if name in program.final
-            else summary.kept[: 1 if stateful else program.batch or 1]
+            [summary.final] if name in program.final else summary.kept[: 1 if stateful else program.rows]
         )
         for row, result in enumerate(results):
             expectations.check(name, result[name], functools.partial(lookup, row), row)

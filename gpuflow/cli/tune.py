@@ -21,7 +21,7 @@ def show(workload: Workload, seconds: float, json: bool) -> None:
     digest = tuned.digest(path, workload.program)  # of what is tuned, even if it is edited meanwhile
     with stdout_to_stderr():
         outcome = tune(workload, seconds, _tell)
-    record = tuned.Record(
+    record = tuned.TunedFile(
         device=tuned.device_name(workload.ordinal), digest=digest, settings=outcome.settings
     )
     reports.write(file, record.model_dump_json(indent=1) + "\n")

@@ -9,7 +9,7 @@ from dataclasses import replace
 from gpuflow import ops
 from gpuflow.compute import dtypes, expr, indexes
 from gpuflow.compute.expr import Expr
-from gpuflow.compute.stages import MOST_PRIMITIVES, Origin, Reduction, Stage, Store, Template, Whole
+from gpuflow.compute.stages import MOST_PRIMITIVES, Dense, Reduction, Stage, StatementId, Store, Template
 from gpuflow.compute.values import Operand, Value, as_value, joint_shape, stored
 from gpuflow.engines.math.routines import Routine
 from gpuflow.tensor import Buffer, DType, Region, Shape, dense_strides
@@ -19,7 +19,7 @@ ALIGNED = 16
 _UNROLLED_TURNS = 3
 
 
-class Shared:
+class PipelineTables:
     """What all the statements of a pipeline have in common."""
 
     def __init__(self) -> None:
@@ -35,8 +35,8 @@ class Builder:
 
     def __init__(
         self,
-        shared: Shared,
-        origin: Origin,
+        shared: PipelineTables,
+        origin: StatementId,
         padded: Mapping[tuple[Region, int], str],
         hint: Callable[[str], None],
     ) -> None:
@@ -85,7 +85,7 @@ class Builder:
         return in_place(value, dtype) or self.copy(value, dtype)
 
     def run(self, work: Template | Routine, reads: list[Region], writes: list[Region]) -> None:
-        self.stages.append(Whole(self._origins, work, tuple(reads), tuple(writes)))
+        self.stages.append(Dense(self._origins, work, tuple(reads), tuple(writes)))
 
     def reduce(self, value: Value, reduction: Reduction) -> Value:
         """Along the middle of three axes."""

@@ -10,11 +10,11 @@ from gpuflow.compute import expr, indexes
 from gpuflow.compute.builder import in_place
 from gpuflow.compute.expr import INDEX, Expr
 from gpuflow.compute.kernel import Kernel
-from gpuflow.compute.stages import MOST_PRIMITIVES, Stage, Store, Whole, overlap
+from gpuflow.compute.stages import MOST_PRIMITIVES, Dense, Stage, Store, overlap
 from gpuflow.compute.values import Value
 from gpuflow.tensor import Buffer, Region
 
-Unit: TypeAlias = Kernel | Whole
+Unit: TypeAlias = Kernel | Dense
 #: A value is computed anew for each use if that takes no more loads and other primitives than these.
 _CHEAP_LOADS, _CHEAP_STEPS = 2, 6
 _COSTLY = ("loop", "exp", "log", "sin", "cos", "tan", "erf", "power", "arctan")  # as their names start
@@ -31,11 +31,11 @@ def fuse(stages: Sequence[Stage], live: Collection[Buffer], elsewhere: Collectio
             place += 1
     units: list[Unit] = []
     for stage in remaining:
-        _join(units, stage if isinstance(stage, Whole) else Kernel((stage,)), elsewhere)
+        _join(units, stage if isinstance(stage, Dense) else Kernel((stage,)), elsewhere)
     needed = set(live)
     for place, unit in reversed(list(enumerate(units))):
         units[place] = unit = (
-            unit if isinstance(unit, Whole) else replace(unit, needed=frozenset(needed & unit.written))
+            unit if isinstance(unit, Dense) else replace(unit, needed=frozenset(needed & unit.written))
         )
         needed.update(_buffers(unit.reads))
     return [unit for unit in units if unit.writes]
@@ -134,7 +134,7 @@ def _redirect(stages: list[Stage], place: int, live: Collection[Buffer]) -> bool
         at for at, stage in enumerate(stages) if source.buffer in _buffers((*stage.reads, *stage.writes))
     )
     maker = stages[first]
-    if others != [place] or not isinstance(maker, Whole) or source.buffer in _buffers(maker.reads):
+    if others != [place] or not isinstance(maker, Dense) or source.buffer in _buffers(maker.reads):
         return False
     if any(overlap((*stage.reads, *stage.writes), [target]) for stage in stages[first:place]):
         return False

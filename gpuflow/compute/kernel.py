@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from gpuflow.compute import expr, indexes
 from gpuflow.compute.expr import Expr
-from gpuflow.compute.stages import MOST_PRIMITIVES, Origin, Store, reach
+from gpuflow.compute.stages import MOST_PRIMITIVES, StatementId, Store, reach
 from gpuflow.tensor import Buffer, Region
 
 _MOST_STAGES = 64
@@ -43,7 +43,7 @@ class Kernel:
     needed: frozenset[Buffer] | None = None
 
     @property
-    def origins(self) -> tuple[Origin, ...]:
+    def origins(self) -> tuple[StatementId, ...]:
         return tuple(dict.fromkeys(origin for stage in self.stages for origin in stage.origins))
 
     @cached_property

@@ -20,8 +20,8 @@ from gpuflow.tensor import Access, Region, Shape
 MOST_PRIMITIVES = 600
 
 
-class Origin(NamedTuple):
-    """A statement."""
+class StatementId(NamedTuple):
+    """Names one statement of a pipeline."""
 
     node: str
     #: Within the node. In a pipeline that is given as Python values, they all have one location.
@@ -29,7 +29,7 @@ class Origin(NamedTuple):
     location: Location
 
 
-class Lanes(NamedTuple):
+class Team(NamedTuple):
     """How threads share the middle axis of ``[outer, length, inner]``.
 
     This fixes the order of a sum, so it is chosen from the shape alone, before any fusion.
@@ -45,14 +45,14 @@ class Lanes(NamedTuple):
 class Reduction(NamedTuple):
     function: str
     start: Expr
-    lanes: Lanes
+    lanes: Team
 
 
 @dataclass(frozen=True, eq=False)
 class Store:
     """``target = value`` at each position of ``shape`` where ``guard`` holds. The target is a ``load``."""
 
-    origins: tuple[Origin, ...]
+    origins: tuple[StatementId, ...]
     shape: Shape
     target: Expr
     value: Expr
@@ -103,17 +103,17 @@ class Template(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Whole:
+class Dense:
     """Work on whole, dense arrays, which nothing fuses with."""
 
-    origins: tuple[Origin, ...]
+    origins: tuple[StatementId, ...]
     work: Template | Routine
     reads: tuple[Region, ...]
     #: Its arguments are ``reads``, and then these.
     writes: tuple[Region, ...]
 
 
-Stage: TypeAlias = Store | Whole
+Stage: TypeAlias = Store | Dense
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -27,7 +27,7 @@ _AHEAD_BYTES = 256 << 20
 _MOST_THREADS = 16
 
 
-class Pace(NamedTuple):
+class ReadAhead(NamedTuple):
     """How to read ahead: the files for each call, the threads that make calls, and the calls to be ahead."""
 
     files: int
@@ -39,8 +39,8 @@ def decoding_threads() -> int:
     return min(cores(), _MOST_THREADS)
 
 
-def cpu_pace(port: Port) -> Pace:
-    return Pace(1, decoding_threads(), max(1, min(4 * decoding_threads(), _AHEAD_BYTES // port.nbytes)))
+def cpu_read_ahead(port: Port) -> ReadAhead:
+    return ReadAhead(1, decoding_threads(), max(1, min(4 * decoding_threads(), _AHEAD_BYTES // port.nbytes)))
 
 
 def is_image(file: File) -> bool:
@@ -56,9 +56,9 @@ class Decoder:
         self._counting = threading.Lock()
         self._pool = ThreadPoolExecutor(decoding_threads(), "gpuflow-decode")
 
-    def pace(self, port: Port, file_bytes: int) -> Pace:
+    def read_ahead(self, port: Port, file_bytes: int) -> ReadAhead:
         """For images, whose files are about that large."""
-        return cpu_pace(port)
+        return cpu_read_ahead(port)
 
     def load(self, files: Sequence[File], port: Port, key: str | None = None) -> list[Loaded]:
         """A file that cannot be read gives its error, and spoils no other."""

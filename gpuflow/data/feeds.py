@@ -22,7 +22,7 @@ from numpy.lib.format import MAGIC_PREFIX
 from gpuflow.data.arrays import check_item, load_item, load_or_slice, slice_offset
 from gpuflow.data.background import read_ahead
 from gpuflow.data.convert import conform, convert_for_port
-from gpuflow.data.decoding import Decoder, cpu_pace, is_image
+from gpuflow.data.decoding import Decoder, cpu_read_ahead, is_image
 from gpuflow.data.formats.base import Stored, reading
 from gpuflow.data.formats.image import StoredImage
 from gpuflow.data.values import FileSlice, Loaded, Sample, SharedFile, bytes_of
@@ -96,7 +96,7 @@ class Rows:
             with contextlib.closing(read_ahead(read, self._blocks(indexes), threads=1, depth=2)) as blocks:
                 if is_fitted(self.port):
                     rows = (pair for wanted, block, _ in blocks for pair in zip(wanted, block, strict=True))
-                    yield from read_ahead(self._conform, rows, *cpu_pace(self.port)[1:])
+                    yield from read_ahead(self._conform, rows, *cpu_read_ahead(self.port)[1:])
                     return
                 for wanted, block, ready in blocks:
                     if ready:
@@ -146,7 +146,11 @@ class FilePerItem:
         self.count, self._has_images = len(paths), any(map(is_image, paths))
 
     def items(self, indexes: Iterable[int], decoder: Decoder) -> Values:
-        pace = decoder.pace(self.port, self._usual_bytes) if self._has_images else cpu_pace(self.port)
+        pace = (
+            decoder.read_ahead(self.port, self._usual_bytes)
+            if self._has_images
+            else cpu_read_ahead(self.port)
+        )
         load = functools.partial(decoder.load, port=self.port, key=self.key)
         paths = map(self.paths.__getitem__, indexes)
         # The first shares are smaller, so that results come soon and the threads are out of step.

@@ -120,8 +120,8 @@ class Origin(NamedTuple):
 
 
 #: One input's data, as a feed gives it.
-Value: TypeAlias = Sample | FileSlice | Resident
+InputValue: TypeAlias = Sample | FileSlice | Resident
 #: The same, or the reason why this one item has none.
-Loaded: TypeAlias = Value | InputError
+Loaded: TypeAlias = InputValue | InputError
 #: The data for one run of a pipeline (under ``batch``, for one sample), by input name.
 Item: TypeAlias = Mapping[str, Any]

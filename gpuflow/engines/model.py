@@ -17,7 +17,7 @@ class EngineRunner(Runner, Protocol):
         """Replaces its inputs with the same memory at other lengths."""
 
 
-class Loaded(Protocol):
+class EngineModel(Protocol):
     """What the ``load(request, device)`` of an engine's file returns."""
 
     engine: str
@@ -31,7 +31,7 @@ class Loaded(Protocol):
 class NamedModel:
     """Its tensors go by name or by position."""
 
-    def __init__(self, loaded: Loaded, request: Request, device: int | None, side_by_side: bool) -> None:
+    def __init__(self, loaded: EngineModel, request: Request, device: int | None, side_by_side: bool) -> None:
         self.engine, self.starts_side_by_side = loaded.engine, side_by_side
         self._loaded = loaded
         self._name, self._varying = request.model.name, request.varying

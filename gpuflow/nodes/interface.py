@@ -11,6 +11,7 @@ import ml_dtypes
 from gpuflow import ops
 from gpuflow.compute.values import leaves
 from gpuflow.errors import SpecError, UsageError, suggest
+from gpuflow.nodes.axes import axes_of
 from gpuflow.nodes.kinds.call import function_named
 from gpuflow.nodes.kinds.initial import file_with_key
 from gpuflow.nodes.scope import Scope
@@ -140,13 +141,13 @@ def endpoints(scope: Scope, batched: Sequence[str]) -> dict[str, ops.Endpoint]:
     return found
 
 
-def check_companions(spec: Spec, where: Cursor, scope: Scope, batched: Sequence[str]) -> None:
+def check_companions(spec: Spec, where: Cursor, scope: Scope) -> None:
     """Counts and sizes. Those that come with each item become inputs."""
     for name, named in scope.buffers.items():
         region = named.region
         if named.count:
             with named.where["count"] as place:
-                _check_count(name, named.count, name in batched, place, scope)
+                _check_count(name, named.count, place, scope)
                 if name in scope.inputs:
                     _set_by_gpuflow(named.count, scope)
         if named.size:
@@ -164,20 +165,20 @@ def check_companions(spec: Spec, where: Cursor, scope: Scope, batched: Sequence[
             _set_by_gpuflow(scope.batch_count, scope)
 
 
-def _check_count(name: str, count: str, by_sample: bool, where: Cursor, scope: Scope) -> None:
+def _check_count(name: str, count: str, where: Cursor, scope: Scope) -> None:
     shape, counter = scope.named(name).region.shape, scope.named(count).region
+    by_sample = axes_of(name, scope).batched
     if len(shape) <= by_sample:
         what = f"each sample of '{name}'" if by_sample else f"'{name}'"
         raise SpecError(f"{what} is a scalar, so it has no leading axis to count")
-    if scope.batched and len(shape) > 1 and (counter.shape, counter.dtype) == (shape[:1], DTYPES["int32"]):
-        return
-    if by_sample:
+    if not by_sample:
+        scope.int32_scalar(count, where)
+    elif (counter.shape, counter.dtype) != (shape[:1], DTYPES["int32"]):
         raise SpecError(
             f"with 'batch', each sample has a count, so {describe(shape[:1], DTYPES['int32'])} is needed, "
             f"but '{count}' is {describe(counter.shape, counter.dtype)}; to count the samples themselves, "
             "use 'batch: {count: BUF}'"
         )
-    scope.int32_scalar(count, where)
 
 
 def _set_by_gpuflow(name: str, scope: Scope) -> None:

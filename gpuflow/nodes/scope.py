@@ -6,11 +6,11 @@ import collections
 import copy
 import os
 from collections.abc import Callable, Mapping, Sequence, Set
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, TypedDict
 
-from gpuflow.compute.builder import Shared
+from gpuflow.compute.builder import PipelineTables
 from gpuflow.engines.resolve import export_hint
 from gpuflow.errors import Location, SpecError, UseSite, did_you_mean
 from gpuflow.ops import NodeInfo, Target
@@ -21,7 +21,7 @@ from gpuflow.tensor import DTYPES, Buffer, DType, Region, Shape, describe
 
 
 @dataclass(frozen=True)
-class Named:
+class Symbol:
     """A buffer or a view. ``count`` and ``size`` may name buffers that come later."""
 
     region: Region
@@ -42,7 +42,7 @@ class Named:
         return Port(name, shape, dtype, counted, self.fit, self.fill, self.sample_rate, self.names)
 
 
-class Common(TypedDict):
+class OpFields(TypedDict):
     """The fields that every op takes from its node."""
 
     name: str
@@ -101,7 +101,7 @@ class Scope:
         self.aliases: list[Alias] = []
         #: What runs once; and the buffers of used pipelines.
         self.setup: list[Any] = []
-        self.inner: dict[str, Named] = {}
+        self.inner: dict[str, Symbol] = {}
         self.block_counts: collections.Counter[str] = collections.Counter()
         self.target = target
         self.tuning = tuning
@@ -114,7 +114,7 @@ class Scope:
         self.unchecked: list[str] = []
         self.hints: dict[str, None] = {}
         self.tally = limits.Tally()
-        self.computed = Shared()
+        self.computed = PipelineTables()
         #: The latest buffer of each name that ``compute`` created.
         self.creations: dict[str, Buffer] = {}
         #: Buffers that have their purpose though no op reads them.
@@ -129,7 +129,7 @@ class Scope:
         self.memo = self._memos.setdefault(folder, {})
         #: What expressions see: params, loop variables and the sizes of buffers.
         self.names: dict[str, Any] = {"sm_count": self.target.sm_count}
-        self.buffers: dict[str, Named] = {}
+        self.buffers: dict[str, Symbol] = {}
         self.inputs: Sequence[str] = ()
         self.outputs: Sequence[str] = ()
         self.batched = False
@@ -143,7 +143,7 @@ class Scope:
         #: Params whose default is a float. To ``compute`` they stay floats when set to a whole number.
         self.float_params: set[str] = set()
         #: Lets the caller of a used pipeline put a region of its own in place of a new buffer.
-        self.bind: Callable[[str, Named], Named] | None = None
+        self.bind: Callable[[str, Symbol], Symbol] | None = None
 
     def child(self, name: str, folder: Path) -> Scope:
         """For the ``use`` node with this full name."""
@@ -203,7 +203,7 @@ class Scope:
         found: Path = self.memo[text, folder]
         return found
 
-    def define(self, name: str, named: Named) -> Named:
+    def define(self, name: str, named: Symbol) -> Symbol:
         if name in self.names:
             raise SpecError(f"the name '{name}' is taken; nodes, buffers and params share one namespace")
         named = self.bind(name, named) if self.bind else named
@@ -213,7 +213,7 @@ class Scope:
         self.names[name] = expressions.Sized(name, region.size, region.nbytes, region.shape, stride)
         return named
 
-    def introduce(self, name: str, named: Named) -> None:
+    def introduce(self, name: str, named: Symbol) -> None:
         """For a new name among the outputs of a model or a used pipeline."""
         if self.prefix + name in self.stands_for and name not in self.left_out:
             raise SpecError(f"the name '{name}' is taken; nodes, buffers and params share one namespace")
@@ -221,16 +221,10 @@ class Scope:
             raise SpecError(f"'{name}' is an output of this node, so it cannot be an input of the pipeline")
         self.define(name, named)
 
-    def give_count(self, name: str, count: str) -> None:
-        """One for each sample applies only under ``batch``, and a scalar to all but a batch of outputs."""
-        by_sample = bool(self.buffers[count].region.shape)
-        if self.batched if by_sample else not (self.batched and name in self.outputs):
-            self.buffers[name] = replace(self.buffers[name], count=count)
-
-    def define_buffer(self, buffer: Buffer, where: Cursor, **details: Any) -> Named:
+    def define_buffer(self, buffer: Buffer, where: Cursor, **details: Any) -> Symbol:
         region = buffer.region()
         storage = region if buffer.shape == buffer.storage_shape else buffer.storage()
-        return self.define(buffer.name.removeprefix(self.prefix), Named(region, storage, where, **details))
+        return self.define(buffer.name.removeprefix(self.prefix), Symbol(region, storage, where, **details))
 
     def create(self, name: str, shape: Shape, dtype: DType, where: Cursor, location: Location) -> None:
         """Scratch for a value of ``compute``. It takes the name over from an earlier such value."""
@@ -253,7 +247,7 @@ class Scope:
         """Whether a created name is older than the innermost loop or branch, and so must keep its buffer."""
         return self.created[name][: len(self.blocks)] != self.blocks
 
-    def named(self, name: str) -> Named:
+    def named(self, name: str) -> Symbol:
         if name in self.buffers:
             return self.buffers[name]
         if name in self.left_out:

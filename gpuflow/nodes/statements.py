@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING, Any
 
 from gpuflow.compute.builder import Builder
 from gpuflow.compute.dtypes import INT32
-from gpuflow.compute.stages import Origin, Statement, uses_of
+from gpuflow.compute.stages import Statement, StatementId, uses_of
 from gpuflow.compute.text import Text
 from gpuflow.compute.values import Operand, Value, as_value, broadcast, spell, stored
 from gpuflow.errors import SpecError
-from gpuflow.nodes.scope import Common, Scope, require_visible
+from gpuflow.nodes.axes import Length, Slice, axes_of
+from gpuflow.nodes.scope import OpFields, Scope, require_visible
 from gpuflow.spec import document, expressions
 from gpuflow.spec.cursor import Cursor
 from gpuflow.tensor import Buffer, Region
@@ -25,26 +26,26 @@ if TYPE_CHECKING:
 class StatementMaker:
     """``number`` is the statement's place in its node."""
 
-    def __init__(self, scope: Scope, common: Common, number: int = 0) -> None:
-        self._scope, self._common = scope, common
+    def __init__(self, scope: Scope, fields: OpFields, number: int = 0) -> None:
+        self._scope, self._fields = scope, fields
         self._padded: dict[tuple[Region, int], str] = {}
         #: Each key's name stands for the other buffer.
         self.exchanged: Mapping[Buffer, Buffer] = {}
-        origin = Origin(common["name"], number, common["location"])
+        origin = StatementId(fields["name"], number, fields["location"])
         self.build = Builder(scope.computed, origin, self._padded, self._hint)
 
     @classmethod
-    def beside(cls, scope: Scope, common: Common, kind: str, purpose: str) -> StatementMaker:
+    def beside(cls, scope: Scope, fields: OpFields, kind: str, purpose: str) -> StatementMaker:
         """For a step of a node or block that is not ``compute``."""
-        maker = cls(scope, common | {"name": f"{common['name']} ({purpose})"})
-        maker.build.subject = f"{kind} '{common['node']}'" if common["node"] else common["name"]
+        maker = cls(scope, fields | {"name": f"{fields['name']} ({purpose})"})
+        maker.build.subject = f"{kind} '{fields['node']}'" if fields["node"] else fields["name"]
         return maker
 
     def statement(self) -> Statement:
         stages = tuple(self.build.stages)
         reads = (region for stage in stages for region in stage.reads)
         writes = (region for stage in stages for region in stage.writes)
-        return Statement(**self._common, uses=uses_of(reads, writes), stages=stages)
+        return Statement(**self._fields, uses=uses_of(reads, writes), stages=stages)
 
     def statements(self) -> list[Statement]:
         """Empty if there is nothing to do."""
@@ -73,21 +74,20 @@ class StatementMaker:
             return self._in_effect(self._scope.int32_scalar(str(expression), where))
         return None
 
-    def open_region(self, template: str, where: Cursor) -> tuple[Region, tuple[int, Region] | None]:
-        """For text such as ``x[:found]``: the region uncut, and the axis with the int32 that ends it."""
+    def slice(self, template: str, where: Cursor) -> Slice:
         scope = self._scope
         with where:
             name, bracket, rest = scope.text(template, where).strip().partition("[")
             cut = bracket and name + bracket + rest not in scope.buffers
             if not (cut and (parts := expressions.open_end(bracket + rest, scope.names))):
-                return scope.region(template, where), None
+                return Slice(name.strip(), scope.region(template, where), None)
             brackets, end, axis = parts
             if not (length := self.int32_named(end, where)):
                 if (value := self.scalar(end, where)).dtype.kind not in "iu":
                     raise SpecError(f"a slice ends at a whole number, but {end} is {value.dtype.name}")
                 length = self.int32(value)
             require_visible(length, "a slice")
-            return scope.region(name + brackets, where), (axis, length)
+            return Slice(name.strip(), scope.region(name + brackets, where), Length(axis, length, end))
 
     def assign(self, target: Region, value: Operand) -> Region:
         require_visible(target, "compute")
@@ -119,9 +119,7 @@ class StatementMaker:
             self._padded[named.region, 0] = (
                 f"this mixes the samples of '{name}', and the zeros that pad a short batch; give it an 'axis'"
             )
-        if named.count:
-            counter = scope.buffers.get(named.count)
-            axis = len(counter.region.shape) if counter else int(scope.batched and name in scope.inputs)
+        if (axis := axes_of(name, scope).counted) is not None:
             self._padded[named.region, axis] = f"this takes in the rows of '{name}' past its count; {remedy}"
         return stored(self._in_effect(named.region))
 

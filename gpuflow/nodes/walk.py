@@ -13,11 +13,11 @@ from gpuflow.nodes import interface, loops
 from gpuflow.nodes.kinds import allocate, call, compute, copy, decisions, infer, kernel
 from gpuflow.nodes.kinds.use import Inlining
 from gpuflow.nodes.pending import Block, Pending
-from gpuflow.nodes.scope import Common, Scope
+from gpuflow.nodes.scope import OpFields, Scope
 from gpuflow.spec import expressions, limits, models
 from gpuflow.spec.cursor import Cursor
 
-_KINDS: dict[type, tuple[str, Callable[[Any, Cursor, Scope, Common], Sequence[Pending]]]] = {
+_KINDS: dict[type, tuple[str, Callable[[Any, Cursor, Scope, OpFields], Sequence[Pending]]]] = {
     models.Allocate: ("allocate", allocate.lower),
     models.Copy: ("copy", copy.lower),
     models.Compute: ("compute", compute.lower),
@@ -139,15 +139,15 @@ class Walker:
             scope.blocks = outer
             return pending
 
-        common = self._common(name, where, own) | {"node": None}
+        fields = self._fields(name, where, own) | {"node": None}
         if isinstance(node, models.If):
-            return decisions.branch(node, where, scope, common, body)
+            return decisions.branch(node, where, scope, fields, body)
         assert isinstance(node, models.Repeat)
-        return decisions.repeat(node, where, scope, common, body)
+        return decisions.repeat(node, where, scope, fields, body)
 
-    def _common(self, name: str, where: Cursor, own: _Inherited) -> Common:
+    def _fields(self, name: str, where: Cursor, own: _Inherited) -> OpFields:
         after = tuple(dict.fromkeys(op for earlier in own.after for op in self.scope.stands_for[earlier]))
-        return Common(name=name, node=name, location=where.location, after=after, stream=own.stream)
+        return OpFields(name=name, node=name, location=where.location, after=after, stream=own.stream)
 
     def _named(self, node: models.Node, where: Cursor, own: _Inherited) -> list[Pending]:
         scope, kind = self.scope, "use" if isinstance(node, models.Use) else _KINDS[type(node)][0]
@@ -159,16 +159,16 @@ class Walker:
                 scope.left_out.add(local)
             return []
         self._claim(local, where[kind])
-        common = self._common(name, where, own)
+        fields = self._fields(name, where, own)
         scope.nodes[name] = ops.NodeInfo(kind, where.location, own.after)
-        scope.stands_for[name] = common["after"]
+        scope.stands_for[name] = fields["after"]
         scope.left_out.discard(local)
         if isinstance(node, models.Use):
-            inlining = Inlining(node, where, scope, common)
+            inlining = Inlining(node, where, scope, fields)
             pending = inlining.around(Walker(inlining.spec, inlining.document, inlining.child).pipeline(own))
             ends = _names(pending)
         else:
-            pending = list(_KINDS[type(node)][1](node, where, scope, common))
+            pending = list(_KINDS[type(node)][1](node, where, scope, fields))
             ends = _names(pending[-1:])
         if ends and not own.idle:
             scope.stands_for[name] = ends
@@ -196,7 +196,7 @@ def _names(pending: Sequence[Pending]) -> tuple[str, ...]:
         if not isinstance(item, kernel.Draft):
             names.append(item.op.name if isinstance(item, Block) else item.name)
         elif 0 not in item.grid:
-            names.append(item.common["name"])
+            names.append(item.fields["name"])
     return tuple(dict.fromkeys(names))
 
 

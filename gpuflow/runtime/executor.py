@@ -28,7 +28,7 @@ class Executor:
 
     def __init__(self, on: Machine | Lanes, max_wait: float = 0.0, decode: str = "auto") -> None:
         self.lanes = lanes = on if isinstance(on, Lanes) else LocalLanes(on, decode)
-        self.plan, self.defaults = lanes.plan, lanes.checker.defaults
+        self.plan, self.defaults = lanes.plan, lanes.preparer.defaults
         #: ``cuda`` or ``cpu``; the same with the hardware; and the engine of each ``infer`` node.
         self.backend, self.description, self.engines = lanes.backend, lanes.description, lanes.engines
         self._prepare, self._quick = lanes.prepare, lanes.launch_is_quick
@@ -67,7 +67,7 @@ class Executor:
         except BaseException:
             if flight:
                 flight.awaited = False
-            if self.lanes.checker.has_borrowed:
+            if self.lanes.preparer.has_borrowed:
                 core.settle()
             raise
         if isinstance(outcome, Exception):

@@ -10,7 +10,7 @@ import numpy as np
 from gpuflow import dlpack, ops
 from gpuflow.data.convert import conform
 from gpuflow.data.decoding import Decoder
-from gpuflow.data.values import Encoded, FileSlice, Item, Resident, Sample, Value
+from gpuflow.data.values import Encoded, FileSlice, InputValue, Item, Resident, Sample
 from gpuflow.dlpack import Borrowed, DeviceArray
 from gpuflow.driver.memory import is_pinned
 from gpuflow.errors import InputError, located, suggest
@@ -22,7 +22,7 @@ from gpuflow.tensor import Shape, Tensor
 _READY = (Resident, Sample, FileSlice, Encoded)
 
 
-Given: TypeAlias = Value | DeviceArray | Encoded
+Given: TypeAlias = InputValue | DeviceArray | Encoded
 
 
 class Checked(dict[str, Given]):
@@ -63,7 +63,7 @@ class Defaults:
         return self._rows[name][row]
 
 
-class Checker:
+class Preparer:
     """Without ``borrow``, all data must be on the host. Without ``decoder``, images stay encoded."""
 
     def __init__(
@@ -81,7 +81,7 @@ class Checker:
                 name,
                 end.port.shape,
                 end.port.dtype,
-                end.region.nbytes // (program.batch or 1) > SMALL_COPY_BYTES,
+                end.region.nbytes // program.rows > SMALL_COPY_BYTES,
             )
             for name, end in self._endpoints.items()
         ]
@@ -184,7 +184,7 @@ class Checker:
                     )
 
 
-def shape_of(value: Value | DeviceArray) -> Shape:
+def shape_of(value: InputValue | DeviceArray) -> Shape:
     if isinstance(value, Resident):
         return value.block.shape[1:]
     return (value.array if isinstance(value, Sample) else value).shape

@@ -69,7 +69,7 @@ class Pipeline(Definition):
         if backend == "cuda" and shuffle is not None:
             raise UsageError("shuffle is for the cpu back end")
         machines.check_decode(decode, backend)
-        most_in_flight = items and -(-items // ((self.program.batch or 1) * len(ordinals)))
+        most_in_flight = items and -(-items // (self.program.rows * len(ordinals)))
 
         def build(ordinal: int) -> Machine:
             return self.machine(backend, options, ordinal, most_in_flight, shuffle)

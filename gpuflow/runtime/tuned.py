@@ -54,7 +54,7 @@ class Settings(_Model):
         )
 
 
-class Record(_Model):
+class TunedFile(_Model):
     """The content of a ``.tuned.json`` file."""
 
     version: Literal[1] = 1
@@ -105,7 +105,7 @@ def apply(
 
 def _read(file: Path, path: Path, program: ops.Program, ordinal: int | None) -> Settings:
     try:
-        record = Record.model_validate_json(file.read_bytes())
+        record = TunedFile.model_validate_json(file.read_bytes())
     except pydantic.ValidationError as error:
         if any(problem["loc"] == ("version",) for problem in error.errors()):
             raise SpecError(f"it is not in version {VERSION} of the format") from None

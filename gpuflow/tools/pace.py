@@ -14,7 +14,7 @@ _TURNS = 4
 
 
 @dataclass(frozen=True)
-class Pace:
+class Timings:
     #: By ``perf_counter``: when each item was in hand, and when its result was.
     taken: list[float]
     finished: list[float]
@@ -38,9 +38,9 @@ class Pace:
 
 def run_for(
     executor: Executor, items: Iterator[Item], seconds: float, count: int | None = None, turns: int = _TURNS
-) -> Pace:
+) -> Timings:
     """Takes ``count`` of the endless ``items``, or else whole batches until ``seconds`` are over."""
-    batch = executor.plan.program.batch or 1
+    batch = executor.plan.program.rows
     in_flight = executor.plan.in_flight
     least = (turns * in_flight if in_flight > 1 else min(turns, 2)) * batch
     taken: list[float] = []
@@ -55,7 +55,7 @@ def run_for(
             elif now - taken[0] >= seconds and number >= least and number % batch == 0:
                 return
 
-    return Pace(taken, [perf_counter() for _ in executor.stream(timed())])
+    return Timings(taken, [perf_counter() for _ in executor.stream(timed())])
 
 
 def warm_up(executor: Executor, items: Iterator[Item], seconds: float = 0.1) -> None:

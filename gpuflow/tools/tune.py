@@ -69,7 +69,7 @@ class _Search:
     def __init__(self, workload: Workload, items: Iterator[Item], seconds: float) -> None:
         self._workload, self._items, self._seconds = workload, items, seconds
         program = workload.program
-        self._checked = [list(itertools.islice(items, program.batch or 1)) for _ in range(_CHECKED_ITEMS)]
+        self._checked = [list(itertools.islice(items, program.rows)) for _ in range(_CHECKED_ITEMS)]
         self._agreement = Agreement(program)
         self._expected, problem = self._guarded(program)
         if problem := problem or self._wrong(self._guarded(program, other_poison=True)[0]):

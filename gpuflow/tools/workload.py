@@ -112,7 +112,7 @@ class Workload:
 
     def _open(self, repeats: int) -> Inputs:
         program = self.program
-        ports = {name: program.endpoints[name].port for name in program.inputs}
+        ports = program.input_ports
         inputs = open_inputs(self.sources, ports, self.items, self.every)
         Defaults(program).require(name for name in program.inputs if name not in self.sources)
         if inputs.count == 0:

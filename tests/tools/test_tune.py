@@ -38,7 +38,7 @@ def project(folder, rounds=1, **keys):
 def save(path, **changes):
     settings = tuned.Settings(kernels={"work": tuned.KernelSettings(block=(64,))}, in_flight=2, streams=1)
     digest = tuned.digest(path, gpuflow.load(path).program)
-    record = tuned.Record(device="cpu", digest=digest, settings=settings).model_dump(mode="json")
+    record = tuned.TunedFile(device="cpu", digest=digest, settings=settings).model_dump(mode="json")
     tuned.file_for(path).write_text(json.dumps(record | changes))
 
 

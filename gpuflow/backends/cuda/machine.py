@@ -17,7 +17,7 @@ from gpuflow.backends.cuda.launching import Action
 from gpuflow.backends.cuda.loans import wrong_device
 from gpuflow.backends.cuda.queue import Carried
 from gpuflow.backends.cuda.resources import Resources
-from gpuflow.backends.cuda.slot import CudaSlot, Shared
+from gpuflow.backends.cuda.slot import CudaSlot, MachineParts
 from gpuflow.backends.protocol import Instrument, NotCapturable, Slot
 from gpuflow.backends.state import InitialState
 from gpuflow.driver import compat, device
@@ -64,7 +64,7 @@ class CudaMachine:
             }
         with tracing.span("allocate"):
             copier = resources.cleanup.enter_context(contextlib.closing(Copier()))
-            shared = Shared(plan, resources, models, copier, instrument)
+            shared = MachineParts(plan, resources, models, copier, instrument)
             state = self._allocate(plan, resources, state=True)
             recorded = {
                 earlier for step in plan.schedule.steps for earlier in step.carried if plan.in_flight > 1
@@ -105,7 +105,7 @@ class CudaMachine:
                 self.engines.update(binding.engines_of(plan.setup, models))
                 arenas = state | self._allocate(plan.setup, own, state=False)
                 addresses = binding.Addresses(plan.setup.layout, arenas, variables)
-                slot = CudaSlot(Shared(plan.setup, own, models, copier, None), 0, addresses, Carried())
+                slot = CudaSlot(MachineParts(plan.setup, own, models, copier, None), 0, addresses, Carried())
                 slot.prepare(slot)
                 self._initial_state.set_up(plan.setup.program, slot, self.read)
             self._initial_variables = {buffer: self.read(buffer.region()) for buffer in variables}

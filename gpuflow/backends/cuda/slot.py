@@ -37,7 +37,7 @@ _NOT_READY = cu.CUresult.CUDA_ERROR_NOT_READY
 
 
 @dataclass
-class Shared:
+class MachineParts:
     """What all the slots of a machine use."""
 
     plan: Plan
@@ -53,7 +53,9 @@ class Shared:
 class CudaSlot:
     """All slots are bound before any has its ``warm_up``, and warmed up before any has its ``prepare``."""
 
-    def __init__(self, shared: Shared, number: int, addresses: binding.Addresses, carried: Carried) -> None:
+    def __init__(
+        self, shared: MachineParts, number: int, addresses: binding.Addresses, carried: Carried
+    ) -> None:
         self._shared = shared
         self._resources = shared.resources
         self._number = number

@@ -11,7 +11,7 @@ from gpuflow.compute.builder import Builder
 from gpuflow.compute.functions.elementwise import astype, imag, real
 from gpuflow.compute.functions.layout import along, moved, padded, reshape, transpose
 from gpuflow.compute.functions.table import axes_of, axis_of, dtype_of, function, number
-from gpuflow.compute.stages import Lanes, Reduction, Template
+from gpuflow.compute.stages import Reduction, Team, Template
 from gpuflow.compute.values import Operand, Value, apply, as_value, broadcast, positions, stored
 from gpuflow.errors import SpecError
 from gpuflow.tensor import DType, Shape, align
@@ -33,11 +33,11 @@ def power_of_two(least: int) -> int:
     return 1 << (max(least, 1) - 1).bit_length()
 
 
-def _lanes(outer: int, length: int, inner: int) -> Lanes:
+def _lanes(outer: int, length: int, inner: int) -> Team:
     stride, width = min(power_of_two(inner + 1) // 2, 32), 4 if inner == 1 and not length % 4 else 1
     wanted = max(length // (width * _TURNS), min(length // width, _THREADS // 8 // (outer * inner)))
     most = _BLOCK if inner == 1 else _STRIDED_BLOCK // stride
-    return Lanes(min(power_of_two(wanted), most), width, stride)
+    return Team(min(power_of_two(wanted), most), width, stride)
 
 
 def _middle(build: Builder, name: str, x: Value, start: Operand, may_split: bool = True) -> Value:

@@ -21,14 +21,14 @@ _LONGEST_FITTED_SIDE = 1 << 20
 _BAND_PIXELS = 1 << 21
 
 #: Gives the rows from a start to a stop.
-Rows: TypeAlias = Callable[[int, int], Array]
+RowReader: TypeAlias = Callable[[int, int], Array]
 
 
 class Picture(NamedTuple):
-    """Upright and with its port's channels. Rows are made on demand, so it is never copied whole."""
+    """Upright and with its port's channels. RowReader are made on demand, so it is never copied whole."""
 
     shape: Shape
-    rows: Rows
+    rows: RowReader
     #: Gives the whole of it, where Pillow holds just these pixels and can resize them with no copy.
     image: Callable[[], Image] | None = None
 

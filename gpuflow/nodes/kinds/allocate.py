@@ -7,7 +7,7 @@ import math
 from gpuflow.errors import SpecError, format_bytes, suggest
 from gpuflow.nodes.kinds import contents
 from gpuflow.nodes.kinds.initial import form_of_file, initial_data
-from gpuflow.nodes.scope import Common, Named, Scope, Unaddressable
+from gpuflow.nodes.scope import OpFields, Scope, Symbol, Unaddressable
 from gpuflow.ops import Op
 from gpuflow.spec import limits
 from gpuflow.spec.cursor import Cursor
@@ -17,15 +17,15 @@ from gpuflow.tensor import Buffer, DType, Memory, Region, Shape, align, dense_st
 _MEMORY: dict[str, Memory] = {kind: kind for kind in ("device", "pinned", "mapped", "managed", "host")}
 
 
-def lower(node: Allocate, where: Cursor, scope: Scope, common: Common) -> list[Op]:
-    name = common["name"].removeprefix(scope.prefix)
+def lower(node: Allocate, where: Cursor, scope: Scope, fields: OpFields) -> list[Op]:
+    name = fields["name"].removeprefix(scope.prefix)
     if any(character in name for character in "[]="):
         raise SpecError("a buffer's name cannot hold [, ] or =", where["allocate"].location)
     count = node.count and scope.text(node.count, where["count"])
     if node.view is not None:
         region = _view(node, where, scope, name)
         names = contents.names(node, region.dtype, where, scope)
-        scope.define(name, Named(region, region, where, view=True, count=count, names=names))
+        scope.define(name, Symbol(region, region, where, view=True, count=count, names=names))
         return []
 
     shape, dtype = _shape_and_dtype(node, where, scope)
@@ -37,7 +37,7 @@ def lower(node: Allocate, where: Cursor, scope: Scope, common: Common) -> list[O
     if memory not in _MEMORY:
         raise SpecError(f"unknown memory '{memory}'{suggest(memory, _MEMORY)}", where["memory"].location)
     buffer = Buffer(
-        common["name"],
+        fields["name"],
         shape,
         dtype,
         _padded(node, where, scope, shape),
@@ -52,8 +52,8 @@ def lower(node: Allocate, where: Cursor, scope: Scope, common: Common) -> list[O
     details = contents.described(node, buffer, where, scope)
     batched = scope.batched and buffer.role == "input"
     named = scope.define_buffer(buffer, where, count=count, batched=batched, **details)
-    if named.region.buffer is buffer and common["after"]:
-        scope.held_back[buffer] = common["after"]
+    if named.region.buffer is buffer and fields["after"]:
+        scope.held_back[buffer] = fields["after"]
     if node.init is not None and buffer.role != "scratch":  # a used pipeline's input that is bound
         with where["init"]:
             buffer.init = initial_data(node.init, named, where["init"], scope)

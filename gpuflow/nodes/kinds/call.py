@@ -9,7 +9,7 @@ from gpuflow import ops
 from gpuflow.engines.python.functions import check_function, function_file
 from gpuflow.errors import SpecError
 from gpuflow.nodes.kinds.copy import uses_of
-from gpuflow.nodes.scope import Common, Scope, Unaddressable
+from gpuflow.nodes.scope import OpFields, Scope, Unaddressable
 from gpuflow.spec import expressions
 from gpuflow.spec.cursor import Cursor
 from gpuflow.spec.models import Call
@@ -28,7 +28,7 @@ def function_named(template: str, where: Cursor, scope: Scope) -> str:
     return reference
 
 
-def lower(node: Call, where: Cursor, scope: Scope, common: Common) -> list[ops.Op]:
+def lower(node: Call, where: Cursor, scope: Scope, fields: OpFields) -> list[ops.Op]:
     function = function_named(node.function, where["function"], scope)
     capture = scope.truth(node.capture, where["capture"])
     if capture and node.arrays == "numpy":
@@ -62,10 +62,10 @@ def lower(node: Call, where: Cursor, scope: Scope, common: Common) -> list[ops.O
     before: list[ops.Op] = []
     after: list[ops.Op] = []
     if node.arrays == "numpy":
-        arguments, before, after = _staged_on_host(arguments, common)
+        arguments, before, after = _staged_on_host(arguments, fields)
     uses = tuple(value for value in arguments if isinstance(value, ops.Use) and value.region.size)
     call = ops.Call(
-        **common,
+        **fields,
         uses=uses,
         function=function,
         folder=scope.folder,
@@ -94,7 +94,7 @@ def _argument(value: Any, where: Cursor, scope: Scope, nested: bool = False) -> 
         return scope.region(text, where)
 
 
-def _staged_on_host(arguments: list[Any], common: Common) -> tuple[list[Any], list[ops.Op], list[ops.Op]]:
+def _staged_on_host(arguments: list[Any], fields: OpFields) -> tuple[list[Any], list[ops.Op], list[ops.Op]]:
     """Gives each region in device memory a pinned stand-in, with copies to it and back."""
     stand_ins: dict[Region, Region] = {}
     inward: list[ops.Pair] = []
@@ -103,7 +103,7 @@ def _staged_on_host(arguments: list[Any], common: Common) -> tuple[list[Any], li
         if not isinstance(use, ops.Use) or use.region.buffer.on_host or use.region in stand_ins:
             continue
         region = use.region
-        name = f"{region.label} for {common['name']}"
+        name = f"{region.label} for {fields['name']}"
         stand_in = stand_ins[region] = Buffer(
             name, region.shape, region.dtype, region.shape, "pinned"
         ).region()
@@ -119,9 +119,9 @@ def _staged_on_host(arguments: list[Any], common: Common) -> tuple[list[Any], li
             outward.append(ops.Pair(stand_in, region))
 
     def copies(pairs: list[ops.Pair], direction: str) -> list[ops.Op]:
-        name, uses = f"{common['name']} ({direction})", uses_of(tuple(pairs))
+        name, uses = f"{fields['name']} ({direction})", uses_of(tuple(pairs))
         op = replace(
-            ops.Copy(**common, uses=uses, pairs=tuple(pairs)), name=name, node=None, stages=common["name"]
+            ops.Copy(**fields, uses=uses, pairs=tuple(pairs)), name=name, node=None, stages=fields["name"]
         )
         return [op] if pairs else []
 

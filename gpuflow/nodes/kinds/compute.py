@@ -11,21 +11,22 @@ from gpuflow.compute.stages import Statement
 from gpuflow.compute.text import ONLY_ASSIGNMENTS, Text
 from gpuflow.compute.values import Cut, Operand, Value, as_value, broadcast, kind_of, spell, stored
 from gpuflow.errors import SpecError, located
-from gpuflow.nodes.scope import Common, Named, Scope, require_visible
+from gpuflow.nodes import axes
+from gpuflow.nodes.scope import OpFields, Scope, require_visible
 from gpuflow.nodes.statements import StatementMaker
 from gpuflow.spec.cursor import Cursor
 from gpuflow.spec.models import Compute
-from gpuflow.tensor import Buffer, describe
+from gpuflow.tensor import describe
 
 
-def lower(node: Compute, where: Cursor, scope: Scope, common: Common) -> list[Statement]:
+def lower(node: Compute, where: Cursor, scope: Scope, fields: OpFields) -> list[Statement]:
     text = Text(where["do"].value, where["do"].location, scope.names)
     scope.tally.add("statement text", max(text.length - len(node.do), 0))
     statements = []
     numbers: dict[str, Operand] = {}
     for number, tree in enumerate(text.statements()):
         with located(location := text.locate(tree)):
-            assignment = _Assignment(text, scope, common | {"location": location}, number, where, numbers)
+            assignment = _Assignment(text, scope, fields | {"location": location}, number, where, numbers)
             assignment.read(tree)
         statements.append(assignment.statement())
     if not statements:
@@ -40,12 +41,12 @@ class _Assignment(StatementMaker):
         self,
         text: Text,
         scope: Scope,
-        common: Common,
+        fields: OpFields,
         number: int,
         where: Cursor,
         numbers: dict[str, Operand],
     ) -> None:
-        super().__init__(scope, common, number)
+        super().__init__(scope, fields, number)
         self._text, self._where, self._numbers = text, where, numbers
         self._seen: set[str] = set()
         self._reader = self.reader(text)
@@ -180,11 +181,9 @@ class _Assignment(StatementMaker):
         if not named.count:
             if named.region.buffer.role == "input":
                 raise SpecError(f"the input '{name}' has no 'count'; assign to another name")
-            scope.buffers[name] = named = replace(named, count=f"{name}.count")
-            region = Buffer(
-                f"{scope.prefix}{name}.count", shape, dtypes.INT32, shape, location=self.build.location
-            ).region()
-            scope.buffers[f"{name}.count"] = Named(region, region, self._where)
+            hidden = f"{name}.count"  # no statement can mean it, so it takes no name from the pipeline
+            scope.buffers[name] = named = replace(named, count=hidden)
+            scope.buffers[hidden] = axes.new_count(hidden, shape, scope, self._where, self.build.location)
         counter = scope.named(named.count or "").region
         if counter.shape != shape and (cut.axis or counter.size != 1):
             found, wanted = describe(counter.shape, counter.dtype), describe(shape, dtypes.INT32)

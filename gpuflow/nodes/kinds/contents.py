@@ -16,7 +16,7 @@ _MOST_SAMPLE_RATE = 1 << 24
 
 
 def described(node: Allocate, buffer: Buffer, where: Cursor, scope: Scope) -> dict[str, Any]:
-    """The fields of ``Named`` that these keys give."""
+    """The fields of ``Symbol`` that these keys give."""
     for key in ("fit", "sample_rate"):
         if getattr(node, key) is not None and buffer.role != "input":
             raise SpecError(f"'{key}' is for inputs; list '{buffer.name}' in 'inputs'", where[key].location)

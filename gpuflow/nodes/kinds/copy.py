@@ -7,14 +7,14 @@ from dataclasses import replace
 from gpuflow import ops
 from gpuflow.errors import SpecError
 from gpuflow.nodes.kinds.initial import element
-from gpuflow.nodes.scope import Common, Scope, Unaddressable
+from gpuflow.nodes.scope import OpFields, Scope, Unaddressable
 from gpuflow.overlap import RegionIndex
 from gpuflow.spec.cursor import Cursor
 from gpuflow.spec.models import Copy, CopyOptions
 from gpuflow.tensor import Access, Region, describe
 
 
-def lower(node: Copy, where: Cursor, scope: Scope, common: Common) -> list[ops.Op]:
+def lower(node: Copy, where: Cursor, scope: Scope, fields: OpFields) -> list[ops.Op]:
     given = sum(value is not None for value in (node.source, node.fill, node.items))
     if given != 1 or (node.to is None) == (node.items is None):
         raise SpecError("a copy has 'from' and 'to', or 'fill' and 'to', or 'items'")
@@ -22,7 +22,7 @@ def lower(node: Copy, where: Cursor, scope: Scope, common: Common) -> list[ops.O
         # Filling a padded buffer by name fills its padding too, which kernels can see.
         region = scope.region(node.to or "", where["to"], padded=True)
         value = element(node.fill, region.dtype, where["fill"], scope).tobytes()
-        fill = ops.Fill(**common, uses=(ops.Use(region, Access.WRITE),), destination=region, value=value)
+        fill = ops.Fill(**fields, uses=(ops.Use(region, Access.WRITE),), destination=region, value=value)
         return [fill] if region.size else []
 
     if node.items is None:
@@ -38,7 +38,7 @@ def lower(node: Copy, where: Cursor, scope: Scope, common: Common) -> list[ops.O
     located = [(pair, place) for pair, place in located if pair.source.size]
     _refuse_overlap(located)
     pairs = tuple(pair for pair, _ in located)
-    return [ops.Copy(**common, uses=uses_of(pairs), pairs=pairs)] if pairs else []
+    return [ops.Copy(**fields, uses=uses_of(pairs), pairs=pairs)] if pairs else []
 
 
 def uses_of(pairs: tuple[ops.Pair, ...]) -> tuple[ops.Use, ...]:

@@ -11,7 +11,7 @@ from gpuflow.compute.expr import BOOL
 from gpuflow.compute.values import Value, apply, as_value, stored, where
 from gpuflow.errors import SpecError
 from gpuflow.nodes.pending import Block, Pending
-from gpuflow.nodes.scope import Common, Scope, Unaddressable, require_visible
+from gpuflow.nodes.scope import OpFields, Scope, Unaddressable, require_visible
 from gpuflow.nodes.statements import StatementMaker
 from gpuflow.spec import limits, models
 from gpuflow.spec.cursor import Cursor
@@ -21,18 +21,18 @@ from gpuflow.tensor import Access, Buffer, Region, describe
 Body: TypeAlias = Callable[[str, bool], list[Pending]]
 
 
-def branch(node: models.If, place: Cursor, scope: Scope, common: Common, body: Body) -> list[Pending]:
-    test = StatementMaker.beside(scope, common, "if", "test")
+def branch(node: models.If, place: Cursor, scope: Scope, fields: OpFields, body: Body) -> list[Pending]:
+    test = StatementMaker.beside(scope, fields, "if", "test")
     choice = test.int32(where(_truth(test, place["if"]), 0, 1))
-    op = ops.Branch(**common, uses=(ops.Use(choice, Access.READ),), choice=choice)
+    op = ops.Branch(**fields, uses=(ops.Use(choice, Access.READ),), choice=choice)
     return [test.statement(), Block(op, [body(key, False) for key in node.bodies])]
 
 
-def repeat(node: models.Repeat, place: Cursor, scope: Scope, common: Common, body: Body) -> list[Pending]:
+def repeat(node: models.Repeat, place: Cursor, scope: Scope, fields: OpFields, body: Body) -> list[Pending]:
     times = scope.integer(node.repeat, place["repeat"])
     if times >= 2**31:
         raise SpecError(f"repeat is limited to {2**31 - 1} times", place["repeat"].location)
-    start, each, end = (StatementMaker.beside(scope, common, "repeat", it) for it in ("start", "next", "end"))
+    start, each, end = (StatementMaker.beside(scope, fields, "repeat", it) for it in ("start", "next", "end"))
     index = while_ = until = None
     if node.index:
         index = start.assign(_index(node.index, place["index"], scope), 0)
@@ -59,7 +59,7 @@ def repeat(node: models.Repeat, place: Cursor, scope: Scope, common: Common, bod
 
     uses = [ops.Use(flag, Access.READ) for flag in (while_, until) if flag]
     uses += (ops.Use(buffer.storage(), Access.BOTH) for pair in swaps for buffer in pair if buffer.nbytes)
-    op = ops.Repeat(**common, uses=tuple(uses), times=times, while_=while_, until=until, swaps=swaps)
+    op = ops.Repeat(**fields, uses=tuple(uses), times=times, while_=while_, until=until, swaps=swaps)
     _report_exhaustion(op, node.exhausted or ("notice" if while_ else "ok"), end, place)
     return [*start.statements(), Block(op, [[*nodes, *each.statements()]]), *end.statements()]
 

@@ -10,9 +10,10 @@ from typing import NamedTuple
 from gpuflow import ops
 from gpuflow.compute.values import Operand, Value, apply, as_value, positions, stored, where
 from gpuflow.errors import SpecError
+from gpuflow.nodes.axes import Length
 from gpuflow.nodes.kinds.copy import uses_of
 from gpuflow.nodes.pending import Pending
-from gpuflow.nodes.scope import Common, Named, Scope, require_visible
+from gpuflow.nodes.scope import OpFields, Scope, Symbol, require_visible
 from gpuflow.nodes.statements import StatementMaker, reshaped
 from gpuflow.spec import regions
 from gpuflow.spec.cursor import Cursor
@@ -24,16 +25,15 @@ class Bound(NamedTuple):
 
     region: Region
     #: The caller's buffer or view that it is a part of.
-    named: Named
-    #: For ``x[:found]``: the axis, and the scalar at which it ends.
-    length: tuple[int, Region] | None
+    named: Symbol
+    length: Length | None
     #: None for the input's own default.
     where: Cursor | None
 
     @classmethod
     def of(cls, template: str, place: Cursor, scope: Scope, maker: StatementMaker) -> Bound:
-        region, length = maker.open_region(template, place)
-        return cls(region, scope.named(scope.text(template, place).partition("[")[0].strip()), length, place)
+        name, region, length = maker.slice(template, place)
+        return cls(region, scope.named(name), length, place)
 
     def companion(self, name: str | None, axes: int, scope: Scope, pair: bool = False) -> Value | None:
         table = self.companion_region(name, axes, scope, pair)
@@ -58,7 +58,7 @@ class Bound(NamedTuple):
         return table
 
 
-def sized_for(bound: Bound, name: str, own: Named) -> Named:
+def sized_for(bound: Bound, name: str, own: Symbol) -> Symbol:
     """Refuses a region that the input cannot take. With ``fit: pad``, the input takes its shape."""
     given, wanted, buffer = bound.region.shape, own.region.shape, own.region.buffer
     first = bool(own.batched)
@@ -77,14 +77,14 @@ def sized_for(bound: Bound, name: str, own: Named) -> Named:
 class Handover:
     """All values are statements, which fuse with their neighbours; only pageable memory needs a copy."""
 
-    def __init__(self, maker: StatementMaker, common: Common, side: str) -> None:
+    def __init__(self, maker: StatementMaker, fields: OpFields, side: str) -> None:
         self._maker = maker
-        self._common = common | {"name": f"{common['name']} ({side} on the host)"}
+        self._fields = fields | {"name": f"{fields['name']} ({side} on the host)"}
         self._pairs: list[ops.Pair] = []
 
     def pending(self) -> list[Pending]:
         pairs = tuple(self._pairs)
-        copies = [ops.Copy(**self._common, uses=uses_of(pairs), pairs=pairs)] if pairs else []
+        copies = [ops.Copy(**self._fields, uses=uses_of(pairs), pairs=pairs)] if pairs else []
         return [*self._maker.statements(), *copies]
 
     def copy(self, source: Region, target: Region) -> None:
@@ -106,17 +106,17 @@ class Handover:
         buffer = region.buffer
         if (
             buffer.role == "scratch"
-            and buffer.name.startswith(f"{self._common['node']}.")
+            and buffer.name.startswith(f"{self._fields['node']}.")
             and region == buffer.storage()
         ):
             return replace(region, label=name)
         target = Buffer(
-            name, region.shape, region.dtype, region.shape, location=self._common["location"]
+            name, region.shape, region.dtype, region.shape, location=self._fields["location"]
         ).region()
         self.copy(region, target)
         return target
 
-    def input(self, bound: Bound, own: Named, caller: Scope, child: Scope) -> None:
+    def input(self, bound: Bound, own: Symbol, caller: Scope, child: Scope) -> None:
         region, first = bound.region, int(own.batched)
         axes = len(region.shape) - first
         # With ``pad``, a size tells how much of the buffer is filled, and a resized image fills all of it.
@@ -127,8 +127,8 @@ class Handover:
             self._set(child.named(own.size).region, size or given or region.shape[first:][:2])
         if own.count:
             count = bound.companion(bound.named.count, axes, caller)
-            if bound.length and bound.length[0] == first:
-                count = stored(bound.length[1])
+            if bound.length and bound.length.axis == first:
+                count = stored(bound.length.scalar)
             self._set(child.named(own.count).region, count or region.shape[first])
         if region == own.region:
             return
@@ -138,7 +138,7 @@ class Handover:
         require_visible(region, "'use'")
         value, target = stored(region), own.region
         if bound.length:
-            axis, length = bound.length
+            axis, length, _ = bound.length
             rows = positions(region.shape[axis], value.rank - axis - 1)
             value = as_value(where(rows < reshaped(stored(length), ()), value, as_value(False, value.dtype)))
         if own.fit not in (None, "pad") and region.shape != target.shape:
@@ -153,8 +153,8 @@ class Handover:
         count: Operand = rows
         for bound in inputs[:1]:
             own = bound.companion(bound.named.count, len(bound.region.shape), caller)
-            if bound.length and not bound.length[0]:
-                count = stored(bound.length[1])
+            if bound.length and not bound.length.axis:
+                count = stored(bound.length.scalar)
             elif own and own.size == 1:
                 count = own
             elif (
@@ -168,7 +168,7 @@ class Handover:
         fits = isinstance(value, Value) and value.size == target.size
         self._maker.assign(target, reshaped(value, target.shape) if fits else value)
 
-    def _fitted(self, image: Value, own: Named, size: Value | None) -> Value:
+    def _fitted(self, image: Value, own: Symbol, size: Value | None) -> Value:
         from gpuflow.compute.functions.images import resize
 
         first, shape = int(own.batched), own.region.shape

@@ -11,16 +11,16 @@ from gpuflow.engines import registry
 from gpuflow.engines.protocol import ModelInfo, OutputShape, Request, TensorInfo
 from gpuflow.errors import SpecError, abridged, did_you_mean
 from gpuflow.nodes.kinds.lengths import Key, Lengths
-from gpuflow.nodes.kinds.model_outputs import Outputs, checked
+from gpuflow.nodes.kinds.model_outputs import ModelOutputs, checked
 from gpuflow.nodes.pending import Pending
-from gpuflow.nodes.scope import Common, Scope
+from gpuflow.nodes.scope import OpFields, Scope
 from gpuflow.spec import expressions
 from gpuflow.spec.cursor import Cursor
 from gpuflow.spec.models import Infer
 from gpuflow.tensor import Region, Shape
 
 
-def lower(node: Infer, where: Cursor, scope: Scope, common: Common) -> list[Pending]:
+def lower(node: Infer, where: Cursor, scope: Scope, fields: OpFields) -> list[Pending]:
     engine = scope.text(node.engine, where["engine"])
     with where["engine"]:
         registry.check_engine(engine)
@@ -34,7 +34,7 @@ def lower(node: Infer, where: Cursor, scope: Scope, common: Common) -> list[Pend
             f"{where.location}: {path.name}'s tensor names, dtypes and shapes are unchecked until it runs"
         )
 
-    lengths = Lengths(scope, common)
+    lengths = Lengths(scope, fields)
     inputs: dict[Key, Region] = {}
     for key, text, place, tensor in _bindings(
         node.inputs, info.inputs if info else None, where["inputs"], "input"
@@ -50,7 +50,7 @@ def lower(node: Infer, where: Cursor, scope: Scope, common: Common) -> list[Pend
         return registry.output_shapes(path, info, {str(key): it for key, it in given.items()}) if info else {}
 
     with where["inputs"]:
-        outputs = Outputs(scope, lengths, shapes_for, list(inputs.values()))
+        outputs = ModelOutputs(scope, lengths, shapes_for, list(inputs.values()))
     for key, text, place, tensor in _bindings(
         node.outputs, info.outputs if info else None, where["outputs"], "output"
     ):
@@ -71,7 +71,7 @@ def lower(node: Infer, where: Cursor, scope: Scope, common: Common) -> list[Pend
         lengths.buckets,
     )
     whole = ops.Infer(
-        **common,
+        **fields,
         request=request,
         inputs=inputs,
         outputs=outputs.regions,

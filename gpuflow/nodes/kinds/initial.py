@@ -14,7 +14,7 @@ import numpy as np
 from gpuflow import casting
 from gpuflow.casting import exact_scalar
 from gpuflow.errors import InputError, SpecError
-from gpuflow.nodes.scope import Named, Scope
+from gpuflow.nodes.scope import Scope, Symbol
 from gpuflow.spec import expressions
 from gpuflow.spec.cursor import Cursor
 from gpuflow.spec.models import FileData, RandomData
@@ -24,7 +24,7 @@ _REAL = r"(\d+\.?\d*|\.\d+)(e[-+]?\d+)?"
 _COMPLEX = re.compile(rf"(-?{_REAL}[-+]|-?){_REAL}j")
 
 
-def initial_data(init: Any, named: Named, where: Cursor, scope: Scope) -> Callable[[], Array]:
+def initial_data(init: Any, named: Symbol, where: Cursor, scope: Scope) -> Callable[[], Array]:
     """Makes an array of the buffer's plain shape. That of a counted input may be shorter."""
     shape, dtype = named.region.shape, named.region.dtype
     if isinstance(init, FileData):
@@ -113,7 +113,7 @@ def form_of_file(
     return found_shape if shape is None else shape, dtype
 
 
-def _from_file(init: FileData, named: Named, where: Cursor, scope: Scope) -> Callable[[], Array]:
+def _from_file(init: FileData, named: Symbol, where: Cursor, scope: Scope) -> Callable[[], Array]:
     region, file = named.region, file_with_key(init.file, where, scope)
     is_input, arrays = region.buffer.role == "input", scope.arrays
     port = named.port(region.label, region.shape, is_input and bool(named.count) and not scope.batched)

@@ -14,7 +14,7 @@ from gpuflow.kernels.limits import generation, limits
 from gpuflow.kernels.model import Kernel as Compiled
 from gpuflow.kernels.model import Source
 from gpuflow.nodes.kinds.arguments import Argument, resolve
-from gpuflow.nodes.scope import Common, Scope, Tuning
+from gpuflow.nodes.scope import OpFields, Scope, Tuning
 from gpuflow.spec import expressions
 from gpuflow.spec.cursor import Cursor
 from gpuflow.spec.document import Code
@@ -31,7 +31,7 @@ _NO_CANDIDATES = Tune()
 class Draft:
     """A launch whose source is not compiled yet."""
 
-    common: Common
+    fields: OpFields
     #: Of its pipeline's names. Each use of a pipeline has its own module variables.
     prefix: str
     where: Cursor
@@ -49,8 +49,8 @@ class Draft:
     define_candidates: dict[str, tuple[str, ...]]
 
 
-def lower(node: Kernel, where: Cursor, scope: Scope, common: Common) -> list[Draft]:
-    tuning = scope.tuning.get(common["name"], Tuning())
+def lower(node: Kernel, where: Cursor, scope: Scope, fields: OpFields) -> list[Draft]:
+    tuning = scope.tuning.get(fields["name"], Tuning())
     grid, block = _geometry(node, where, scope, tuning)
     symbols = [
         (scope.text(name, place := where["symbols"][name]), scope.region(text, place), place)
@@ -63,13 +63,13 @@ def lower(node: Kernel, where: Cursor, scope: Scope, common: Common) -> list[Dra
     ]
     tune, candidates = where["tune"], node.tune or _NO_CANDIDATES
     draft = Draft(
-        common,
+        fields,
         scope.prefix,
         where,
         _source(node, where, scope, tuning),
         scope.text(node.function, where["function"])
         if node.function
-        else common["name"].removeprefix(scope.prefix),
+        else fields["name"].removeprefix(scope.prefix),
         grid,
         block,
         scope.integer(node.shared, where["shared"]),

@@ -13,8 +13,9 @@ from gpuflow.compute.stages import uses_of
 from gpuflow.compute.values import as_value, positions, stored, where
 from gpuflow.engines.protocol import OutputShape, TensorInfo, with_length
 from gpuflow.errors import SpecError
+from gpuflow.nodes.axes import axes_of
 from gpuflow.nodes.pending import Block, Pending
-from gpuflow.nodes.scope import Common, Scope
+from gpuflow.nodes.scope import OpFields, Scope
 from gpuflow.nodes.statements import StatementMaker, reshaped
 from gpuflow.spec import limits, regions
 from gpuflow.spec.cursor import Cursor
@@ -28,9 +29,9 @@ Shapes: TypeAlias = Callable[[Mapping[Key, Shape]], Mapping[str, OutputShape]]
 class Lengths:
     """Of one ``infer`` node, which may have no such input."""
 
-    def __init__(self, scope: Scope, common: Common) -> None:
-        self._scope, self._common = scope, common
-        self._before = StatementMaker.beside(scope, common, "infer", "length")
+    def __init__(self, scope: Scope, fields: OpFields) -> None:
+        self._scope, self._fields = scope, fields
+        self._before = StatementMaker.beside(scope, fields, "infer", "length")
         #: For each such input: its axis, and its int32 scalar.
         self.axes: dict[Key, int] = {}
         self.scalars: dict[Key, Region] = {}
@@ -40,20 +41,20 @@ class Lengths:
 
     @property
     def rows(self) -> int:
-        """The length of the first of them, uncut."""
+        """The full length of the first of them."""
         return next(self._whole[key].shape[axis] for key, axis in self.axes.items())
 
     def input(self, key: Key, template: str, place: Cursor, tensor: TensorInfo | None) -> Region:
-        """Uncut."""
-        region, cut = self._before.open_region(template, place)
+        """The region of one of the model's inputs, at its full length."""
+        _, region, cut = self._before.slice(template, place)
         self._whole[key] = region
         declared = (tensor and tensor.shape) or ()
         if not cut:
             self._hint_at_padding(region, declared, place)
             return region
-        axis, self.scalars[key] = cut
+        axis, self.scalars[key], end = cut
         self.axes[key] = axis
-        self._ends.add(self._scope.text(template, place).rpartition(":")[2].strip(" ]"))
+        self._ends.add(end)
         if any(length != 1 for length in region.shape[:axis]) or not region.shape[axis]:
             raise SpecError(
                 f"'{region.label}' is {list(region.shape)} and is cut along axis {axis}; only axes of "
@@ -70,7 +71,7 @@ class Lengths:
         scope, name = self._scope, region.label.partition("[")[0]
         for own in (name, region.buffer.name.removeprefix(scope.prefix)):
             named = scope.buffers.get(own)
-            if not (named and named.count and named.region.shape) or named.batched:
+            if not (named and named.region.shape) or axes_of(own, scope).counted != 0:
                 continue
             axis = len(region.shape) - len(named.region.shape)
             whole = axis >= 0 and region.shape[axis:] == named.region.shape
@@ -116,7 +117,7 @@ class Lengths:
         return found
 
     def pending(self, whole: ops.Infer, follow: Mapping[Key, int]) -> list[Pending]:
-        """``whole`` has the uncut regions. ``follow`` has the axes that each output which follows lacks."""
+        """``whole`` has the full regions. ``follow`` has the axes that each output which follows lacks."""
         if not self.buckets:
             return [*self._before.statements(), _with_uses(replace(whole, lengths=self.scalars))]
         before, most = self._before, self.buckets[-1]
@@ -131,9 +132,9 @@ class Lengths:
         )
         choice = before.int32(number)
         cases = tuple(f"bucket {bucket}" for bucket in self.buckets)
-        branch = ops.Branch(**self._common, uses=(ops.Use(choice, Access.READ),), choice=choice, cases=cases)
+        branch = ops.Branch(**self._fields, uses=(ops.Use(choice, Access.READ),), choice=choice, cases=cases)
 
-        after = StatementMaker.beside(self._scope, self._common, "infer", "later rows")
+        after = StatementMaker.beside(self._scope, self._fields, "infer", "later rows")
         for key, region in whole.outputs.items():
             row = positions(region.shape[0], len(region.shape) - 1) if key in follow else as_value(0)
             after.build.store(stored(region), as_value(False, region.dtype), (row >= length).element)

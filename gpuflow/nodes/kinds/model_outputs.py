@@ -8,14 +8,15 @@ from dataclasses import replace
 from gpuflow.compute.dtypes import INT32
 from gpuflow.engines.protocol import OutputShape, TensorInfo
 from gpuflow.errors import SpecError
+from gpuflow.nodes import axes
 from gpuflow.nodes.kinds.lengths import Key, Lengths, Shapes
-from gpuflow.nodes.scope import Named, Scope, Unaddressable, require_addressable
+from gpuflow.nodes.scope import Scope, Symbol, Unaddressable, require_addressable
 from gpuflow.spec import regions
 from gpuflow.spec.cursor import Cursor
 from gpuflow.tensor import ALIGNMENT, Buffer, Region, describe
 
 
-class Outputs:
+class ModelOutputs:
     def __init__(self, scope: Scope, lengths: Lengths, shapes: Shapes, inputs: Sequence[Region]) -> None:
         self._scope, self._lengths, self._inputs = scope, lengths, inputs
         self._shapes = shapes(lengths.shapes())
@@ -34,7 +35,9 @@ class Outputs:
         if not scope.is_region(name) and "[" not in name:
             self._create(name, tensor and replace(tensor, shape=shape.likely), axis, place)
         region, named = scope.region(name, place), scope.buffers.get(name)
-        count = named.count if named and not _by_sample(named, scope) else None
+        # A model gives one length for a whole output, so it cannot set a count for each sample.
+        each = named and named.count and axes.axes_of(name, scope).counted and named.region.shape[0] > 1
+        count = named.count if named and not each else None
 
         lacking = max(len(shape.likely or ()) - len(region.shape), 0) if lengths.axes else 0
         lacking *= all(length == 1 for length in (shape.likely or ())[:lacking])
@@ -70,7 +73,7 @@ class Outputs:
         self.regions[key] = region if as_it_is else regions.part(region, [None] * lacking)
 
     def _along(self, axis: int, shape: OutputShape, tensor: TensorInfo) -> OutputShape:
-        """The shape of an output that follows, with the inputs uncut."""
+        """The shape of an output that follows, with the inputs at their full length."""
         likely, lengths = shape.likely or (), self._lengths
         if any(length != 1 for length in likely[:axis]):
             raise SpecError(
@@ -115,18 +118,12 @@ class Outputs:
         region = Buffer(
             scope.prefix + name, shape[axis:], tensor.dtype, shape[axis:], location=where.location
         ).region()
-        scope.introduce(name, Named(region, region, where))
+        scope.introduce(name, Symbol(region, region, where))
         if axis is None:
             return
-        if (count := f"{name}_count") not in scope.buffers:
-            counter = Buffer(scope.prefix + count, (), INT32, (), location=where.location).region()
-            scope.introduce(count, Named(counter, counter, where))
-        scope.give_count(name, count)
-
-
-def _by_sample(named: Named, scope: Scope) -> bool:
-    """A model gives one length for a whole output, so it cannot set a count for each sample."""
-    return scope.batched and named.count in scope.buffers and scope.named(named.count).region.size > 1
+        if (count := axes.count_name(name)) not in scope.buffers:
+            scope.introduce(count, axes.new_count(count, (), scope, where, where.location))
+        axes.give_count(name, count, scope)
 
 
 def _is_counted(shape: OutputShape, region: Region) -> bool:

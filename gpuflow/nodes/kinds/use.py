@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 from gpuflow.compute.values import leaves
 from gpuflow.errors import SpecError, UsageError, UseSite, suggest
-from gpuflow.nodes import interface
+from gpuflow.nodes import axes, interface
 from gpuflow.nodes.kinds import handover
 from gpuflow.nodes.kinds.handover import Bound
 from gpuflow.nodes.pending import Pending
-from gpuflow.nodes.scope import Alias, Common, Named, Scope
+from gpuflow.nodes.scope import Alias, OpFields, Scope, Symbol
 from gpuflow.nodes.statements import StatementMaker
 from gpuflow.spec import document, expressions, validation
 from gpuflow.spec.cursor import Cursor
@@ -30,10 +30,10 @@ class _Output(NamedTuple):
 class Inlining:
     """The caller walks ``spec`` in the scope ``child``, and hands the result to `around`."""
 
-    def __init__(self, node: Use, where: Cursor, scope: Scope, common: Common) -> None:
-        self._scope, self._common, self._where = scope, common, where
-        self._site = UseSite(common["name"], common["location"])
-        self._before = StatementMaker.beside(scope, common, "use", "inputs")
+    def __init__(self, node: Use, where: Cursor, scope: Scope, fields: OpFields) -> None:
+        self._scope, self._fields, self._where = scope, fields, where
+        self._site = UseSite(fields["name"], fields["location"])
+        self._before = StatementMaker.beside(scope, fields, "use", "inputs")
         self._read(node.pipeline, where["pipeline"])
         self._set_params(node, where["params"])
         self._inputs = {
@@ -110,7 +110,7 @@ class Inlining:
             )
         return [(name, text, where[name]) for name, text in given.items()]
 
-    def _bind(self, name: str, own: Named) -> Named:
+    def _bind(self, name: str, own: Symbol) -> Symbol:
         """Called for each name that the used pipeline defines."""
         if name in self.child.inputs and own.region.buffer.role == "input":
             return self._bind_input(name, own)
@@ -120,7 +120,7 @@ class Inlining:
         alike = region.dtype == buffer.dtype and region.shape == buffer.shape == buffer.storage_shape
         return self._aliased(name, own, region) if alike and buffer.role == "scratch" else own
 
-    def _bind_input(self, name: str, own: Named) -> Named:
+    def _bind_input(self, name: str, own: Symbol) -> Symbol:
         buffer = own.region.buffer
         if name not in self._inputs:
             if "init" not in own.where:
@@ -129,7 +129,7 @@ class Inlining:
             # The default is state, which it is bound to, so that writing the input does not change it.
             default, buffer = buffer, replace(buffer)
             default.role, default.name = "state", f"{buffer.name} (default)"
-            self._inputs[name] = Bound(own.region, Named(own.region, own.storage, own.where), None, None)
+            self._inputs[name] = Bound(own.region, Symbol(own.region, own.storage, own.where), None, None)
             own = replace(
                 own, region=replace(own.region, buffer=buffer), storage=replace(own.storage, buffer=buffer)
             )
@@ -141,7 +141,7 @@ class Inlining:
             return own
         return self._aliased(name, own, bound.region) if bound.region.shape == own.region.shape else own
 
-    def _aliased(self, name: str, own: Named, region: Region) -> Named:
+    def _aliased(self, name: str, own: Symbol, region: Region) -> Symbol:
         alias = Alias(self._site, name, region, name in self._inputs)
         if not self._scope.unaliased.isdisjoint(alias.keys):
             return own
@@ -153,8 +153,8 @@ class Inlining:
         child, spec, where = self.child, self.spec, self.document
         inputs = interface.listed(spec.inputs, where["inputs"], child)
         outputs = interface.listed(spec.outputs, where["outputs"], child)
-        interface.check_companions(spec, where, child, (*inputs, *outputs) if spec.batch else ())
-        before = handover.Handover(self._before, self._common, "inputs")
+        interface.check_companions(spec, where, child)
+        before = handover.Handover(self._before, self._fields, "inputs")
         for name in inputs:
             own, bound = child.buffers[name], self._inputs[name]
             with bound.where or own.where:
@@ -165,7 +165,7 @@ class Inlining:
             before.samples(target, rows, list(self._inputs.values()), self._scope)
 
         after = handover.Handover(
-            StatementMaker.beside(self._scope, self._common, "use", "outputs"), self._common, "outputs"
+            StatementMaker.beside(self._scope, self._fields, "use", "outputs"), self._fields, "outputs"
         )
         for name, output in self._outputs.items():
             with output.where:
@@ -180,15 +180,15 @@ class Inlining:
         count = own.count and self.child.buffers[own.count].region
         if output.region is None:
             source = after.private(own.region, output.name)
-            counter = f"{output.name}_count" if count else None
-            scope.introduce(output.name, Named(source, source, output.where, names=own.names))
+            counter = axes.count_name(output.name) if count else None
+            scope.introduce(output.name, Symbol(source, source, output.where, names=own.names))
         else:
             if (own.region.shape, own.region.dtype) != (output.region.shape, output.region.dtype):
                 found, wanted = (describe(it.shape, it.dtype) for it in (output.region, own.region))
                 raise SpecError(f"'{output.region.label}' is {found}, but the output '{name}' is {wanted}")
             after.copy(own.region, output.region)
             named = scope.buffers.get(output.name)
-            counter = (named.count or f"{output.name}_count") if named else None
+            counter = (named.count or axes.count_name(output.name)) if named else None
             if count and not named:
                 self._count_part(output, len(own.region.shape) - len(count.shape), count, after)
         if not (count and counter):
@@ -197,16 +197,16 @@ class Inlining:
             after.count(count, scope.named(counter).region)
         else:
             count = after.private(count, counter)
-            scope.introduce(counter, Named(count, count, output.where))
-        scope.give_count(output.name, counter)
+            scope.introduce(counter, Symbol(count, count, output.where))
+        axes.give_count(output.name, counter, scope)
 
-    def _count_part(self, output: _Output, axes: int, count: Region, after: handover.Handover) -> None:
+    def _count_part(self, output: _Output, rank: int, count: Region, after: handover.Handover) -> None:
         """For an output such as ``x[None]`` or ``x[2]``, whose buffer may have a count for just that."""
         assert output.region
         scope = self._scope
         named = scope.named(output.name.partition("[")[0].strip())
         bound = Bound(output.region, named, None, output.where)
-        if target := bound.companion_region(named.count, axes, scope):
+        if target := bound.companion_region(named.count, rank, scope):
             after.count(count, target)
         elif named.count:
             message = f"'{named.count}' does not count just '{output.name}', so the output's count is dropped"

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from gpuflow import ops
-from gpuflow.compute.stages import Statement, Template, Whole, uses_of
+from gpuflow.compute.stages import Dense, Statement, Template, uses_of
 from gpuflow.nodes.pending import Block, Linked, controls, leaves
 from gpuflow.tensor import Buffer, Region
 
@@ -61,7 +61,7 @@ class Assembly:
             units = fusion.fuse(stages, live, self._elsewhere)
             run.units = [(_unique(_title(_statements(unit, run)), " #", taken), unit) for unit in units]
             for name, unit in run.units:
-                if not isinstance(unit, Whole) or isinstance(unit.work, Template):
+                if not isinstance(unit, Dense) or isinstance(unit.work, Template):
                     self._kernels[name] = source.generate(
                         unit, _unique(source.function_name(name), "_", functions)
                     )
@@ -111,17 +111,17 @@ class Assembly:
             for own in dict.fromkeys(statement.name for statement in statements):
                 self._stands_for[own].append(name)
             nodes = tuple(dict.fromkeys(statement.node for statement in statements if statement.node))
-            common: dict[str, Any] = {
+            fields: dict[str, Any] = {
                 "name": name, "node": nodes[-1] if nodes else None, "location": unit.origins[-1].location,
                 "after": after, "uses": uses_of(unit.reads, unit.writes), "stream": run.statements[0].stream,
                 "nodes": nodes, "statements": len(unit.origins),
             }  # fmt: skip
-            if isinstance(unit, Whole) and not isinstance(unit.work, Template):
-                yield ops.Library(**common, routine=unit.work, arrays=(*unit.reads, *unit.writes))
+            if isinstance(unit, Dense) and not isinstance(unit.work, Template):
+                yield ops.Library(**fields, routine=unit.work, arrays=(*unit.reads, *unit.writes))
                 continue
             kernel = self._kernels[name]
             yield ops.Generated(
-                **common,
+                **fields,
                 module=(module := self._modules[kernel.function]),
                 kernel=module.kernels[kernel.function],
                 grid=(kernel.geometry.blocks, 1, 1),
@@ -137,7 +137,7 @@ def _needed_before(statements: Sequence[Statement]) -> Iterator[Buffer]:
         for region in stage.reads:
             if not any(own.covers(region) for own in filled.get(region.buffer, ())):
                 yield region.buffer
-        whole = stage.writes if isinstance(stage, Whole) or stage.reduction else filter(None, [stage.fills])
+        whole = stage.writes if isinstance(stage, Dense) or stage.reduction else filter(None, [stage.fills])
         for region in whole:
             filled.setdefault(region.buffer, []).append(region)
 

@@ -65,7 +65,7 @@ class Linker:
         makers: list[StatementMaker] = []
 
         def convert(region: Region, dtype: DType) -> Region:
-            makers.append(maker := StatementMaker.beside(self._scope, draft.common, "kernel", "arguments"))
+            makers.append(maker := StatementMaker.beside(self._scope, draft.fields, "kernel", "arguments"))
             return maker.assign(maker.build.temporary(region.shape, dtype), stored(region))
 
         packer = Packer(draft.function, module, convert)
@@ -88,7 +88,7 @@ class Linker:
                 )
             uses.append(ops.Use(buffer.region(), Access.BOTH if name in kernel.writes else Access.READ))
         launch = ops.Launch(
-            **draft.common,
+            **draft.fields,
             uses=tuple(use for use in uses if use.region.size),
             module=module,
             kernel=kernel,

@@ -47,7 +47,7 @@ class Futures:
         """Returns at once. Until its turn comes, the item is not read, and can be cancelled."""
         self._core.check()
         future = ResultFuture(self.relay, running=False)
-        job = functools.partial(self._submit_late, future, self._lanes.checker.borrow(item))
+        job = functools.partial(self._submit_late, future, self._lanes.preparer.borrow(item))
         self._late[future] = None
         self.intake.put(job)
         self._core.check()  # closing may have ended the thread first

@@ -25,7 +25,7 @@ class LiveStream:
 
     def results(self) -> Iterator[Outcome]:
         core, reader = self._core, self._reader
-        checker, stateful = core.lanes.checker, bool(core.lanes.plan.program.written_state)
+        preparer, stateful = core.lanes.preparer, bool(core.lanes.plan.program.written_state)
         try:
             self._starter.put(lambda: reader.start(self._items))
             while (receipt := self._next_receipt()) is not None:
@@ -38,7 +38,7 @@ class LiveStream:
                 raise reader.problem
         finally:
             reader.stopped = True
-            if stateful and checker.has_borrowed:
+            if stateful and preparer.has_borrowed:
                 core.settle()
 
     def _next_receipt(self) -> Seat | Exception | None:

@@ -63,7 +63,7 @@ class Stream:
         self._prepare, self._batch = lanes.prepare, lanes.plan.program.batch
         self._table = items if isinstance(items, Table) and lanes.blocks else None
         if self._batch:
-            self._items = lanes.checker.decoding(items, self._batch)
+            self._items = lanes.preparer.decoding(items, self._batch)
         self._patience = _Patience(core)
         self._more = True
         #: What ended the source. It is raised after the results before it.
@@ -73,7 +73,7 @@ class Stream:
 
     def results(self) -> Iterator[Outcome]:
         core, lanes, raising = self._core, self._lanes, self._raising
-        checker, stateful = lanes.checker, bool(lanes.plan.program.written_state)
+        preparer, stateful = lanes.preparer, bool(lanes.plan.program.written_state)
         pending: deque[_Taken] = deque()
         try:
             while self._more:
@@ -94,7 +94,7 @@ class Stream:
                 raise self._problem
         finally:
             # This may be a finaliser, so it waits only where the caller could otherwise spoil the state.
-            if pending and stateful and checker.has_borrowed:
+            if pending and stateful and preparer.has_borrowed:
                 core.settle()
 
     def _send(self, flight: _Taken) -> None:
@@ -170,5 +170,5 @@ class Stream:
         if self._window_items >= _WINDOW_ITEMS:
             now = perf_counter()
             fast = now - self._window_start < self._window_items * _FAST_SECONDS
-            self._grouping = fast and not self._lanes.checker.has_borrowed
+            self._grouping = fast and not self._lanes.preparer.has_borrowed
             self._window_start, self._window_items = now, 0

@@ -17,7 +17,7 @@ from gpuflow.data.values import Item
 from gpuflow.errors import GpuflowError, OutOfMemoryError, RunError
 from gpuflow.ops import FAILURES, Failure
 from gpuflow.runtime import machines
-from gpuflow.runtime.inputs import Checker, Prepared
+from gpuflow.runtime.inputs import Prepared, Preparer
 from gpuflow.runtime.lanes.protocol import Lane, Lanes
 from gpuflow.runtime.lanes.spread import SpreadMachine
 from gpuflow.runtime.lanes.staging import Stager
@@ -34,8 +34,8 @@ class LocalLanes(Lanes):
         self.decoder = machines.decoder(decode, ordinals)
         self.plan = plan = machine.plan
         self.backend, self.description, self.engines = machine.backend, machine.description, machine.engines
-        self.checker = Checker(plan.program, machine.borrow, self.decoder)
-        self.prepare = self.checker.prepare
+        self.preparer = Preparer(plan.program, machine.borrow, self.decoder)
+        self.prepare = self.preparer.prepare
         self.told: set[Failure] = set()
         self.copier = Copier(for_gpu=self.backend == "cuda")
         plain = [_SlotLane(self, slot) for slot in machine.slots]
@@ -70,7 +70,7 @@ class LocalLanes(Lanes):
         first = list(itertools.islice(items, 1))
         for name in self.plan.program.inputs:
             if first and name not in first[0]:
-                self.checker.defaults.sample(name)
+                self.preparer.defaults.sample(name)
         return itertools.chain(first, items)
 
     def read(self, name: str) -> Array:
@@ -117,7 +117,7 @@ class _SlotLane:
         padded = [name for name in slot.uploaded if program.endpoints[name].port.fit == "pad"]
         sparse = padded if owner.backend == "cuda" else ()
         self._stager = Stager(
-            program, slot.staging, program.batch, slot.uploaded, owner.checker.defaults, owner.copier, sparse
+            program, slot.staging, program.batch, slot.uploaded, owner.preparer.defaults, owner.copier, sparse
         )
         self._loans = self._stager.loans
         self.fill, self.unload, self.done = self._stager.fill, self._stager.unload, slot.done
@@ -166,7 +166,7 @@ class _GroupLane:
         self._owner, self._single, self._group, self.size = owner, single, group, group.size
         self._program = program = owner.plan.program
         self._trims = needs_trimming(program)
-        self._stager = Stager(program, group.staging, group.size, (), owner.checker.defaults, owner.copier)
+        self._stager = Stager(program, group.staging, group.size, (), owner.preparer.defaults, owner.copier)
         self._results = [
             [(name, array[row, ...]) for name, array in group.results.items()] for row in range(group.size)
         ]

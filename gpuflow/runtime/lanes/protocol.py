@@ -12,7 +12,7 @@ from gpuflow.data.sources import Inputs
 from gpuflow.data.values import Item
 from gpuflow.errors import GpuflowError, RunError
 from gpuflow.plan.model import Plan
-from gpuflow.runtime.inputs import Checker, Prepared
+from gpuflow.runtime.inputs import Prepared, Preparer
 from gpuflow.runtime.results import Outcome
 from gpuflow.tensor import Array
 
@@ -46,7 +46,7 @@ class Lanes(ABC):
     backend: str
     description: str
     engines: dict[str, str]
-    checker: Checker
+    preparer: Preparer
     #: For the files that this process reads. Its counts include those of any workers.
     decoder: Decoder
     #: Checks an item, on the caller's thread and outside any lock.

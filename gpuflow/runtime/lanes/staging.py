@@ -9,7 +9,7 @@ from typing import Any
 from gpuflow import ops
 from gpuflow.backends.copier import Copier
 from gpuflow.backends.protocol import Loan
-from gpuflow.data.values import FileSlice, Resident, Sample, Value
+from gpuflow.data.values import FileSlice, InputValue, Resident, Sample
 from gpuflow.dlpack import DeviceArray
 from gpuflow.runtime.inputs import Checked, Defaults, Prepared, shape_of
 from gpuflow.tensor import Array, Shape, Tensor
@@ -122,7 +122,7 @@ class Stager:
     def _default(self, name: str, row: int) -> Sample:
         return self._defaults.sample(name, row if self._program.batch else 0)
 
-    def _place(self, name: str, value: Value | DeviceArray, row: int) -> None:
+    def _place(self, name: str, value: InputValue | DeviceArray, row: int) -> None:
         places, endpoint, shape = self._places[row], self._endpoints[name], shape_of(value)
         if endpoint.count:
             places[endpoint.count][...] = shape[0]

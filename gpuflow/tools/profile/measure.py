@@ -32,7 +32,7 @@ def measure(workload: Workload, seconds: float = 1.0) -> Profile:
     brief = seconds / 4
     with workload.endless() as items:
         with Executor(machine := workload.machine(*workload.as_run)) as executor:
-            plan, batch = executor.plan, executor.plan.program.batch or 1
+            plan, batch = executor.plan, executor.plan.program.rows
             pace.warm_up(executor, items, brief)
             plain = pace.run_for(executor, items, seconds, workload.items)
             lone = _lone_latency(executor, items, brief)
@@ -82,7 +82,7 @@ def _decoding(workload: Workload, items: Iterator[Item], batch: int, seconds: fl
 
 def _arrivals(executor: Executor, items: Iterator[Item]) -> dict[str, Arrival]:
     program, arrivals = executor.plan.program, {}
-    batch = program.batch or 1
+    batch = program.rows
     taken = list(itertools.islice(items, max(batch, HANDFUL))) if executor.backend == "cuda" else []
     for name in program.inputs if taken else ():
         values: list[Any] = [item.get(name) or executor.defaults.sample(name) for item in taken]
@@ -109,9 +109,7 @@ def _host_times(machine: Machine, items: Iterator[Item], seconds: float) -> Host
         pace.warm_up(executor, log.reading(items), 0.0)
         log.spans.clear()
         start = perf_counter()
-        batches = pace.run_for(executor, log.reading(items), seconds).items / (
-            machine.plan.program.batch or 1
-        )
+        batches = pace.run_for(executor, log.reading(items), seconds).items / (machine.plan.program.rows)
         whole = perf_counter() - start
     totals = dict.fromkeys(HostTimes._fields, 0.0)
     for span in log.spans:

@@ -151,7 +151,7 @@ class Profile:
     @property
     def period(self) -> float:
         """From one item to the next."""
-        return 1e6 * (self.plan.program.batch or 1) / self.items_per_second
+        return 1e6 * self.plan.program.rows / self.items_per_second
 
     @property
     def work(self) -> float:

@@ -57,7 +57,7 @@ def record(nsys: str, workload: Workload, profile: Profile, report: Path) -> Nsi
     assert pipeline.path
     steps = sum(row.cost.passes for row in profile.rows()) or 1
     batches = max(min(_MOST_ITEMS, int(_MOST_STEPS / steps)), 2 * plan.in_flight)
-    count = workload.items or min(profile.items, batches * (plan.program.batch or 1))
+    count = workload.items or min(profile.items, batches * plan.program.rows)
     job = Job(
         pipeline.path,
         pipeline.overrides,

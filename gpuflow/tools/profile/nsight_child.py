@@ -57,13 +57,13 @@ def run(job: Job) -> None:
         with tracing.span(RUN):
             pace.run_for(executor, items, 0.0, job.items)
         with tracing.span(ALONE):
-            pace.run_for(alone, items, 0.0, min(job.items, _ITEMS_ALONE * (program.batch or 1)))
+            pace.run_for(alone, items, 0.0, min(job.items, _ITEMS_ALONE * program.rows))
 
 
 def _with_defaults(program: ops.Program, items: Iterator[Item]) -> Iterator[Item]:
     """Default data is then made once, and not again while the recording runs."""
     defaults = Defaults(program)
-    for item, row in zip(items, itertools.cycle(range(program.batch or 1))):
+    for item, row in zip(items, itertools.cycle(range(program.rows))):
         yield {name: item.get(name) or defaults.sample(name, row) for name in program.inputs}
 
 

@@ -74,7 +74,7 @@ def step_times(
 ) -> StepTimes:
     """``resident`` are the inputs that a decoder leaves on the GPU."""
     inner = {step.op.name for outer in plan.schedule.steps for step in outer.inner()}
-    batch = plan.program.batch or 1
+    batch = plan.program.rows
     shown = max(min(_SHOWN_ITEMS, _SHOWN_SPANS // (len(plan.schedule.steps) + 2 * batch)), 2)
     # An event between two kernels would break the programmatic edge that joins them.
     overlapped = replace(

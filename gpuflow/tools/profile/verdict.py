@@ -107,7 +107,7 @@ def _parts(profile: Profile) -> dict[str, list[_Part]]:
         queue = min(host.queue, most if waits else 2 * most)
     staging: Bound = "input" if profile.reads_files else "host"
     decoded = bool(profile.decoding and profile.backend == "cuda")
-    fixed = min(host.stage, _STAGING_COST * (profile.plan.program.batch or 1))
+    fixed = min(host.stage, _STAGING_COST * profile.plan.program.rows)
     if profile.decoding and decoded:  # beside the host, which only waits for it
         parts["decoders"] = [_Part("input", profile.decoding.time)]
     else:

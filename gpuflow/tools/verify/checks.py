@@ -46,7 +46,7 @@ class Report:
 
 def verify(workload: Workload, progress: Callable[[int], None] = lambda done: None) -> Report:
     program, options = workload.as_run
-    batch = program.batch or 1
+    batch = program.rows
     with (
         workload.once(_REPEATS * batch) as samples,
         contextlib.closing(Probe(workload, program)) as probe,

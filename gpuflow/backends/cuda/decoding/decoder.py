@@ -8,7 +8,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from gpuflow.data.decoding import Decoder, File, Pace, is_image
+from gpuflow.data.decoding import Decoder, File, ReadAhead, is_image
 from gpuflow.data.notices import notice_once
 from gpuflow.data.values import Loaded, Resident
 from gpuflow.data.video.frames import FrameMaker
@@ -39,13 +39,13 @@ class GpuDecoder(Decoder):
         self._free: list[FreeBlocks] = [defaultdict(deque) for _ in ordinals]
         self._fittings: dict[int, tuple[Port, Fitting | None]] = {}
 
-    def pace(self, port: Port, file_bytes: int) -> Pace:
+    def read_ahead(self, port: Port, file_bytes: int) -> ReadAhead:
         if not self._fitting(port):
-            return super().pace(port, file_bytes)
+            return super().read_ahead(port, file_bytes)
         room = _PADDED_BYTES if port.fit == "pad" else _BLOCK_BYTES
         files = max(1, min(_FILES, _FILE_BYTES // max(file_bytes, 1), room // port.nbytes))
         threads = _THREADS * len(self._ordinals)
-        return Pace(files, threads, threads + 1)
+        return ReadAhead(files, threads, threads + 1)
 
     def load(self, files: Sequence[File], port: Port, key: str | None = None) -> list[Loaded]:
         images = [position for position, file in enumerate(files) if is_image(file)]

@@ -16,7 +16,7 @@ from gpuflow.plan.options import Options
 from gpuflow.plan.planner import make_plan
 from gpuflow.runtime import machines
 from gpuflow.runtime.definition import Definition
-from gpuflow.runtime.inputs import Checker, Prepared, detached
+from gpuflow.runtime.inputs import Prepared, Preparer, detached
 from gpuflow.runtime.lanes import spread
 from gpuflow.runtime.lanes.protocol import Lanes
 from gpuflow.runtime.lanes.ray import shipping
@@ -53,9 +53,9 @@ class RayLanes(Lanes):
             raise UsageError("results from a cluster come to the host; leave out outputs_on")
         if backend != "auto":
             machines.choose_backend(backend)
-        program, batch = pipeline.program, pipeline.program.batch or 1
+        program, batch = pipeline.program, pipeline.program.rows
         self.plan = make_plan(program, options)
-        self.checker, self.decoder = Checker(program, None, None), Decoder()
+        self.preparer, self.decoder = Preparer(program, None, None), Decoder()
         self.prepare = self._prepare
         regions = [program.endpoints[name].region for name in (*program.inputs, *program.outputs)]
         affordable = _CHUNK_BYTES // max(sum(region.nbytes for region in regions), 1)
@@ -115,7 +115,7 @@ class RayLanes(Lanes):
         self._cleanup.close()
 
     def _prepare(self, item: Item) -> Prepared:
-        return item if isinstance(item, _FileItem) else detached(self.checker.prepare(item))
+        return item if isinstance(item, _FileItem) else detached(self.preparer.prepare(item))
 
 
 class _RayLane:

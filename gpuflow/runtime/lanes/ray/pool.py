@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from gpuflow.errors import RunError, notice
-from gpuflow.runtime.lanes.ray.worker import Chunk, Facts, Failure, Order, Reply, Worker
+from gpuflow.runtime.lanes.ray.worker import Chunk, Facts, Order, Reply, SentError, Worker
 from gpuflow.threads import Job, JobThread, Sleepers
 
 #: One that runs, and one that is ready to.
@@ -30,11 +30,11 @@ class Task:
     """One item or one batch, as a chunk of its own; or the name of some state to read."""
 
     work: Chunk | str
-    #: For each item, its result or a ``Failure``.
+    #: For each item, its result or a ``SentError``.
     values: list[Any] | None = None
     deaths: int = 0
 
-    def fail(self, failure: Failure) -> None:
+    def fail(self, failure: SentError) -> None:
         self.values = [failure] * (len(self.work.indexes) if isinstance(self.work, Chunk) else 1)
 
 
@@ -81,7 +81,7 @@ class Pool:
         self._waiting: deque[Task] = deque()
         self._told: set[str] = set()
         #: Why the last worker that could not start could not.
-        self._refusal: Failure | None = None
+        self._refusal: SentError | None = None
         self._sleepers = Sleepers()
         self._thread = JobThread("ray")
         #: How many tasks a chunk may have now.
@@ -113,7 +113,7 @@ class Pool:
             self._sleepers.sleep_until(lambda: task.values is not None or not self._ray.is_initialized())
         if task.values is None:
             task.fail(_failure("Ray has been shut down"))
-        return [value.error() if isinstance(value, Failure) else value for value in task.values or ()]
+        return [value.error() if isinstance(value, SentError) else value for value in task.values or ()]
 
     def close(self) -> None:
         self._thread.close()
@@ -133,7 +133,7 @@ class Pool:
         if self._thread.jobs.empty():
             self._sleepers.wake()
 
-    def _give_up(self, failure: Failure) -> None:
+    def _give_up(self, failure: SentError) -> None:
         self._refusal = failure
         calls = (call for actor in self._actors for call in actor.calls)
         for task in (*self._waiting, *(task for call in calls for task in call.tasks)):
@@ -255,5 +255,5 @@ class Pool:
             notice(message)
 
 
-def _failure(message: str) -> Failure:
-    return Failure(RunError, message, None, "")
+def _failure(message: str) -> SentError:
+    return SentError(RunError, message, None, "")

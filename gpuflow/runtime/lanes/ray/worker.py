@@ -82,7 +82,7 @@ class Chunk(NamedTuple):
         return f"item {first}" if first == last else f"items {first} to {last}"
 
 
-class Failure(NamedTuple):
+class SentError(NamedTuple):
     kind: type[GpuflowError]
     message: str
     location: Location | None
@@ -103,7 +103,7 @@ class Reply:
 
     values: list[Any] = field(default_factory=list)
     #: What stopped the work, after ``values``. An item that failed by itself has its own among those.
-    failure: Failure | None = None
+    failure: SentError | None = None
     notices: list[str] = field(default_factory=list)
     seconds: float = 0.0
     #: The images that were decoded for it, by processor.
@@ -186,10 +186,10 @@ class Worker:
         reply.seconds = time.perf_counter() - start
         reply.notices, self._notices.messages = list(map(self._as_at_home, self._notices.messages)), []
 
-    def _failure(self, error: GpuflowError) -> Failure:
+    def _failure(self, error: GpuflowError) -> SentError:
         location = error.location and replace(error.location, file=self._as_at_home(error.location.file))
         message, traceback = map(self._as_at_home, (error.message, users_traceback(error)))
-        return Failure(type(error), message, location, traceback)
+        return SentError(type(error), message, location, traceback)
 
     def _as_at_home(self, text: str) -> str:
         return text.replace(f"{self._root}/", "/")
