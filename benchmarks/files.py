@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import io
 import os
 import tempfile
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -18,7 +16,8 @@ from PIL import Image
 
 import gpuflow
 from benchmarks.measure import seconds
-from gpuflow.cli.run import Job, run_job
+from gpuflow.cli.run import watching
+from gpuflow.jobs.job import Job, run_job
 
 PIPELINES = Path(__file__).parents[1] / "pipelines"
 CLASSIFY = PIPELINES / "classify/pipeline.yaml"
@@ -112,18 +111,25 @@ def running(
 ) -> Iterator[tuple[Callable[[Path, int, str], float], gpuflow.Executor]]:
     """Gives a function that times all of ``gpuflow run`` but for loading and compiling, for one item."""
     with pipeline.compile("cuda", decode=decode) as executor:
-        compiled: Any = SimpleNamespace(
-            program=pipeline.program, path=pipeline.path, compile=lambda **_: contextlib.nullcontext(executor)
-        )
 
         def run(source: Path, count: int, processor: str) -> float:
-            results, before = source.with_suffix(".jsonl"), executor.decoded[processor]
-            results.unlink(missing_ok=True)
-            places = dict.fromkeys(pipeline.outputs, str(results))
-            job = Job(compiled, {"photos": str(source)}, places, None, False, {})
-            with contextlib.redirect_stdout(io.StringIO()):
-                spent = seconds(lambda: run_job(job, json=False))
+            before = executor.decoded[processor]
+            spent = timed_job(pipeline, executor, source, results := source.with_suffix(".jsonl"))
             assert results.read_bytes().count(b"\n") == executor.decoded[processor] - before == count
             return spent / count
 
         yield run, executor
+
+
+def timed_job(
+    pipeline: gpuflow.Pipeline,
+    executor: gpuflow.Executor,
+    source: Path,
+    results: Path,
+    skipping: bool = False,
+) -> float:
+    """All of ``gpuflow run``, on an executor that is there already."""
+    results.unlink(missing_ok=True)
+    places = dict.fromkeys(pipeline.outputs, str(results))
+    job = Job(pipeline, {pipeline.inputs[0]: str(source)}, places, skipping=skipping)
+    return seconds(lambda: run_job(job, lambda _: contextlib.nullcontext(executor), watching))

@@ -16,7 +16,7 @@ from cuda.bindings import driver as cu
 import gpuflow
 from benchmarks.by_hand import Graph, floats, kernel, node, pinned
 from benchmarks.measure import Comparison, compare
-from gpuflow.data.sources import open_inputs
+from gpuflow.data.sources.opening import open_inputs
 
 N = 4 * 2**20
 DISTINCT = 48

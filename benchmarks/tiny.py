@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
-import io
 import itertools
 import subprocess
 import tempfile
@@ -19,7 +17,6 @@ import numpy as np
 import gpuflow
 from benchmarks.by_hand import BLOCK, KERNELS, Graph, floats, node, pinned
 from benchmarks.measure import Comparison, compare, compare_times, seconds
-from gpuflow.cli.run import Job, run_job
 
 N = 1024
 DISTINCT = 256
@@ -49,10 +46,8 @@ def run() -> Iterator[Comparison]:
 
         def command() -> float:
             """All of ``gpuflow run`` once the pipeline is loaded: it compiles, runs, and commits the file."""
-            job = Job(pipeline, {"x": str(source)}, {"y": str(destination)}, None, False, {"backend": "cuda"})
             destination.unlink(missing_ok=True)
-            with contextlib.redirect_stdout(io.StringIO()):
-                return seconds(lambda: run_job(job, json=False)) / ITEMS
+            return seconds(lambda: pipeline.process(source, destination, backend="cuda")) / ITEMS
 
         name = "4 KiB items from one .npy to another"
         yield compare_times(name, BASELINE, 1 / 3, command, lambda: seconds(loop) / ITEMS)

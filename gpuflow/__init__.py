@@ -22,8 +22,8 @@ from gpuflow.version import __version__ as __version__
 if TYPE_CHECKING:
     from gpuflow.dlpack import DeviceArray
     from gpuflow.driver.memory import pinned_empty
+    from gpuflow.pipeline import Pipeline, load
     from gpuflow.runtime.executor import Executor
-    from gpuflow.runtime.pipeline import Pipeline, load
 
 __all__ = [
     "BusyError", "DeviceArray", "Executor", "GpuflowError", "InputError", "OutOfMemoryError", "Pipeline",
@@ -33,8 +33,8 @@ __all__ = [
 _HOMES = {
     "DeviceArray": "dlpack",
     "Executor": "runtime.executor",
-    "Pipeline": "runtime.pipeline",
-    "load": "runtime.pipeline",
+    "Pipeline": "pipeline",
+    "load": "pipeline",
     "pinned_empty": "driver.memory",
 }
 

@@ -19,6 +19,7 @@ import platformdirs
 from gpuflow.errors import notice
 
 _CHECKSUM_BYTES = 32
+_LARGE_BYTES = 4 << 20
 
 
 def directory() -> Path:
@@ -38,6 +39,15 @@ def digest(*parts: object) -> str:
 def file_digest(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def remembered_digest(path: Path) -> str:
+    """As `file_digest`, but a large file is read again only after it has changed."""
+    status = path.stat()
+    if status.st_size < _LARGE_BYTES:
+        return file_digest(path)
+    key = digest(str(path), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    return cached("digests", key, lambda: file_digest(path).encode()).decode()
 
 
 def get(kind: str, key: str) -> bytes | None:

@@ -42,6 +42,8 @@ class GpuflowError(Exception):
     """Base of every error that gpuflow raises."""
 
     exit_status = 1
+    #: Its item may have left state half written, so a job cannot go on without that item.
+    spoils_state = False
 
     def __init__(self, message: str, location: Location | None = None) -> None:
         super().__init__(message)
@@ -144,3 +146,7 @@ def format_bytes(count: float) -> str:
             return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
         count /= 1024
     return f"{count:.1f} TiB"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"

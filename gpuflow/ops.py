@@ -54,6 +54,8 @@ class BaseOp:
     #: Names of earlier ops.
     after: tuple[str, ...] = ()
     stream: str | None = None
+    #: It may mix the samples of a batch.
+    across_samples: bool = False
 
     @property
     def bodies(self) -> tuple[tuple[Op, ...], ...]:
@@ -335,6 +337,16 @@ class Failure(NamedTuple):
     location: Location
     #: Otherwise the user gets a notice, once, and the item its results.
     fatal: bool = True
+    #: Where its flags start in `FAILURES`, if it has one for each sample of a batch. Else 0.
+    samples_at: int = 0
+    #: State may have been written before it; and state is not written after it, once it has failed.
+    after_state: bool = False
+    holds_back: bool = False
+
+    def error(self, flag: int) -> RunError:
+        error = RunError(f"{self.before}{flag if self.after else ''}{self.after}", self.location)
+        error.spoils_state = self.after_state
+        return error
 
 
 @dataclass(frozen=True)
@@ -367,14 +379,20 @@ class Program:
     expect: Mapping[str, Expectation] = field(default_factory=dict)
     #: Sources, headers, models and data that the pipeline is made of.
     files: tuple[Path, ...] = ()
+    #: Those of them that only ``expect`` reads.
+    reference_files: tuple[Path, ...] = ()
     #: What could not be checked without running.
     unchecked: tuple[str, ...] = ()
     #: For ``check``: what is allowed, but may not be what was meant.
     hints: tuple[str, ...] = ()
     #: What each node or statement touches, in the order written, with a loop as one pass.
     written: tuple[BaseOp, ...] = ()
-    #: One for each element of `FAILURES`.
+    #: The first elements of `FAILURES` stand for these.
     failures: tuple[Failure, ...] = ()
+    #: Where the kernels, models and functions are that leave all state as it was if they raise an error.
+    harmless: frozenset[Location | None] = frozenset()
+    #: A result comes by way of a step across the batch, so a sample that has failed may have changed it.
+    crosses_samples: bool = False
     #: Compiles the ops again, with each statement by itself; None if there is no statement.
     unfuse: Callable[[], tuple[Op, ...]] | None = None
     #: What runs once, before any item, on the same state.
@@ -396,11 +414,10 @@ class Program:
         return [*(self.setup.find(kind) if self.setup else ()), *self.find(kind)]
 
     def failure_in(self, flags: Array, told: set[Failure]) -> RunError | None:
-        """From the content of `FAILURES`. Gives each notice that is not in ``told``, and adds it."""
-        for position in flags.nonzero()[0]:
-            before, after, location, fatal = failure = self.failures[position]
-            error = RunError(f"{before}{flags[position] if after else ''}{after}", location)
-            if fatal:
+        """From the flags that stand for a whole item. Each notice is given once, and added to ``told``."""
+        for position in flags[: len(self.failures)].nonzero()[0]:
+            error = (failure := self.failures[position]).error(flags[position])
+            if failure.fatal:
                 return error
             if failure not in told:
                 told.add(failure)

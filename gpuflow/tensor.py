@@ -102,6 +102,7 @@ class Buffer:
     location: Location | None = field(default=None, repr=False)
     #: ``init`` reads a file, so two calls may differ.
     from_file: bool = False
+    is_random: bool = False
     #: Where that file is an image: its height and width before ``fit``.
     original_size: Shape = ()
 

@@ -73,10 +73,10 @@ def serve(jobs: SimpleQueue[Job | None]) -> None:
 
 
 class JobThread(threading.Thread):
-    """Does the jobs that are ``put``, in order, until it is given None."""
+    """Does the jobs that are ``put``, in order, until it is given None. Several may share their ``jobs``."""
 
-    def __init__(self, name: str) -> None:
-        self.jobs: SimpleQueue[Job | None] = SimpleQueue()
+    def __init__(self, name: str, jobs: SimpleQueue[Job | None] | None = None) -> None:
+        self.jobs: SimpleQueue[Job | None] = jobs or SimpleQueue()
         self.put = self.jobs.put
         super().__init__(target=serve, args=(self.jobs,), name=f"gpuflow-{name}", daemon=True)
         self.start()

@@ -1,5 +1,6 @@
 """Small pipelines, written as Python values or as YAML text."""
 
+import os
 import random
 import subprocess
 import sys
@@ -71,6 +72,11 @@ def in_turns(executor, items):
         yield from executor.stream(items[:streamed])
         yield from map(executor.run, items[streamed : streamed + alone])
         del items[: streamed + alone]
+
+
+def visible(folder="."):
+    """The names in a folder but for the hidden ones, such as a job's journal."""
+    return sorted(name for name in os.listdir(folder) if not name.startswith("."))
 
 
 def command(*arguments, **keywords):

@@ -25,7 +25,7 @@ from tests.data.conftest import in_empty_folder  # noqa: F401
 from tests.examples.conftest import photos, resnet, resnet_weights  # noqa: F401
 from tests.examples.support import from_hub
 from tests.media.support import by_pyav, clip, folder_of, lines, photo
-from tests.support import ROOT, buffer, command, write
+from tests.support import ROOT, buffer, command, visible, write
 
 PAGES = {path.stem: path for path in (*(ROOT / "docs").glob("*.md"), ROOT / "README.md")}
 PAGES["examples"] = ROOT / "pipelines/README.md"
@@ -241,7 +241,7 @@ def test_media():
     folder_of({"a.jpg": photo(90, 120), "cut.jpg": photo(90, 120)[:900]}, "photos")
     clip("clip.mp4", frames=3)
     shell(commands)
-    assert os.listdir("edges") == ["a.png"] and len(by_pyav("out.mp4")[0]) == 3
+    assert visible("edges") == ["a.png"] and len(by_pyav("out.mp4")[0]) == 3
 
     with wave.open("a.wav", "wb") as file:
         file.setparams((1, 2, 8000, 0, "NONE", ""))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 import os
 import select
 import signal
@@ -12,7 +11,7 @@ import time
 from typing import NoReturn
 
 from gpuflow import garbage
-from gpuflow.cli.terminal import flush_stdout, report, show_notices
+from gpuflow.cli.terminal import flush_stdout, report, show_notices, take_stdout
 from gpuflow.errors import GpuflowError, OutOfMemoryError, notice
 
 INTERRUPTED = 130
@@ -24,8 +23,7 @@ def main() -> NoReturn:
     os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "__all__")
     with garbage.importing():
         from gpuflow.cli.app import app
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
+    take_stdout()
     show_notices()
     _unwind_on_signals()
     try:

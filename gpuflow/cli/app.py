@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import math
+import importlib
 import shlex
 from pathlib import Path
 from typing import Annotated
@@ -14,7 +14,7 @@ from gpuflow import garbage
 from gpuflow.cli import flags, groups
 from gpuflow.cli.terminal import print_json, say
 from gpuflow.driver.head_start import start_first_gpu
-from gpuflow.errors import UsageError, notice
+from gpuflow.errors import UsageError
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -49,6 +49,7 @@ def run(
     dumps: flags.Dumps = None,
     params: flags.Params = None,
     items: flags.Items = None,
+    recursive: flags.Recursive = False,
     resume: flags.Resume = False,
     on_error: flags.OnError = "stop",
     decode: flags.Decode = "auto",
@@ -64,25 +65,17 @@ def run(
     if backend != "cpu" and device in (None, "0") and ray is None:
         start_first_gpu()
     with garbage.importing():
-        from gpuflow.cli.dump import with_dumps
-        from gpuflow.cli.run import Job, run_job
+        importlib.import_module("gpuflow.jobs.job")
+        from gpuflow.cli.run import show
 
-    if on_error not in ("stop", "skip"):
-        raise UsageError(f"--on-error is stop or skip, not '{on_error}'")
     options = schedule()
     settings = {
         name: getattr(options, name) for name in ("streams", "in_flight", "graph", "serial", "disable")
     }
-    settings |= {"backend": backend, "device": device, "ray": ray, "decode": decode}
-    settings["max_wait"] = math.inf if max_wait is None else max_wait
-    dumped, loaded = flags.assignments(dumps, "--dump"), flags.load(pipeline, params)
-    sources = flags.sources(inputs, loaded.program)
-    destinations = flags.destinations(outputs, loaded.program, dumped)
-    loaded = with_dumps(loaded, dumped, destinations)
-    if max_wait is not None and not (loaded.program.batch and "-" in sources.values()):
-        notice("--max-wait has no effect here; it is for a pipeline with 'batch' that reads stdin")
-    job = Job(loaded, sources, destinations | dumped, items, resume, settings, on_error == "skip", every, fps)
-    run_job(job, json)
+    settings |= {"backend": backend, "device": device, "ray": ray, "decode": decode, "max_wait": max_wait}
+    settings |= {"items": items, "resume": resume, "on_error": on_error, "recursive": recursive}
+    settings |= {"every": every, "fps": fps, "dump": dumps}
+    show(flags.load(pipeline, params), json, sources=inputs, destinations=outputs, **settings)
 
 
 @app.command()

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
 from gpuflow.errors import UsageError
+from gpuflow.jobs.assignments import assignments
 
 if TYPE_CHECKING:
-    from gpuflow.ops import Program
-    from gpuflow.runtime.pipeline import Pipeline
+    from gpuflow.pipeline import Pipeline
 
 _DATA, _SCHEDULE = "Data", "Schedule"
 
@@ -51,7 +51,10 @@ Items = Annotated[
     ),
 ]
 Resume = Annotated[
-    bool, Option("--resume", help="Skip the items that the outputs hold.", rich_help_panel=_DATA)
+    bool, Option("--resume", help="Go on from the results that this job has left.", rich_help_panel=_DATA)
+]
+Recursive = Annotated[
+    bool, Option("--recursive", "-r", help="Take a folder's subfolders too.", rich_help_panel=_DATA)
 ]
 MaxWait = Annotated[
     float | None,
@@ -118,61 +121,17 @@ Seconds = Annotated[
 ]
 
 
-def assignments(given: Sequence[str] | None, flag: str) -> dict[str, str]:
-    found: dict[str, str] = {}
-    for text in given or ():
-        name, equals, value = text.partition("=")
-        if not (name and equals):
-            raise UsageError(f"{flag} takes NAME=VALUE, not '{text}'")
-        if name in found:
-            raise UsageError(f"{flag} gives '{name}' twice")
-        found[name] = value
-    return found
-
-
-def sources(given: Sequence[str] | None, program: Program) -> dict[str, str]:
-    """One without a name is for the input that is left."""
-    named, bare, left = _places(given, "--input", program.inputs)
-    if len(left) > 1:
-        raise UsageError(f"--input {bare} could be for {' or '.join(left)}; write NAME=SRC")
-    return named | dict.fromkeys(left, bare)
-
-
-def destinations(given: Sequence[str] | None, program: Program, dumped: Container[str]) -> dict[str, str]:
-    """One without a name is for the outputs that are left, as far as they suit it."""
-    from gpuflow.data.output_paths import takers
-
-    results = [name for name in (*program.outputs, *program.final) if name not in dumped]
-    named, bare, left = _places(given, "--output", results)
-    ports = [program.endpoints[name].port for name in left]
-    return named | dict.fromkeys(takers(bare, ports, program.final), bare)
-
-
-def _places(
-    given: Sequence[str] | None, flag: str, names: Sequence[str]
-) -> tuple[dict[str, str], str, list[str]]:
-    """Those with a name; the one without; and the names that it may be for."""
-    named = assignments([text for text in given or () if "=" in text], flag)
-    if not (bare := [text for text in given or () if "=" not in text]):
-        return named, "", []
-    if len(bare) > 1:
-        raise UsageError(f"only one {flag} may lack a NAME=, but '{bare[0]}' and '{bare[1]}' both do")
-    if bare[0] in names and not Path(bare[0]).exists():
-        raise UsageError(f"{flag} takes NAME=VALUE, and '{bare[0]}' is only the name")
-    if not (left := [name for name in names if name not in named]):
-        raise UsageError(f"the pipeline has no {flag[2:]} left for {flag} {bare[0]}")
-    return named, bare[0], left
-
-
 def load(path: Path, params: Sequence[str] | None, arch: str | None = None) -> Pipeline:
     from dataclasses import replace
 
     from gpuflow.kernels.limits import check_arch
+    from gpuflow.pipeline import Pipeline
     from gpuflow.runtime.machines import target_of
-    from gpuflow.runtime.pipeline import Pipeline
     from gpuflow.spec.document import scalar
 
-    values = {name: scalar(text) if text else "" for name, text in assignments(params, "--param").items()}
+    values = {
+        name: scalar(text) if text else "" for name, text in assignments(params or (), "--param").items()
+    }
     if arch is None:
         return Pipeline(path, values)
     check_arch(arch)

@@ -63,9 +63,11 @@ def workload(
     device: flags.OneDevice = None,
     decode: flags.Decode = "auto",
     every: flags.Every = 1,
+    recursive: flags.Recursive = False,
 ) -> Any:
+    from gpuflow.jobs import bindings
+    from gpuflow.pipeline import parse_devices
     from gpuflow.runtime.machines import check_decode, choose_backend
-    from gpuflow.runtime.pipeline import parse_devices
     from gpuflow.tools.workload import Workload
 
     chosen = options()
@@ -73,7 +75,9 @@ def workload(
     if others:
         raise UsageError(f"this command studies one GPU at a time; give --device {ordinal}, not {device}")
     loaded = flags.load(pipeline, params)
-    sources = flags.sources(inputs, loaded.program)
+    sources = bindings.sources(inputs, loaded.program)
     backend = choose_backend("cuda" if backend == "auto" and ordinal else backend)
     check_decode(decode, backend)
-    return Workload(loaded, ordinal if backend == "cuda" else None, chosen, sources, items, decode, every)
+    return Workload(
+        loaded, ordinal if backend == "cuda" else None, chosen, sources, items, decode, every, recursive
+    )

@@ -8,7 +8,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from gpuflow.cli import reports
-from gpuflow.cli.terminal import print_json, say, stdout_to_stderr
+from gpuflow.cli.terminal import print_json, say
+from gpuflow.data.stdout import stdout_to_stderr
 from gpuflow.errors import UsageError, notice
 from gpuflow.tools.profile import nsight, page, text
 from gpuflow.tools.profile.measure import measure

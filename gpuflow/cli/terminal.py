@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
-import ctypes
+import io
 import json
 import logging
-import os
 import sys
 import time
 import warnings
-from collections.abc import Iterator
 from typing import Any, TextIO
 
-from gpuflow.data.atomic import write_error
+from gpuflow.data.stdout import RawStdout
 from gpuflow.errors import GpuflowError, log, printable
 from gpuflow.runtime.tracebacks import users_traceback
 
@@ -43,38 +40,17 @@ def print_json(value: Any) -> None:
     say(json.dumps(value, indent=1))
 
 
-@contextlib.contextmanager
-def writing_stdout() -> Iterator[None]:
-    """A reader that has left is no news, so that alone stays a ``BrokenPipeError``."""
-    try:
-        yield
-    except OSError as error:
-        # Python would try again as it exits, and print a traceback.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        if isinstance(error, BrokenPipeError):
-            raise
-        raise write_error("stdout", error) from None
+def take_stdout() -> None:
+    """Whoever prints, a stdout that is full then gives an error that says so."""
+    if isinstance(old := sys.stdout, io.TextIOWrapper):
+        buffer = io.BufferedWriter(RawStdout(old.fileno(), "w", closefd=False))
+        prompt = old.line_buffering or old.write_through
+        sys.stdout = io.TextIOWrapper(buffer, old.encoding, "backslashreplace", line_buffering=prompt)
 
 
 def flush_stdout() -> None:
     if sys.stdout:
-        with writing_stdout():
-            sys.stdout.flush()
-
-
-@contextlib.contextmanager
-def stdout_to_stderr() -> Iterator[None]:
-    """Keeps what kernels and Python functions print out of data or JSON on stdout."""
-    sys.stdout.flush()
-    saved = os.dup(1)
-    os.dup2(2, 1)
-    try:
-        yield
-    finally:
         sys.stdout.flush()
-        ctypes.CDLL(None).fflush(None)
-        os.dup2(saved, 1)
-        os.close(saved)
 
 
 class Progress:

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from gpuflow.cli import reports
-from gpuflow.cli.terminal import print_json, say, stdout_to_stderr
-from gpuflow.errors import UsageError, notice
+from gpuflow.cli.terminal import print_json, say
+from gpuflow.data.stdout import stdout_to_stderr
+from gpuflow.errors import UsageError, counted, notice
 from gpuflow.runtime import tuned
 from gpuflow.tools.tune import Trial, tune
-from gpuflow.tools.wording import counted
 from gpuflow.tools.workload import Workload
 
 

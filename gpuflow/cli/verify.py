@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import contextlib
 
-from gpuflow.cli.terminal import Progress, print_json, report, say, stdout_to_stderr
-from gpuflow.errors import RunError
+from gpuflow.cli.terminal import Progress, print_json, report, say
+from gpuflow.data.stdout import stdout_to_stderr
+from gpuflow.errors import RunError, counted
 from gpuflow.tools.verify.checks import verify
-from gpuflow.tools.wording import counted
 from gpuflow.tools.workload import Workload
 
 
@@ -30,6 +30,7 @@ def show(workload: Workload, json: bool) -> int:
             if found.expected
             else "expect    none given",
             "memory    no stray write, and no result depends on memory that nothing wrote",
+            *["samples   no result changes with a sample's neighbours"] * (workload.program.rows > 1),
             f"schedule  exactly the serial results{loose}",
             f"{workload.program.name}: ok ({counted(found.items, 'item')} on {found.description})",
         ]

@@ -27,6 +27,8 @@ class PipelineTables:
         #: An element for each failure. A kernel stores the number at fault there, which is never 0.
         self.flags = Buffer(ops.FAILURES, (0,), dtypes.INT64, (0,))
         self.failures: list[ops.Failure] = []
+        #: The number of the failure that each region of ``flags`` stands for.
+        self.checks: dict[Region, int] = {}
         self.temporaries: set[Buffer] = set()
 
 
@@ -35,14 +37,14 @@ class Builder:
 
     def __init__(
         self,
-        shared: PipelineTables,
+        tables: PipelineTables,
         origin: StatementId,
         padded: Mapping[tuple[Region, int], str],
         hint: Callable[[str], None],
     ) -> None:
         self.stages: list[Stage] = []
         self.padded, self.hint = padded, hint
-        self._shared, self._origins = shared, (origin,)
+        self._tables, self._origins = tables, (origin,)
         #: Of the function that is being built.
         self.location = origin.location
         #: What the message of a failure starts with.
@@ -51,9 +53,9 @@ class Builder:
         self.reached: Expr = expr.TRUE
 
     def temporary(self, shape: Shape, dtype: DType) -> Region:
-        name = f"{self._origins[0].node}.{next(self._shared.numbers)}"
+        name = f"{self._origins[0].node}.{next(self._tables.numbers)}"
         buffer = Buffer(name, shape, dtype, shape, location=self.location)
-        self._shared.temporaries.add(buffer)
+        self._tables.temporaries.add(buffer)
         return buffer.region()
 
     def store(self, target: Value, value: Value, guard: Expr = expr.TRUE) -> None:
@@ -98,10 +100,11 @@ class Builder:
 
     def fail_if(self, wrong: Value, number: Value, before: str, after: str, fatal: bool = True) -> None:
         """The item fails with a message that has the number between ``before`` and ``after``."""
-        flags, failures = self._shared.flags, self._shared.failures
+        flags, failures = self._tables.flags, self._tables.failures
         if 0 in (shape := joint_shape(wrong, number)) or wrong.element == expr.FALSE:
             return
         flag = Region(flags, flags.nbytes, (), (), flags.dtype, f"{flags.name}[{len(failures)}]")
+        self._tables.checks[flag] = len(failures)
         failures.append(ops.Failure(f"{self.subject}: {before}", after, self.location, fatal))
         flags.shape = flags.storage_shape = (len(failures),)
         guard, value = expr.both(wrong.element, self.reached), expr.cast(number.element, flags.dtype)
@@ -114,7 +117,7 @@ class Builder:
             for other in others:
                 total = replace(total, element=expr.call(function, total.dtype, total.element, other.element))
             return total
-        name, count = f"turn{next(self._shared.numbers)}", as_value(count)
+        name, count = f"turn{next(self._tables.numbers)}", as_value(count)
         each = body(Value((), dtypes.INT32, expr.cast(expr.variable(name, most), dtypes.INT32)))
         turns, zero = indexes.clamp(count.element, most + 1), expr.constant(0, each.dtype)
         return Value(

@@ -6,6 +6,7 @@
 | ``load`` | an element of a region, by an index for each axis |
 | ``call`` | a function of ``prelude.cuh`` |
 | ``cast``, ``select`` | another type; one of two values |
+| ``length`` | its argument, marked as the used length of an axis |
 | ``loop`` | a combination of values that one thread takes in turn |
 | ``affine``, ``quotient``, ``remainder``, ``clamp``, ``below`` | arithmetic on indexes (``indexes.py``) |
 """
@@ -85,6 +86,10 @@ def cast(value: Expr, dtype: DType) -> Expr:
     if value.op == "cast" and value.args[0].dtype == dtype and "float" in dtype.name and dtype.itemsize < 4:
         return value.args[0]  # it was widened without loss
     return value if value.dtype == dtype else Expr("cast", dtype, (value,))
+
+
+def length(value: Expr) -> Expr:
+    return Expr("length", value.dtype, (value,)) if find("load", [value]) else value
 
 
 def select(condition: Expr, yes: Expr, no: Expr) -> Expr:

@@ -75,7 +75,7 @@ def _is_cheap(store: Store) -> bool:
     steps = [
         part.param if part.op == "call" else part.op
         for part in parts
-        if part.op not in ("below", "select", "cast")
+        if part.op not in ("below", "select", "cast", "length")
     ]
     if store.size == 1:  # a thread pays once, however many elements it takes
         return "loop" not in steps and len(steps) <= 4 * _CHEAP_STEPS

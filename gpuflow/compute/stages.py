@@ -100,6 +100,8 @@ class Template(NamedTuple):
     function: str
     blocks: int
     threads: int
+    #: Its arrays are so many rows, each of which depends on no other.
+    rows: int
 
 
 @dataclass(frozen=True, eq=False)

@@ -163,6 +163,10 @@ def as_value(operand: Operand, dtype: DType | None = None) -> Value:
     return Value(data.shape, dtype, element or expr.constant(0, inner))
 
 
+def as_length(value: Value) -> Value:
+    return Value(value.shape, value.dtype, expr.length(value.element))
+
+
 def positions(length: int, trailing: int = 0, dtype: DType = dtypes.INT32) -> Value:
     """0, 1, 2 ... along an axis that has so many after it."""
     shape = (length, *[1] * trailing)

@@ -156,6 +156,8 @@ class Writer:
         if part.op in ("constant", "variable"):
             self.largest_index = max(self.largest_index, abs(part.low))
             return part.param if part.op == "variable" else _literal(part.param, part.dtype)  # type: ignore[no-any-return]
+        if part.op == "length":
+            return self._names[part.args[0]]
         if part.op == "loop":
             (name, function), (count, start, body) = part.param, part.args
             total = self.register(part.dtype, self._names[start]).param

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import IO
 
 from gpuflow import casting
-from gpuflow.data import formats
+from gpuflow.data import registry
 from gpuflow.data.convert import check_numeric, conform, conform_image
 from gpuflow.data.formats import raw
 from gpuflow.data.formats.base import Stored, reading
@@ -40,10 +40,10 @@ def check_array(spec: str, port: Port) -> Shape:
 def form_of(spec: str, name: str, dtype: DType | None) -> tuple[Shape, DType]:
     """For a buffer that takes its form from the file. An image is RGB, and sound has one channel."""
     with reading(spec):
-        suffix = formats.suffix_of(formats.split_key(spec)[0])
-        if formats.FORMATS.get(suffix) is raw.FORMAT:
+        suffix = registry.suffix_of(registry.split_key(spec)[0])
+        if registry.format_for(suffix) is raw.FORMAT:
             raise InputError("a raw file records no shape or dtype; give both")
-        shape, usual = ((1, 1, 3), "uint8") if suffix in formats.IMAGE_SUFFIXES else ((2**31,), "float32")
+        shape, usual = ((1, 1, 3), "uint8") if suffix in registry.IMAGE_SUFFIXES else ((2**31,), "float32")
         stored = _inspect(spec, Port(name, shape, DTYPES[usual] if dtype is None else dtype, counted=True))
         return stored.shape, stored.dtype
 
@@ -80,7 +80,7 @@ def load_image(file: IO[bytes], port: Port) -> Sample:
 
 
 def slice_offset(stored: Stored, shape: Shape, port: Port) -> int | None:
-    """Where the items begin, if they are large and need nothing done to them."""
+    """Where the elements begin, if pieces of this shape are large and need nothing done to them."""
     large = math.prod(shape) * port.dtype.itemsize >= SLICE_BYTES
     return stored.file_offset if large and stored.dtype == port.dtype and not port.fit else None
 
@@ -94,5 +94,5 @@ def load_or_slice(stored: Stored, port: Port) -> Sample | FileSlice:
 
 
 def _inspect(spec: str, port: Port) -> Stored:
-    path, key = formats.split_key(spec)
-    return formats.inspect(Path(path), key, port)
+    path, key = registry.split_key(spec)
+    return registry.inspect(Path(path), key, port)

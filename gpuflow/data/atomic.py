@@ -8,6 +8,7 @@ import os
 import stat
 from collections.abc import Iterator
 from pathlib import Path
+from typing import IO
 
 from gpuflow.errors import Location, RunError
 
@@ -88,3 +89,8 @@ def _open_unnamed(folder: Path) -> int | None:
         if error.errno in _NO_UNNAMED_FILES:
             return None
         raise
+
+
+def close_quietly(stream: IO[bytes]) -> None:
+    with contextlib.suppress(OSError):
+        stream.close()

@@ -65,30 +65,25 @@ class Prefetched(Iterator[Result]):
 
 
 class WriteBehind(Generic[Result]):
-    """Hands items to ``write`` on a thread, in order, and calls ``flush`` after each burst.
+    """Hands items to ``write`` on a thread, in order, all that have gathered at a time.
 
     Waking a thread costs more than writing a tiny item, so those wait a few milliseconds for company, unless
     it is to be ``prompt``.
     """
 
-    def __init__(
-        self,
-        write: Callable[[int, Result], None],
-        flush: Callable[[], None],
-        prompt: bool = False,
-    ) -> None:
+    def __init__(self, write: Callable[[list[Result]], None], prompt: bool = False) -> None:
         self._linger = 0.0 if prompt else _LINGER_SECONDS
-        self._write, self._flush = write, flush
+        self._write = write
         self._lock = threading.Lock()
         self._changed = threading.Condition(self._lock)
-        self._queue: deque[tuple[int, Result]] = deque()
+        self._queue: list[Result] = []
         self._queued_bytes = self._taken_bytes = 0
         self._closing = False
         self._failure: BaseException | None = None
         self._thread = threading.Thread(target=self._run, name="gpuflow-write", daemon=True)
         self._thread.start()
 
-    def put(self, index: int, results: Result, nbytes: int, wait: bool = True) -> None:
+    def put(self, items: Iterable[Result], nbytes: int, wait: bool = True) -> None:
         """Waits while the queue is full. Raises the error of an earlier write."""
         with self._lock:
             while (
@@ -100,7 +95,7 @@ class WriteBehind(Generic[Result]):
                 self._changed.wait()
             self.check()
             before = self._queued_bytes
-            self._queue.append((index, results))
+            self._queue += items
             self._queued_bytes += nbytes + _ITEM_BYTES
             if not before or before < _WAKE_BYTES <= self._queued_bytes:
                 self._changed.notify_all()
@@ -119,20 +114,19 @@ class WriteBehind(Generic[Result]):
     def _run(self) -> None:
         try:
             while burst := self._take():
-                while burst:
-                    self._write(*burst.popleft())
-                self._flush()
+                self._write(burst)
+                del burst
         except BaseException as error:
             with self._lock:
                 self._failure = error
                 self._changed.notify_all()
 
-    def _take(self) -> deque[tuple[int, Result]]:
+    def _take(self) -> list[Result]:
         with self._lock:
             self._taken_bytes = 0
             self._changed.wait_for(lambda: self._queue or self._closing)
             self._changed.wait_for(lambda: self._queued_bytes >= _WAKE_BYTES or self._closing, self._linger)
-            burst, self._queue = self._queue, deque()
+            burst, self._queue = self._queue, []
             self._taken_bytes, self._queued_bytes = self._queued_bytes, 0
             self._changed.notify_all()
             return burst

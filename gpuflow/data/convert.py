@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import io
-import sys
 from typing import Any
 
 import numpy as np
@@ -36,19 +35,19 @@ def convert_for_port(array: Array, port: Port, what: str) -> Array:
     return result
 
 
-def conform(value: object, port: Port, what: str) -> Sample:
+def conform(value: Any, port: Port, what: str) -> Sample:
     """``value`` as an item for ``port``. It shares the caller's memory when nothing had to change."""
     if type(value) is np.ndarray and value.dtype == port.dtype and value.shape == port.shape and not port.fit:
         return Sample(value)
     if isinstance(value, Sample):
         array, size = conform(value.array, port, what)
         return Sample(array, value.original_size or size)
-    pillow = sys.modules.get("PIL.Image")  # there is no image unless its maker has imported this
-    if pillow and isinstance(value, pillow.Image):
+    # Asking Pillow itself would import it for every array, or meet it half imported by another thread.
+    if any((kind.__module__, kind.__name__) == ("PIL.Image", "Image") for kind in type(value).__mro__):
         from gpuflow.data.images.reading import from_image
 
         return conform_image(from_image(value, port, what), port, what)
-    array = _as_array(value, port, what)
+    array = as_array(value, port, what)
     check_shape(array.shape, array.dtype, port, what)
     if not is_fitted(port):
         return Sample(convert_for_port(array, port, what))
@@ -105,7 +104,7 @@ def _convert(array: Array, dtype: DType, what: str) -> tuple[Array, bool]:
     return result.reshape(array.shape), bool(changed.any())
 
 
-def _as_array(value: Any, port: Port, what: str) -> Array:
+def as_array(value: Any, port: Port, what: str) -> Array:
     if isinstance(value, np.ndarray):
         if hasattr(value, "mask") and np.any(value.mask):
             raise InputError(f"{what} has masked values; give them a number with .filled()")

@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import functools
 import io
+import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
-from typing import IO, NamedTuple, TypeAlias
+from pathlib import Path, PurePath
+from typing import IO, NamedTuple, TypeAlias, TypeVar
 
 from gpuflow import tracing
-from gpuflow.data import formats
-from gpuflow.data.arrays import load_image, load_or_slice
-from gpuflow.data.formats.base import reading
-from gpuflow.data.values import Encoded, Loaded
+from gpuflow.data import registry
+from gpuflow.data.arrays import load_image, load_item, load_or_slice
+from gpuflow.data.formats.base import Stored, reading
+from gpuflow.data.values import Encoded, Loaded, Sample
 from gpuflow.data.video.frames import FrameMaker
 from gpuflow.errors import InputError
 from gpuflow.ports import Port
@@ -22,6 +23,8 @@ from gpuflow.threads import cores
 
 #: A path, or what an image file holds.
 File: TypeAlias = str | Encoded
+
+Result = TypeVar("Result")
 
 _AHEAD_BYTES = 256 << 20
 _MOST_THREADS = 16
@@ -44,7 +47,43 @@ def cpu_read_ahead(port: Port) -> ReadAhead:
 
 
 def is_image(file: File) -> bool:
-    return isinstance(file, Encoded) or file.lower().endswith(formats.IMAGE_SUFFIXES)
+    return isinstance(file, Encoded) or file.lower().endswith(registry.IMAGE_SUFFIXES)
+
+
+def read_now(file: bytes | PurePath, port: Port) -> Encoded | Sample | InputError:
+    """For a file that a program gives, and may then write again. An image is left for a `Decoder`."""
+    if isinstance(file, bytes):
+        if len(port.shape) < 2:
+            return InputError(
+                f"input '{port.name}' is no image, so it takes no bytes; give an array or a pathlib.Path"
+            )
+        return Encoded(file, f"input '{port.name}'")
+    path = os.fspath(file)
+
+    def content() -> Encoded:
+        with _open(path) as stream:
+            return Encoded(stream.read(), path)
+
+    return _attempt(path, content) if is_image(path) else _array(path, None, port, load_item)
+
+
+def _array(
+    path: str, key: str | None, port: Port, load: Callable[[Stored, Port], Result]
+) -> Result | InputError:
+    return _attempt(path, lambda: load(registry.inspect(Path(path), key, port), port))
+
+
+def _attempt(name: str, work: Callable[[], Result]) -> Result | InputError:
+    try:
+        with reading(name):
+            return work()
+    except InputError as error:
+        return error.bare()
+
+
+def _open(path: str) -> IO[bytes]:
+    registry.require_file(Path(path))
+    return open(path, "rb")
 
 
 class Decoder:
@@ -77,20 +116,15 @@ class Decoder:
         self._pool.shutdown()
 
     def _load(self, file: File, port: Port, key: str | None) -> Loaded:
-        try:
-            with reading(file.name if isinstance(file, Encoded) else file):
-                if isinstance(file, Encoded):
-                    return self._image(io.BytesIO(file.data), port)
-                if not is_image(file):
-                    return load_or_slice(formats.inspect(Path(file), key, port), port)
-                formats.require_file(Path(file))
-                with open(file, "rb") as stream:
-                    return self._image(stream, port)
-        except InputError as error:
-            return error.bare()
+        if isinstance(file, str) and not is_image(file):
+            return _array(file, key, port, load_or_slice)
+        return _attempt(file.name if isinstance(file, Encoded) else file, lambda: self._image(file, port))
 
-    def _image(self, stream: IO[bytes], port: Port) -> Loaded:
-        with tracing.span(f"decode {port.name}", "decode"):
+    def _image(self, file: File, port: Port) -> Sample:
+        with (
+            io.BytesIO(file.data) if isinstance(file, Encoded) else _open(file) as stream,
+            tracing.span(f"decode {port.name}", "decode"),
+        ):
             sample = load_image(stream, port)
         self.count("cpu")
         return sample

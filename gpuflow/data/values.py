@@ -5,10 +5,9 @@ from __future__ import annotations
 import functools
 import math
 import os
-from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -49,7 +48,7 @@ class SharedFile:
 
 @dataclass(frozen=True, slots=True)
 class FileSlice:
-    """A large item that lies in a file just as its port wants it. Nothing has been read yet."""
+    """A large item, or a block of rows, that lies in a file just as its port wants it. It is not read yet."""
 
     file: SharedFile
     offset: int
@@ -59,6 +58,14 @@ class FileSlice:
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
+
+    def __getitem__(self, rows: slice) -> FileSlice:
+        start, stop, _ = rows.indices(self.shape[0])
+        return FileSlice(self.file, self.row(start).offset, (stop - start, *self.shape[1:]), self.dtype)
+
+    def row(self, row: int) -> FileSlice:
+        offset = self.offset + row * math.prod(self.shape[1:]) * self.dtype.itemsize
+        return FileSlice(self.file, offset, self.shape[1:], self.dtype)
 
     def read_into(self, buffer: memoryview, start: int) -> None:
         """Fill ``buffer`` with the item's bytes from ``start`` on. Threads may call this together."""
@@ -96,32 +103,7 @@ class Encoded(NamedTuple):
     name: str
 
 
-ORIGIN_KEYS = frozenset({"item", "source", "frame", "time"})
-
-
-class Origin(NamedTuple):
-    """Where an item comes from."""
-
-    item: int
-    source: str | None = None
-    #: Of video: the frame's number and time in its clip, its time among all the clips, and how long it lasts.
-    frame: int | None = None
-    time: float = 0.0
-    clock: float = 0.0
-    duration: float = 0.0
-
-    def as_json(self) -> dict[str, Any]:
-        found: dict[str, Any] = {"item": self.item}
-        if self.source is not None:
-            found["source"] = self.source
-        if self.frame is not None:
-            found |= {"frame": self.frame, "time": round(self.time, 6)}
-        return found
-
-
-#: One input's data, as a feed gives it.
+#: One input's data, as a source gives it.
 InputValue: TypeAlias = Sample | FileSlice | Resident
 #: The same, or the reason why this one item has none.
 Loaded: TypeAlias = InputValue | InputError
-#: The data for one run of a pipeline (under ``batch``, for one sample), by input name.
-Item: TypeAlias = Mapping[str, Any]

@@ -1,6 +1,6 @@
 """Which axis of a named buffer holds the samples of a batch, and which has a count.
 
-This is what a pipeline declares. `passes/samples.py` follows the samples through what it computes.
+This is what a pipeline declares. `passes/samples/` follows the samples through what it computes.
 """
 
 from __future__ import annotations

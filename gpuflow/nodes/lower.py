@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,9 +12,11 @@ from gpuflow.compute.stages import Statement
 from gpuflow.errors import Location, SpecError, notice, suggest
 from gpuflow.nodes import interface
 from gpuflow.nodes.kinds.kernel import Draft
+from gpuflow.nodes.passes import checks
 from gpuflow.nodes.passes.assembly import Assembly
 from gpuflow.nodes.passes.dataflow import Dataflow
 from gpuflow.nodes.passes.linking import Linker
+from gpuflow.nodes.passes.samples.flow import SampleFlow
 from gpuflow.nodes.pending import Block, Linked, Pending, controls, leaves, outline
 from gpuflow.nodes.scope import Alias, Scope, Tuning, Unaddressable
 from gpuflow.nodes.walk import Walker
@@ -35,8 +37,13 @@ def lower(
     target: ops.Target,
     tuning: Mapping[str, Tuning],
     arrays: ArrayFiles,
+    dumps: Sequence[str] = (),
 ) -> ops.Program:
-    """Compiles the kernels and describes the models. Needs no GPU and runs none of the user's code."""
+    """Compiles the kernels and describes the models. Needs no GPU and runs none of the user's code.
+
+    ``dumps`` are further outputs, for looking inside a pipeline.
+    """
+    spec = spec.model_copy(update={"outputs": [*spec.outputs, *dumps]}) if dumps else spec
     # Only a kernel's signature tells whether a used pipeline can work in its caller's memory.
     unaliased: set[tuple[object, str]] = set()
     while True:
@@ -70,16 +77,24 @@ def lower(
         nodes=scope.nodes,
         variables=linker.variables,
     )
-    whole, flow = _filled(replace(empty, **lists), program, scope, lambda it: it.role == "scratch")
+    head, flow = replace(empty, **lists), Dataflow(program, lambda it: it.role == "scratch")
+    made = Dataflow(setup, lambda it: not it.init and it.memory != "module").written_state
+    head = replace(head, written=tuple(outline(program)), written_state=flow.written_state)
+    _check_results(head, flow, spec, where)
+    whole = _filled(*_with_checks(head, program, scope, made, dumps), scope)
     once = (
-        _filled(empty, setup, scope, lambda it: not it.init and it.memory != "module")[0] if setup else None
+        _filled(replace(empty, written=tuple(outline(setup)), written_state=made), setup, scope)
+        if setup
+        else None
     )
-    _check_results(whole, flow, spec, where)
     _report_unread_creations(whole, [*outline(setup), *outline(program)], scope)
+    used = set(scope.files)
+    expect = dict(_expectations(spec, where, (*whole.outputs, *whole.final), scope))
     return replace(
         whole,
         setup=once,
-        expect=dict(_expectations(spec, where, (*whole.outputs, *whole.final), scope)),
+        expect=expect,
+        reference_files=tuple(it for it in scope.files if it not in used),
         files=tuple(dict.fromkeys([*scope.files, *headers])),
         unchecked=tuple(scope.unchecked),
         hints=tuple(scope.hints),
@@ -137,12 +152,29 @@ def _written_inputs(program: Sequence[Linked], aliases: Sequence[Alias]) -> Iter
             yield from (alias.keys[0] for alias in found if alias.site == found[0].site)
 
 
-def _filled(
-    head: ops.Program, linked: list[Linked], scope: Scope, is_blank: Callable[[Buffer], bool]
-) -> tuple[ops.Program, Dataflow]:
+def _with_checks(
+    head: ops.Program, linked: list[Linked], scope: Scope, made: Collection[Buffer], dumps: Collection[str]
+) -> tuple[ops.Program, list[Linked]]:
+    """Keeps samples from each other, and failed items from the state. ``made`` is what ``setup`` writes."""
+    if head.rows > 1:
+        flow = SampleFlow(head, linked, {*made, *head.written_state})
+        for name in head.outputs:
+            if name not in dumps:
+                flow.require_own(name)
+        linked = checks.flag_each_sample(linked, flow.checked, head.rows, scope.computed)
+        head = replace(head, crosses_samples=any(map(flow.crosses, head.fetched)))
+    if head.written_state:
+        samples = head.endpoints[head.batch_count].region if head.batch_count else None
+        guard = checks.StateGuard(head.written_state, scope.computed, samples)
+        linked = guard.guarded(linked)
+        head = replace(head, harmless=guard.harmless)
+    return head, linked
+
+
+def _filled(head: ops.Program, linked: list[Linked], scope: Scope) -> ops.Program:
     """The program with these as its ops."""
-    written, flags = tuple(outline(linked)), scope.computed.flags.region()
-    if any(use.region.buffer is flags.buffer for op in written for use in op.uses):
+    flags = scope.computed.flags.region()
+    if any(use.region.buffer is flags.buffer for op in head.written for use in op.uses):
         uses = (ops.Use(flags, Access.WRITE),)
         clear = ops.Fill(
             name="clear [failures]", uses=uses, destination=flags, value=bytes(flags.dtype.itemsize)
@@ -154,18 +186,13 @@ def _filled(
             endpoints={**head.endpoints, ops.FAILURES: endpoint},
             failures=tuple(scope.computed.failures),
         )
-    kept, temporaries = (
-        {head.endpoints[name].region.buffer for name in head.fetched},
-        scope.computed.temporaries,
-    )
-    flow = Dataflow(linked, is_blank)
+    kept = {head.endpoints[name].region.buffer for name in head.fetched}
 
     def assemble(fuse: bool = False) -> tuple[ops.Op, ...]:
-        return Assembly(linked, kept, temporaries, head.target.arch, fuse).program()
+        return Assembly(linked, kept, scope.computed.temporaries, head.target.arch, fuse).program()
 
-    unfuse = assemble if any(isinstance(op, Statement) for op in written) else None
-    state = flow.written_state
-    return replace(head, ops=assemble(fuse=True), written=written, written_state=state, unfuse=unfuse), flow
+    unfuse = assemble if any(isinstance(op, Statement) for op in head.written) else None
+    return replace(head, ops=assemble(fuse=True), unfuse=unfuse)
 
 
 def _check_results(program: ops.Program, flow: Dataflow, spec: Spec, where: Cursor) -> None:

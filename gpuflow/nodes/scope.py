@@ -50,6 +50,7 @@ class OpFields(TypedDict):
     location: Location
     after: tuple[str, ...]
     stream: str | None
+    across_samples: bool
 
 
 @dataclass(frozen=True)

@@ -115,10 +115,6 @@ class StatementMaker:
             return _as_floats(value) if name in scope.float_params else value
         named, remedy = scope.buffers[name], "leave them out with where=arange(LENGTH) < COUNT"
         require_visible(named.region, "compute")
-        if scope.batched and name in scope.inputs:
-            self._padded[named.region, 0] = (
-                f"this mixes the samples of '{name}', and the zeros that pad a short batch; give it an 'axis'"
-            )
         if (axis := axes_of(name, scope).counted) is not None:
             self._padded[named.region, axis] = f"this takes in the rows of '{name}' past its count; {remedy}"
         return stored(self._in_effect(named.region))

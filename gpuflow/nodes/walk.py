@@ -37,6 +37,7 @@ class _Inherited:
     #: Inside a ``repeat`` of zero times: checked, but never run.
     idle: bool = False
     depth: int = 0
+    across_samples: bool = False
 
 
 class Walker:
@@ -86,7 +87,10 @@ class Walker:
                     stream = node.stream and self.scope.prefix + self.scope.text(node.stream, place["stream"])
                     after = outer.after + self._after(node, place)
                     self.scope.tally.add("values", len(after))
-                    own = _Inherited(after, stream or outer.stream, left_out, outer.idle, outer.depth + 1)
+                    across = outer.across_samples or node.across_samples
+                    own = _Inherited(
+                        after, stream or outer.stream, left_out, outer.idle, outer.depth + 1, across
+                    )
                     pending += self._node(node, place, own)
         return pending
 
@@ -147,7 +151,14 @@ class Walker:
 
     def _fields(self, name: str, where: Cursor, own: _Inherited) -> OpFields:
         after = tuple(dict.fromkeys(op for earlier in own.after for op in self.scope.stands_for[earlier]))
-        return OpFields(name=name, node=name, location=where.location, after=after, stream=own.stream)
+        return OpFields(
+            name=name,
+            node=name,
+            location=where.location,
+            after=after,
+            stream=own.stream,
+            across_samples=own.across_samples,
+        )
 
     def _named(self, node: models.Node, where: Cursor, own: _Inherited) -> list[Pending]:
         scope, kind = self.scope, "use" if isinstance(node, models.Use) else _KINDS[type(node)][0]

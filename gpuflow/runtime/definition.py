@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from gpuflow import ops, tracing
 from gpuflow.backends.protocol import Machine
+from gpuflow.compute.values import leaves
 from gpuflow.data import arrays
 from gpuflow.driver.device import why_no_gpu
-from gpuflow.errors import UsageError
+from gpuflow.errors import SpecError, UsageError, suggest
 from gpuflow.nodes.lower import lower
 from gpuflow.nodes.scope import Tuning
 from gpuflow.plan.model import Plan
@@ -35,6 +36,8 @@ class Definition:
     ) -> None:
         #: The YAML file, if there is one.
         self.path: Path | None = None
+        #: Buffers that are outputs only to be looked at.
+        self.dumps: tuple[str, ...] = ()
         if not isinstance(params, Mapping | None):
             raise UsageError(f"params is a mapping of names to values, not {type(params).__name__}")
         with tracing.span("read"):
@@ -46,14 +49,21 @@ class Definition:
             else:
                 raise UsageError(f"a pipeline is a path or a mapping, not {type(source).__name__}")
         self._check(self.path.parent if self.path else Path.cwd(), params or {}, target)
+        self._refuse_ambiguous_paths()
 
     @classmethod
     def of_document(
-        cls, read: Cursor, path: Path | None, folder: Path, params: Mapping[str, Any], target: ops.Target
+        cls,
+        read: Cursor,
+        path: Path | None,
+        folder: Path,
+        params: Mapping[str, Any],
+        target: ops.Target,
+        dumps: Sequence[str],
     ) -> Self:
         """A pipeline that another process has read, with its locations."""
         pipeline = cls.__new__(cls)
-        pipeline.document, pipeline.path = read, path
+        pipeline.document, pipeline.path, pipeline.dumps = read, path, tuple(dumps)
         pipeline._check(folder, params, target)
         return pipeline
 
@@ -64,6 +74,44 @@ class Definition:
         #: The params that the caller set.
         self.overrides: dict[str, Any] = validation.from_python(params)
         self.program = self.lower(target or machines.target_of(None))
+
+    def _refuse_ambiguous_paths(self) -> None:
+        """A path in a param counts from the pipeline's folder, though it was typed in another."""
+        launches = self.program.find_with_setup(ops.Launch)
+        used = {*self.program.files, *(it for op in launches for it in op.module.source.include)}
+        for name in self.overrides:
+            texts = (it for it in leaves(self.params[name]) if isinstance(it, str) and it)
+            for text in (part for it in texts for part in (it, it.partition(":")[0])):
+                there = Path(os.path.abspath(self.folder / text))
+                if there in used and os.path.exists(text) and not there.samefile(text):
+                    raise UsageError(
+                        f"the param '{name}' is {text}, which is {os.path.abspath(text)} from here, but "
+                        f"{there} from the pipeline's folder; give the one that is meant in full"
+                    )
+
+    def with_dumps(self, names: Collection[str]) -> Self:
+        """The same pipeline, with these buffers as outputs too. Each is saved as an item leaves it."""
+        program = self.program
+        for name in names:
+            if name not in program.endpoints:
+                raise UsageError(
+                    f"the pipeline has no buffer '{name}' to dump{suggest(name, program.endpoints)}"
+                )
+            shape = program.endpoints[name].region.shape
+            if program.batch and name not in program.final and shape[:1] != (program.batch,):
+                raise UsageError(
+                    f"with 'batch', a dump is split into samples, so its leading axis must be "
+                    f"{program.batch}, but '{name}' has the shape {list(shape)}; dump a view of it that "
+                    "has such an axis"
+                )
+        if not (added := [name for name in names if name not in (*program.outputs, *program.final)]):
+            return self
+        try:
+            return self.of_document(
+                self.document, self.path, self.folder, self.overrides, program.target, added
+            )
+        except SpecError as error:
+            raise UsageError(error.message.replace("'outputs'", "--dump", 1)) from None
 
     @property
     def name(self) -> str:
@@ -90,7 +138,16 @@ class Definition:
 
     def lower(self, target: ops.Target, tuning: Mapping[str, Tuning] | None = None) -> ops.Program:
         with tracing.span("compile kernels"):
-            return lower(self.spec, self.document, self.folder, self.overrides, target, tuning or {}, arrays)
+            return lower(
+                self.spec,
+                self.document,
+                self.folder,
+                self.overrides,
+                target,
+                tuning or {},
+                arrays,
+                self.dumps,
+            )
 
     def plan(self, options: Options | None = None) -> Plan:
         ordinal = None if why_no_gpu() else 0

@@ -7,9 +7,9 @@ from concurrent.futures import Future
 from typing import Any, Literal, Self, overload
 
 from gpuflow.backends.protocol import Machine
-from gpuflow.data.values import Item
+from gpuflow.data.record import Item, Rows
 from gpuflow.errors import UsageError, suggest
-from gpuflow.runtime.clients.futures import Futures
+from gpuflow.runtime.clients.batcher import Batcher
 from gpuflow.runtime.clients.live import LiveStream
 from gpuflow.runtime.clients.streams import Stream
 from gpuflow.runtime.core.core import Core
@@ -17,7 +17,7 @@ from gpuflow.runtime.core.flight import Flight
 from gpuflow.runtime.lanes.local import LocalLanes
 from gpuflow.runtime.lanes.protocol import Lanes
 from gpuflow.runtime.lifetime import Lifetime
-from gpuflow.runtime.results import Outcome, Result
+from gpuflow.runtime.results import Outcome, Piece, Result
 from gpuflow.tensor import Array
 
 _NO_INPUTS: Item = {}
@@ -33,8 +33,9 @@ class Executor:
         self.backend, self.description, self.engines = lanes.backend, lanes.description, lanes.engines
         self._prepare, self._quick = lanes.prepare, lanes.launch_is_quick
         self._core = Core(lanes, max_wait)
-        self._futures = Futures(self._core)
-        self._lifetime = Lifetime(self, self._core, self._futures)
+        self._batcher = Batcher(self._core)
+        self._submitted = self._batcher.submitted
+        self._lifetime = Lifetime(self, self._core, self._batcher)
 
     @property
     def decoded(self) -> dict[str, int]:
@@ -60,6 +61,8 @@ class Executor:
         if core.refusal:
             core.check()
         prepared, flight = self._prepare(_NO_INPUTS if inputs is None else inputs), None
+        if self._submitted:
+            self._batcher.await_submitted()
         try:
             if not (self._quick and type(prepared) is dict and (flight := core.send_at_once(prepared))):
                 core.send(flight := Flight([prepared], awaited=True), alone=True)
@@ -72,17 +75,28 @@ class Executor:
             raise
         if isinstance(outcome, Exception):
             raise outcome
-        return outcome
+        return outcome  # type: ignore[return-value]
 
     def submit(self, inputs: Item | None = None, block: bool = True) -> Future[Result]:
-        """Queues one item. It waits while every slot is full, or without ``block`` raises ``BusyError``."""
-        return self._futures.submit(_NO_INPUTS if inputs is None else inputs, block)
+        """Queues one item. It waits while there is no room, or without ``block`` raises ``BusyError``."""
+        return self._batcher.submit(_NO_INPUTS if inputs is None else inputs, block)
 
-    async def arun(self, inputs: Item | None = None) -> Result:
-        """One item's outputs, with no waiting on the event loop. Leave its arrays alone until it returns."""
-        import asyncio
+    async def arun(self, inputs: Item | None = None, block: bool = True) -> Result:
+        """One item's outputs, with no waiting on the event loop. Leave its arrays alone until it returns.
 
-        return await asyncio.wrap_future(self._futures.submit_later(_NO_INPUTS if inputs is None else inputs))
+        Without ``block``, it raises ``BusyError`` if the queue is full.
+        """
+        return await self._batcher.arun(_NO_INPUTS if inputs is None else inputs, block)
+
+    def map(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        """The outputs of any number of samples, stacked in order. Those that vary in length are lists.
+
+        Each input is an array with one more leading axis, or a list of arrays, files' bytes or paths.
+        """
+        from gpuflow.runtime.clients.mapping import map_all
+
+        self._core.check()
+        return map_all(self.lanes, inputs, self.pieces)
 
     @overload
     def stream(
@@ -107,12 +121,19 @@ class Executor:
             raise UsageError("stream takes an ordinary iterable; with an asynchronous one, await arun")
         if errors not in ("raise", "return"):
             raise UsageError(f"errors is 'raise' or 'return', not {errors!r}")
+        return self._stream(iter(items), live, errors == "raise", blocks=False)
+
+    def pieces(
+        self, items: Iterator[Item | Rows], raising: bool = True, live: bool = False
+    ) -> Iterator[Piece]:
+        """As `stream`, for jobs: items may come in blocks that fit their ports, and so may results."""
+        return self._stream(items, live, raising, blocks=True)
+
+    def _stream(self, items: Iterator[Any], live: bool, raising: bool, blocks: bool) -> Iterator[Piece]:
         self._core.check()
         if live:
-            return LiveStream(
-                self, self._core, iter(items), errors == "raise", self._futures.intake
-            ).results()
-        return Stream(self, self._core, iter(items), errors == "raise").results()
+            return LiveStream(self, self._core, items, raising, self._batcher).results()
+        return Stream(self, self._core, items, raising, self._batcher).results(blocks)
 
     def read(self, name: str) -> Array:
         """A copy of a state buffer, after every item submitted so far."""
@@ -123,8 +144,10 @@ class Executor:
             raise UsageError(
                 problem + ("; list it in 'outputs'" if str(name) in endpoints else suggest(name, state))
             )
+        self._batcher.await_submitted()
         return self._core.when_idle(lambda: self.lanes.read(name))
 
     def reset(self) -> None:
         """Gives all state its ``init`` again, after every item submitted so far."""
+        self._batcher.await_submitted()
         self._core.when_idle(self.lanes.reset)

@@ -2,24 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from pathlib import PurePath
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from gpuflow import dlpack, ops
 from gpuflow.data.convert import conform
-from gpuflow.data.decoding import Decoder
-from gpuflow.data.values import Encoded, FileSlice, InputValue, Item, Resident, Sample
+from gpuflow.data.decoding import Decoder, read_now
+from gpuflow.data.record import Item
+from gpuflow.data.values import Encoded, FileSlice, InputValue, Resident, Sample
 from gpuflow.dlpack import Borrowed, DeviceArray
 from gpuflow.driver.memory import is_pinned
 from gpuflow.errors import InputError, located, suggest
 from gpuflow.plan.methods import SMALL_COPY_BYTES
 from gpuflow.ports import check_shape, is_image_shape
-from gpuflow.runtime import files
-from gpuflow.tensor import Shape, Tensor
+from gpuflow.tensor import Array, Shape, Tensor
 
 _READY = (Resident, Sample, FileSlice, Encoded)
+_FILES = bytes | bytearray | PurePath
 
 
 Given: TypeAlias = InputValue | DeviceArray | Encoded
@@ -38,7 +41,8 @@ class Defaults:
 
     def __init__(self, program: ops.Program) -> None:
         self._program = program
-        self._rows: dict[str, list[Sample]] = {}
+        self._rows: dict[str, Array] = {}
+        self._samples: dict[tuple[str, int], Sample] = {}
 
     def require(self, names: Iterable[str]) -> None:
         for name in names:
@@ -50,17 +54,27 @@ class Defaults:
                 )
 
     def sample(self, name: str, row: int = 0) -> Sample:
+        """The same object each time."""
+        if (name, row) not in self._samples:
+            data, endpoint = self.rows(name), self._program.endpoints[name]
+            size: Any = (endpoint.region.buffer.original_size or data.shape[1:3]) if endpoint.size else None
+            self._samples[name, row] = Sample(data[row, ...], size)
+        return self._samples[name, row]
+
+    def beside(self, given: Sized, name: str, row: int) -> Sample:
+        """For an item in that row of its batch. Beside real data, it is always the first row's."""
+        return self.sample(name, row if self._program.batch and not given else 0)
+
+    def rows(self, name: str) -> Array:
+        """With a row for each sample of a batch, or else one."""
         if name not in self._rows:
-            endpoint = self._program.endpoints[name]
-            buffer = endpoint.region.buffer
+            buffer = self._program.endpoints[name].region.buffer
             self.require([name])
             assert buffer.init
             with located(buffer.location):
                 data = buffer.init()
-            rows = [data[index, ...] for index in range(len(data))] if self._program.batch else [data]
-            size: Any = (buffer.original_size or rows[0].shape[:2]) if endpoint.size else None
-            self._rows[name] = [Sample(array, size) for array in rows]
-        return self._rows[name][row]
+            self._rows[name] = data if self._program.batch else data[None]
+        return self._rows[name]
 
 
 class Preparer:
@@ -73,7 +87,7 @@ class Preparer:
         self.defaults = Defaults(program)
         self.has_borrowed = False
         self._borrow = borrow
-        self._batched = bool(program.batch)
+        self._batched, self._rows = bool(program.batch), program.rows
         self._endpoints = {name: program.endpoints[name] for name in program.inputs}
         self._ports = {name: end.port for name, end in self._endpoints.items()}
         self._plain = [
@@ -90,7 +104,8 @@ class Preparer:
         )
         self._plain_length = len(self._plain) if simple else -1
 
-    def prepare(self, item: Item) -> Prepared:
+    def prepare(self, item: Item, decode: bool = True) -> Prepared:
+        """Without ``decode``, image files are read, and left for `decode`."""
         if type(item) is dict and len(item) == self._plain_length:
             for name, shape, dtype, large in self._plain:
                 value = item.get(name)
@@ -108,19 +123,89 @@ class Preparer:
             if type(value) is Resident and name in self._ports:
                 self.has_borrowed = True
                 return Checked(item)
-        self._check_names(item)
+            if type(value) is bytes and not decode and name in self._ports:
+                return Checked({name: self._checked(name, value)})
+        self.check_names(item)
         checked = Checked((name, self._checked(name, item[name])) for name in self._endpoints if name in item)
         for name in self._endpoints:
             if name not in checked:
                 self.defaults.sample(name)
         self._check_counts(checked)
+        if decode and self.decodes(checked) and isinstance(error := self.decode([checked])[0], Exception):
+            raise error
         return checked
 
-    def decoding(self, items: Iterator[Item], batch: int) -> Iterator[Item]:
+    def decodes(self, inputs: Prepared) -> bool:
+        return self._decoder is not None and Encoded in map(type, inputs.values())
+
+    def decode(self, items: list[Prepared | Exception]) -> list[Prepared | Exception]:
+        """The image files of each input are decoded together. An item with a bad one becomes its error."""
+        for name, port in self._ports.items() if self._decoder else ():
+            coded = {
+                at: it for at, it in enumerate(items) if type(it) is Checked and type(it.get(name)) is Encoded
+            }
+            assert self._decoder
+            files: list[Any] = [it[name] for it in coded.values()]
+            for (at, inputs), value in zip(
+                coded.items(), files and self._decoder.load(files, port), strict=True
+            ):
+                try:
+                    inputs[name] = self._checked(name, value)
+                    if port.counted:
+                        self._check_counts(inputs)
+                except InputError as error:
+                    items[at] = error
+        return items
+
+    def share_size(self, item: Item, threads: int) -> int:
+        """How many items like this one each of so many threads should prepare at a time."""
+        for name, value in item.items() if self._decoder and type(item) in (dict, Checked) else ():
+            if name in self._ports and isinstance(value, _FILES | Encoded):
+                assert self._decoder
+                content = value.data if isinstance(value, Encoded) else value
+                ahead = self._decoder.read_ahead(
+                    self._ports[name], 0 if isinstance(content, PurePath) else len(content)
+                )
+                return max(ahead.files, ahead.depth // threads)
+        return self._rows
+
+    def decoding(self, items: Iterator[Any], batch: int) -> Iterator[Any]:
         """The same items; but those of a batch that consist of image files are decoded together."""
         if not (self._decoder and batch > 1 and any(is_image_shape(it.shape) for it in self._ports.values())):
             return items
-        return files.decoded_by_batch(items, batch, self._ports, self._decoder)
+        return self._decoded_by_batch(items, batch)
+
+    def _decoded_by_batch(self, items: Iterator[Any], batch: int) -> Iterator[Any]:
+        """No item is held past the end of its batch, nor one with an array, which its source may refill."""
+        held: list[Prepared | Exception] = []
+
+        def released() -> list[Item]:
+            decoded, held[:] = self.decode(held.copy()), []
+            return [
+                {next(iter(self._ports)): it} if isinstance(it, Exception) else dict(it) for it in decoded
+            ]
+
+        for number in itertools.count(1):
+            try:
+                item = next(items)
+            except Exception as error:
+                yield from released()
+                if isinstance(error, StopIteration):
+                    return
+                raise
+            if (
+                holding := isinstance(item, dict)
+                and isinstance(next(iter(item.values()), None), _FILES)
+                and all(isinstance(it, _FILES) for it in item.values())
+            ):
+                try:
+                    held.append(self.prepare(item, decode=False))
+                except InputError as error:
+                    held.append(error)
+            if held and not (holding and number % batch):
+                yield from released()
+            if not holding:
+                yield item
 
     def borrow(self, item: Item) -> Item:
         """Only what must happen on the caller's thread, whose stream a GPU array's producer asks for."""
@@ -128,7 +213,7 @@ class Preparer:
             return item
         return {name: self._borrow(name, it) if dlpack.on_gpu(it) else it for name, it in item.items()}
 
-    def _check_names(self, item: Item) -> None:
+    def check_names(self, item: Item) -> None:
         if not isinstance(item, Mapping):
             example = next(iter(self._endpoints), "name")
             raise InputError(
@@ -141,10 +226,8 @@ class Preparer:
     def _checked(self, name: str, value: Any) -> Given:
         if isinstance(value, bytearray) and len(self._ports[name].shape) > 1:
             value = bytes(value)
-        if isinstance(value, files.KINDS):
-            value = files.read(value, port := self._ports[name])
-            if isinstance(value, Encoded) and self._decoder:
-                (value,) = self._decoder.load([value], port)
+        if isinstance(value, bytes | PurePath):
+            value = read_now(value, self._ports[name])
         if isinstance(value, _READY):
             self.has_borrowed |= type(value) is Resident
             return value
@@ -190,7 +273,7 @@ def shape_of(value: InputValue | DeviceArray) -> Shape:
     return (value.array if isinstance(value, Sample) else value).shape
 
 
-def detached(inputs: Prepared) -> Checked:
+def detached(inputs: Prepared) -> Prepared:
     """With a copy of each ordinary array, so that the caller may refill it."""
     copies = Checked()
     for name, value in inputs.items():

@@ -11,7 +11,7 @@ import weakref
 from queue import Empty
 
 from gpuflow.errors import UsageError
-from gpuflow.runtime.clients.futures import Futures
+from gpuflow.runtime.clients.batcher import Batcher
 from gpuflow.runtime.core.core import CLOSED, Core
 from gpuflow.threads import Sleepers, in_signal_handler
 
@@ -21,6 +21,7 @@ _FORKED = UsageError(
 )
 #: How long ``compile`` waits for a dropped executor's memory.
 _DROPPED_SECONDS = 5.0
+_FINISHING_SECONDS = 0.002
 #: Those that are not freed yet. A forked child keeps its parent's for good, so that it frees nothing of them.
 _living: set[Lifetime] = set()
 
@@ -28,8 +29,8 @@ _living: set[Lifetime] = set()
 class Lifetime:
     """Everything is freed on the core's thread, which no signal reaches. Others only leave it a note."""
 
-    def __init__(self, owner: object, core: Core, futures: Futures) -> None:
-        self._core, self._futures = core, futures
+    def __init__(self, owner: object, core: Core, batcher: Batcher) -> None:
+        self._core, self._batcher = core, batcher
         self._owner = weakref.ref(owner, core.notes.put)
         self._ended = False
         self._error: Exception | None = None
@@ -43,14 +44,10 @@ class Lifetime:
         core = self._core
         if core.refusal is _FORKED:
             return
-        may_wait = not (core.is_inside() or in_signal_handler())
-        may_join = may_wait and not self._futures.in_callback()
-        try:
-            if may_join:
-                self._futures.await_late()
-        finally:
-            core.refusal = CLOSED
-            core.notes.put(CLOSED)
+        may_wait = not (core.is_inside() or in_signal_handler() or self._batcher.is_preparing())
+        may_join = may_wait and not self._batcher.in_callback()
+        core.refusal = CLOSED
+        core.notes.put(CLOSED)
         if may_wait:
             self._sleepers.sleep_until(lambda: self._ended)
         if not may_join:
@@ -67,17 +64,21 @@ class Lifetime:
 
     def _serve(self) -> None:
         try:
-            with contextlib.closing(self._core.lanes), contextlib.closing(self._futures):
+            with contextlib.closing(self._core.lanes), contextlib.closing(self._batcher):
                 self._core.thread, patience = threading.get_ident(), None
                 while not self._told_to_stop(patience):
                     patience = self._core.tend()
+                self._core.refusal = CLOSED
+                while self._batcher.is_busy:  # what it has taken on is still to be run
+                    self._core.tend()
+                    self._told_to_stop(_FINISHING_SECONDS)
                 self._core.shut_down()
         except Exception as error:
             self._error = error
         finally:
             self._ended = True
             self._sleepers.wake()
-            self._futures.join()
+            self._batcher.join()
             _living.discard(self)
             atexit.unregister(self._at_exit)
 
@@ -92,7 +93,7 @@ class Lifetime:
 
     def _at_exit(self) -> None:
         """Otherwise the process takes all with it, and need not wait for a kernel that never ends."""
-        if self._futures.used or self._core.lanes.remote or self._owner() is None or self._core.refusal:
+        if self._batcher.used or self._core.lanes.remote or self._owner() is None or self._core.refusal:
             self.close()
 
 
@@ -105,7 +106,7 @@ def wait_for_dropped() -> None:
 def _disown_all() -> None:
     for each in _living:
         each._core.disown(_FORKED)
-        each._futures.relay.refusal = _FORKED
+        each._batcher.relay.refusal = _FORKED
 
 
 os.register_at_fork(after_in_child=_disown_all)

@@ -1,11 +1,14 @@
-"""Turns what a slot holds into an item's results: without padding, trimmed, and sample by sample."""
+"""Turns what a slot holds into results: without padding, trimmed, and as one block where they can be."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from gpuflow import ops
+from gpuflow.data.record import Rows
 from gpuflow.dlpack import DeviceArray
 from gpuflow.errors import RunError
 from gpuflow.tensor import Array, Shape, Tensor
@@ -13,6 +16,8 @@ from gpuflow.tensor import Array, Shape, Tensor
 #: NumPy arrays, or with ``outputs_on="device"`` DLPack producers.
 Result: TypeAlias = dict[str, Any]
 Outcome: TypeAlias = Result | Exception
+#: The outcome of one item, or the results of several.
+Piece: TypeAlias = Outcome | Rows
 
 
 def part(data: Array | DeviceArray, index: tuple[Any, ...]) -> Array | DeviceArray:
@@ -35,20 +40,42 @@ def trimmed(endpoint: ops.Endpoint, shape: Shape, data: Array | DeviceArray, cou
     return data if shape == data.shape else part(data, tuple(map(slice, shape)))
 
 
-def needs_trimming(program: ops.Program) -> bool:
-    outputs = (program.endpoints[name] for name in program.outputs)
-    return bool(program.failures) or any(end.storage is not end.region or end.count for end in outputs)
+class Unpacker:
+    """It is given all that was fetched, in its padded shapes."""
 
+    def __init__(self, program: ops.Program) -> None:
+        self._program = program
+        self._outputs = {name: program.endpoints[name] for name in program.outputs}
+        self._counted = any(end.count for end in self._outputs.values())
+        self._padded = any(end.storage is not end.region for end in self._outputs.values())
+        #: What was fetched is the result already.
+        self.is_idle = not (program.failures or self._counted or self._padded)
+        self._told: set[ops.Failure] = set()
 
-def outcome_of(program: ops.Program, fetched: Mapping[str, Any], told: set[ops.Failure]) -> Outcome:
-    """From all that was fetched for an item or a sample, in its padded shapes."""
-    if program.failures and (failure := program.failure_in(fetched[ops.FAILURES], told)):
-        return failure
-    outputs = ((name, program.endpoints[name]) for name in program.outputs)
-    try:
-        return {
-            name: trimmed(end, end.port.shape, fetched[name], fetched.get(end.count or ""))
-            for name, end in outputs
-        }
-    except RunError as error:
-        return error
+    def failure(self, flags: Array) -> RunError | None:
+        """Of the checks that stand for a whole item or batch. It also gives their notices."""
+        return self._program.failure_in(flags, self._told)
+
+    def item(self, fetched: Mapping[str, Any]) -> Outcome:
+        return (self._program.failures and self.failure(fetched[ops.FAILURES])) or self._trimmed(fetched)
+
+    def rows(self, fetched: Mapping[str, Any], start: int, stop: int) -> list[Piece]:
+        """Of items that passed every check, from arrays with a row for each."""
+        on_host = all(isinstance(fetched[name], np.ndarray) for name in self._outputs)
+        if stop - start > 1 and on_host and not self._counted:
+            arrays: dict[str, Any] = {name: fetched[name][start:stop] for name in self._outputs}
+            for name, end in self._outputs.items() if self._padded else ():
+                arrays[name] = part(arrays[name], (slice(None), *map(slice, end.port.shape)))
+            return [Rows(arrays, stop - start)]
+        own = [(name, data) for name, data in fetched.items() if name != ops.FAILURES]
+        return [self._trimmed({name: part(it, (row, ...)) for name, it in own}) for row in range(start, stop)]
+
+    def _trimmed(self, fetched: Mapping[str, Any]) -> Outcome:
+        try:
+            return {
+                name: trimmed(end, end.port.shape, fetched[name], fetched.get(end.count or ""))
+                for name, end in self._outputs.items()
+            }
+        except RunError as error:
+            error.spoils_state = bool(self._program.written_state)
+            return error

@@ -77,7 +77,9 @@ def device_name(ordinal: int | None) -> str:
 def digest(path: Path, program: ops.Program) -> str:
     """Of the spec, the params, and every source, header and model. Moving the folder does not change it."""
     spec = json.dumps(document.read(path).value, default=str)
-    return cache.digest(spec, dict(program.params), program.target, *map(cache.file_digest, program.files))
+    return cache.digest(
+        spec, dict(program.params), program.target, *map(cache.remembered_digest, program.files)
+    )
 
 
 def apply(

@@ -9,7 +9,7 @@ import math
 import operator
 import re
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -86,6 +86,9 @@ _FREE_KEYWORDS = set(keyword.kwlist) - {"and", "or", "not", "if", "else", "True"
 _KEYWORD = re.compile(rf"""("[^"]*"|'[^']*')|\b({"|".join(sorted(_FREE_KEYWORDS))})\b""")
 _KEYWORD_PREFIX = "_keyword_"
 TEMPLATE = re.compile(r"\{([^{}]*)\}")
+#: By their identity: large lists, which are kept so that none passes it on, with their sizes.
+_SIZES: dict[int, tuple[tuple[Any, ...], tuple[int, int]]] = {}
+_SMALL_LIST, _SIZES_KEPT = 64, 4096
 
 
 def evaluate(expression: Any, names: Names) -> Any:
@@ -99,7 +102,7 @@ def evaluate(expression: Any, names: Names) -> Any:
 def value_of(expression: Any, names: Names) -> Any:
     """Of an expression, or of a list of them. A buffer stands for its name."""
     if isinstance(expression, tuple):
-        return tuple(value_of(item, names) for item in expression)
+        return _listed(value_of(item, names) for item in expression)
     value = evaluate(expression, names)
     return value.name if isinstance(value, Sized) else value
 
@@ -284,6 +287,29 @@ def _evaluate(tree: ast.expr, names: Names, text: str) -> Any:
         raise SpecError(f"cannot evaluate '{text}': {error}") from None
 
 
+def _listed(items: Iterable[Any]) -> tuple[Any, ...]:
+    values, depth = _size(made := tuple(items))
+    if values > limits.VALUES or depth > limits.NESTING:
+        raise limits.Excess(
+            f"a list is limited to {limits.VALUES:,} values, counting those of the lists in it, "
+            f"and to {limits.NESTING} levels"
+        )
+    return made
+
+
+def _size(listed: tuple[Any, ...]) -> tuple[int, int]:
+    """Its values and its depth. It may hold one list many times over, so each is measured once."""
+    if not (known := _SIZES.get(id(listed))):
+        inner = [_size(it) for it in listed if isinstance(it, tuple)]
+        size = len(listed) + sum(it[0] for it in inner), 1 + max((it[1] for it in inner), default=0)
+        if size[0] < _SMALL_LIST:
+            return size
+        if len(_SIZES) >= _SIZES_KEPT:
+            _SIZES.clear()
+        known = _SIZES[id(listed)] = listed, size
+    return known[1]
+
+
 def _bounded(value: Any) -> Any:
     if isinstance(value, int) and value.bit_length() > limits.INTEGER_BITS:
         raise SpecError(f"the number is too large; integers are limited to {limits.INTEGER_BITS} bits")
@@ -327,7 +353,7 @@ class _Walker:
             case ast.Subscript(owner, index) if not isinstance(index, ast.Slice | ast.Tuple):
                 return self.element(self.walk(owner, depth), as_integer(self.walk(index, depth)))
             case ast.Tuple(elements) | ast.List(elements):
-                return tuple(self.walk(element, depth) for element in elements)
+                return _listed(self.walk(element, depth) for element in elements)
         raise SpecError(
             f"'{self.text}' is not supported: expressions have + - * / // % ** << >>, comparisons, and, "
             f"or, not, 'a if c else b', {', '.join(_FUNCTIONS)}, and a buffer's .{', .'.join(_ATTRIBUTES)}"

@@ -11,7 +11,7 @@ from typing import Literal, TypeAlias
 from gpuflow.errors import SpecError
 
 FILE_BYTES = 8 * 2**20
-#: Counted as lines and commas, which needs no parsing.
+#: Of a file, counted as lines and commas, which needs no parsing; and of a list that an expression makes.
 VALUES = 500_000
 NESTING = 64
 #: The body of a loop with ``swap`` is built twice.

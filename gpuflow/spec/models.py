@@ -137,6 +137,8 @@ class Node(Model):
     """Nodes with one label share a stream."""
     when: Expression = True
     """The node is left out when this is false."""
+    across_samples: bool = False
+    """Under batch, it is meant to let the values of one sample reach the results of another."""
     description: str = ""
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from time import perf_counter
 
-from gpuflow.data.values import Item
+from gpuflow.data.record import Item
 from gpuflow.runtime.executor import Executor
 
 #: Every slot is used this often, so that filling and draining the pipeline count for little.

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from gpuflow import ops
-from gpuflow.data.values import Item
+from gpuflow.data.record import Item
 from gpuflow.driver.api import CudaError
 from gpuflow.errors import GpuflowError, RunError
 from gpuflow.runtime.executor import Executor

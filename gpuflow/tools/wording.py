@@ -7,7 +7,3 @@ def duration(microseconds: float) -> str:
     if microseconds < 1000:
         return f"{microseconds:.1f} us"
     return f"{microseconds / 1e3:.2f} ms" if microseconds < 1e6 else f"{microseconds / 1e6:.2f} s"
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"

@@ -12,13 +12,15 @@ from dataclasses import dataclass, field
 from gpuflow import ops
 from gpuflow.backends.protocol import Instrument, Machine
 from gpuflow.data.decoding import Decoder
-from gpuflow.data.sources import Inputs, open_inputs
-from gpuflow.data.values import Item, Sample
+from gpuflow.data.record import Item
+from gpuflow.data.sources.inputs import Inputs
+from gpuflow.data.sources.opening import open_inputs
+from gpuflow.data.values import Sample
 from gpuflow.errors import InputError, notice
+from gpuflow.pipeline import Pipeline
 from gpuflow.plan.options import Options
 from gpuflow.runtime import machines, tuned
 from gpuflow.runtime.inputs import Defaults
-from gpuflow.runtime.pipeline import Pipeline
 
 _HELD_BYTES = 256 * 2**20
 _HELD_ITEMS = 10_000
@@ -35,6 +37,7 @@ class Workload:
     items: int | None = None
     decode: str = "auto"
     every: int = 1
+    recursive: bool = False
 
     @functools.cached_property
     def program(self) -> ops.Program:
@@ -74,8 +77,8 @@ class Workload:
             yield itertools.cycle(self._piped)
             return
         with contextlib.closing(self.decoder), self._open(sys.maxsize) as inputs:
-            if count := inputs.count:
-                yield inputs.items((number % count for number in itertools.count()), self.decoder)
+            if inputs.count:
+                yield inputs.items(itertools.repeat(inputs.span), self.decoder)
             else:
                 yield itertools.chain.from_iterable(
                     inputs.items(None, self.decoder) for _ in itertools.count()
@@ -89,7 +92,7 @@ class Workload:
     @property
     def has_video(self) -> bool:
         with self._open(1) as inputs:
-            return inputs.has_video
+            return inputs.timed
 
     @property
     def reads_stdin(self) -> bool:
@@ -113,7 +116,7 @@ class Workload:
     def _open(self, repeats: int) -> Inputs:
         program = self.program
         ports = program.input_ports
-        inputs = open_inputs(self.sources, ports, self.items, self.every)
+        inputs = open_inputs(self.sources, ports, self.items, self.every, self.recursive)
         Defaults(program).require(name for name in program.inputs if name not in self.sources)
         if inputs.count == 0:
             raise InputError("the input holds no item; at least one is needed")

@@ -128,9 +128,6 @@ def test_check_gives_hints_for_what_is_likely_not_meant():
     assert "so uint8[2] is fitted back" in hints("p = p[0]")
     assert not hints("k = 2\np = p * k")
     assert not hints("_ = p.sum(1) + p.max(axis=0, where=arange(9)[:, None] < n)[0] - 1.0")
-    mean = {"compute": "w", "do": "y = x / x.mean()"}
-    (hint,) = load(buffer("x", (4, 2)), mean, inputs=["x"], outputs=["y"], batch=True).program.hints
-    assert "mixes the samples of 'x'" in hint
 
 
 ATOMS = [

@@ -12,6 +12,7 @@ import pytest
 from gpuflow.data import atomic
 from gpuflow.errors import InputError
 from tests.data.support import assert_same, copy, port, ramp
+from tests.support import visible
 
 PROGRAM = """
 import resource, sys
@@ -65,7 +66,7 @@ def test_a_signal_leaves_the_older_file_and_no_litter(name, number):
 
 def test_after_ctrl_c_a_folder_holds_whole_items():
     stop_midway("out/", signal.SIGINT)
-    names = sorted(os.listdir("out"))
+    names = sorted(visible("out"))
     assert len(names) > 400
     assert_same([np.load(f"out/{name}") for name in names], ITEMS[: len(names)])
 

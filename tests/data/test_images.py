@@ -10,7 +10,7 @@ from PIL import Image, ImageOps
 
 from gpuflow.data.convert import conform
 from gpuflow.data.images import picture
-from gpuflow.data.sources import open_inputs
+from gpuflow.data.sources.opening import open_inputs
 from gpuflow.errors import InputError, UsageError
 from tests.data.support import assert_same, copy, port, ramp, read
 

@@ -9,10 +9,11 @@ import pytest
 import safetensors.numpy
 
 from gpuflow.data.background import WriteBehind
-from gpuflow.data.outputs import open_outputs
-from gpuflow.data.sources import open_inputs
+from gpuflow.data.record import Origin, Record
+from gpuflow.data.sources.opening import open_inputs
 from gpuflow.errors import InputError, RunError, UsageError
-from tests.data.support import assert_same, copy, pipe_in, port, ramp
+from tests.data.support import assert_same, copy, open_outputs, pipe_in, port, put, ramp
+from tests.support import buffer, load, visible
 
 LOADERS = {
     "out.npy": np.load,
@@ -29,8 +30,8 @@ def outputs_for(bindings, count=2, **options):
 def run(bindings):
     with outputs_for(bindings) as outputs:
         for index in range(2):
-            outputs.write(index, {"a": ramp(2, 3, dtype="uint8")[index], "b": ramp(2, 2)[index]})
-        outputs.write_final("total", np.array(7))
+            put(outputs, index, {"a": ramp(2, 3, dtype="uint8")[index], "b": ramp(2, 2)[index]})
+        outputs.write_final({"total": np.array(7)})
 
 
 @pytest.mark.parametrize("name", LOADERS)
@@ -60,11 +61,11 @@ def test_strided_results(size):
 
 
 @pytest.mark.parametrize(
-    ("name", "load"), [("o.npz", np.load), ("o.safetensors", safetensors.numpy.load_file)]
+    ("name", "read"), [("o.npz", np.load), ("o.safetensors", safetensors.numpy.load_file)]
 )
-def test_outputs_share_a_file_under_their_keys(name, load):
+def test_outputs_share_a_file_under_their_keys(name, read):
     run({"a": name, "b": f"./{name}:layer/b", "total": name})
-    saved = load(name)
+    saved = read(name)
     assert set(saved) == {"a", "layer/b", "total"}
     assert_same(saved["a"], ramp(2, 3, dtype="uint8"))
     assert_same(saved["layer/b"], ramp(2, 2))
@@ -74,7 +75,7 @@ def test_outputs_share_a_file_under_their_keys(name, load):
 def test_stdout_raw_and_folders(capfdbinary):
     run({"a": "-", "b": "deep/out/", "total": "deep/out/"})
     assert capfdbinary.readouterr().out == bytes(range(6))
-    assert sorted(os.listdir("deep/out")) == ["000000.npy", "000001.npy", "total.npy"]
+    assert sorted(visible("deep/out")) == ["000000.npy", "000001.npy", "total.npy"]
     assert_same(np.load("deep/out/000001.npy"), ramp(2, 2)[1])
     run({"a": "a.bin"})
     assert Path("a.bin").read_bytes() == bytes(range(6))
@@ -83,7 +84,7 @@ def test_stdout_raw_and_folders(capfdbinary):
 def test_a_buffers_name_does_not_steer_its_path():
     ports, inputs = {"../up": port([], name="../up")}, open_inputs({}, {}, None)
     with open_outputs({"../up": "out/"}, ports, ["../up"], inputs) as outputs:
-        outputs.write_final("../up", ramp())
+        outputs.write_final({"../up": ramp()})
     assert [str(path) for path in Path().rglob("*.npy")] == ["out/___up.npy"]
     with pytest.raises(UsageError, match="out of the archive"):
         open_outputs({"../up": "out.npz"}, ports, [], inputs)
@@ -144,7 +145,7 @@ def test_results_inside_an_inputs_glob_are_not_read_as_input():
     assert copy("all/**/*.npy", "all/out/", port([2])) == [0]
     with pytest.raises(UsageError, match="match the input's pattern"):
         copy("all/**/*.npy", "all/out/", port([2]), resume=True)
-    assert os.listdir("all/out") == ["a.npy"]
+    assert visible("all/out") == ["a.npy"]
     for _ in range(2):
         assert copy("all/in/*.npy", "all/in/*.bin", port([2])) == [0]
 
@@ -163,7 +164,7 @@ def test_an_interrupt_names_the_files_that_it_discards(caplog):
     with pytest.raises(KeyboardInterrupt), outputs_for({"total": "total.npy"}):
         raise KeyboardInterrupt
     with pytest.raises(KeyboardInterrupt), outputs_for({"a": "a.npy", "b": "out/"}) as outputs:
-        outputs.write(0, {"a": ramp(3, dtype="uint8"), "b": ramp(2)})
+        put(outputs, 0, {"a": ramp(3, dtype="uint8"), "b": ramp(2)})
         raise KeyboardInterrupt
     assert ["a.npy is not written" in message for message in caplog.messages] == [True]
     assert os.listdir() == ["out"]
@@ -175,7 +176,7 @@ def test_other_files_that_the_run_reads_are_guarded(monkeypatch):
     with pytest.raises(UsageError, match="input folder"):
         copy("in", "in", port([2]))
     with pytest.raises(UsageError, match="which the pipeline uses"):
-        outputs_for({"a": "in/a.raw"}, protected=[Path("in/a.raw"), Path("gone")])
+        load(buffer("x", [2], "float32", init={"file": "in/a.raw"}), outputs=["x"]).process(None, "in/a.raw")
     with open("in/a.raw") as stdin, pytest.raises(UsageError, match="overwrite the input"):
         monkeypatch.setattr(sys, "stdin", stdin)
         copy("-", "in/a.raw", port([2]))
@@ -196,7 +197,7 @@ def test_replacing_a_file_keeps_its_mode_and_links_to_it():
 def test_missing_or_wrong_results_are_not_committed(items, message):
     with pytest.raises(RunError, match=message), outputs_for({"b": "b.npy"}) as outputs:
         for index, length in items:
-            outputs.write(index, {"b": ramp(length)})
+            put(outputs, index, {"b": ramp(length)})
     assert not os.listdir()
 
 
@@ -206,7 +207,7 @@ def test_finished_items_stay_and_resume_does_the_rest():
         np.save(f"in/{index}.npy", ramp(3 if index == 4 else 2))
     with pytest.raises(InputError, match=r"4\.npy"):
         copy("in", "out/", port([2]))
-    assert sorted(os.listdir("out")) == ["0.npy", "1.npy", "2.npy", "3.npy"]
+    assert sorted(visible("out")) == ["0.npy", "1.npy", "2.npy", "3.npy"]
     np.save("in/4.npy", ramp(2))
     os.truncate("out/1.npy", 130)
     np.save("out/2.npy", ramp(2, dtype="int32"))
@@ -219,7 +220,7 @@ def test_resume_needs_every_output_in_a_folder():
     run({"a": "a/", "b": "b/"})
     os.remove("b/000000.npy")
     with outputs_for({"a": "a/", "b": "b/"}, count=3, resume=True) as outputs:
-        assert outputs.pending() == [0, 2]
+        assert outputs.resume() == [range(1), range(2, 3)]
     for bindings in ({}, {"a": "a/", "b": "b.npy"}, {"a": "-"}):
         with pytest.raises(UsageError, match=r"--resume.*folder"):
             outputs_for(bindings, resume=True)
@@ -230,23 +231,22 @@ def test_a_worker_elsewhere_reads_and_writes_its_own_items(monkeypatch):
     np.save("in/cat.npy", ramp(2))
     inputs = open_inputs({"b": "in"}, PORTS, None)
     with open_outputs({"b": "out/"}, PORTS, [], inputs) as outputs:
-        assert (outputs.folders_only, outputs.uses_stdout) == (True, False)
-        their_inputs, writer = pickle.loads(pickle.dumps((inputs, outputs.folder_writer())))
+        their_inputs, (folder,) = pickle.loads(pickle.dumps((inputs, outputs.delegate())))
         monkeypatch.chdir("in")
-        writer.write(0, {"b": next(their_inputs.items([0]))["b"].array})
+        folder.write([Record(Origin(0), {"b": next(their_inputs.items())["b"].array})])
     assert_same(np.load("../out/cat.npy"), ramp(2))
 
 
 def test_a_slow_disk_holds_the_run_back():
     written, ahead, full = [], [], threading.Event()
 
-    def write(index, results):
-        full.wait(0.2 if index == 0 else 0)
-        written.append(index)
+    def write(indexes):
+        full.wait(0 if written else 0.2)
+        written.extend(indexes)
 
-    behind = WriteBehind(write, lambda: None)
+    behind = WriteBehind(write)
     for index in range(40):
-        behind.put(index, {}, 16 << 20)
+        behind.put([index], 16 << 20)
         ahead.append(index - len(written))
     full.set()
     behind.close()

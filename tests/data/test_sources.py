@@ -11,12 +11,12 @@ import numpy as np
 import pytest
 
 from gpuflow.data import background
-from gpuflow.data.output_writers import Column
-from gpuflow.data.outputs import open_outputs
-from gpuflow.data.sources import open_inputs
+from gpuflow.data.sinks.stacked import StackedSink
+from gpuflow.data.sources.naming import index_stem
+from gpuflow.data.sources.opening import open_inputs
 from gpuflow.data.values import FileSlice
 from gpuflow.errors import InputError, UsageError
-from tests.data.support import assert_same, pipe_in, port, ramp, read
+from tests.data.support import assert_same, open_outputs, pipe_in, port, put, ramp, read
 from tests.data.test_arrays import SAVERS
 
 PORTS = {"x": port([2]), "y": port([2], name="y")}
@@ -32,7 +32,7 @@ def save_each(*names):
 
 def names_of(source, limit=None):
     with open_inputs({"x": source}, PORTS, limit) as inputs:
-        return [inputs.name(index) for index in range(inputs.count)]
+        return inputs.stems[: inputs.count] or list(map(index_stem, inputs.span))
 
 
 @pytest.mark.parametrize(
@@ -137,12 +137,6 @@ def test_a_bad_item_is_raised_when_it_is_reached(source):
     assert len(read(source, port([2]), indexes=[899, 901])) == 2
 
 
-def test_an_index_past_the_end_is_an_error():
-    save_each("a.npy", "b.npy")
-    with pytest.raises(IndexError, match="no item 2"):
-        read(".", port([2]), indexes=[0, 2])
-
-
 def test_counted_items_may_be_shorter():
     np.save("a.npy", ramp(1, 2))
     ramp(3, 2).tofile("b.raw")
@@ -191,11 +185,11 @@ def test_leaving_early_ends_threads_and_closes_files():
 
 @pytest.mark.parametrize("name", ["a.npy", "packed.npz"])
 def test_memory_is_far_below_the_size_of_the_data_even_on_a_slow_disk(name, monkeypatch):
-    def slowly(column, arrays, extend=Column.extend):
-        time.sleep(0.02)
-        extend(column, arrays)
+    def slowly(sink, records, write=StackedSink.write):
+        time.sleep(0.02 * len(records) / 256)
+        write(sink, records)
 
-    monkeypatch.setattr(Column, "extend", slowly)
+    monkeypatch.setattr(StackedSink, "write", slowly)
     # At its usual size, the queue would hold all the data of this test.
     monkeypatch.setattr(background, "_QUEUE_BYTES", 4 << 20)
     SAVERS[name](name, np.zeros((16_000, 1024), np.float32))
@@ -207,7 +201,7 @@ def test_memory_is_far_below_the_size_of_the_data_even_on_a_slow_disk(name, monk
             open_outputs({"x": "out.npz"}, ports, (), inputs) as outputs,
         ):
             for index, item in enumerate(inputs.items()):
-                outputs.write(index, {"x": item["x"].array})
+                put(outputs, index, {"x": item["x"].array})
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
@@ -242,8 +236,7 @@ def test_stdin_gives_each_item_as_it_arrives_then_refuses_a_partial_one(monkeypa
         monkeypatch.setattr(sys, "stdin", stdin)
         inputs = open_inputs({"x": "-"}, PORTS, None)
         assert (inputs.count, inputs.many) == (None, True)
-        with pytest.raises(UsageError, match="stdin"):
-            pickle.dumps(inputs)
+        assert not inputs.addressable
         items, data = inputs.items(), ramp(3, 2)
         for index, piece in enumerate([data.tobytes()[:11], data.tobytes()[11:21]]):
             os.write(writer, piece)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tests.support import buffer, command, mix, write
+from tests.support import buffer, command, mix, visible, write
 
 #: While the file "gate" exists, the item that starts with ``stop_at`` waits there and says who has it.
 GATE = """
@@ -69,7 +69,7 @@ def one_file_each(items, folder="in"):
 
 def folder_items(folder="out"):
     """All that it holds, which must be items 0, 1, 2 and so on."""
-    names = sorted(os.listdir(folder))
+    names = sorted(visible(folder))
     assert names == [f"{index:06d}.npy" for index in range(len(names))]
     return np.array([np.load(f"{folder}/{name}") for name in names])
 

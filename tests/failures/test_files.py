@@ -9,7 +9,7 @@ from numpy.testing import assert_array_equal
 from PIL import Image
 
 from tests.failures.support import copying, ramp, refusal, run
-from tests.support import command, write
+from tests.support import command, visible, write
 
 
 def test_1003_images_in_batches_of_8(backend):
@@ -54,8 +54,8 @@ def test_images_of_every_kind_among_strays():
     Path("in/.DS_Store").write_bytes(b"\0\0\0\1Bud1")
     Path("in/notes.txt").write_text("hello")
     assert "notes.txt" in run("-i", "x=in/", "-o", "y=out/").stderr
-    assert sorted(os.listdir("out")) == ["deep.npy", "grey.npy", "palette.npy", "rgba.npy", "turned.npy"]
-    for result in Path("out").iterdir():
+    assert sorted(visible("out")) == ["deep.npy", "grey.npy", "palette.npy", "rgba.npy", "turned.npy"]
+    for result in Path("out").glob("[!.]*"):
         assert_array_equal(np.load(result), np.dstack([grey] * 3), result.name)
 
     image.resize((5, 5)).save("in/large.png")

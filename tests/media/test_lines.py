@@ -9,12 +9,12 @@ import numpy as np
 import pytest
 
 import gpuflow
-from gpuflow.data.lines import as_lists
+from gpuflow.data.sinks.numbers import as_lists
 from gpuflow.tensor import DTYPES
 from tests.data.support import assert_same, port
 from tests.failures.support import gated, holder, one_file_each, ramp, started, wait_until
 from tests.media.support import lines, passing, run
-from tests.support import buffer, command, load, write
+from tests.support import buffer, command, load, visible, write
 
 
 def arrays(named):
@@ -120,7 +120,7 @@ def test_rows_and_items_that_fail_in_a_node_are_skipped_too():
     np.save("x.npy", [[1], [2], [-3], [4]])
     done = command("run", pipeline, "-i", "x=x.npy", "-o", "x=out/", "--on-error", "skip")
     assert done.returncode == 0 and "skipped: 2 items" in done.stdout and "skipped item 1" in done.stderr
-    assert sorted(os.listdir("out")) == ["000000.npy", "000003.npy"]
+    assert sorted(visible("out")) == ["000000.npy", "000003.npy"]
 
 
 def test_resume_goes_on_from_the_last_whole_line():
@@ -133,6 +133,7 @@ def test_resume_goes_on_from_the_last_whole_line():
         os.truncate("y.jsonl", length)
         assert run(*flags, "--resume")["items"] == left and Path("y.jsonl").read_bytes() == whole
     np.save("in/0a.npy", np.zeros(30_000))
+    os.unlink(".y.jsonl.job")
     with pytest.raises(gpuflow.UsageError, match="needs the same inputs"):
         run(*flags, "--resume")
     with pytest.raises(gpuflow.UsageError, match="did not write"):

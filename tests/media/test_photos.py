@@ -14,7 +14,7 @@ from gpuflow.backends.cuda.decoding import nvjpeg
 from gpuflow.data.values import Encoded
 from tests.data.support import assert_same
 from tests.media.support import filtered_png, folder_of, gap, levels, lines, passing, photo, run, scene
-from tests.support import buffer, command, load
+from tests.support import buffer, command, load, visible
 
 USUAL = {
     **{f"turned{n}.jpg": photo(90 + n, 61 + 3 * n, n, orientation=n) for n in range(1, 9)},
@@ -51,7 +51,7 @@ def test_a_mixed_folder_gives_the_same_pixels_whoever_decodes(backend, fit, shap
         flags = "-i", f"x={source}", "-o", f"y={folder}/", "-o", f"size={folder}.jsonl", *flags
         summary = run(pipeline, *flags, "--on-error", "skip", backend=backend)
         assert {Path(it["source"]).name for it in summary["skipped"]} == set(DAMAGED)
-        return summary["decoded"], {file: np.load(f"{folder}/{file}") for file in os.listdir(folder)}
+        return summary["decoded"], {file: np.load(f"{folder}/{file}") for file in visible(folder)}
 
     _, expected = results("expected", "cpu")
     for decode in ("auto", "cpu"):
@@ -107,7 +107,7 @@ def test_a_damaged_photo_ends_the_run_after_those_before_it(backend, name):
     source = folder_of({"a.jpg": USUAL["grey.jpg"], name: DAMAGED[name], "z.jpg": USUAL["grey.jpg"]})
     with pytest.raises(gpuflow.InputError, match=f"{name}: .*damaged"):
         run(passing((8, 8, 3), batch=4, fit="crop"), "-i", f"x={source}", "-o", "y=out/", backend=backend)
-    assert os.listdir("out") == ["a.npy"]
+    assert visible("out") == ["a.npy"]
 
 
 @pytest.mark.parametrize("batch", [None, 4])

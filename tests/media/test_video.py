@@ -120,7 +120,7 @@ def test_no_frame_beyond_a_gap_is_given():
     for start in starts[12:5:-1]:
         os.truncate("a.mp4", start + 3)
         summary = run(passing(SHAPE), "-i", "x=a.mp4", "-o", f"y={start}/", "--on-error", "skip")
-        got = [np.load(path) for path in sorted(Path(str(start)).iterdir())]
+        got = [np.load(path) for path in sorted(Path(str(start)).glob("[!.]*"))]
         assert len(summary["skipped"]) == 1 and gap(got, expected[: len(got)]) == 0
 
 
@@ -154,7 +154,7 @@ def test_a_truncated_clip_gives_its_good_frames_and_then_the_time(backend, name)
     os.truncate(name, os.path.getsize(name) * 2 // 3)
     with pytest.raises(gpuflow.InputError, match=f"{name}: the clip is damaged or truncated at") as caught:
         run(passing(SHAPE, batch=8), "-i", f"x={name}", "-o", "y=out/", backend=backend)
-    got = [np.load(path) for path in sorted(Path("out").iterdir())]
+    got = [np.load(path) for path in sorted(Path("out").glob("[!.]*"))]
     assert 45 < len(got) < 80 and gap(got, expected[: len(got)]) <= 3
     assert f"at {len(got) / 25:.3f} s" in str(caught.value)
 
@@ -179,15 +179,23 @@ def test_damage_within_a_clip_is_skipped_to_the_next_clip():
 
 
 @pytest.mark.parametrize("place", ["size=y.jsonl", "size=out/"])
-def test_video_resumes(place):
+@pytest.mark.parametrize("recorded", [True, False])
+def test_video_resumes(place, recorded):
     os.mkdir("in")
     clip("in/a.mp4", 40), clip("in/b.mp4", 60)
     flags = passing((8, 8), fit="crop"), "-i", "x=in", "--every", 3
     run(*flags, "-o", "y=whole.jsonl")
     run(*flags, "-o", "y=y.jsonl", "-o", place, "--items", 20)
-    with pytest.raises(gpuflow.UsageError, match=r"item 19 was b\.mp4, frame 15, and is a\.mp4, frame 38"):
+    with pytest.raises(gpuflow.UsageError, match="--every was 3, and is 2"):
         run(*flags[:-1], 2, "-o", "y=y.jsonl", "-o", place, "--resume")
-    assert run(*flags, "-o", "y=y.jsonl", "-o", place, "--resume")["items"] == 14
+    if not recorded:
+        for journal in Path().rglob(".*.job"):
+            journal.unlink()
+        with pytest.raises(
+            gpuflow.UsageError, match=r"item 19 was b\.mp4, frame 15, and is a\.mp4, frame 38"
+        ):
+            run(*flags[:-1], 2, "-o", "y=y.jsonl", "-o", place, "--resume")
+    assert run(*flags, "-o", "y=y.jsonl", "-o", place, "--resume")["items"] == (14 if recorded else 15)
     assert [it["y"] for it in lines("y.jsonl")] == [it["y"] for it in lines("whole.jsonl")]
 
 

@@ -5,7 +5,8 @@ import sys
 import numpy as np
 import pytest
 
-from gpuflow.cli.summary import Summary
+from gpuflow.cli.run import as_text
+from gpuflow.jobs.summary import Summary
 from tests.support import KERNELS, ROOT, buffer, command, write
 
 PIPELINE = f"""
@@ -174,7 +175,7 @@ def test_the_summary_gives_the_range_of_a_length_that_varies():
     summary = Summary("p")
     for rows in 0, 8, 3:
         summary.add({"y": np.ones((rows, 3), np.float32)})
-    assert summary.as_text().startswith("y: float32[0 to 8, 3]  1\n")
+    assert as_text(summary.as_json()).startswith("y: float32[0 to 8, 3]  1\n")
 
 
 def test_letters_that_stdout_cannot_hold_are_escaped(tmp_path, monkeypatch):

@@ -13,8 +13,8 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import gpuflow
-from gpuflow.data.outputs import open_outputs
-from gpuflow.data.sources import open_inputs
+from gpuflow.data.sinks.folder import FolderSink
+from gpuflow.jobs.job import Job, run_job
 from gpuflow.runtime.lanes.ray import connection, pool
 from tests.conftest import has_gpu
 from tests.failures.support import (
@@ -169,21 +169,26 @@ def test_workers_read_and_write_the_folders_themselves(address):
     assert_array_equal(folder_items(), 4 * items)
 
 
-def test_files_that_are_not_shared_are_reported(batched, caplog):
+def test_files_that_are_not_shared_are_reported(batched, caplog, monkeypatch):
     ramp(6)
-    ports = {name: end.port for name, end in batched.plan.program.endpoints.items()}
-    with (
-        open_inputs({"x": "x.npy"}, ports, None) as inputs,
-        open_outputs({"y": "out/"}, ports, (), inputs) as to,
-    ):
-        writer = to.folder_writer()
-        assert list(batched.stream(batched.lanes.items_from(inputs, None, writer, lambda: False))) == [{}] * 6
+    pipeline = gpuflow.load(quadrupling())
+
+    def process(before_the_run):
+        def start(items):
+            before_the_run()
+            return contextlib.nullcontext(batched)
+
+        return run_job(Job(pipeline, {"x": "x.npy"}, {"y": "out/"}), start)
+
+    def after_losing_one(folder, count, report=FolderSink.report_missing):
         os.unlink("out/000002.npy")
-        writer.report_missing(6)
-        assert "holds 5 of 6 results" in caplog.text
-        os.unlink("x.npy")
-        with pytest.raises(gpuflow.UsageError, match=r"does not see .*x\.npy"):
-            list(batched.stream(batched.lanes.items_from(inputs, None, writer, lambda: False)))
+        report(folder, count)
+
+    monkeypatch.setattr(FolderSink, "report_missing", after_losing_one)
+    assert process(lambda: None).items == 6
+    assert "holds 5 of 6 results" in caplog.text
+    with pytest.raises(gpuflow.UsageError, match=r"does not see .*x\.npy"):
+        process(lambda: os.unlink("x.npy"))
 
 
 def test_stdin_to_stdout(address):

@@ -1,13 +1,16 @@
 """The ``item-groups`` rewrite."""
 
+import itertools
 import time
 
 import numpy as np
 import pytest
 
 import gpuflow
-from gpuflow.cli.run import Job, run_job
-from gpuflow.data.sources import open_inputs
+from gpuflow.data.decoding import Decoder
+from gpuflow.data.record import Cutter, singly
+from gpuflow.data.sources.opening import open_inputs
+from gpuflow.data.values import FileSlice
 from gpuflow.driver.api import cu
 from gpuflow.plan.options import Options
 from gpuflow.plan.rewrites import group_size
@@ -33,21 +36,23 @@ def test_only_small_items_with_no_effect_but_their_results_are_grouped():
         assert group_size(pipeline.plan(options)) == 0
 
 
-def test_a_table_gives_every_row_once_in_any_mix_of_items_and_blocks(tmp_path):
+@pytest.mark.parametrize("dtype", [np.int32, np.int64])
+def test_arrays_give_every_row_once_in_any_mix_of_items_and_blocks(tmp_path, dtype):
     ports = {"x": Port("x", (1000,), np.dtype("int32")), "z": Port("z", (), np.dtype("int32"))}
     np.save(x := tmp_path / "x.npy", np.arange(700, dtype=np.int32).repeat(1000).reshape(700, -1))
-    np.save(z := tmp_path / "z.npy", -np.arange(700, dtype=np.int32))
+    np.save(z := tmp_path / "z.npy", -np.arange(700, dtype=dtype))
     with open_inputs({"x": str(x), "z": str(z)}, ports, 690) as inputs:
-        assert inputs.table(["x", "z", "other"]) is None
-        table, seen = inputs.table(["x", "z"]), []
-        for item in table:
-            seen.append((item["x"][-1], item["z"].item()))
-            if block := table.block(16):
-                seen += zip(block["x"][:, -1], block["z"], strict=True)
+        cutter, seen = Cutter(it.values for it in inputs.records([inputs.span], Decoder(), 16)), []
+        for count in itertools.cycle((1, 16, 5)):
+            if not (pieces := cutter.take(count)):
+                break
+            assert len(pieces) <= 2
+            seen += [(loaded(it["x"])[-1], loaded(it["z"]).item()) for it in singly(pieces)]
     assert seen == [(number, -number) for number in range(690)]
-    np.save(z, np.arange(700, dtype=np.int64))
-    with open_inputs({"z": str(z)}, ports, None) as inputs:
-        assert inputs.table(["z"]) is None
+
+
+def loaded(value):
+    return value.load() if isinstance(value, FileSlice) else value
 
 
 @pytest.fixture
@@ -100,7 +105,7 @@ def test_rows_of_a_file_go_through_in_blocks(shape, launches, tmp_path):
     np.save(tmp_path / "x.npy", x)
     nodes = buffer("x", shape), buffer("y", shape), mix("k", "x", "x", "y", x[0].size)
     files = {"x": str(tmp_path / "x.npy")}, {"y": str(tmp_path / "y.npy")}
-    run_job(Job(load(*nodes, inputs=["x"], outputs=["y"]), *files, None, False, {"backend": "cuda"}), False)
+    load(*nodes, inputs=["x"], outputs=["y"]).process(*files, backend="cuda")
     np.testing.assert_array_equal(np.load(tmp_path / "y.npy"), 4 * x)
     assert len(launches) < len(x) // 2
 

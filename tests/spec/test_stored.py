@@ -4,7 +4,7 @@ from pathlib import Path
 
 import gpuflow
 from gpuflow import ops
-from gpuflow.runtime.pipeline import Pipeline
+from gpuflow.pipeline import Pipeline
 
 STORED = Path(__file__).with_name("version_1") / "pipeline.yaml"
 

@@ -1,7 +1,8 @@
-"""Reads many small files with one call, since each system call from Python queues for its lock again."""
+"""Reads or looks at many files with one call: each system call from Python queues for its lock again."""
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import os
 from collections.abc import Callable, Sequence
@@ -14,6 +15,22 @@ from gpuflow.data.values import Encoded
 from gpuflow.tensor import Array
 
 _FIRST_ROOM_BYTES, _ROOM_BYTES = 1 << 20, 64 << 20
+#: For fewer, it is not worth building the library.
+_MANY_FILES = 1024
+
+
+def stat_files(paths: Sequence[str]) -> Array:
+    """A row for each: its size, and the nanoseconds of its last write and last change; or else -1."""
+    stamps = np.full((len(paths), 3), -1, np.int64)
+    if len(paths) >= _MANY_FILES and (native := library()):
+        names = (ctypes.c_char_p * len(paths))(*map(os.fsencode, paths))
+        native.stat_files(names, len(paths), stamps.ctypes.data)
+        return stamps
+    for path, stamp in zip(paths, stamps, strict=True):
+        with contextlib.suppress(OSError, OverflowError):
+            status = os.stat(path)
+            stamp[:] = status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    return stamps
 
 
 class FileReader:

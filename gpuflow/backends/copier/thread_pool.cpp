@@ -4,6 +4,7 @@
 #include <pthread.h>
 #include <stdint.h>
 #include <string.h>
+#include <sys/stat.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -167,6 +168,17 @@ int read_files(const char* const* paths, int count, char* room, int64_t bytes, i
         start += length;
     }
     return count;
+}
+
+// Each file's size, and the times of its last write and of its last change of any kind. Left as it is on an error.
+void stat_files(const char* const* paths, int count, int64_t (*stamps)[3]) {
+    const auto nanoseconds = [](const timespec& time) { return time.tv_sec * int64_t(1000000000) + time.tv_nsec; };
+    struct stat status;
+    for (int index = 0; index < count; ++index) {
+        if (stat(paths[index], &status)) continue;
+        stamps[index][0] = status.st_size;
+        stamps[index][1] = nanoseconds(status.st_mtim), stamps[index][2] = nanoseconds(status.st_ctim);
+    }
 }
 
 void pool_close(ThreadPool* pool) {

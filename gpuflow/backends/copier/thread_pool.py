@@ -36,6 +36,7 @@ def library() -> ctypes.CDLL | None:
     briefly = ctypes.PYFUNCTYPE(ctypes.c_bool, *loaded.pool_move.argtypes)(("pool_move", loaded))
     loaded.pool_move_briefly = briefly  # type: ignore[attr-defined]
     loaded.read_files.argtypes = [pointer, ctypes.c_int, pointer, ctypes.c_int64, pointer]
+    loaded.stat_files.restype, loaded.stat_files.argtypes = None, [pointer, ctypes.c_int, pointer]
     loaded.pool_close.restype, loaded.pool_close.argtypes = None, [pointer]
     return loaded
 

@@ -16,6 +16,7 @@ from gpuflow.compute.values import (
     Operand,
     Value,
     apply,
+    as_length,
     as_value,
     joint_shape,
     kind_of,
@@ -41,7 +42,7 @@ def length_within(build: Builder, operand: Operand, most: int, what: str) -> Val
     build.fail_if(
         (length < 0) | (length > most), length, f"{what} is ", f", but must lie between 0 and {most}"
     )
-    return as_value(length, dtypes.INT32)
+    return as_length(as_value(length, dtypes.INT32))
 
 
 def gather(x: Value, where_: Sequence[Operand]) -> Value:

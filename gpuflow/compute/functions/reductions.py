@@ -268,7 +268,7 @@ def running_sum(build: Builder, x: Value) -> Value:
     dtype: DType = x.element.dtype
     result, lanes = build.temporary(x.shape, dtype), min(power_of_two(length), 32)
     count = math.prod(rows)
-    work = Template("scan.cu", f"scan<{count}, {length}, {lanes}>", -(-count * lanes // 128), 128)
+    work = Template("scan.cu", f"scan<{count}, {length}, {lanes}>", -(-count * lanes // 128), 128, count)
     build.run(work, [build.dense(x, dtype)], [result])
     return as_value(stored(result), x.dtype)
 

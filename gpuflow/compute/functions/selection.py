@@ -57,7 +57,9 @@ def topk(build: Builder, x: Operand, k: Operand) -> tuple[Value, Value]:
         threads = min(max(power_of_two(length) // 4, room // 2, 256), 1024)
         name = f"topk<{length}, {k}, {room}, {int(room <= _SHARED_RANKS)}>"
         spare = [build.temporary((count, room, 2) if room > _SHARED_RANKS else (1,), dtypes.UINT64)]
-    build.run(Template("topk.cu", name, count, threads), [build.dense(value, dtype)], [best, places, *spare])
+    build.run(
+        Template("topk.cu", name, count, threads, count), [build.dense(value, dtype)], [best, places, *spare]
+    )
     return as_value(stored(best), value.dtype), stored(places)
 
 
@@ -121,6 +123,6 @@ def nms(
     kept, found = build.temporary((*images, most), INT32), build.temporary(tuple(images), INT32)
     room = math.prod(images) * min(count, most)
     spare = build.temporary((room, 4), dtypes.FLOAT32), build.temporary((room,), dtypes.INT64)
-    work = Template("nms.cu", f"nms<{count}, {most}>", math.prod(images), 1024)
+    work = Template("nms.cu", f"nms<{count}, {most}>", math.prod(images), 1024, math.prod(images))
     build.run(work, inputs, [kept, found, *spare])
     return stored(kept), stored(found)

@@ -135,5 +135,4 @@ FORMAT = Format(
     _write,
     objection=lambda port, suffix: "audio is only read; use .npy",
     holds_many=False,
-    kind="audio",
 )

@@ -10,7 +10,7 @@ import zlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Literal, NamedTuple, TypeAlias
+from typing import IO, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -135,7 +135,6 @@ class Format:
     #: For a format that holds several arrays: their names in a file.
     keys: Callable[[Path], Collection[str]] | None = None
     holds_many: bool = True
-    kind: Literal["array", "image", "audio"] = "array"
 
 
 def choose_key(keys: Collection[str], key: str | None, port: Port, path: Path) -> str:

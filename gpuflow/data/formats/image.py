@@ -91,6 +91,11 @@ def _objection(codec: str, port: Port, suffix: str) -> str | None:
     return f"it is {describe(port.shape, port.dtype)}, and {suffix} takes uint8 {layouts}{deep}; use .npy"
 
 
-def format_for(codec: str) -> Format:
+def _format_for(codec: str) -> Format:
     write, objection = functools.partial(_write, codec), functools.partial(_objection, codec)
-    return Format(_inspect, write, objection=objection, holds_many=False, kind="image")
+    return Format(_inspect, write, objection=objection, holds_many=False)
+
+
+PNG, JPEG, TIFF, PPM, BMP, GIF, AVIF, WEBP = map(
+    _format_for, ("PNG", "JPEG", "TIFF", "PPM", "BMP", "GIF", "AVIF", "WEBP")
+)

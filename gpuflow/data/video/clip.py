@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Callable, Generator, Iterator, Sequence
 from pathlib import Path
 
-from gpuflow.data import formats, media
+from gpuflow.data import media, registry
 from gpuflow.data.background import Prefetched
 from gpuflow.data.decoding import decoding_threads
 from gpuflow.data.notices import notice_for_port
@@ -32,7 +32,7 @@ def frames_of(
     path: Path, makers: Sequence[FrameMaker], wanted: Callable[[int], bool]
 ) -> Generator[Frame, None, None]:
     """Whatever the quick way cannot get past is done again by one decoder on the CPU, whose verdict holds."""
-    formats.require_file(path)
+    registry.require_file(path)
     with media.opened(path, "video") as stream:
         maker = next(maker for maker in makers if maker.suits(stream))
         seconds = (stream.container.duration or 0) / 1e6

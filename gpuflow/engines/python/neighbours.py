@@ -6,6 +6,7 @@ import builtins
 import contextlib
 import functools
 import importlib.util
+import itertools
 import os
 import sys
 import threading
@@ -18,6 +19,8 @@ from typing import Any
 from gpuflow import cache
 
 _LOCK = threading.RLock()
+#: A folder with no Python among so many of its files is one of data.
+_LOOKED_AT = 256
 
 
 class Folder:
@@ -29,7 +32,11 @@ class Folder:
         #: Each imported file, as it was when it ran.
         self._sources: dict[str, bytes] = {}
         self._found: set[str] = set()
+        #: The names of its modules and packages.
+        self._beside: set[str] = set()
         self._entered = False
+        #: While it is entered: the names that stand for another module in the program.
+        self._contested: set[str] = set()
         #: With these, an ``import`` inside a function still finds this folder's module, and no other's.
         self._builtins = {**vars(builtins), "__import__": self._import}
 
@@ -55,7 +62,7 @@ class Folder:
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        spec = PathFinder.find_spec(name, path, target)
+        spec = PathFinder.find_spec(name, [self._path] if name in self._contested else path, target)
         if spec is None:
             return None
         packages = name.split(".")[:-1]
@@ -70,9 +77,15 @@ class Folder:
 
     @contextlib.contextmanager
     def entered(self) -> Iterator[None]:
-        """Its modules come last, so that none hides an installed package."""
+        """Its modules come before the program's own, but none hides an installed package."""
         with _LOCK, contextlib.ExitStack() as cleanup:
             hidden = {name: it for other in _folders().values() for name, it in other._hide().items()}
+            contested = self._contested_names()
+            displaced = _pop_packages(contested)
+            cleanup.callback(sys.modules.update, displaced)
+            cleanup.callback(_pop_packages, contested)
+            cleanup.callback(setattr, self, "_contested", self._contested)
+            self._contested = contested
             _show(self._modules)
             cleanup.callback(_show, {name: it for name, it in hidden.items() if name not in self._modules})
             if self._path not in sys.path:
@@ -92,11 +105,33 @@ class Folder:
         self, name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0
     ) -> ModuleType:
         package = name.partition(".")[0]
-        installed = package in sys.modules and not any(
-            package in it._modules for it in [*_folders().values()]
-        )
+        theirs = any(package in it._modules for it in [*_folders().values()])
+        installed = package in sys.modules and not theirs and package not in self._beside
         with contextlib.nullcontext() if self._entered or (installed and not level) else self.entered():
             return builtins.__import__(name, globals, locals, fromlist, level)
+
+    def _contested_names(self) -> set[str]:
+        """The neighbours whose names the program has imported, or would, from a folder of its own."""
+        elsewhere = [it for it in sys.path if os.path.realpath(it) != self._path]
+        found = set()
+        for name in self._beside:
+            module = sys.modules.get(name)
+            spec = getattr(module, "__spec__", None) if module else PathFinder.find_spec(name, elsewhere)
+            places = [spec.origin] if spec and spec.origin else spec and spec.submodule_search_locations
+            if any(not _is_installed(it) and not _lies_in(it, self._path, name) for it in places or ()):
+                found.add(name)
+        return found
+
+    def look_around(self) -> None:
+        with contextlib.suppress(OSError), os.scandir(self._path) as entries:
+            names = (
+                it.name.removesuffix(".py") for it in entries if it.name.endswith(".py") or _has_python(it)
+            )
+            self._beside = set(filter(str.isidentifier, names)) - {
+                "__main__",
+                "gpuflow",
+                *sys.stdlib_module_names,
+            }
 
     def _hide(self) -> dict[str, ModuleType]:
         if self._path in sys.path:  # the program itself imports from here, and may hold these
@@ -145,9 +180,33 @@ def importing_from(path: Path) -> Iterator[Folder]:
     with _LOCK:
         folder = _folders().setdefault(entry, Folder(entry))
         folder.forget_if_edited()
+        folder.look_around()
         importlib.invalidate_caches()
         with folder.entered():
             yield folder
+
+
+def _has_python(entry: os.DirEntry[str]) -> bool:
+    with contextlib.suppress(OSError), os.scandir(entry) as inner:
+        return any(it.name.endswith(".py") for it in itertools.islice(inner, _LOOKED_AT))
+    return False
+
+
+def _lies_in(place: str, folder: str, name: str) -> bool:
+    found = Path(place).resolve()
+    return found == Path(folder, f"{name}.py").resolve() or found.is_relative_to(Path(folder, name).resolve())
+
+
+def _is_installed(place: str) -> bool:
+    return not {"site-packages", "dist-packages"}.isdisjoint(Path(place).parts)
+
+
+def _pop_packages(names: set[str]) -> dict[str, ModuleType]:
+    return (
+        {it: sys.modules.pop(it) for it in list(sys.modules) if it.partition(".")[0] in names}
+        if names
+        else {}
+    )
 
 
 def _show(modules: dict[str, ModuleType]) -> None:

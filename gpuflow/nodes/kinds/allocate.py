@@ -11,7 +11,7 @@ from gpuflow.nodes.scope import OpFields, Scope, Symbol, Unaddressable
 from gpuflow.ops import Op
 from gpuflow.spec import limits
 from gpuflow.spec.cursor import Cursor
-from gpuflow.spec.models import Allocate, FileData
+from gpuflow.spec.models import Allocate, FileData, RandomData
 from gpuflow.tensor import Buffer, DType, Memory, Region, Shape, align, dense_strides, describe, dtype_named
 
 _MEMORY: dict[str, Memory] = {kind: kind for kind in ("device", "pinned", "mapped", "managed", "host")}
@@ -58,6 +58,7 @@ def lower(node: Allocate, where: Cursor, scope: Scope, fields: OpFields) -> list
         with where["init"]:
             buffer.init = initial_data(node.init, named, where["init"], scope)
         buffer.from_file = isinstance(node.init, FileData)
+        buffer.is_random = isinstance(node.init, RandomData)
     return []
 
 

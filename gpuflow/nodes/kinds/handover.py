@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from gpuflow import ops
-from gpuflow.compute.values import Operand, Value, apply, as_value, positions, stored, where
+from gpuflow.compute.values import Operand, Value, apply, as_length, as_value, positions, stored, where
 from gpuflow.errors import SpecError
 from gpuflow.nodes.axes import Length
 from gpuflow.nodes.kinds.copy import uses_of
@@ -140,7 +140,9 @@ class Handover:
         if bound.length:
             axis, length, _ = bound.length
             rows = positions(region.shape[axis], value.rank - axis - 1)
-            value = as_value(where(rows < reshaped(stored(length), ()), value, as_value(False, value.dtype)))
+            value = as_value(
+                where(rows < as_length(reshaped(stored(length), ())), value, as_value(False, value.dtype))
+            )
         if own.fit not in (None, "pad") and region.shape != target.shape:
             value = self._fitted(value, own, size if bound.named.fit == "pad" else None)
         if value.shape != own.storage.shape:

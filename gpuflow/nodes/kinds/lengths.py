@@ -10,7 +10,7 @@ from typing import TypeAlias
 
 from gpuflow import ops
 from gpuflow.compute.stages import uses_of
-from gpuflow.compute.values import as_value, positions, stored, where
+from gpuflow.compute.values import as_length, as_value, positions, stored, where
 from gpuflow.engines.protocol import OutputShape, TensorInfo, with_length
 from gpuflow.errors import SpecError
 from gpuflow.nodes.axes import axes_of
@@ -137,7 +137,9 @@ class Lengths:
         after = StatementMaker.beside(self._scope, self._fields, "infer", "later rows")
         for key, region in whole.outputs.items():
             row = positions(region.shape[0], len(region.shape) - 1) if key in follow else as_value(0)
-            after.build.store(stored(region), as_value(False, region.dtype), (row >= length).element)
+            after.build.store(
+                stored(region), as_value(False, region.dtype), (row >= as_length(length)).element
+            )
             if key in whole.counts and whole.counts[key] not in self.scalars.values():
                 after.assign(whole.counts[key], length)
         bodies: list[list[Pending]] = [[self._at(bucket, whole, follow)] for bucket in self.buckets]

@@ -1,15 +1,14 @@
-"""A ``concurrent.futures.Future`` that stands up to interrupts, forks, and many threads waiting at once."""
+"""A ``concurrent.futures.Future`` whose waiters stand up to interrupts and forks, and wake one at a time."""
 
 from __future__ import annotations
 
-import _thread
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future, _base
+from concurrent.futures import Future
 from queue import Empty, SimpleQueue
 
 from gpuflow.errors import GpuflowError, UsageError
-from gpuflow.runtime.results import Result
+from gpuflow.runtime.results import Outcome, Result
 
 
 class Relay(list[SimpleQueue[None]]):
@@ -27,52 +26,65 @@ class Relay(list[SimpleQueue[None]]):
     #: Is called when the last has woken.
     ended: Callable[[], None]
 
-
-class _Condition(_thread.RLock):  # type: ignore[misc]
-    """All that a future asks of its condition. ``with`` runs no Python, so Ctrl-C cannot leave it locked."""
-
-    __slots__ = ("bells", "relay")
-    #: Of those who wait, with whether each is the main thread. An interrupt there would break the relay.
-    bells: dict[SimpleQueue[None], bool]
-    relay: Relay
-
-    def wait(self, timeout: float | None) -> None:
-        bell: SimpleQueue[None] = SimpleQueue()
-        if (relay := self.relay).refusal:
-            raise type(relay.refusal)(relay.refusal.message)
-        if (me := threading.get_ident()) == relay.resolver:
-            raise UsageError("a callback cannot wait for a later future, which resolves after it; use run")
-        self.bells[bell] = me == relay.main
-        try:
-            self.release()
-            bell.get(timeout=None if timeout is None else max(timeout, 0))
-        except Empty:
-            pass
-        finally:
-            self.acquire()
-            del self.bells[bell]
-            if bell in relay:
-                relay.remove(bell)
-                for following in relay[:1]:
-                    following.put(None)
-                if not relay:
-                    relay.ended()
-
-    def notify_all(self) -> None:
-        for bell, is_main in self.bells.items():
-            if not is_main:
-                self.relay.append(bell)
-            if is_main or len(self.relay) == 1:
-                bell.put(None)
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
 
 
 class ResultFuture(Future[Result]):
-    """One that is ``running`` cannot be cancelled."""
+    """It cannot be cancelled. ``result`` and ``exception`` wait outside the lock of the base class.
 
-    def __init__(self, relay: Relay, running: bool) -> None:
-        # As in the base class, which would build a far costlier condition first.
-        self._condition = condition = _Condition()  # type: ignore[assignment]
-        condition.relay, condition.bells = relay, {}
-        self._state = _base.RUNNING if running else _base.PENDING
-        self._result = self._exception = None
-        self._waiters, self._done_callbacks = [], []  # type: ignore[var-annotated]
+    Ctrl-C can leave that lock held, and the thread that resolves every later future would then never get it.
+    """
+
+    def __init__(self, relay: Relay) -> None:
+        super().__init__()
+        self.set_running_or_notify_cancel()
+        self._relay, self._has_outcome = relay, False
+        #: Of those who wait, with whether each is the main thread. An interrupt there would break the relay.
+        self._bells: dict[SimpleQueue[None], bool] = {}
+        self.add_done_callback(ResultFuture._wake)  # type: ignore[arg-type]
+
+    def resolve(self, outcome: Outcome) -> None:
+        self.set_exception(outcome) if isinstance(outcome, Exception) else self.set_result(outcome)
+
+    def result(self, timeout: float | None = None) -> Result:
+        self._wait(timeout)
+        return super().result()
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        self._wait(timeout)
+        return super().exception()
+
+    def _wait(self, timeout: float | None) -> None:
+        if self._has_outcome:
+            return
+        bell, relay, me = SimpleQueue[None](), self._relay, threading.get_ident()
+        if relay.refusal:
+            raise type(relay.refusal)(relay.refusal.message)
+        if me == relay.resolver:
+            raise UsageError("a callback cannot wait for a later future, which resolves after it; use run")
+        try:
+            self._bells[bell] = me == relay.main
+            if not self._has_outcome:
+                bell.get(timeout=None if timeout is None else max(timeout, 0))
+        except Empty:
+            if not self._has_outcome:
+                raise TimeoutError from None
+        finally:
+            with relay.lock:
+                del self._bells[bell]
+                if bell in relay:
+                    relay.remove(bell)
+                    for following in relay[:1]:
+                        following.put(None)
+                    if not relay:
+                        relay.ended()
+
+    def _wake(self) -> None:
+        relay, self._has_outcome = self._relay, True
+        with relay.lock:
+            for bell, is_main in self._bells.copy().items():
+                if not is_main:
+                    relay.append(bell)
+                if is_main or len(relay) == 1:
+                    bell.put(None)

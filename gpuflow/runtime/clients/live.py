@@ -6,22 +6,23 @@ import threading
 from collections.abc import Iterator
 from queue import Empty, SimpleQueue
 
-from gpuflow.data.values import Item
+from gpuflow.data.record import Item
 from gpuflow.errors import InputError, UsageError
+from gpuflow.runtime.clients.batcher import Batcher
 from gpuflow.runtime.core.core import Core
 from gpuflow.runtime.core.flight import Seat
 from gpuflow.runtime.results import Outcome
-from gpuflow.threads import RECHECK_SECONDS, JobThread, sleep_on
+from gpuflow.threads import RECHECK_SECONDS, sleep_on
 
 
 class LiveStream:
-    """``starter`` starts the thread, which is not safe where Ctrl-C can strike."""
+    """The batcher starts the thread, which is not safe where Ctrl-C can strike."""
 
     def __init__(
-        self, owner: object, core: Core, items: Iterator[Item], raising: bool, starter: JobThread
+        self, owner: object, core: Core, items: Iterator[Item], raising: bool, batcher: Batcher
     ) -> None:
-        self._owner, self._core, self._items, self._starter = owner, core, items, starter
-        self._reader = _Reader(core, raising)
+        self._owner, self._core, self._items, self._starter = owner, core, items, batcher.intake
+        self._reader = _Reader(core, raising, batcher)
 
     def results(self) -> Iterator[Outcome]:
         core, reader = self._core, self._reader
@@ -29,7 +30,7 @@ class LiveStream:
         try:
             self._starter.put(lambda: reader.start(self._items))
             while (receipt := self._next_receipt()) is not None:
-                outcome = receipt if isinstance(receipt, Exception) else core.outcomes(receipt[0])[receipt[1]]
+                outcome = receipt if isinstance(receipt, Exception) else core.each(receipt[0])[receipt[1]]
                 if isinstance(outcome, Exception) and (reader.raising or isinstance(outcome, UsageError)):
                     raise outcome
                 reader.given.put(None)
@@ -53,8 +54,8 @@ class LiveStream:
 
 
 class _Reader:
-    def __init__(self, core: Core, raising: bool) -> None:
-        self._core, self.raising = core, raising
+    def __init__(self, core: Core, raising: bool, batcher: Batcher) -> None:
+        self._core, self.raising, self._batcher = core, raising, batcher
         #: For each item, where its result will be or why it has none. None ends them.
         self.receipts: SimpleQueue[Seat | Exception | None] = SimpleQueue()
         #: An entry for each that the caller has taken.
@@ -89,6 +90,8 @@ class _Reader:
             except Exception as error:
                 self._refuse(error)
             else:
+                if self._batcher.submitted:
+                    self._batcher.await_submitted()
                 try:
                     self.receipts.put(core.share(inputs, None, block=True, may_launch=may_launch))
                 except InputError as error:

@@ -6,13 +6,14 @@ import time
 from collections import deque
 from collections.abc import Iterator
 from time import perf_counter
+from typing import Any
 
-from gpuflow.data.table import Table
-from gpuflow.data.values import Item
+from gpuflow.data.record import Cutter, Rows, count_of
 from gpuflow.errors import InputError, UsageError
+from gpuflow.runtime.clients.batcher import Batcher
 from gpuflow.runtime.core.core import Core
 from gpuflow.runtime.core.flight import Flight
-from gpuflow.runtime.results import Outcome
+from gpuflow.runtime.results import Piece
 
 #: A source is slow if it takes this long, and several times as long as the pipeline.
 _SLOW_SECONDS = 200e-6
@@ -28,6 +29,14 @@ class _Taken(Flight):
     """With the items that never got a row, by their places among all that were taken for it."""
 
     refused: tuple[tuple[int, Exception], ...] = ()
+
+
+def _with_refused(outcomes: list[Piece], flight: _Taken) -> list[Piece]:
+    pieces, rest, done = [], Cutter(outcomes), 0
+    for place, error in flight.refused:
+        pieces += [*rest.take(place - done), error]
+        done = place + 1
+    return pieces + rest.take(sum(map(count_of, outcomes)))
 
 
 class _Patience:
@@ -57,11 +66,15 @@ class _Patience:
 class Stream:
     """``owner`` is kept from being collected meanwhile."""
 
-    def __init__(self, owner: object, core: Core, items: Iterator[Item], raising: bool) -> None:
+    def __init__(
+        self, owner: object, core: Core, items: Iterator[Any], raising: bool, batcher: Batcher
+    ) -> None:
         self._owner, self._core, self._items, self._raising = owner, core, items, raising
         self._lanes = lanes = core.lanes
         self._prepare, self._batch = lanes.prepare, lanes.plan.program.batch
-        self._table = items if isinstance(items, Table) and lanes.blocks else None
+        self._batcher, self._rows = batcher, lanes.plan.program.rows
+        #: What is left of a block of items.
+        self._block: Rows | None = None
         if self._batch:
             self._items = lanes.preparer.decoding(items, self._batch)
         self._patience = _Patience(core)
@@ -71,7 +84,8 @@ class Stream:
         self._grouping = False
         self._window_start, self._window_items = perf_counter(), 0
 
-    def results(self) -> Iterator[Outcome]:
+    def results(self, blocks: bool) -> Iterator[Piece]:
+        """Without ``blocks``, each result comes by itself."""
         core, lanes, raising = self._core, self._lanes, self._raising
         preparer, stateful = lanes.preparer, bool(lanes.plan.program.written_state)
         pending: deque[_Taken] = deque()
@@ -84,11 +98,13 @@ class Stream:
                 ):
                     outcomes = core.outcomes(flight := pending[0])
                     pending.popleft()
-                    for place, error in flight.refused:
-                        outcomes.insert(place, error)
-                    for outcome in outcomes:
-                        if type(outcome) is not dict and (raising or isinstance(outcome, UsageError)):
-                            raise outcome  # type: ignore[misc]
+                    for outcome in _with_refused(outcomes, flight) if flight.refused else outcomes:
+                        if type(outcome) is not dict:
+                            if not isinstance(outcome, Exception):
+                                yield from [outcome] if blocks else outcome  # type: ignore[misc]
+                                continue
+                            if raising or isinstance(outcome, UsageError):
+                                raise outcome
                         yield outcome
             if self._problem:
                 raise self._problem
@@ -104,13 +120,15 @@ class Stream:
         except Exception as error:
             self._more, self._problem = False, error
         try:
+            if self._batcher.submitted:
+                self._batcher.await_submitted()
             if flight.rows or flight.parked:
                 core.send(flight)
             else:
                 flight.outcomes = []
                 return
         except InputError as error:
-            flight.outcomes = [error] * len(flight.parked or ())
+            flight.outcomes = [error] * sum(map(count_of, flight.parked or ()))
             self._more = self._more and not self._raising
             return
         except Exception as error:
@@ -124,29 +142,40 @@ class Stream:
         elif not self._lanes.launch_is_quick:
             core.poll(flight.number)
         if self._lanes.group_size:
-            self._choose_grouping(self._lanes.group_size if flight.via is self._lanes.blocks else flight.rows)
+            self._choose_grouping(flight.rows)
 
     def _take(self, flight: _Taken) -> float:
         """Gives the time that the source took."""
-        lanes, count = self._lanes, self._batch or 1
+        lanes, count = self._lanes, self._rows
         if self._grouping:
             flight.via, count = lanes.groups, lanes.group_size
-            if self._table and (block := self._table.block(count)):
-                flight.via, flight.parked = lanes.blocks, [block]
-                return 0.0
-        items, prepare, add, seconds = self._items, self._prepare, self._core.add, 0.0
-        for place in range(count):
-            start = perf_counter()
-            try:
-                item = next(items)
-            except StopIteration:
-                self._more = False
-                break
-            seconds += perf_counter() - start
+        items, prepare, add, seconds, place = self._items, self._prepare, self._core.add, 0.0, 0
+        while place < count:
+            item: Any = self._block
+            if item is None:
+                start = perf_counter()
+                try:
+                    item = next(items)
+                except StopIteration:
+                    self._more = False
+                    break
+                if type(item) is dict or not isinstance(item, Rows):
+                    seconds += perf_counter() - start
+            if type(item) is not dict and isinstance(item, Rows):
+                if not place and 0 < lanes.group_size <= item.count:
+                    flight.via, count = lanes.groups, lanes.group_size
+                taken = min(count - place, item.count)
+                self._block = item.part(taken, item.count) if taken < item.count else None
+                if count > 1 or lanes.remote:
+                    self._add_block(flight, item.part(0, taken), place, taken == count)
+                    place += taken
+                    continue
+                item = next(iter(item))
+            place += 1
             try:
                 inputs = prepare(item)
             except Exception as error:
-                self._refuse(flight, place, error)
+                self._refuse(flight, place - 1, error)
                 continue
             if count == 1:
                 flight.parked = [inputs]
@@ -154,11 +183,21 @@ class Stream:
             try:
                 add(flight, inputs)
             except InputError as error:
-                self._refuse(flight, place, error)
+                self._refuse(flight, place - 1, error)
             if seconds > _STALL_SECONDS and flight.via:
                 self._grouping = False
                 break
         return seconds
+
+    def _add_block(self, flight: _Taken, block: Rows, place: int, is_all: bool) -> None:
+        if is_all:
+            flight.parked = [block]
+            return
+        try:
+            self._core.add(flight, block)
+        except InputError as error:
+            for row in range(block.count):
+                self._refuse(flight, place + row, error)
 
     def _refuse(self, flight: _Taken, place: int, error: Exception) -> None:
         if self._raising:

@@ -19,16 +19,17 @@ from queue import SimpleQueue
 from threading import get_ident
 from typing import NoReturn, TypeVar
 
-from gpuflow.errors import BusyError, GpuflowError, RunError, UsageError
+from gpuflow.data.record import Rows, count_of, singly
+from gpuflow.errors import BusyError, GpuflowError, UsageError
 from gpuflow.runtime.core.flight import Flight, Promise, Seat
 from gpuflow.runtime.inputs import Prepared, detached
-from gpuflow.runtime.lanes.protocol import Lanes, as_failure
-from gpuflow.runtime.results import Outcome
+from gpuflow.runtime.lanes.protocol import Interrupted, Lanes, as_failure
+from gpuflow.runtime.results import Outcome, Piece
 from gpuflow.threads import Sleepers, sleep_on
 
 T = TypeVar("T")
 CLOSED = UsageError("the executor is closed")
-_INTERRUPTED = RunError("the item was interrupted")
+_INTERRUPTED = Interrupted("the item was interrupted")
 
 
 class Core:
@@ -54,14 +55,16 @@ class Core:
         self._sleepers = Sleepers()
         #: Callers that are being woken with their results. Until they have them, those count as running.
         self.waking: Sized = ()
+        #: The threads that may still share the samples which they had taken on when it was closed.
+        self.finishing: set[int | None] = set()
         #: Why no more work is taken.
         self.refusal: GpuflowError | None = None
         #: For the core's thread: None asks it to look for work, and anything else to stop. Safe anywhere.
         self.notes: SimpleQueue[object] = SimpleQueue()
 
-    def add(self, flight: Flight, inputs: Prepared) -> None:
-        """Copies a row into the caller's own batch or group. It never waits for a lane."""
-        me = self._enter()
+    def add(self, flight: Flight, inputs: Prepared | Rows) -> None:
+        """Copies a row, or a block, into the caller's own batch or group. It never waits for a lane."""
+        me, count = self._enter(), 1 if type(inputs) is dict else count_of(inputs)
         with self._filling:
             try:
                 self._filler = me
@@ -69,9 +72,12 @@ class Core:
                     self._refuse()
                 if self._open is flight or (not flight.parked and self._reserve(flight, me)):
                     flight.lane.fill(inputs, flight.rows)
-                    flight.rows += 1
+                    flight.rows += count
                 else:
-                    flight.parked = [*(flight.parked or ()), detached(inputs)]
+                    flight.parked = [
+                        *(flight.parked or ()),
+                        inputs if isinstance(inputs, Rows) else detached(inputs),
+                    ]
             finally:
                 self._filler = 0
 
@@ -113,10 +119,15 @@ class Core:
         self._spare = Flight(awaited=True)
         return flight
 
-    def share(self, inputs: Prepared, promise: Promise | None, block: bool, may_launch: bool) -> Seat:
-        """Copies a sample into the batch that all callers share, which leaves when it is full or due."""
-        me = self._enter()
-        arguments = inputs, promise, me
+    def share(
+        self, inputs: Prepared, promise: Promise | None, block: bool, may_launch: bool, more: bool = False
+    ) -> Seat:
+        """Copies a sample into the batch that all callers share, which leaves when it is full or due.
+
+        With ``more``, the caller has another sample at hand, or calls `review`.
+        """
+        me = get_ident() if self.refusal and self._may_finish() else self._enter()
+        arguments = inputs, promise, me, more
         seat = self._try_to_share(*arguments)
         if not seat and self.poll(self._collected):
             seat = self._try_to_share(*arguments)
@@ -153,7 +164,14 @@ class Core:
     def has_failed(self, flight: Flight) -> bool:
         return flight.number < self._launched and flight.failure is not None
 
-    def outcomes(self, flight: Flight) -> list[Outcome]:
+    def each(self, flight: Flight) -> list[Outcome]:
+        """The outcome of each row."""
+        if len(pieces := self.outcomes(flight)) != flight.rows:
+            flight.outcomes = pieces = list(singly(pieces))
+        return pieces  # type: ignore[return-value]
+
+    def outcomes(self, flight: Flight) -> list[Piece]:
+        """A block among them has several rows."""
         while flight.outcomes is None:
             if not self._collect(flight.number, get_ident(), True):
                 self._sleep_on_flight(flight.number)
@@ -200,6 +218,12 @@ class Core:
         if self.refusal:
             self._refuse()
 
+    def require_outside(self) -> None:
+        self._enter()
+
+    def _may_finish(self) -> bool:
+        return self.refusal is CLOSED and get_ident() in self.finishing
+
     def _enter(self) -> int:
         me = get_ident()
         if self.refusal or me in (self._filler, self._launcher, self._collector) or me in self.lanes.threads:
@@ -243,18 +267,19 @@ class Core:
                     if not self._reserve(flight, me):
                         return False
                     for inputs in flight.parked or ():
+                        count = 1 if type(inputs) is dict else count_of(inputs)
                         flight.lane.fill(inputs, flight.rows)
-                        flight.rows += 1
+                        flight.rows += count
                 flight.parked, self._open, self._sealed = None, None, self._sealed + 1
                 return True
             finally:
                 self._filler = 0
 
-    def _try_to_share(self, inputs: Prepared, promise: Promise | None, me: int) -> Seat | None:
+    def _try_to_share(self, inputs: Prepared, promise: Promise | None, me: int, more: bool) -> Seat | None:
         with self._filling:
             try:
                 self._filler = me
-                if self.refusal:
+                if self.refusal and not self._may_finish():
                     self._refuse()
                 flight = self._open
                 if not flight or flight.due is None:
@@ -265,7 +290,7 @@ class Core:
                 flight.lane.fill(inputs, row := flight.rows)
                 flight.rows, flight.due = row + 1, due
                 idle = self._sealed == self._collected and len(self._line) < 2 and not self.waking
-                if flight.rows == self._batch or (idle and not self._max_wait):
+                if flight.rows == self._batch or (idle and not (self._max_wait or more)):
                     self._open, self._sealed = None, self._sealed + 1
                 if promise:
                     flight.awaited = True
@@ -359,7 +384,7 @@ class Core:
 
     def shut_down(self) -> None:
         """For the core's thread. When it returns, no one will touch a lane again."""
-        self.refusal = CLOSED
+        self.refusal, self.finishing = CLOSED, set()
         self.flush()
         last = max(
             (it.number for it in self._ring if it and it.awaited and it.number < self._sealed), default=-1

@@ -3,21 +3,33 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
+from gpuflow.data.record import Rows
 from gpuflow.errors import GpuflowError
 from gpuflow.runtime.inputs import Prepared
 from gpuflow.runtime.lanes.protocol import Lane
-from gpuflow.runtime.results import Outcome
+from gpuflow.runtime.results import Piece
 
 
 class Flight:
     """What one lane runs in one go: an item, a batch or a group."""
 
-    __slots__ = ("awaited", "due", "failure", "lane", "number", "outcomes", "parked", "rows", "via")
+    __slots__ = (
+        "awaited",
+        "due",
+        "failure",
+        "lane",
+        "number",
+        "outcomes",
+        "parked",
+        "promises",
+        "rows",
+        "via",
+    )
     lane: Lane
 
-    def __init__(self, parked: list[Prepared] | None = None, awaited: bool = False) -> None:
+    def __init__(self, parked: list[Prepared | Rows] | None = None, awaited: bool = False) -> None:
         #: Rows that are in no lane yet, or whose lane another caller has needed.
         self.parked = parked
         #: Closing waits for it.
@@ -31,7 +43,9 @@ class Flight:
         self.due: float | None = None
         #: What stopped its launch.
         self.failure: GpuflowError | None = None
-        self.outcomes: list[Outcome] | None = None
+        self.outcomes: list[Piece] | None = None
+        #: The futures that wait for it, each with its row.
+        self.promises: list[tuple[Any, int]] = []
 
 
 #: The flight and the row that a sample has gone into.

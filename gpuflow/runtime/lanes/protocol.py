@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Protocol
 
 from gpuflow.data.decoding import Decoder
-from gpuflow.data.output_writers import FolderWriter
-from gpuflow.data.sources import Inputs
-from gpuflow.data.values import Item
+from gpuflow.data.record import Rows
 from gpuflow.errors import GpuflowError, RunError
 from gpuflow.plan.model import Plan
 from gpuflow.runtime.inputs import Prepared, Preparer
-from gpuflow.runtime.results import Outcome
+from gpuflow.runtime.results import Piece
 from gpuflow.tensor import Array
 
 
@@ -24,10 +22,10 @@ class Lane(Protocol):
     ``collect`` is given the failure.
     """
 
-    def fill(self, inputs: Prepared, row: int) -> None:
+    def fill(self, inputs: Prepared | Rows, row: int) -> None:
         """Copies what is not borrowed. It runs none of the user's code."""
 
-    def unload(self, rows: int) -> list[Prepared]:
+    def unload(self, rows: int) -> list[Prepared | Rows]:
         """Gives back what was filled in, so that the lane can serve someone else first."""
 
     def launch(self, rows: int, alone: bool) -> None:
@@ -36,7 +34,7 @@ class Lane(Protocol):
     def done(self) -> bool:
         """Whether ``collect`` would return without waiting."""
 
-    def collect(self, rows: int, failure: GpuflowError | None) -> list[Outcome]:
+    def collect(self, rows: int, failure: GpuflowError | None) -> list[Piece]:
         """Waits, and gives each row's result or error. Lanes are collected one at a time, in order."""
 
 
@@ -49,39 +47,32 @@ class Lanes(ABC):
     preparer: Preparer
     #: For the files that this process reads. Its counts include those of any workers.
     decoder: Decoder
-    #: Checks an item, on the caller's thread and outside any lock.
-    prepare: Callable[[Item], Prepared]
+    #: As `Preparer.prepare`: on the caller's thread, and outside any lock.
+    prepare: Callable[..., Prepared]
     lanes: Sequence[Lane]
     #: How many of them may be in use now.
     depth: int
     #: The same slots, as lanes that take ``group_size`` items each, if there are such.
     groups: Sequence[Lane] = ()
     group_size = 0
-    #: The same again, but filled in one go, from a block of a ``Table``.
-    blocks: Sequence[Lane] = ()
     #: Whether ``launch`` only queues work, and neither waits nor runs the user's code.
     launch_is_quick = False
     #: Whether a launch that was cut short can simply be made again.
     launch_can_repeat = False
     #: Threads of its own that run the user's code.
     threads: Collection[int | None] = ()
-    #: Set when no further item can run.
-    fault: GpuflowError | None = None
-    #: Its workers are other processes: they write results to folders themselves, and must be ended at exit.
+    #: Its workers are other processes, which must be ended at exit.
     remote = False
 
-    @abstractmethod
-    def items_from(
-        self,
-        inputs: Inputs,
-        indexes: Sequence[int] | None,
-        writer: FolderWriter | None,
-        send_back: Callable[[], bool],
-    ) -> Iterator[Item]:
-        """Items for a stream that stand for ``inputs.items(indexes)``. One that cannot be read fails alone.
+    @property
+    def fault(self) -> GpuflowError | None:
+        """Set when no further item can run."""
+        return None
 
-        If it is ``remote``, workers use ``writer``, and results are empty once ``send_back`` is false.
-        """
+    @property
+    def unit(self) -> int:
+        """How many rows of a block a lane takes at a time."""
+        return self.group_size or self.plan.program.rows
 
     @abstractmethod
     def read(self, name: str) -> Array:
@@ -94,10 +85,14 @@ class Lanes(ABC):
     def close(self) -> None: ...
 
 
+class Interrupted(RunError):
+    """What stopped the item was no fault of its own."""
+
+
 def as_failure(error: BaseException) -> GpuflowError:
     """What an item fails with when ``error`` has stopped its launch."""
     if isinstance(error, GpuflowError):
         return error
-    failure = RunError(f"the item was stopped by {error!r}")
+    failure = Interrupted(f"the item was stopped by {error!r}")
     failure.__cause__ = error if isinstance(error, Exception) else None
     return failure

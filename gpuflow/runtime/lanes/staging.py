@@ -4,15 +4,23 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Collection, Mapping
-from typing import Any
+from typing import Any, TypeAlias
+
+import numpy as np
 
 from gpuflow import ops
 from gpuflow.backends.copier import Copier
 from gpuflow.backends.protocol import Loan
+from gpuflow.data.record import Rows
 from gpuflow.data.values import FileSlice, InputValue, Resident, Sample
 from gpuflow.dlpack import DeviceArray
 from gpuflow.runtime.inputs import Checked, Defaults, Prepared, shape_of
 from gpuflow.tensor import Array, Shape, Tensor
+
+#: The rows of a staging: whole, or each by itself where any has data that is lent.
+Saved: TypeAlias = dict[str, Array] | list[Prepared]
+#: A larger batch has no time to spare for each row's own shortcuts.
+_PREPARED_ROWS = 4096
 
 
 def _zero_beyond(array: Array, used: Shape) -> None:
@@ -42,15 +50,9 @@ class Stager:
         self._program, self._staging, self._defaults, self._copier = program, staging, defaults, copier
         self._endpoints = {name: program.endpoints[name] for name in program.inputs}
         self._lasting = () if rows else lasting
-        #: For each row, where each input goes, and its count and size.
-        self._places = [
-            {
-                name: array[row, ...] if rows else array
-                for name, array in staging.items()
-                if name != program.batch_count
-            }
-            for row in range(rows or 1)
-        ]
+        self._own = {name: array for name, array in staging.items() if name != program.batch_count}
+        #: For the first rows: where each input, count and size goes; and how to copy plain inputs there.
+        self._places = [self._places_of(row) for row in range(min(rows or 1, _PREPARED_ROWS))]
         self._plain = [
             [(name, copier.into(places[name])) for name in program.inputs] for places in self._places
         ]
@@ -59,12 +61,11 @@ class Stager:
         #: By row and input. Filling a row replaces its own, so none outlives a fill that was cut short.
         self.loans: dict[int, dict[str, Loan | Resident]] = {}
 
-    def fill(self, inputs: Prepared, row: int) -> None:
+    def fill(self, inputs: Prepared | Rows, row: int) -> None:
         if self.loans:
             self.loans.pop(row, None)
-        if type(inputs) is not dict:
-            for name in self._endpoints:
-                self._place(name, inputs.get(name) or self._default(name, row), row)
+        if type(inputs) is not dict or row >= _PREPARED_ROWS:
+            self._fill_block(inputs, row) if isinstance(inputs, Rows) else self._fill_row(inputs, row)
             return
         if self._held:
             self._held.clear()
@@ -72,11 +73,49 @@ class Stager:
             value = inputs[name]
             copy(value.array if type(value) is Sample else value)
 
+    def _fill_row(self, inputs: Mapping[str, Any], row: int) -> None:
+        for name in self._endpoints:
+            value = inputs.get(name)
+            value = self._defaults.beside(inputs, name, row) if value is None else value
+            self._place(name, Sample(value) if type(value) is np.ndarray else value, row)
+
+    def _fill_block(self, block: Rows, first: int) -> None:
+        rows = slice(first, first + block.count)
+        if self._sparse or not all(type(it) is Sample for it in block.shared.values()):
+            for row, inputs in enumerate(block, first):
+                self.loans.pop(row, None)
+                self._fill_row(inputs, row)
+            return
+        for row in [row for row in self.loans if rows.start <= row < rows.stop]:
+            del self.loans[row]
+        for name, endpoint in self._endpoints.items():
+            size = None
+            if (source := block.arrays.get(name)) is None:
+                one, size = block.shared.get(name) or self._defaults.sample(name)
+                by_row = self._program.batch and not (block.arrays or block.shared)
+                source = (
+                    self._defaults.rows(name)[rows]
+                    if by_row
+                    else np.broadcast_to(one, (block.count, *one.shape))
+                )
+            if endpoint.count:
+                self._staging[endpoint.count][rows] = source.shape[1]
+            if endpoint.size:
+                self._staging[endpoint.size][rows, :2] = size or source.shape[1:3]
+            if source.shape != (place := self._staging[name][rows]).shape:
+                _zero_beyond(place, source.shape)
+                place = place[tuple(map(slice, source.shape))]
+            self._copier.read(place, source) if isinstance(source, FileSlice) else self._copier.copy(
+                place, source
+            )
+
     def loans_in(self, rows: int) -> list[Loan]:
         """Rows that follow each other in a decoder's block are one loan."""
         loans: list[Loan] = []
         for name in self._endpoints:
-            lent = [(row, it) for row in range(rows) if (it := self.loans.get(row, {}).get(name))]
+            lent = [
+                (row, it) for row in sorted(self.loans) if row < rows and (it := self.loans[row].get(name))
+            ]
             loans += (it for _, it in lent if isinstance(it, Loan))
             resident = ((row, it) for row, it in lent if isinstance(it, Resident))
             for _, run in itertools.groupby(
@@ -94,36 +133,62 @@ class Stager:
         ]
         return Loan(name, DeviceArray(source, block.device, block), place, name in self._sparse)
 
-    def finish_batch(self, samples: int) -> None:
-        if samples < len(self._places):
-            for name in self._places[0]:
+    def finish_batch(self, samples: int, copies: int = 0) -> None:
+        """Behind the samples, and behind so many ``copies`` that count as padding, come zeros."""
+        if samples + copies < self._program.rows:
+            for name, staging in self._own.items():
                 if not (name in self._sparse and name in self.loans.get(0, ())):
-                    self._staging[name][samples:] = 0
+                    staging[samples + copies :] = 0
         if count := self._program.batch_count:
             self._staging[count][...] = samples
 
-    def unload(self, rows: int) -> list[Prepared]:
+    def items(self, rows: int) -> list[Prepared]:
         """Copies of what the first rows were filled with."""
-        return [self._unloaded(row) for row in range(rows)]
+        return [self._item(row) for row in range(rows)]
 
-    def _unloaded(self, row: int) -> Checked:
-        places, inputs = self._places[row], Checked()
+    def unload(self, rows: int) -> list[Prepared | Rows]:
+        """As `items`, but as one block where that is what the staging holds."""
+        ends = self._endpoints.values()
+        if self.loans or rows < 2 or any(it.count or it.size or it.storage is not it.region for it in ends):
+            return [*self.items(rows)]
+        return [Rows({name: self._staging[name][:rows].copy() for name in self._endpoints}, rows)]
+
+    def save(self, rows: int) -> Saved:
+        return self.items(rows) if self.loans else {name: it[:rows].copy() for name, it in self._own.items()}
+
+    def restore(self, saved: Saved, rows: Array) -> None:
+        """Fills the first rows with these of the saved ones."""
+        self.loans.clear()
+        if isinstance(saved, dict):
+            for name, array in saved.items():
+                self._staging[name][: len(rows)] = array[rows]
+            return
+        for place, row in enumerate(rows):
+            self._fill_row(saved[row], place)
+
+    def _places_of(self, row: int) -> dict[str, Array]:
+        return {name: array[row, ...] if self._has_rows else array for name, array in self._own.items()}
+
+    def _row(self, row: int) -> dict[str, Array]:
+        return self._places[row] if row < _PREPARED_ROWS else self._places_of(row)
+
+    def _item(self, row: int) -> Checked:
+        places, inputs = self._row(row), Checked()
         for name, end in self._endpoints.items():
             shape = (places[end.count].item(), *end.port.shape[1:]) if end.count else end.port.shape
             size = tuple(places[end.size][:2]) if end.size else None
             lent = self.loans.get(row, {}).get(name)
-            if isinstance(lent, Loan) and lent.source.owner is places[name]:  # a corner of the staging itself
+            if (
+                isinstance(lent, Loan) and lent.source.owner is self._staging[name]
+            ):  # a corner of the staging itself
                 shape, lent = lent.source.shape, None
             used: Any = (*map(slice, shape), ...)
             held = lent.source if isinstance(lent, Loan) else lent
             inputs[name] = held or Sample(places[name][used].copy(), size)
         return inputs
 
-    def _default(self, name: str, row: int) -> Sample:
-        return self._defaults.sample(name, row if self._program.batch else 0)
-
     def _place(self, name: str, value: InputValue | DeviceArray, row: int) -> None:
-        places, endpoint, shape = self._places[row], self._endpoints[name], shape_of(value)
+        places, endpoint, shape = self._row(row), self._endpoints[name], shape_of(value)
         if endpoint.count:
             places[endpoint.count][...] = shape[0]
         if endpoint.size:
@@ -147,7 +212,7 @@ class Stager:
         else:
             self._copier.copy(place, value.array)
             if sparse:
-                lent = Loan(name, DeviceArray(Tensor.of(place), None, places[name]), place, sparse)
+                lent = Loan(name, DeviceArray(Tensor.of(place), None, self._staging[name]), place, sparse)
             # Only gpuflow makes a Sample, so the same one again has the same content.
             elif name in self._lasting:
                 self._held[name] = value

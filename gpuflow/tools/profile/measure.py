@@ -16,7 +16,8 @@ from typing import Any
 import numpy as np
 
 from gpuflow.backends.protocol import Machine
-from gpuflow.data.values import Item, Resident
+from gpuflow.data.record import Item
+from gpuflow.data.values import Resident
 from gpuflow.errors import notice
 from gpuflow.runtime.executor import Executor
 from gpuflow.runtime.inputs import shape_of

@@ -15,7 +15,7 @@ from gpuflow.data.atomic import writing
 from gpuflow.errors import RunError, UsageError
 from gpuflow.tools.profile import nsight_report
 from gpuflow.tools.profile.model import NsightTimes, Profile
-from gpuflow.tools.profile.nsight_child import ALONE, RUN, Job
+from gpuflow.tools.profile.nsight_child import ALONE, RUN, Recording
 from gpuflow.tools.workload import Workload
 
 _INSTALLS = ("bin/nsys", "nsight-systems*/*/bin/nsys", "nsight-compute*/**/target-linux-*/nsys")
@@ -58,7 +58,7 @@ def record(nsys: str, workload: Workload, profile: Profile, report: Path) -> Nsi
     steps = sum(row.cost.passes for row in profile.rows()) or 1
     batches = max(min(_MOST_ITEMS, int(_MOST_STEPS / steps)), 2 * plan.in_flight)
     count = workload.items or min(profile.items, batches * plan.program.rows)
-    job = Job(
+    job = Recording(
         pipeline.path,
         pipeline.overrides,
         workload.ordinal,
@@ -67,6 +67,7 @@ def record(nsys: str, workload: Workload, profile: Profile, report: Path) -> Nsi
         count,
         workload.decode,
         workload.every,
+        workload.recursive,
     )
     on_gpu = workload.ordinal is not None
     with tempfile.TemporaryDirectory(prefix="gpuflow-") as folder:

@@ -12,12 +12,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from gpuflow import ops, tracing
-from gpuflow.data.values import Item
+from gpuflow.data.record import Item
 from gpuflow.errors import GpuflowError
+from gpuflow.pipeline import Pipeline
 from gpuflow.plan.options import Options
 from gpuflow.runtime.executor import Executor
 from gpuflow.runtime.inputs import Defaults
-from gpuflow.runtime.pipeline import Pipeline
 from gpuflow.tools import pace
 from gpuflow.tools.workload import Workload
 
@@ -27,7 +27,7 @@ ALONE = "one at a time"
 _ITEMS_ALONE = 10
 
 
-class Job(NamedTuple):
+class Recording(NamedTuple):
     path: Path
     params: Mapping[str, Any]
     ordinal: int | None
@@ -36,11 +36,19 @@ class Job(NamedTuple):
     items: int
     decode: str
     every: int
+    recursive: bool
 
 
-def run(job: Job) -> None:
+def run(job: Recording) -> None:
     workload = Workload(
-        Pipeline(job.path, job.params), job.ordinal, job.options, job.sources, None, job.decode, job.every
+        Pipeline(job.path, job.params),
+        job.ordinal,
+        job.options,
+        job.sources,
+        None,
+        job.decode,
+        job.every,
+        job.recursive,
     )
     program, options = workload.as_run
     with workload.endless() as given, contextlib.ExitStack() as stack:

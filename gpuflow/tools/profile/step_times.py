@@ -10,7 +10,7 @@ from time import perf_counter, sleep
 from typing import NamedTuple
 
 from gpuflow import ops
-from gpuflow.data.values import Item
+from gpuflow.data.record import Item
 from gpuflow.plan.model import Plan
 from gpuflow.plan.options import Options
 from gpuflow.runtime.executor import Executor

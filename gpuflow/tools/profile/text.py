@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
-from gpuflow.errors import format_bytes, printable
+from gpuflow.errors import counted, format_bytes, printable
 from gpuflow.tools.profile.model import Profile, Row
 from gpuflow.tools.profile.verdict import Verdict
-from gpuflow.tools.wording import counted, duration
+from gpuflow.tools.wording import duration
 
 #: Beyond a few rows, the table leaves out steps with less than this share.
 _FEW_ROWS, _MOST_ROWS, _MINOR = 12, 40, 0.005

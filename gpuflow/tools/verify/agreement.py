@@ -111,12 +111,18 @@ def _after_atomics(program: ops.Program) -> set[Buffer]:
             _ATOMIC.search(f.body) for name, f in functions if name == op.kernel.symbol or not f.kernel
         )
 
-    atomic = set(filter(is_atomic, flat))
-    buffers: set[Buffer] = set()
+    return reached(
+        flat, {use.region.buffer for op in filter(is_atomic, flat) for use in op.uses if use.access.writes}
+    )
+
+
+def reached(steps: Sequence[ops.Op], buffers: set[Buffer]) -> set[Buffer]:
+    """These, and every buffer that depends on one of them."""
+    buffers = set(buffers)
     while True:  # state and loops carry it backwards
         known = len(buffers)
-        for op in flat:
-            if op in atomic or any(use.region.buffer in buffers for use in op.uses if use.access.reads):
-                buffers.update(use.region.buffer for use in op.uses if use.access.writes)
+        for op in steps:
+            if any(use.region.buffer in buffers for use in op.uses if use.access.reads):
+                buffers |= {use.region.buffer for use in op.uses if use.access.writes}
         if len(buffers) == known:
             return buffers

@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from gpuflow.data.values import Item
+from gpuflow.data.record import Item
 from gpuflow.runtime.executor import Executor
-from gpuflow.tools.verify import overreach, undefined
+from gpuflow.tools.verify import neighbours, overreach, undefined
 from gpuflow.tools.verify.agreement import Agreement, Results
 from gpuflow.tools.verify.findings import Finding
 from gpuflow.tools.verify.probe import (
@@ -65,6 +65,10 @@ def verify(workload: Workload, progress: Callable[[int], None] = lambda done: No
                 expected.append(results)
                 report.items += len(item)
                 progress(report.items)
+
+            if not start and (found := neighbours.find(probe, serial.agreement, items[0], before)):
+                report.findings, report.items = found, start
+                return report
 
             # Only now: on the CPU, a kernel that writes out of bounds would damage an unguarded process.
             optimised = optimised or later.enter_context(

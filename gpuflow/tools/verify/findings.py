@@ -19,6 +19,7 @@ Fault: TypeAlias = Literal[
     "uses uncleared memory",
     "leaves unwritten",
     "varies",
+    "mixes samples",
     "schedule",
 ]
 

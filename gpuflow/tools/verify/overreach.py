@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 
 from gpuflow import ops
-from gpuflow.data.values import Item
+from gpuflow.data.record import Item
 from gpuflow.driver.access import memory_access
 from gpuflow.tensor import Buffer, Region
 from gpuflow.tools.verify.agreement import Agreement, Mismatch, Results

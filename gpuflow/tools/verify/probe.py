@@ -6,13 +6,14 @@ import functools
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from gpuflow import ops
 from gpuflow.backends.protocol import Machine, Site
-from gpuflow.data.values import Item
+from gpuflow.data.record import Item, singly
+from gpuflow.data.values import Sample
 from gpuflow.driver.access import memory_access
 from gpuflow.errors import RunError
 from gpuflow.plan.options import Options
@@ -106,8 +107,9 @@ class Probe:
         snapshots: Callable[[ops.Use], bool] | None = None,
         around: Wrapper | None = None,
         noise: bool = False,
+        raising: bool = True,
     ) -> Run:
-        """One item from ``state``. Its results include the state that it writes.
+        """One item from ``state``. If ``raising``, its results include the state that it writes.
 
         ``watch`` looks for stray writes, and ``snapshots`` chooses the regions to keep after each step.
         ``around`` is given each step to run. ``noise`` takes the place of every poison.
@@ -118,16 +120,26 @@ class Probe:
         self._wrapper = around
         self._passes.clear()
         try:
-            results = list(self.executor.stream(samples))
+            results = list(singly(self.executor.pieces(iter(samples), raising)))
         except RunError as error:
             if self._run.strays:  # the likelier cause
                 return self._run
             if not error.__cause__:
                 error.message += " (if a plain run does not fail so, a node uses memory that nothing wrote)"
             raise
-        results[-1] |= read_written_state(self.executor)
+        if raising:
+            results[-1] |= read_written_state(self.executor)
         self._run.results = results
         return self._run
+
+    def outcomes(self, samples: Sequence[Item], state: State) -> Sequence[Any]:
+        return self.run(samples, state, raising=False).results
+
+    def loaded(self, item: Item, row: int) -> dict[str, Sample]:
+        """Every input of an item in that row of its batch."""
+        given = {name: it if isinstance(it, Sample) else Sample(it.load()) for name, it in item.items()}
+        defaults = self.executor.defaults
+        return {name: given.get(name) or defaults.beside(given, name, row) for name in self.program.inputs}
 
     def _poison(self, other: set[Area], noise: bool) -> None:
         random = np.random.default_rng(0)

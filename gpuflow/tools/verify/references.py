@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 
-from gpuflow.data.values import Item, Sample
+from gpuflow.data.record import Item
 from gpuflow.errors import RunError
 from gpuflow.ops import node_of
 from gpuflow.runtime.expect import Expectations, item_values
@@ -33,7 +33,7 @@ class References:
         probe, after = self._probe, save_state(self._probe.machine)
         findings: list[Finding] = []
         for row, item in enumerate(samples):
-            sample = self._loaded(item, row)
+            sample = probe.loaded(item, row)
             restore_state(probe.machine, before)
             state = {name: probe.executor.read(name) for name in self._state_names}
             got = {**results[-1], **results[row]}
@@ -48,11 +48,6 @@ class References:
 
     def check_end(self) -> list[Finding]:
         return self._failures(self._at_end, {n: self._probe.executor.read(n) for n in self._at_end}, {}, 0)
-
-    def _loaded(self, item: Item, row: int) -> dict[str, Sample]:
-        given = {name: it if isinstance(it, Sample) else Sample(it.load()) for name, it in item.items()}
-        defaults = self._probe.executor.defaults
-        return {name: given.get(name) or defaults.sample(name, row) for name in self._program.inputs}
 
     def _failures(
         self, names: Iterable[str], got: Mapping[str, Array], values: Mapping[str, Array], number: int

@@ -11,7 +11,7 @@ import numpy as np
 
 from gpuflow import ops
 from gpuflow.backends.protocol import Site
-from gpuflow.data.values import Item
+from gpuflow.data.record import Item
 from gpuflow.driver import device
 from gpuflow.driver.access import memory_access
 from gpuflow.plan.model import Plan

@@ -10,11 +10,11 @@ import numpy as np
 from gpuflow import ops
 from gpuflow.backends.binding import Addresses
 from gpuflow.driver.access import MemoryAccess
+from gpuflow.errors import counted
 from gpuflow.plan.model import Plan
 from gpuflow.tensor import Region
 from gpuflow.tools.verify.extents import bytes_in, extent
 from gpuflow.tools.verify.findings import Finding, element_at
-from gpuflow.tools.wording import counted
 
 #: All memory is compared around each step while that comes to no more than this for an item.
 _MOST_COMPARED = 2**29

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from gpuflow import ops
-from gpuflow.data.values import Item
+from gpuflow.data.record import Item
 from gpuflow.runtime.expect import Difference, difference
 from gpuflow.tensor import Array, Buffer, Region
 from gpuflow.tools.verify.agreement import Agreement, Mismatch, Results, close

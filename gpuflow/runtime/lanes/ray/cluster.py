@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from gpuflow.data.decoding import Decoder
-from gpuflow.data.output_writers import FolderWriter
-from gpuflow.data.sources import Inputs
-from gpuflow.data.values import Item
+from gpuflow.data.record import Item, Origin, Record, Rows
+from gpuflow.data.values import FileSlice
 from gpuflow.errors import GpuflowError, UsageError, notice
 from gpuflow.plan.options import Options
 from gpuflow.plan.planner import make_plan
@@ -22,8 +20,8 @@ from gpuflow.runtime.lanes.protocol import Lanes
 from gpuflow.runtime.lanes.ray import shipping
 from gpuflow.runtime.lanes.ray.connection import connected
 from gpuflow.runtime.lanes.ray.pool import CALLS_A_WORKER, Pool, Task
-from gpuflow.runtime.lanes.ray.worker import Chunk, Order, WorkerFiles
-from gpuflow.runtime.results import Outcome
+from gpuflow.runtime.lanes.ray.worker import Chunk, Delegate, Order
+from gpuflow.runtime.results import Piece
 from gpuflow.tensor import Array
 from gpuflow.version import __version__
 
@@ -33,12 +31,20 @@ _CHUNK_ITEMS = 1024
 _CPU_WORKERS_A_NODE = 2
 
 
-class _FileItem(dict[str, Any]):
-    """An item of a run from files. It is empty if the worker reads it."""
+class Assignment(Rows):
+    """Items of a job, for the workers' `Delegate`. They have no values if that reads them."""
 
-    index: int
-    files: list[Any]
-    send_back: bool
+    __slots__ = ("delegate", "origin", "send_back")
+
+    def __init__(
+        self, rows: Rows, origin: Origin, delegate: list[Any], send_back: Callable[[], bool]
+    ) -> None:
+        super().__init__(rows.arrays, rows.count, rows.shared)
+        self.origin, self.delegate, self.send_back = origin, delegate, send_back
+
+    def part(self, start: int, stop: int) -> Assignment:
+        origin = Origin(self.origin.item + start) if start else self.origin
+        return Assignment(super().part(start, stop), origin, self.delegate, self.send_back)
 
 
 class RayLanes(Lanes):
@@ -75,31 +81,16 @@ class RayLanes(Lanes):
         self.description = spread.describe_all(each.description for each in facts) + " on Ray"
         self.engines = facts[0].engines
         self._chunks = count * CALLS_A_WORKER + 1
-        numbers = itertools.count()
-        self.lanes = [_RayLane(self._pool, numbers) for _ in range(self._chunks * most_tasks)]
+        launched = [0]
+        self.lanes = [_RayLane(self._pool, launched) for _ in range(self._chunks * most_tasks)]
 
     @property
     def depth(self) -> int:  # type: ignore[override]
         return self._chunks * self._pool.chunk_tasks
 
-    def items_from(
-        self,
-        inputs: Inputs,
-        indexes: Sequence[int] | None,
-        writer: FolderWriter | None,
-        send_back: Callable[[], bool],
-    ) -> Iterator[Item]:
-        there = inputs.random_access
-        files = [self._ray.put(WorkerFiles(inputs if there else None, writer))]
-        items: Iterator[Item] = (
-            itertools.repeat({}, inputs.count or 0)
-            if there
-            else inputs.items(indexes, self.decoder, raising=False)
-        )
-        for index, given in zip(itertools.count() if indexes is None else indexes, items, strict=False):
-            item = _FileItem(detached(given) if given else ())  # type: ignore[arg-type]
-            item.index, item.files, item.send_back = index, files, send_back()
-            yield item
+    def share(self, delegate: Delegate) -> list[Any]:
+        """For the `Assignment`s of one job."""
+        return [self._ray.put(delegate)]
 
     def read(self, name: str) -> Array:
         self._pool.submit(task := Task(name))
@@ -114,34 +105,53 @@ class RayLanes(Lanes):
     def close(self) -> None:
         self._cleanup.close()
 
-    def _prepare(self, item: Item) -> Prepared:
-        return item if isinstance(item, _FileItem) else detached(self.preparer.prepare(item))
+    def _prepare(self, item: Item, decode: bool = True) -> Prepared:
+        return detached(self.preparer.prepare(item))
 
 
 class _RayLane:
-    def __init__(self, pool: Pool, numbers: Iterator[int]) -> None:
-        self._pool, self._numbers = pool, numbers
-        self._rows: list[Prepared] = []
+    def __init__(self, pool: Pool, launched: list[int]) -> None:
+        self._pool, self._launched = pool, launched
+        #: By their first row.
+        self._rows: dict[int, Prepared | Rows] = {}
         self._task = Task("")
 
-    def fill(self, inputs: Prepared, row: int) -> None:
-        self._rows[row:] = [inputs]
+    def fill(self, inputs: Prepared | Rows, row: int) -> None:
+        if not row:
+            self._rows = {}
+        self._rows[row] = inputs
 
-    def unload(self, rows: int) -> list[Prepared]:
-        return self._rows[:rows]
+    def unload(self, rows: int) -> list[Prepared | Rows]:
+        return [inputs for row, inputs in self._rows.items() if row < rows]
 
     def launch(self, rows: int, alone: bool) -> None:
-        items, self._rows, first = self._rows[:rows], [], self._rows[0]
-        indexes = [it.index if isinstance(it, _FileItem) else next(self._numbers) for it in items]
-        files, send_back = (first.files, first.send_back) if isinstance(first, _FileItem) else (None, True)
-        self._task = Task(Chunk(indexes, list(map(dict, items)), files, send_back))
+        number, self._launched[0] = self._launched[0], self._launched[0] + rows
+        records = [
+            Record(it.origin if isinstance(it, Assignment) else Origin(number + row), _for_sending(it))
+            for row, it in self._rows.items()
+            if row < rows
+        ]
+        first, self._rows = self._rows[0], {}
+        job = (first.delegate, first.send_back()) if isinstance(first, Assignment) else (None, True)
+        self._task = Task(Chunk(records, *job))
         self._pool.submit(self._task)
 
     def done(self) -> bool:
         return self._task.values is not None
 
-    def collect(self, rows: int, failure: GpuflowError | None) -> list[Outcome]:
-        return [failure] * rows if failure else self._pool.wait(self._task)
+    def collect(self, rows: int, failure: GpuflowError | None) -> list[Piece]:
+        pieces = [failure] * rows if failure else self._pool.wait(self._task)
+        return [next(iter(it)) if isinstance(it, Rows) and it.count == 1 else it for it in pieces]
+
+
+def _for_sending(inputs: Prepared | Rows) -> Prepared | Rows:
+    """With nothing that only this machine can read."""
+    if not isinstance(inputs, Rows):
+        return dict(inputs)
+    arrays = {name: it.load() if isinstance(it, FileSlice) else it for name, it in inputs.arrays.items()}
+    if inputs.count > 1:
+        return Rows(arrays, inputs.count, inputs.shared)
+    return dict(detached(next(iter(Rows(arrays, 1, inputs.shared)))))
 
 
 def _workforce(ray: Any, backend: str) -> tuple[str, int, dict[str, Any]]:

@@ -11,6 +11,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from gpuflow.data.record import Cutter, count_of
 from gpuflow.errors import RunError, notice
 from gpuflow.runtime.lanes.ray.worker import Chunk, Facts, Order, Reply, SentError, Worker
 from gpuflow.threads import Job, JobThread, Sleepers
@@ -30,12 +31,16 @@ class Task:
     """One item or one batch, as a chunk of its own; or the name of some state to read."""
 
     work: Chunk | str
-    #: For each item, its result or a ``SentError``.
+    #: The items' results, alone or in blocks, and a ``SentError`` for each that has none.
     values: list[Any] | None = None
     deaths: int = 0
 
+    @property
+    def items(self) -> int:
+        return self.work.items if isinstance(self.work, Chunk) else 1
+
     def fail(self, failure: SentError) -> None:
-        self.values = [failure] * (len(self.work.indexes) if isinstance(self.work, Chunk) else 1)
+        self.values = [failure] * self.items
 
 
 class _Call(NamedTuple):
@@ -172,17 +177,20 @@ class Pool:
     def _gather(self, first: Chunk) -> tuple[list[Task], Chunk]:
         """A short batch ends a chunk. A task that has seen a worker die goes alone, to fail alone."""
         tasks: list[Task] = []
-        chunk = Chunk([], [], first.files, first.send_back)
+        chunk = Chunk([], first.delegate, first.send_back)
         for task in self._waiting:
             work = task.work
-            if isinstance(work, str) or work.files is not first.files or work.send_back != first.send_back:
+            if (
+                isinstance(work, str)
+                or work.delegate is not first.delegate
+                or work.send_back != first.send_back
+            ):
                 break
             if tasks and (task.deaths or tasks[0].deaths or len(tasks) >= self.chunk_tasks):
                 break
             tasks.append(task)
-            chunk.indexes.extend(work.indexes)
-            chunk.items.extend(work.items)
-            if len(work.indexes) < self._batch:
+            chunk.records.extend(work.records)
+            if work.items < self._batch:
                 break
         return tasks, chunk
 
@@ -207,10 +215,10 @@ class Pool:
     def _deliver(self, tasks: list[Task], reply: Reply) -> None:
         for processor, number in reply.decoded.items():
             self._count_decoded(processor, number)
-        values = iter(reply.values)
+        values = Cutter(reply.values)
         for task in tasks:
-            count = len(task.work.indexes) if isinstance(task.work, Chunk) else 1
-            task.values = [next(values, reply.failure) for _ in range(count)]
+            own = values.take(task.items)
+            task.values = own + [reply.failure] * (task.items - sum(map(count_of, own)))
         if reply.seconds and not reply.failure:
             fitting = int(len(tasks) * _CHUNK_SECONDS / reply.seconds)
             self.chunk_tasks = max(1, min(fitting, 2 * self.chunk_tasks, self._most_tasks))

@@ -5,7 +5,6 @@ The files keep their absolute paths, below a new root, so that ``..``, links and
 
 from __future__ import annotations
 
-import ast
 import contextlib
 import copy
 import os
@@ -17,6 +16,7 @@ from typing import Any
 
 from gpuflow import cache, ops
 from gpuflow.data.atomic import PendingFile
+from gpuflow.engines.python.imports import python_files
 from gpuflow.errors import Location, RunError, SpecError, notice
 from gpuflow.runtime import tuned
 from gpuflow.runtime.definition import Definition
@@ -31,6 +31,7 @@ class Shipment:
     path: Path | None
     folder: Path
     overrides: dict[str, Any]
+    dumps: tuple[str, ...]
     #: The sender's current folder, to which the document's locations are relative.
     current: Path
     #: The sender's, which ``~`` stands for.
@@ -60,7 +61,9 @@ class Shipment:
         document = Cursor(self._rerooted(self.document.value, root), self.document.file)
         path = self.path and _below(root, self.path)
         overrides = self._rerooted(self.overrides, root)
-        pipeline = Definition.of_document(document, path, _below(root, self.folder), overrides, target)
+        pipeline = Definition.of_document(
+            document, path, _below(root, self.folder), overrides, target, self.dumps
+        )
         for used in map(Path.resolve, pipeline.program.files):
             if used in self.files and root != _ROOT and not _holds(used, self.files[used]):
                 raise RunError("a worker has another file here; use a relative path", Location(str(used)))
@@ -115,7 +118,9 @@ def pack(pipeline: Definition) -> Shipment:
     folders |= {parent for folder in folders for parent in folder.parents}
     links = dict(_links(folders, {*folders, *files}))
     where = pipeline.document, pipeline.path, pipeline.folder
-    return Shipment(*where, pipeline.overrides, Path.cwd(), os.path.expanduser("~"), files, folders, links)
+    return Shipment(
+        *where, pipeline.overrides, pipeline.dumps, Path.cwd(), os.path.expanduser("~"), files, folders, links
+    )
 
 
 def _below(root: Path, path: Path | str, old_root: Path = _ROOT) -> Path:
@@ -153,30 +158,4 @@ def _python_files(program: ops.Program) -> set[Path]:
     references = [(op.function, op.folder) for op in program.find_with_setup(ops.Call)]
     checks = (name for it in program.expect.values() for name in (it.reference, it.compare))
     references += ((name, program.folder) for name in checks if name)
-    pending = [(path, path.parent) for path in program.files if path.suffix == ".py"]
-    for reference, folder in references:
-        if not (source := reference.rpartition(":")[0]).endswith(".py"):
-            pending += [(path, folder) for path in _module_files(source, folder)]
-    seen = set()
-    while pending:
-        if (entry := pending.pop()) not in seen:
-            seen.add(entry)
-            file, folder = entry
-            pending += [(path, folder) for name in _imported(file) for path in _module_files(name, folder)]
-    return {file for file, _ in seen}
-
-
-def _module_files(name: str, folder: Path) -> list[Path]:
-    """A package is taken whole, which covers its relative imports."""
-    top = folder / name.partition(".")[0]
-    return list(filter(Path.is_file, [top.with_suffix(".py"), *top.glob("**/*.py")]))
-
-
-def _imported(file: Path) -> Iterator[str]:
-    # A file that cannot be parsed is reported if it is ever imported.
-    with contextlib.suppress(OSError, SyntaxError, ValueError):
-        for node in ast.walk(ast.parse(file.read_bytes())):
-            if isinstance(node, ast.Import):
-                yield from (alias.name for alias in node.names)
-            elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
-                yield node.module
+    return python_files(program.files, references)

@@ -5,24 +5,22 @@ from __future__ import annotations
 import contextlib
 import logging
 import pickle
-import socket
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from gpuflow import ops
-from gpuflow.data.output_writers import FolderWriter
-from gpuflow.data.sources import Inputs
-from gpuflow.data.values import Item
+from gpuflow.data.record import Record, count_of
 from gpuflow.errors import GpuflowError, Location, RunError, UsageError, log
 from gpuflow.plan.options import Options
 from gpuflow.runtime import machines
 from gpuflow.runtime.executor import Executor
 from gpuflow.runtime.lanes.ray.shipping import Shipment
 from gpuflow.runtime.lanes.spread import Interface, interface_of, require_same
+from gpuflow.runtime.results import Piece
 from gpuflow.runtime.tracebacks import users_traceback
 from gpuflow.version import __version__
 
@@ -45,40 +43,30 @@ class Facts(NamedTuple):
     engines: dict[str, str]
 
 
-class WorkerFiles(NamedTuple):
-    """The files that workers read and write themselves."""
+class Delegate(Protocol):
+    """Work that a job hands to the workers along with its items, such as reading and writing their files."""
 
-    inputs: Inputs | None = None
-    writer: FolderWriter | None = None
+    def start(self) -> None: ...
 
-    def checked(self) -> WorkerFiles:
-        """Refuses a machine that does not have them."""
-        needed = [
-            *map(Path, self.inputs.files[:1] if self.inputs else ()),
-            *(self.writer.paths if self.writer else ()),
-        ]
-        for path in needed:
-            if not path.exists():
-                raise UsageError(
-                    f"the worker on {socket.gethostname()} does not see {path}; inputs and output folders "
-                    "must be on a file system that every node has at the same path"
-                )
-        return self
+    def run(self, executor: Executor, records: Sequence[Record], send_back: bool) -> Iterator[Piece]: ...
 
 
 class Chunk(NamedTuple):
     """Whole batches, but for the last."""
 
-    indexes: list[int]
-    #: Empty ones, if the worker reads them.
-    items: list[Item]
-    #: A reference to `WorkerFiles`, which may be large. Within a list, Ray does not fetch it each time.
-    files: list[Any] | None
+    records: list[Record]
+    #: A reference to a `Delegate`, which may be large. Within a list, Ray does not fetch it each time.
+    delegate: list[Any] | None
     send_back: bool
 
     @property
+    def items(self) -> int:
+        return sum(count_of(it.values) for it in self.records)
+
+    @property
     def span(self) -> str:
-        first, last = self.indexes[0], self.indexes[-1]
+        first, (origin, values) = self.records[0].origin.item, self.records[-1]
+        last = origin.item + count_of(values) - 1
         return f"item {first}" if first == last else f"items {first} to {last}"
 
 
@@ -125,7 +113,7 @@ class Worker:
         self._notices = _Notices()
         log.addHandler(self._notices)
         log.propagate = False
-        self._files: tuple[Any, WorkerFiles] = (None, WorkerFiles())
+        self._reference: list[Any] | None = None
 
     def start(self, order: Order) -> bytes:
         with self._replying() as reply:
@@ -152,26 +140,20 @@ class Worker:
         import ray
 
         with self._replying() as reply, contextlib.ExitStack() as cleanup:
-            if chunk.files != self._files[0]:
-                self._files = chunk.files, ray.get(chunk.files[0]).checked() if chunk.files else WorkerFiles()
-            inputs, writer = self._files[1]
-            if inputs:
-                cleanup.callback(inputs.close)
+            if chunk.delegate and chunk.delegate != self._reference:
+                self._delegate: Delegate = ray.get(chunk.delegate[0])
+                self._delegate.start()
+                self._reference = chunk.delegate
             executor, before = self._executor, Counter(self._executor.decoded)
             cleanup.callback(lambda: reply.decoded.update(Counter(executor.decoded) - before))
-            items = (
-                inputs.items(chunk.indexes, executor.lanes.decoder, raising=False) if inputs else chunk.items
-            )
-            outcomes = executor.stream(items, errors="return")
-            for outcome, index in zip(outcomes, chunk.indexes, strict=True):
-                if isinstance(outcome, GpuflowError):
-                    reply.values.append(self._failure(outcome))
-                    continue
-                if isinstance(outcome, Exception):
-                    raise outcome
-                if writer:
-                    writer.write(index, outcome)
-                reply.values.append(outcome if chunk.send_back else {})
+            for piece in (
+                self._delegate.run(executor, chunk.records, chunk.send_back)
+                if chunk.delegate
+                else executor.pieces((it.values for it in chunk.records), raising=False)
+            ):
+                if isinstance(piece, Exception) and not isinstance(piece, GpuflowError):
+                    raise piece
+                reply.values.append(self._failure(piece) if isinstance(piece, GpuflowError) else piece)
         return pickle.dumps(reply, pickle.HIGHEST_PROTOCOL)
 
     @contextlib.contextmanager

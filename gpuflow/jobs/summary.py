@@ -1,4 +1,4 @@
-"""What ``gpuflow run`` says about a run."""
+"""What a job says about its run."""
 
 from __future__ import annotations
 
@@ -9,10 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from gpuflow.data.values import Origin
+from gpuflow.data.record import Origin, Rows, singly
 from gpuflow.errors import GpuflowError, notice
+from gpuflow.runtime.executor import Executor
+from gpuflow.runtime.results import Result
 from gpuflow.tensor import Array, describe
-from gpuflow.tools.wording import counted
 
 #: Ranges are taken from the first results only: scanning every one would slow a fast run down.
 _KEPT_BYTES = 32 * 2**20
@@ -27,28 +28,41 @@ class Summary:
     description: str = ""
     engines: Mapping[str, str] = field(default_factory=dict)
     items: int = 0
+    #: The items that an earlier run has done.
+    resumed: int = 0
     seconds: float = 0.0
     kept: list[Mapping[str, Array]] = field(default_factory=list)
     final: dict[str, Array] = field(default_factory=dict)
     checked: list[str] = field(default_factory=list)
     decoded: Mapping[str, int] = field(default_factory=dict)
     skipped: list[dict[str, Any]] = field(default_factory=list)
+    uses_stdout: bool = False
     _room: int = _KEPT_BYTES
 
     def has_room(self) -> bool:
         """Whether the next result would be looked at."""
-        return self._room > 0 and self.items < _KEPT_ITEMS
+        return self._room > 0 and len(self.kept) < _KEPT_ITEMS
 
-    def add(self, result: Mapping[str, Array]) -> None:
+    def add(self, results: Result | Rows) -> None:
         if self.has_room():
-            self._room -= sum(array.nbytes for array in result.values())
-            self.kept.append(result)
-        self.items += 1
+            for result in singly([results]):
+                if not self.has_room():
+                    break
+                self._room -= sum(array.nbytes for array in result.values())
+                self.kept.append(result)
+        self.items += results.count if isinstance(results, Rows) else 1
 
-    def skip(self, origin: Origin, error: GpuflowError) -> None:
+    def describe(self, executor: Executor) -> None:
+        """After the last item."""
+        self.backend, self.description = executor.backend, executor.description
+        self.engines, self.decoded = executor.engines, executor.decoded
+        self.final = {name: executor.read(name) for name in executor.plan.program.final}
+
+    def skip(self, origin: Origin, error: Exception) -> None:
         """Also says so at once."""
         self.skipped.append(origin.as_json() | {"error": str(error)})
-        named = origin.source and not (error.location and error.location.file.endswith(origin.source))
+        location = error.location if isinstance(error, GpuflowError) else None
+        named = origin.source and not (location and location.file.endswith(origin.source))
         source = f" ({origin.source})" if named else ""
         notice(f"skipped item {origin.item}{source}: {error}")
 
@@ -60,6 +74,7 @@ class Summary:
             "description": self.description,
             "engines": dict(self.engines),
             "items": self.items,
+            "resumed": self.resumed,
             "seconds": self.seconds,
             "items_per_second": self.items / self.seconds if self.seconds else 0.0,
             "decoded": dict(self.decoded),
@@ -69,30 +84,6 @@ class Summary:
             "final": {name: _described([array]) for name, array in self.final.items()},
             "expect_passed": self.checked,
         }
-
-    def as_text(self) -> str:
-        found = self.as_json()
-        partial = f" (range of the first {len(self.kept):,})" if len(self.kept) < self.items else ""
-        lines = []
-        for group, note in (("outputs", partial), ("final", " (final)")):
-            for name, data in found[group].items():
-                span = "" if data["min"] is None else f"  {data['min']:.6g} to {data['max']:.6g}"
-                if data["min"] is not None and data["min"] == data["max"]:
-                    span = f"  {data['min']:.6g}"
-                odd = f", {data['not_finite']:,} not finite" if data["not_finite"] else ""
-                values = f"  {data['values']}" if "values" in data else ""
-                verdict = "  as expected" if name in self.checked else ""
-                lines.append(f"{name}: {data['type']}{span}{odd}{values}{note}{verdict}")
-        if decoded := [f"{count:,} on the {where.upper()}" for where, count in self.decoded.items() if count]:
-            lines.append(f"decoded: {', '.join(decoded)}")
-        if self.skipped:
-            lines.append(f"skipped: {counted(len(self.skipped), 'item')}")
-        engines = "".join(f", {node} on {engine}" for node, engine in self.engines.items())
-        lines.append(
-            f"{counted(self.items, 'item')} in {self.seconds:.3g} s, "
-            f"{found['items_per_second']:,.1f} items/s, on {self.description}{engines}"
-        )
-        return "\n".join(lines)
 
 
 def _described(arrays: list[Array]) -> dict[str, Any]:

@@ -1,19 +1,26 @@
-"""``load`` and ``compile``: from a pipeline's file to its executor."""
+"""``load``, ``compile`` and ``process``: from a pipeline's file to its executor, or to a job's results."""
 
 from __future__ import annotations
 
+import inspect
+import math
 import numbers
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from gpuflow.backends.protocol import Machine
-from gpuflow.errors import UsageError
+from gpuflow.errors import UsageError, notice, suggest
 from gpuflow.plan.options import Options
 from gpuflow.runtime import lifetime, machines
 from gpuflow.runtime.definition import Definition
 from gpuflow.runtime.executor import Executor
 from gpuflow.runtime.lanes import spread
+
+if TYPE_CHECKING:
+    from gpuflow.jobs.bindings import Places
+    from gpuflow.jobs.job import Watcher
+    from gpuflow.jobs.summary import Summary
 
 
 def load(
@@ -79,6 +86,53 @@ class Pipeline(Definition):
         if shuffle is not None:
             raise UsageError("shuffle is for one device")
         return Executor(spread.SpreadMachine(build, ordinals), max_wait, decode)
+
+    def process(self, sources: Places = None, destinations: Places = None, **flags: Any) -> dict[str, Any]:
+        """``gpuflow run``: from files to results. Returns what ``--json`` prints.
+
+        Each of the two is what ``-i`` or ``-o`` takes, a list of those, or a dict by name. The flags are
+        ``items``, ``resume``, ``on_error``, ``recursive``, ``every``, ``fps``, ``dump``, and `compile`'s.
+        """
+        known = {*inspect.signature(self.run_job).parameters, *inspect.signature(self.compile).parameters}
+        known -= {"sources", "destinations", "settings", "watcher", "quiet", "outputs_on"}
+        for name in flags.keys() - known:
+            raise UsageError(f"process has no flag '{name}'{suggest(name, known)}")
+        return self.run_job(sources, destinations, **flags).as_json()
+
+    def run_job(
+        self,
+        sources: Places,
+        destinations: Places,
+        *,
+        items: int | None = None,
+        resume: bool = False,
+        on_error: str = "stop",
+        recursive: bool = False,
+        every: int = 1,
+        fps: float | None = None,
+        dump: Places = None,
+        max_wait: float | None = None,
+        watcher: Watcher | None = None,
+        quiet: bool = False,
+        **settings: Any,
+    ) -> Summary:
+        """What `process` and the command line share."""
+        from gpuflow.jobs import bindings
+        from gpuflow.jobs.job import Job, run_job
+
+        if on_error not in ("stop", "skip"):
+            raise UsageError(f"--on-error is stop or skip, not '{on_error}'")
+        dumped, given = bindings.dumps(dump), bindings.sources(sources, self.program)
+        places = bindings.destinations(destinations, self.program, dumped)
+        for name in places.keys() & dumped.keys():
+            raise UsageError(f"--output and --dump both name '{name}'; give one of them")
+        if max_wait is not None and not (self.program.batch and "-" in given.values()):
+            notice("--max-wait has no effect here; it is for a pipeline with 'batch' that reads stdin")
+        pipeline, wait = self.with_dumps(dumped), math.inf if max_wait is None else max_wait
+        job = Job(pipeline, given, places | dumped, items, resume, on_error == "skip", recursive, every, fps)
+        return run_job(
+            job, lambda count: pipeline.compile(**settings, max_wait=wait, items=count), watcher, quiet
+        )
 
 
 def parse_devices(device: int | str | Sequence[int] | None) -> tuple[int, ...]:

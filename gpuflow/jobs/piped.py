@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 
-from gpuflow.data.values import Item
-from gpuflow.runtime.results import Outcome
+from gpuflow.data.record import Item
+from gpuflow.runtime.results import Piece
 
 #: From this many batches on, a live stream's second thread costs more than it saves.
 _BACKLOG = 32
 
 
 def stream_piped(
-    stream: Callable[..., Iterator[Outcome]], items: Iterator[Item], batch: int, has: Callable[[int], bool]
-) -> Iterator[Outcome]:
+    stream: Callable[..., Iterator[Piece]], items: Iterator[Item], batch: int, has: Callable[[int], bool]
+) -> Iterator[Piece]:
     """``has`` says whether that many items can be read without waiting. Stretches are whole batches."""
     ended = False
 

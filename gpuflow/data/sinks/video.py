@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from fractions import Fraction
 from typing import Any
 
@@ -11,25 +11,32 @@ import numpy as np
 
 from gpuflow.data import media
 from gpuflow.data.atomic import PendingFile, writing
-from gpuflow.data.output_paths import VIDEO_CONTAINERS, Destination
-from gpuflow.data.sources import Inputs
+from gpuflow.data.record import Origin, Record
+from gpuflow.data.sinks.protocol import Destination, Sink, entry_objection
+from gpuflow.data.sources.inputs import Inputs
 from gpuflow.errors import Location, RunError
-from gpuflow.tensor import Array
+from gpuflow.tensor import Array, describe
 
 #: The usual frame rates are whole numbers of these.
 _TICK = Fraction(1, 90_000)
+_CONTAINERS = {".mp4": "mp4", ".mkv": "matroska"}
+_USUAL_FPS = 30.0
 _SETTINGS = {"crf": "18", "preset": "veryfast"}
 #: FFmpeg's numbers.
 _BT709 = _LIMITED = 1
 
 
-class VideoWriter:
-    """Frames of video keep their times. Other items come ``fps`` a second."""
+class VideoSink(Sink):
+    """Frames of video keep their times. Other items come at the destination's ``fps``."""
 
-    def __init__(self, place: Destination, inputs: Inputs, fps: float, cleanup: contextlib.ExitStack) -> None:
-        self._av, self._place, self._inputs, self._fps = media.pyav(), place, inputs, fps
+    seen_early = False
+    takes_fps = True
+
+    def __init__(self, places: Sequence[Destination], inputs: Inputs, cleanup: contextlib.ExitStack) -> None:
+        (place,) = places
+        self._av, self._place, self._fps = media.pyav(), place, place.fps or _USUAL_FPS
         self._pending = cleanup.enter_context(contextlib.closing(PendingFile(place.path)))
-        self._container = self._av.open(self._pending.file, "w", VIDEO_CONTAINERS[place.suffix])
+        self._container = self._av.open(self._pending.file, "w", _CONTAINERS[place.suffix])
         cleanup.callback(self._abandon)
         self._reformatter = self._av.video.reformatter.VideoReformatter()
         self._stream: Any = None
@@ -37,8 +44,21 @@ class VideoWriter:
         #: By time, for the frames that the encoder still holds.
         self._durations: dict[int, int] = {}
 
-    def write(self, index: int, results: Mapping[str, Array]) -> None:
-        origin = self._inputs.origin(index)
+    @classmethod
+    def objection(cls, place: Destination) -> str | None:
+        port = place.port
+        is_frame = len(port.shape) >= 2 and 0 not in port.shape and port.shape[2:] in ((), (1,), (3,))
+        if entry_objection(place) or (is_frame and port.dtype == "uint8" and not port.counted):
+            return entry_objection(place)
+        found = describe(port.shape, port.dtype) + " with a count" * port.counted
+        return f"it is {found}, and video takes uint8 [height, width] or [height, width, 3]"
+
+    def write(self, records: Sequence[Record]) -> None:
+        for record in records:
+            for origin, results in record.rows():
+                self._write(origin, results)
+
+    def _write(self, origin: Origin, results: Mapping[str, Array]) -> None:
         timed = origin.frame is not None
         clock, duration = (
             (origin.clock, origin.duration) if timed else (origin.item / self._fps, 1 / self._fps)

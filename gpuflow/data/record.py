@@ -1,0 +1,134 @@
+"""What sources give and sinks take: an item or a result with its origin, alone or as a block of rows."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from gpuflow.data.values import FileSlice
+from gpuflow.tensor import Array
+
+#: The data for one run of a pipeline (under ``batch``, for one sample), by input name.
+Item: TypeAlias = Mapping[str, Any]
+
+
+ORIGIN_KEYS = frozenset({"item", "source", "frame", "time"})
+
+
+class Origin(NamedTuple):
+    """Where an item comes from."""
+
+    item: int
+    source: str | None = None
+    #: Of video: the frame's number and time in its clip, its time among all the clips, and how long it lasts.
+    frame: int | None = None
+    time: float = 0.0
+    clock: float = 0.0
+    duration: float = 0.0
+
+    def as_json(self) -> dict[str, Any]:
+        found: dict[str, Any] = {"item": self.item}
+        if self.source is not None:
+            found["source"] = self.source
+        if self.frame is not None:
+            found |= {"frame": self.frame, "time": round(self.time, 6)}
+        return found
+
+
+class Rows:
+    """Consecutive items or results, as one array for each name. Each row is just what its port holds.
+
+    An input's array may be a `FileSlice`. ``shared`` has the values that are the same in every row.
+    """
+
+    __slots__ = ("arrays", "count", "shared")
+
+    def __init__(self, arrays: Mapping[str, Any], count: int, shared: Item | None = None) -> None:
+        self.arrays, self.count, self.shared = arrays, count, shared or {}
+
+    def part(self, start: int, stop: int) -> Rows:
+        arrays = {name: array[start:stop] for name, array in self.arrays.items()}
+        return Rows(arrays, stop - start, self.shared)
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        if not self.arrays:
+            return (dict(self.shared) for _ in range(self.count))
+        if len(self.arrays) == 1 and not self.shared:
+            ((name, array),) = self.arrays.items()
+            return ({name: row} for row in rows_of(array))
+        rows = zip(*map(rows_of, self.arrays.values()), strict=True)
+        return (dict(zip(self.arrays, row, strict=True), **self.shared) for row in rows)
+
+
+def rows_of(array: Array | FileSlice) -> Iterator[Any]:
+    """Views of them. Plain iteration would give scalars for an array with one axis."""
+    if isinstance(array, FileSlice):
+        return map(array.row, range(array.shape[0]))
+    return iter(array) if array.ndim > 1 else (array[row, ...] for row in range(len(array)))
+
+
+def count_of(piece: object) -> int:
+    """How many items a value of a record, or a result, stands for."""
+    return piece.count if isinstance(piece, Rows) else 1
+
+
+def singly(pieces: Iterable[Any]) -> Iterator[Any]:
+    """With each block taken apart."""
+    for piece in pieces:
+        if isinstance(piece, Rows):
+            yield from piece
+        else:
+            yield piece
+
+
+class Cutter:
+    """Takes any number of items from a series of single ones and blocks."""
+
+    def __init__(self, pieces: Iterable[Any]) -> None:
+        self._pieces = iter(pieces)
+        self._rest: Rows | None = None
+
+    def take(self, count: int) -> list[Any]:
+        """Fewer only at the end."""
+        taken: list[Any] = []
+        while count and (piece := self._rest or next(self._pieces, None)) is not None:
+            self._rest = None
+            if isinstance(piece, Rows) and piece.count > count:
+                piece, self._rest = piece.part(0, count), piece.part(count, piece.count)
+            taken.append(piece)
+            count -= count_of(piece)
+        return taken
+
+
+class Record(NamedTuple):
+    #: Of a block, that of its first row. The others differ only in their number.
+    origin: Origin
+    #: By name. In an item, an error stands for a value that cannot be read.
+    values: dict[str, Any] | Rows
+
+    @property
+    def span(self) -> range:
+        return range(self.origin.item, self.origin.item + count_of(self.values))
+
+    def rows(self) -> Iterator[tuple[Origin, dict[str, Any]]]:
+        if isinstance(self.values, Rows):
+            return zip(map(Origin, itertools.count(self.origin.item)), self.values, strict=False)
+        return iter([(self.origin, self.values)])
+
+
+def merged_spans(spans: Iterable[range]) -> list[range]:
+    merged: list[range] = []
+    for span in spans:
+        if merged and merged[-1].stop == span.start:
+            span = range(merged.pop().start, span.stop)
+        merged.append(span)
+    return merged
+
+
+def spans_of(indexes: Array) -> list[range]:
+    """The runs of consecutive numbers among rising ones."""
+    breaks = np.flatnonzero(np.diff(indexes, prepend=-2, append=-2) != 1)
+    return list(map(range, indexes[breaks[:-1]].tolist(), (indexes[breaks[1:] - 1] + 1).tolist()))

@@ -1,0 +1,117 @@
+"""The types of file, by suffix. The module behind each is imported when the first such file is met."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import importlib
+import os
+import stat
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from gpuflow.casting import recover
+from gpuflow.data.formats.base import Format, Stored
+from gpuflow.data.images.picture import HEIC_REMEDY
+from gpuflow.errors import InputError, suggest
+from gpuflow.ports import Port
+
+
+class FileType(NamedTuple):
+    """Each part is ``MODULE:NAME`` within this package, or empty where the type has none."""
+
+    kind: Literal["array", "image", "audio", "video", "lines"]
+    #: The `Format` of a file that holds whole arrays.
+    format: str = ""
+    #: What opens a `Source` on a selection of such files; and the `Sink` for one of them.
+    source: str = "sources.opening:open_arrays"
+    sink: str = "sinks.stacked:StackedSink"
+
+
+_CLIP = FileType("video", source="sources.clips:Clips", sink="")
+TYPES: dict[str, FileType] = {
+    ".npy": FileType("array", "formats.npy:FORMAT"),
+    ".npz": FileType("array", "formats.npz:FORMAT"),
+    ".safetensors": FileType("array", "formats.safetensors:FORMAT"),
+    **dict.fromkeys((".bin", ".raw"), FileType("array", "formats.raw:FORMAT")),
+    ".png": FileType("image", "formats.image:PNG"),
+    **dict.fromkeys((".jpg", ".jpeg", ".jfif"), FileType("image", "formats.image:JPEG")),
+    **dict.fromkeys((".tif", ".tiff"), FileType("image", "formats.image:TIFF")),
+    **dict.fromkeys((".ppm", ".pgm"), FileType("image", "formats.image:PPM")),
+    ".bmp": FileType("image", "formats.image:BMP"),
+    ".gif": FileType("image", "formats.image:GIF"),
+    ".avif": FileType("image", "formats.image:AVIF"),
+    ".webp": FileType("image", "formats.image:WEBP"),
+    **dict.fromkeys((".wav", ".flac", ".mp3", ".ogg"), FileType("audio", "formats.audio:FORMAT")),
+    ".jsonl": FileType("lines", source="", sink="sinks.lines:LinesSink"),
+    **dict.fromkeys((".mp4", ".mkv"), _CLIP._replace(sink="sinks.video:VideoSink")),
+    **dict.fromkeys((".mov", ".webm", ".avi", ".ts"), _CLIP),
+}
+
+
+def suffixes_of(*kinds: str) -> tuple[str, ...]:
+    return tuple(suffix for suffix, found in TYPES.items() if found.kind in kinds)
+
+
+IMAGE_SUFFIXES = suffixes_of("image")
+INPUT_SUFFIXES = tuple(suffix for suffix, found in TYPES.items() if found.source)
+OUTPUT_SUFFIXES = tuple(suffix for suffix, found in TYPES.items() if found.sink)
+HEIC_SUFFIXES = (".heic", ".heif")
+
+
+@functools.cache
+def load(part: str) -> Any:
+    module, _, name = part.partition(":")
+    return getattr(importlib.import_module(f"gpuflow.data.{module}"), name)
+
+
+def format_for(suffix: str) -> Format | None:
+    return load(found.format) if (found := TYPES.get(suffix)) and found.format else None
+
+
+def suffix_of(path: str | Path) -> str:
+    return os.path.splitext(path)[1].lower()
+
+
+def unknown_format(path: str | Path, suffixes: Iterable[str] = INPUT_SUFFIXES) -> str:
+    if suffix_of(path) in HEIC_SUFFIXES:
+        return HEIC_REMEDY
+    found = f"unknown format '{suffix_of(path)}'" if suffix_of(path) else "its name has no suffix"
+    return f"{found}; expected one of {' '.join(suffixes)}"
+
+
+def split_key(spec: str) -> tuple[str, str | None]:
+    """``F.npz:KEY`` as its path and key. Both may hold colons of their own."""
+    if not os.path.lexists(spec):
+        for position, character in enumerate(spec):
+            if character == ":" and (found := format_for(suffix_of(spec[:position]))) and found.keys:
+                return spec[:position], spec[position + 1 :] or None
+    return spec, None
+
+
+def require_file(path: Path) -> None:
+    try:
+        mode = path.stat().st_mode
+    except FileNotFoundError:
+        neighbours = os.listdir(path.parent) if path.parent.is_dir() else []
+        alike = INPUT_SUFFIXES if path.suffix else ("",)  # without one, a folder was meant
+        near = suggest(path.name, [name for name in neighbours if suffix_of(name) in alike][:5000])
+        raise InputError("it is a broken link" if path.is_symlink() else f"no such file{near}") from None
+    if stat.S_ISDIR(mode):
+        raise InputError("it is a folder; expected one file")
+    if not stat.S_ISREG(mode):
+        raise InputError("it is a pipe or a device; expected a file, or '-' for raw items on stdin")
+
+
+def inspect(path: Path, key: str | None, port: Port) -> Stored:
+    """The header of one array. Call it inside `reading`, which names the file."""
+    require_file(path)
+    if (suffix := suffix_of(path)) not in INPUT_SUFFIXES:
+        raise InputError(unknown_format(path))
+    if not (found := format_for(suffix)):
+        raise InputError(f"it is a {TYPES[suffix].kind}, which is many items; expected one array or image")
+    stored = found.inspect(path, key, port)
+    if stored.dtype == port.dtype:
+        return stored
+    return dataclasses.replace(stored, dtype=recover(stored.dtype, port.dtype))

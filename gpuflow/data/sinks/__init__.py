@@ -1,0 +1,1 @@
+"""Where results go: folders, single files, JSON lines, clips, and stdout."""

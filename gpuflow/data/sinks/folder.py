@@ -1,0 +1,111 @@
+"""A folder with a file for each result."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from gpuflow.data import registry
+from gpuflow.data.atomic import PendingFile, writing
+from gpuflow.data.formats.base import Contents, reading
+from gpuflow.data.record import Record
+from gpuflow.data.sinks.protocol import Destination, Renumber, ResumableSink, stale_path
+from gpuflow.data.sources.inputs import Inputs
+from gpuflow.data.sources.naming import index_stem
+from gpuflow.errors import InputError, counted, notice
+from gpuflow.ports import shape_fits
+from gpuflow.tensor import Array
+
+
+class FolderSink(ResumableSink):
+    """Each file is whole as soon as it is written. It can be pickled, for other processes to use."""
+
+    def __init__(self, places: Sequence[Destination], inputs: Inputs, cleanup: contextlib.ExitStack) -> None:
+        (self.place,), self._stems = places, inputs.stems
+        self.journal = self.final_journal = self.place.path / f".gpuflow{self.place.suffix}.job"
+
+    @classmethod
+    def objection(cls, place: Destination) -> str | None:
+        return place.format.objection(dataclasses.replace(place.port, name=place.key), place.suffix)
+
+    def write(self, records: Sequence[Record]) -> None:
+        self.write_first(records, lambda: None)
+
+    def write_first(self, records: Sequence[Record], start_journal: Callable[[], None]) -> None:
+        place = self.place
+        for record in records:
+            for origin, results in record.rows():
+                with writing(path := self._path(origin.item)):
+                    if path.parent != place.path:
+                        path.parent.mkdir(parents=True, exist_ok=True)
+                    with contextlib.closing(PendingFile(path)) as pending:
+                        place.format.write(pending.file, {place.key: Contents.of(results[place.port.name])})
+                        pending.file.flush()
+                        start_journal()
+                        pending.publish()
+
+    def earlier_journal(self) -> Path | None:
+        names = (name for _, _, files in os.walk(self.place.path) for name in files)
+        return self.journal if any(name.endswith(self.place.suffix) for name in names) else None
+
+    def keep(self, done: Iterable[int], renumber: Renumber) -> Array:
+        return np.fromiter((it for it in map(renumber, done) if it >= 0 and self._is_whole(it)), np.int64)
+
+    def keep_unrecorded(self) -> Array:
+        return self.keep(range(len(self._stems)) or numbered_in(self.place), int)
+
+    def set_aside(self, skipped: Iterable[int], is_past: Callable[[int], bool]) -> None:
+        past = () if self._stems else filter(is_past, numbered_in(self.place))
+        older = [path for path in map(self._path, {*skipped, *past}) if path.is_file()]
+        for path in older:
+            with writing(path):
+                path.replace(stale_path(path))
+        if older:
+            notice(
+                f"{self.place.text} had {counted(len(older), 'older result')} that this run has not "
+                "replaced, now named *.stale"
+            )
+
+    def report_missing(self, count: int) -> None:
+        """For when other machines wrote ``count`` items, perhaps each to a disk of its own."""
+        place = self.place
+        found = sum(name.endswith(place.suffix) for _, _, files in os.walk(place.path) for name in files)
+        if found < count:
+            notice(
+                f"{place.path} holds {found} of {count} results here; unless they were moved, "
+                "the rest are in that folder on nodes that do not share it"
+            )
+
+    def _is_whole(self, index: int) -> bool:
+        path, place = self._path(index), self.place
+        if not os.path.exists(path):
+            return False
+        try:
+            with reading(path):
+                stored = registry.inspect(path, place.key, place.port)
+        except InputError:
+            return False
+        dtype_known = place.format.holds_many
+        return shape_fits(stored.shape, place.port) and (stored.dtype == place.port.dtype or not dtype_known)
+
+    def _path(self, index: int) -> Path:
+        return self.place.path / (
+            (self._stems[index] if self._stems else index_stem(index)) + self.place.suffix
+        )
+
+
+def numbered_in(place: Destination) -> list[int]:
+    """The items that have a file named by their number."""
+    stems = (
+        name.removesuffix(place.suffix) for name in os.listdir(place.path) if name.endswith(place.suffix)
+    )
+    return [
+        int(it)
+        for it in stems
+        if it.isascii() and it.isdigit() and len(it) < 19 and index_stem(int(it)) == it
+    ]

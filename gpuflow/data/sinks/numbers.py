@@ -1,0 +1,52 @@
+"""Arrays as the lists, names and numbers that JSON holds."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from gpuflow.data.notices import notice_for_port
+from gpuflow.ports import Port
+from gpuflow.tensor import Array
+
+
+def as_lists(arrays: Sequence[Array] | Array, port: Port) -> list[Any]:
+    """Arrays of one shape are converted together, which is many times quicker."""
+    if not isinstance(arrays, np.ndarray) and len({array.shape for array in arrays}) > 1:
+        return [as_lists([array], port)[0] for array in arrays]
+    values = np.asarray(arrays)
+    if values.dtype.kind == "c":
+        values = np.stack([values.real, values.imag], axis=-1)
+    if port.names:
+        known = (values >= 0) & (values < len(port.names))
+        if not known.all():
+            message = (
+                f"'{port.name}' has the value {values[~known][0]}, which has no name, and stays a number"
+            )
+            notice_for_port(port, "names", message)
+        named = values.astype(object)
+        named[known] = [port.names[number] for number in values[known].tolist()]
+        values = named
+    elif values.dtype.kind not in "iub":
+        floats = _shortest(values if values.dtype.kind == "f" else values.astype(np.float32))
+        values = np.where(np.isfinite(floats), floats, None)  # type: ignore[call-overload]
+    return list(values.tolist())
+
+
+def _shortest(values: Array) -> Array:
+    """As float64, each with the fewest digits that give it back in its own precision."""
+    wide = values.astype(np.float64)
+    if values.dtype == wide.dtype:
+        return wide
+    with np.errstate(all="ignore"):
+        places = (form := np.finfo(values.dtype)).precision - 1 - np.floor(np.log10(np.abs(wide)))
+        # Powers of ten are exact only so far, and tiny values have fewer digits. Text is slow, but right.
+        rest = np.isfinite(places) & ((places < 0) | (places > 19) | (np.abs(wide) < form.tiny))
+        result = wide.copy()
+        for more in (3, 2, 1, 0):
+            rounded = np.rint(wide * (scale := 10 ** (places + more))) / scale
+            np.copyto(result, rounded, where=rounded.astype(values.dtype) == values)
+    result[rest] = values[rest].astype(str).astype(np.float64)
+    return result

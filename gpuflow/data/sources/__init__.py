@@ -1,0 +1,1 @@
+"""Where items come from: files, their rows, the frames of clips, and stdin."""

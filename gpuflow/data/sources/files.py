@@ -1,0 +1,56 @@
+"""Many files, each of which is an item."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import math
+import os
+from collections.abc import Sequence
+
+from gpuflow.data.background import read_ahead
+from gpuflow.data.decoding import Decoder, File, cpu_read_ahead, is_image
+from gpuflow.data.record import Origin, Record
+from gpuflow.data.sources.protocol import Records, Selection, Source, Spans
+from gpuflow.ports import Port
+
+_SAMPLED_FILES = 16
+
+
+class FileSource(Source):
+    """A file is not opened until shortly before its turn. A program may give the content of images."""
+
+    file_holds = "item"
+    addressable = True
+
+    def __init__(self, files: Sequence[File], port: Port, selection: Selection) -> None:
+        self._files, self._port, self.selection, self.count = files, port, selection, len(files)
+        self._has_images = any(map(is_image, files))
+
+    def origin(self, index: int) -> Origin:
+        file = self._files[index]
+        return Origin(index, self.selection.shown(file) if isinstance(file, str) else None)
+
+    def records(self, spans: Spans, decoder: Decoder, unit: int) -> Records:
+        port = self._port
+        ahead = decoder.read_ahead(port, self._usual_bytes) if self._has_images else cpu_read_ahead(port)
+
+        def load(share: list[int]) -> list[Record]:
+            values = decoder.load([self._files[index] for index in share], port, self.selection.key)
+            return [Record(self.origin(at), {port.name: it}) for at, it in zip(share, values, strict=True)]
+
+        indexes = itertools.chain.from_iterable(spans)
+        # The first shares are smaller, so that results come soon and the threads are out of step.
+        sizes = (math.ceil(ahead.files * min(turn / ahead.threads, 1)) for turn in itertools.count(1))
+        shares = itertools.takewhile(bool, (list(itertools.islice(indexes, size)) for size in sizes))
+        with contextlib.closing(read_ahead(load, shares, ahead.threads, ahead.depth)) as loaded:
+            yield from itertools.chain.from_iterable(loaded)
+
+    @functools.cached_property
+    def _usual_bytes(self) -> int:
+        sizes = []
+        for file in self._files[:: math.ceil(len(self._files) / _SAMPLED_FILES)]:
+            with contextlib.suppress(OSError):
+                sizes.append(os.path.getsize(file) if isinstance(file, str) else len(file.data))
+        return sum(sizes) // max(len(sizes), 1)

@@ -1,0 +1,67 @@
+"""What a source provides."""
+
+from __future__ import annotations
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Generator, Iterable, Sequence
+from typing import ClassVar, Literal, NamedTuple, TypeAlias
+
+from gpuflow.data.decoding import Decoder
+from gpuflow.data.record import Origin, Record
+
+Records: TypeAlias = Generator[Record, None, None]
+#: The numbers of the items that are wanted.
+Spans: TypeAlias = Iterable[range]
+
+
+class Selection(NamedTuple):
+    """The files that one ``SRC`` stands for."""
+
+    #: Absolute, and in their order.
+    paths: Sequence[str] = ()
+    #: The array that is meant, in a format with keys.
+    key: str | None = None
+    #: The folder that they lie in or below, with a slash at its end; and the rest of ``SRC``.
+    root: str = ""
+    pattern: str = ""
+    #: They come from a folder or a glob.
+    listed: bool = False
+    #: What the user did not write of each path.
+    implied: str = ""
+    #: Subfolders were taken too.
+    recursive: bool = False
+
+    def shown(self, path: str) -> str:
+        return path.removeprefix(self.implied)
+
+    @property
+    def folder(self) -> str | None:
+        """If every data file in it is an item."""
+        return os.path.normpath(self.root) if self.listed and not self.pattern else None
+
+
+class Source(ABC):
+    #: What one of its files holds: a part of every item, one item, or a stretch of consecutive items.
+    file_holds: ClassVar[Literal["all", "item", "stretch"]] = "all"
+    #: Its items arrive when they are ready, and cannot be read again.
+    live: ClassVar[bool] = False
+    #: Its items are frames, with times of their own.
+    timed: ClassVar[bool] = False
+    selection: Selection = Selection()
+    #: None where only reading to the end tells.
+    count: int | None = None
+    #: Another process can read any item without a pass over those before it.
+    addressable: bool = False
+
+    @abstractmethod
+    def records(self, spans: Spans, decoder: Decoder, unit: int) -> Records:
+        """Blocks hold a multiple of ``unit`` rows where they can. Without a count, there is one span."""
+
+    def origin(self, index: int) -> Origin:
+        """As far as it is known without reading the item."""
+        return Origin(index)
+
+    def has(self, count: int) -> bool:
+        """Whether that many more items can be read without waiting for them to arrive."""
+        return True

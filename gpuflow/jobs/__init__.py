@@ -1,0 +1,1 @@
+"""A run from files to results, for the command line, Python and Ray alike."""

@@ -1,0 +1,187 @@
+"""Checks a job, opens its files, and takes its items through an executor."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import itertools
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypeAlias, cast
+
+from gpuflow import tracing
+from gpuflow.data.record import Record
+from gpuflow.data.sinks import destinations
+from gpuflow.data.sinks.folder import FolderSink
+from gpuflow.data.sources.inputs import Inputs
+from gpuflow.data.sources.opening import open_inputs
+from gpuflow.data.stdout import stdout_to_stderr
+from gpuflow.errors import InputError, OutOfMemoryError, RunError, UsageError, counted, notice, suggest
+from gpuflow.jobs import refusals
+from gpuflow.jobs.defaults import check_default_data, require_defaults
+from gpuflow.jobs.outputs import Outputs
+from gpuflow.jobs.pairing import Pairing
+from gpuflow.jobs.piped import stream_piped
+from gpuflow.jobs.resuming import Provenance
+from gpuflow.jobs.summary import Summary
+from gpuflow.runtime.definition import Definition
+from gpuflow.runtime.executor import Executor
+from gpuflow.runtime.results import Piece
+
+if TYPE_CHECKING:
+    from gpuflow.runtime.lanes.ray.cluster import RayLanes
+
+#: Is entered while several items run, with their number if known. It may ask to hear how many are done.
+Watcher: TypeAlias = Callable[[int | None], contextlib.AbstractContextManager[Callable[[int], None] | None]]
+
+
+@dataclass(frozen=True)
+class Job:
+    pipeline: Definition
+    #: By the names of inputs and outputs.
+    sources: Mapping[str, str]
+    destinations: Mapping[str, str]
+    items: int | None = None
+    resume: bool = False
+    skipping: bool = False
+    recursive: bool = False
+    every: int = 1
+    fps: float | None = None
+
+
+def run_job(
+    job: Job,
+    start: Callable[[int | None], contextlib.AbstractContextManager[Executor]],
+    watcher: Watcher | None = None,
+    quiet: bool = False,
+) -> Summary:
+    """``start`` gives the executor, for a number of items. With ``quiet``, nodes print to stderr."""
+    program, summary = job.pipeline.program, Summary(job.pipeline.name)
+    if job.resume and program.written_state:
+        raise UsageError(
+            f"--resume would skip items that change the state '{program.written_state[0].name}'; run it whole"
+        )
+    # A bare run fills its batch, so that a kernel that is right for the first sample alone does not pass.
+    bare = job.items is None and not (job.sources or job.destinations or program.written_state)
+    limit = program.batch if bare else job.items
+    with contextlib.ExitStack() as stack:
+        inputs = stack.enter_context(
+            open_inputs(job.sources, program.input_ports, limit, job.every, job.recursive)
+        )
+        require_defaults(program, job.sources)
+        outputs = stack.enter_context(open_outputs(job, inputs))
+        spans = outputs.resume() if job.resume else list(filter(None, [inputs.span]))
+        summary.uses_stdout = outputs.uses_stdout
+        if job.resume:
+            summary.resumed = len(inputs.span) - sum(map(len, spans))
+        if quiet or outputs.uses_stdout:
+            stack.enter_context(stdout_to_stderr())
+        total = None if inputs.count is None else sum(map(len, spans))
+        executor = stack.enter_context(start(None if total is None else max(total, 1)))
+        with watcher(total) if watcher and inputs.many else contextlib.nullcontext(None) as progress:
+            _Run(executor, inputs, outputs, summary, job.skipping).stream(spans, progress)
+        if summary.skipped and not (summary.items or summary.resumed):
+            outputs.leave_as_found()
+            raise RunError(
+                f"no item is left: {counted(len(summary.skipped), 'item')} skipped, and nothing written"
+            )
+        summary.describe(executor)
+        outputs.write_final(summary.final)
+        if not (job.sources or job.resume or summary.skipped):
+            check_default_data(executor, summary)
+    return summary
+
+
+def open_outputs(job: Job, inputs: Inputs) -> Outputs:
+    """Checks every destination, and then opens them."""
+    program, fps = job.pipeline.program, job.fps
+    results, places = (*program.outputs, *program.final), []
+    for name, text in job.destinations.items():
+        if name not in results:
+            raise UsageError(f"the pipeline has no output '{name}'{suggest(name, results)}")
+        place = destinations.parse(text, program.endpoints[name].port, name in program.final)
+        places.append(dataclasses.replace(place, fps=fps))
+    if fps is not None and not 0.001 <= fps <= 1000:
+        raise UsageError(f"--fps is {fps:g}; expected 0.001 to 1000")
+    if fps and (inputs.timed or not any(place.sink.takes_fps for place in places)):
+        notice("--fps has no effect here; it is for writing video from items that have no times of their own")
+    protected = [*program.files, *filter(None, [job.pipeline.path])]
+    refusals.check(places, inputs, protected, job.resume, job.skipping)
+    provenance = functools.partial(Provenance, job.pipeline, inputs, job.every, job.resume)
+    return Outputs(places, inputs, provenance, program.rows)
+
+
+@dataclass
+class _Run:
+    executor: Executor
+    inputs: Inputs
+    outputs: Outputs
+    summary: Summary
+    skipping: bool
+
+    def stream(self, spans: Sequence[range], progress: Callable[[int], None] | None) -> None:
+        outputs, summary, pairing = self.outputs, self.summary, Pairing()
+        folders = outputs.delegate() if self.executor.lanes.remote and outputs.takes_items else []
+        pieces = self._pieces(pairing.items(self._records(spans, folders) if spans else ()))
+        write = outputs.write if outputs.takes_items else None
+        start = time.perf_counter()
+        with tracing.span("run"):
+            for origin, piece in pairing.results(pieces):
+                if isinstance(piece, Exception):
+                    self._require_skippable(piece)
+                    summary.skip(origin, piece)
+                    outputs.skip(origin)
+                    continue
+                if write:
+                    write(Record(origin, piece))
+                summary.add(piece)
+                if progress:
+                    progress(summary.items + len(summary.skipped))
+        summary.seconds = time.perf_counter() - start
+        for folder in folders:
+            folder.report_missing(summary.resumed + summary.items)
+
+    def _records(self, spans: Sequence[range], folders: Sequence[FolderSink]) -> Iterable[Record]:
+        """Makes default data and opens the first file now, so that they are not part of the rate."""
+        lanes, inputs = self.executor.lanes, self.inputs
+        if lanes.remote:
+            from gpuflow.jobs.shards import assigned
+
+            needed_here = self.outputs.takes_items and not folders
+            return assigned(
+                cast("RayLanes", lanes),
+                inputs,
+                spans,
+                folders,
+                lambda: needed_here or self.summary.has_room(),
+            )
+        for name in lanes.plan.program.inputs:
+            if name not in inputs.opened:
+                self.executor.defaults.sample(name)
+        records = inputs.records(spans, lanes.decoder, lanes.unit)
+        return itertools.chain(list(itertools.islice(records, 1)), records)
+
+    def _pieces(self, items: Iterator[Any]) -> Iterator[Piece]:
+        program = self.executor.plan.program
+        stream = functools.partial(self.executor.pieces, raising=not self.skipping)
+        try:
+            yield from (
+                stream_piped(stream, items, program.rows, self.inputs.has)
+                if self.inputs.live
+                else stream(items)
+            )
+        except RunError as error:
+            if self.summary.items:
+                error.message += f" (after {counted(self.summary.items, 'good item')})"
+            raise
+
+    def _require_skippable(self, error: Exception) -> None:
+        lanes = self.executor.lanes
+        if lanes.fault or not isinstance(error, InputError | RunError) or isinstance(error, OutOfMemoryError):
+            raise error
+        if error.spoils_state:
+            state = lanes.plan.program.written_state[0].name
+            error.message += f"; it cannot be skipped, as the state '{state}' would be wrong"
+            raise error

@@ -1,0 +1,86 @@
+"""The files that a run reads, each with its size and time; and what has become of an earlier run's items."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, TypeAlias
+
+from gpuflow.backends.copier.files import stat_files
+from gpuflow.data.sinks.protocol import CHANGED, GONE, Renumber
+from gpuflow.data.sources.inputs import Inputs
+
+#: The time of a file that was not looked at, or may have changed during the run. It equals no other.
+_UNKNOWN = -1
+
+
+class Files(NamedTuple):
+    """Of one input. Names are relative to its folder, and times in nanoseconds."""
+
+    names: list[str]
+    sizes: list[int]
+    times: list[int]
+
+    def same(self, at: int, other: Files, other_at: int) -> bool:
+        if at >= len(self.names) or other_at >= len(other.names) or self.times[at] == _UNKNOWN:
+            return False
+        return self._entry(at) == other._entry(other_at)
+
+    def _entry(self, at: int) -> tuple[str, int, int]:
+        return self.names[at], self.sizes[at], self.times[at]
+
+
+Manifest: TypeAlias = Mapping[str, Files]
+
+
+def take(inputs: Inputs, started: int, whole: bool) -> Manifest:
+    """Unless it is to be ``whole``, files past the last item are only named.
+
+    The run may read a file before this looks at it, so one that has changed since it ``started`` is unknown.
+    """
+    manifest = {}
+    for name, each in inputs.opened.items():
+        paths, root = each.selection.paths, each.selection.root
+        stamps = stat_files(paths if whole or each.file_holds != "item" else paths[: inputs.count])
+        stamps[stamps[:, 2] >= started, 1] = _UNKNOWN
+        rest = [_UNKNOWN] * (len(paths) - len(stamps))
+        sizes, times = (column + rest for column in stamps[:, :2].T.tolist())
+        manifest[name] = Files([path.removeprefix(root) for path in paths], sizes, times)
+    return manifest
+
+
+def unchanged_clips(old: Manifest, new: Manifest, inputs: Inputs) -> int:
+    """How many clips, from the first on, are as they were. Those behind a change have other numbers."""
+    counts = [
+        next((at for at in range(len(old[name].names)) if not old[name].same(at, new[name], at)), sys.maxsize)
+        for name, each in inputs.opened.items()
+        if each.file_holds == "stretch"
+    ]
+    return min(counts, default=sys.maxsize)
+
+
+def renumbering(old: Manifest, new: Manifest, inputs: Inputs, end: int) -> Renumber:
+    """Items from ``end`` on have changed. One of files may move, unless it has a row or a frame too."""
+    holds = {name: each.file_holds for name, each in inputs.opened.items()}
+    if any(kind == "all" and not old[name].same(0, new[name], 0) for name, kind in holds.items()):
+        end = 0
+    if not (listed := [name for name, kind in holds.items() if kind == "item"]):
+        return lambda index: index if index < end else CHANGED
+    names, root = old[listed[0]].names, inputs.item_files.root
+    stems: Sequence[str] = inputs.stems_for([root + name for name in names])
+    places = {name: at for at, name in enumerate(new[listed[0]].names)}
+    movable = inputs.only_files
+
+    def renumber(index: int) -> int:
+        if index >= len(names):
+            return CHANGED
+        if (now := places.get(names[index])) is None:
+            return GONE
+        same = all(old[name].same(index, new[name], now) for name in listed)
+        return (
+            now
+            if same and index < end and (movable or now == index) and stems[index] == inputs.stems[now]
+            else CHANGED
+        )
+
+    return renumber

@@ -1,0 +1,52 @@
+"""Gives each result the origin of its item. Both may come in blocks, of other sizes."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from gpuflow.data.record import Origin, Record, Rows
+from gpuflow.runtime.results import Piece
+
+
+class Pairing:
+    """One thread may take the items while another takes the results."""
+
+    def __init__(self) -> None:
+        #: Of the items that have no result yet, each with the number of items that it stands for.
+        self._origins: deque[tuple[Origin, int]] = deque()
+
+    def items(self, records: Iterable[Record]) -> Iterator[Any]:
+        for origin, values in records:
+            self._origins.append((origin, 1 if isinstance(values, dict) else values.count))
+            yield values
+
+    def results(self, pieces: Iterable[Piece]) -> Iterator[tuple[Origin, Piece]]:
+        """A block stays one if its items are told apart by their numbers alone."""
+        origins = self._origins
+        for piece in pieces:
+            if not isinstance(piece, Rows):
+                yield self._take(1), piece
+            elif origins[0][0].source is None and self._are_consecutive(piece.count):
+                yield self._take(piece.count), piece
+            else:
+                for result in piece:
+                    yield self._take(1), result
+
+    def _are_consecutive(self, count: int) -> bool:
+        """Joins the first origins, as far as they follow each other."""
+        origins = self._origins
+        while origins[0][1] < count:
+            (first, length), (second, more) = origins[0], origins[1]
+            if second.item != first.item + length:
+                return False
+            origins.popleft()
+            origins[0] = first, length + more
+        return True
+
+    def _take(self, count: int) -> Origin:
+        origin, length = self._origins.popleft()
+        if length > count:
+            self._origins.appendleft((Origin(origin.item + count), length - count))
+        return origin

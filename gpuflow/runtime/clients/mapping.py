@@ -1,0 +1,105 @@
+"""``map``: any number of samples from memory, and their outputs stacked."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path, PurePath
+from typing import Any
+
+import numpy as np
+
+from gpuflow import dlpack
+from gpuflow.backends.copier import Copier
+from gpuflow.data.convert import as_array
+from gpuflow.data.decoding import Decoder, File
+from gpuflow.data.record import Origin, Record, Rows, singly
+from gpuflow.data.sources.arrays import InMemory, RowSource
+from gpuflow.data.sources.files import FileSource
+from gpuflow.data.sources.inputs import Inputs
+from gpuflow.data.sources.protocol import Records, Selection, Source, Spans
+from gpuflow.data.values import Encoded
+from gpuflow.errors import GpuflowError, InputError
+from gpuflow.ports import Port, describe_port
+from gpuflow.runtime.lanes.protocol import Lanes
+from gpuflow.runtime.results import Piece
+from gpuflow.tensor import describe
+
+
+class _Listed(Source):
+    """Values that are checked one by one, as those of any item are."""
+
+    def __init__(self, name: str, values: Sequence[Any]) -> None:
+        self._name, self._values, self.count = name, values, len(values)
+
+    def records(self, spans: Spans, decoder: Decoder, unit: int) -> Records:
+        return (Record(Origin(at), {self._name: self._values[at]}) for span in spans for at in span)
+
+
+def map_all(
+    lanes: Lanes, given: Mapping[str, Any], stream: Callable[[Iterator[Any]], Iterator[Piece]]
+) -> dict[str, Any]:
+    program = lanes.plan.program
+    lanes.preparer.check_names(given)
+    if not given:
+        raise InputError(
+            "map needs an input, to tell the number of samples; for one item of defaults, use run"
+        )
+    sources = {
+        name: _source(given[name], port) for name, port in program.input_ports.items() if name in given
+    }
+    if len({it.count for it in sources.values()}) > 1:
+        counts = ", ".join(f"'{name}' has {it.count}" for name, it in sources.items())
+        raise InputError(f"the inputs differ in their number of samples: {counts}")
+    for name in program.inputs:
+        if name not in sources:
+            lanes.preparer.defaults.sample(name)
+    with Inputs(sources, None) as inputs, contextlib.closing(Copier()) as copier:
+        ports = [program.endpoints[name].port for name in program.outputs]
+        on_host = lanes.plan.options.outputs_on == "host"
+        stacks = {
+            it.name: np.empty((len(inputs.span), *it.shape), it.dtype)
+            for it in ports
+            if on_host and not it.counted
+        }
+        lists: dict[str, list[Any]] = {it.name: [] for it in ports if it.name not in stacks}
+        records, done = inputs.records([inputs.span], lanes.decoder, lanes.unit), 0
+        try:
+            for piece in stream(values for _, values in records):
+                assert not isinstance(piece, Exception)
+                block = piece if isinstance(piece, Rows) else None
+                count, arrays = (piece.count, piece.arrays) if isinstance(piece, Rows) else (1, piece)
+                for name, stack in stacks.items():
+                    copier.copy(stack[done : done + count] if block else stack[done, ...], arrays[name])
+                for name, listed in lists.items():
+                    listed += (result[name] for result in singly([piece]))
+                done += count
+        except GpuflowError as error:
+            error.message += f" (in sample {done})"
+            raise
+    return {name: stacks[name] if name in stacks else lists[name] for name in program.outputs}
+
+
+def _source(values: Any, port: Port) -> Source:
+    what = f"input '{port.name}'"
+    if isinstance(values, str | bytes | bytearray | PurePath | Mapping):
+        raise InputError(
+            f"{what} is one {type(values).__name__}; map takes an array of samples, or a list of them"
+        )
+    if dlpack.on_gpu(values):
+        return _Listed(port.name, list(values))
+    if isinstance(values, Iterator | range):
+        values = list(values)
+    if isinstance(values, list | tuple):
+        is_image = len(port.shape) > 1
+        if values and all(isinstance(it, PurePath) or (is_image and type(it) is bytes) for it in values):
+            files: list[File] = [Encoded(it, what) if type(it) is bytes else os.fspath(it) for it in values]
+            return FileSource(files, port, Selection())
+        return _Listed(port.name, values)
+    if (array := as_array(values, port, what)).ndim != len(port.shape) + 1:
+        raise InputError(
+            f"{what} is {describe(array.shape, array.dtype)}; map takes one more leading axis than "
+            f"a sample's {describe_port(port)}"
+        )
+    return RowSource(InMemory(Path(what), array.shape, array.dtype, array=array), port, Selection())
