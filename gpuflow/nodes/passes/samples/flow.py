@@ -45,6 +45,7 @@ class SampleFlow:
         #: The conditions of the blocks around the op, and what holds at the start of each loop's passes.
         self._conditions: list[Expr] = []
         self._invariants: dict[ops.Control, _Known] = {}
+        self._writers: dict[Buffer, ops.BaseOp] = {}
         #: For each check, the sample at each of its positions, if it looks at no other sample's data.
         self.checked: dict[Store, Layout | None] = {}
         for name in program.fed:
@@ -60,7 +61,11 @@ class SampleFlow:
         owners, rows = points[load].owners, points[load.args[0]].number
         if owners is None or ((owners == NOBODY) | (owners == rows)).all():
             return
-        if not (op := points.cause):
+        # A turned array keeps its samples apart, so it has no cause until its rows are handed out.
+        writer = self._writers.get(region.buffer)
+        if not points.cause and writer and writer.across_samples:
+            return
+        if not (op := points.cause or (writer if region.shape == region.buffer.shape else None)):
             problem = f"'{name}' is laid over the rows of several samples; keep the batch as its leading axis"
             raise SpecError(problem, region.buffer.location)
         subject = f"{self._program.nodes[op.node].kind} '{op.node}'" if op.node else "this condition"
@@ -129,6 +134,7 @@ class SampleFlow:
         buffer, sources = target.param.buffer, [*sources, *self._conditions]
         if buffer.role == "state" or not target.param.size:
             return
+        self._writers[buffer] = op
         points = self._points([*target.args, *sources])
         place = points.offsets(target), buffer.storage_shape, buffer.dtype.itemsize
         found = self._fitted(points, sources, *place)
