@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import functools
 import itertools
+import numbers
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -103,8 +104,8 @@ def open_outputs(job: Job, inputs: Inputs) -> Outputs:
             raise UsageError(f"the pipeline has no output '{name}'{suggest(name, results)}")
         place = destinations.parse(text, program.endpoints[name].port, name in program.final)
         places.append(dataclasses.replace(place, fps=fps))
-    if fps is not None and not 0.001 <= fps <= 1000:
-        raise UsageError(f"--fps is {fps:g}; expected 0.001 to 1000")
+    if fps is not None and not (isinstance(fps, numbers.Real) and 0.001 <= float(fps) <= 1000):
+        raise UsageError(f"--fps is {str(fps).removesuffix('.0')}; expected 0.001 to 1000")
     if fps and (inputs.timed or not any(place.sink.takes_fps for place in places)):
         notice("--fps has no effect here; it is for writing video from items that have no times of their own")
     protected = [*program.files, *filter(None, [job.pipeline.path])]

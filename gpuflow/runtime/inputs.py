@@ -157,8 +157,11 @@ class Preparer:
                     items[at] = error
         return items
 
-    def share_size(self, item: Item, threads: int) -> int:
-        """How many items like this one each of so many threads should prepare at a time."""
+    def share_size(self, item: Item, threads: int, queued: int) -> int:
+        """How many items like this one each of so many threads should take from a full queue.
+
+        If one took all of the files, their callers would move in step, and decoding overlap with nothing.
+        """
         for name, value in item.items() if self._decoder and type(item) in (dict, Checked) else ():
             if name in self._ports and isinstance(value, _FILES | Encoded):
                 assert self._decoder
@@ -166,7 +169,7 @@ class Preparer:
                 ahead = self._decoder.read_ahead(
                     self._ports[name], 0 if isinstance(content, PurePath) else len(content)
                 )
-                return max(ahead.files, ahead.depth // threads)
+                return max(min(ahead.files, queued // threads), ahead.depth // threads, 1)
         return self._rows
 
     def decoding(self, items: Iterator[Any], batch: int) -> Iterator[Any]:

@@ -1,5 +1,7 @@
 import itertools
 import math
+import sys
+import types
 
 import numpy as np
 import pytest
@@ -133,3 +135,9 @@ def test_torch_tensors_are_borrowed(dtype):
 def test_bad_values(value, message):
     with pytest.raises(InputError, match=f"^input 'x' .*{message}"):
         conform(value, port([2, 2], counted=True), "input 'x'")
+
+
+def test_an_array_does_not_mind_that_pillow_is_half_imported(monkeypatch):
+    monkeypatch.setitem(sys.modules, "PIL.Image", types.ModuleType("PIL.Image"))
+    pixels = np.full((4, 4, 3), 7, np.uint8)
+    assert conform(pixels, port([4, 4, 3], "uint8", fit="crop"), "x").array.tolist() == pixels.tolist()

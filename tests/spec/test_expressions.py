@@ -9,6 +9,7 @@ from gpuflow import GpuflowError, SpecError
 from gpuflow.spec import document, regions
 from gpuflow.spec.expressions import Sized, evaluate, fill_in
 from gpuflow.tensor import DTYPES, Buffer
+from tests.support import buffer, load
 
 NAMES = {"n": 10, "gain": 0.5, "mode": "fast", "on": True, "in": Sized("in", 24, 96, (4, 6), (8, 1))}
 WHOLE = Buffer("x", (5, 6, 7), DTYPES["int16"], (5, 6, 7)).region()
@@ -119,3 +120,10 @@ def test_regions_pick_what_numpy_picks(index, from_the_end):
 def test_bounds_are_never_clipped(text):
     with pytest.raises(SpecError):
         regions.select(WHOLE, text, {})
+
+
+@pytest.mark.parametrize(("template", "count"), [("[p{0}, p{0}]", 40), ("[p{0}]", 100)])
+def test_params_cannot_grow_without_limit(template, count):
+    params = {"p0": 1} | {f"p{at + 1}": {"expr": template.format(at)} for at in range(count)}
+    with pytest.raises(SpecError, match=r"params\.p\d+.*limited to 500,000 values.*64 levels"):
+        load(buffer("x"), params=params)

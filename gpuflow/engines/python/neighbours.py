@@ -118,6 +118,8 @@ class Folder:
             module = sys.modules.get(name)
             spec = getattr(module, "__spec__", None) if module else PathFinder.find_spec(name, elsewhere)
             places = [spec.origin] if spec and spec.origin else spec and spec.submodule_search_locations
+            if module and not spec:  # the program has made it
+                places = [getattr(module, "__file__", None) or name]
             if any(not _is_installed(it) and not _lies_in(it, self._path, name) for it in places or ()):
                 found.add(name)
         return found

@@ -200,7 +200,7 @@ class Batcher:
             while len(share) < most:
                 share.append(request := self._waiting.popitem(last=False)[0])
                 if len(share) == 1:
-                    most = self._preparer.share_size(request.item, _THREADS)
+                    most = self._preparer.share_size(request.item, _THREADS, self._limit)
         return share
 
     def _prepare(self, share: list[_Request]) -> list[Prepared | Exception]:
