@@ -273,7 +273,7 @@ def test_profiling(resnet):  # noqa: F811
 
 
 def test_python(backend):
-    first, files, futures, on_device = blocks("python")
+    first, jobs, files, futures, on_device = blocks("python")
     doubling("scale.yaml")
     x = np.arange(4096, dtype=np.float32)
     names = execute(first, x=x, frames=[x + 1])
@@ -281,6 +281,13 @@ def test_python(backend):
     with names["pipeline"].compile(backend) as executor:
         got = execute(futures, executor=executor, frame=x, camera=lambda: [{"x": x + 1}])
         np.testing.assert_array_equal([got["future"].result()["y"], got["result"]["y"]], [2 * x, 2 * x + 2])
+
+    np.save(Path(folder_of({"b.npy": b"broken"}, "samples"), "a.npy"), x)
+    got = execute(jobs, pipeline=names["pipeline"], rows=np.stack([x, x + 1]))
+    np.testing.assert_array_equal(got["y"], [2 * x, 2 * x + 2])
+    assert [it["y"] for it in lines("found.jsonl")] == [(2 * x).tolist()] and len(
+        got["summary"]["skipped"]
+    ) == 1
 
     folder_of({"a.jpg": photo(20, 30)}, "photos")
     spec = {
