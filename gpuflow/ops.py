@@ -430,6 +430,11 @@ class Program:
         return self.batch or 1
 
     @property
+    def mixes_samples(self) -> bool:
+        """By its own word, a sample's results depend on which others share its batch."""
+        return self.rows > 1 and any(op.across_samples for op in self.written)
+
+    @property
     def input_ports(self) -> dict[str, Port]:
         return {name: self.endpoints[name].port for name in self.inputs}
 

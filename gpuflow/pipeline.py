@@ -96,7 +96,8 @@ class Pipeline(Definition):
         known = {*inspect.signature(self.run_job).parameters, *inspect.signature(self.compile).parameters}
         known -= {"sources", "destinations", "settings", "watcher", "quiet", "outputs_on"}
         for name in flags.keys() - known:
-            raise UsageError(f"process has no flag '{name}'{suggest(name, known)}")
+            hint = "; give them to load" if name == "params" else suggest(name, known)
+            raise UsageError(f"process has no flag '{name}'{hint}")
         return self.run_job(sources, destinations, **flags).as_json()
 
     def run_job(

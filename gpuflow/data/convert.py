@@ -35,6 +35,9 @@ def convert_for_port(array: Array, port: Port, what: str) -> Array:
     return result
 
 
+_NUMPY = np.ndarray, np.generic
+
+
 def conform(value: Any, port: Port, what: str) -> Sample:
     """``value`` as an item for ``port``. It shares the caller's memory when nothing had to change."""
     if type(value) is np.ndarray and value.dtype == port.dtype and value.shape == port.shape and not port.fit:
@@ -43,7 +46,8 @@ def conform(value: Any, port: Port, what: str) -> Sample:
         array, size = conform(value.array, port, what)
         return Sample(array, value.original_size or size)
     # Asking Pillow itself would import it for every array, or meet it half imported by another thread.
-    if any((kind.__module__, kind.__name__) == ("PIL.Image", "Image") for kind in type(value).__mro__):
+    kinds = () if isinstance(value, _NUMPY) else type(value).__mro__
+    if kinds and any((kind.__module__, kind.__name__) == ("PIL.Image", "Image") for kind in kinds):
         from gpuflow.data.images.reading import from_image
 
         return conform_image(from_image(value, port, what), port, what)

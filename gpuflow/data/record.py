@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -42,16 +41,23 @@ class Rows:
     """Consecutive items or results, as one array for each name. Each row is just what its port holds.
 
     An input's array may be a `FileSlice`. ``shared`` has the values that are the same in every row.
+    ``origins`` are given where the rows differ in more than their numbers.
     """
 
-    __slots__ = ("arrays", "count", "shared")
+    __slots__ = ("arrays", "count", "origins", "shared")
 
-    def __init__(self, arrays: Mapping[str, Any], count: int, shared: Item | None = None) -> None:
-        self.arrays, self.count, self.shared = arrays, count, shared or {}
+    def __init__(
+        self,
+        arrays: Mapping[str, Any],
+        count: int,
+        shared: Item | None = None,
+        origins: Sequence[Origin] = (),
+    ) -> None:
+        self.arrays, self.count, self.shared, self.origins = arrays, count, shared or {}, origins
 
     def part(self, start: int, stop: int) -> Rows:
         arrays = {name: array[start:stop] for name, array in self.arrays.items()}
-        return Rows(arrays, stop - start, self.shared)
+        return Rows(arrays, stop - start, self.shared, self.origins[start:stop])
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         if not self.arrays:
@@ -104,7 +110,7 @@ class Cutter:
 
 
 class Record(NamedTuple):
-    #: Of a block, that of its first row. The others differ only in their number.
+    #: Of a block, that of its first row.
     origin: Origin
     #: By name. In an item, an error stands for a value that cannot be read.
     values: dict[str, Any] | Rows
@@ -113,10 +119,15 @@ class Record(NamedTuple):
     def span(self) -> range:
         return range(self.origin.item, self.origin.item + count_of(self.values))
 
-    def rows(self) -> Iterator[tuple[Origin, dict[str, Any]]]:
+    def origins(self) -> Iterable[Origin]:
         if isinstance(self.values, Rows):
-            return zip(map(Origin, itertools.count(self.origin.item)), self.values, strict=False)
-        return iter([(self.origin, self.values)])
+            return self.values.origins or map(Origin, self.span)
+        return (self.origin,)
+
+    def rows(self) -> Iterator[tuple[Origin, dict[str, Any]]]:
+        return zip(
+            self.origins(), self.values if isinstance(self.values, Rows) else [self.values], strict=True
+        )
 
 
 def merged_spans(spans: Iterable[range]) -> list[range]:

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 from gpuflow import cache, ops
 from gpuflow.data.sinks.protocol import Destination
 from gpuflow.data.sources.inputs import Inputs
-from gpuflow.engines.python.imports import python_files
+from gpuflow.engines.python.imports import programs_modules, python_files
 from gpuflow.errors import abridged
 from gpuflow.jobs.sizing import batch_params
 from gpuflow.ports import describe_port
@@ -28,7 +28,7 @@ def of_pipeline(pipeline: Definition) -> Identity:
     used = [it for it in program.files if it not in program.reference_files]
     calls = [(op.function, op.folder) for op in program.find_with_setup(ops.Call)]
     files: dict[str, list[str]] = {}
-    for path in dict.fromkeys([*used, *sorted(python_files(used, calls))]):
+    for path in dict.fromkeys([*used, *sorted(python_files(used, calls)), *programs_modules(calls)]):
         files.setdefault(path.name, []).append(cache.remembered_digest(path))
     # A file may have been edited since the pipeline was loaded from it.
     loaded = [op.module.source.text for op in program.find_with_setup(ops.Launch) if op.runs_user_code]

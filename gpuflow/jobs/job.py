@@ -10,16 +10,25 @@ import numbers
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeAlias, cast
+from typing import TYPE_CHECKING, TypeAlias, cast
 
 from gpuflow import tracing
-from gpuflow.data.record import Record
+from gpuflow.data.record import Origin, Record
 from gpuflow.data.sinks import destinations
 from gpuflow.data.sinks.folder import FolderSink
 from gpuflow.data.sources.inputs import Inputs
 from gpuflow.data.sources.opening import open_inputs
 from gpuflow.data.stdout import stdout_to_stderr
-from gpuflow.errors import InputError, OutOfMemoryError, RunError, UsageError, counted, notice, suggest
+from gpuflow.errors import (
+    GpuflowError,
+    InputError,
+    OutOfMemoryError,
+    RunError,
+    UsageError,
+    counted,
+    notice,
+    suggest,
+)
 from gpuflow.jobs import refusals
 from gpuflow.jobs.defaults import check_default_data, require_defaults
 from gpuflow.jobs.outputs import Outputs
@@ -103,7 +112,9 @@ def open_outputs(job: Job, inputs: Inputs) -> Outputs:
         if name not in results:
             raise UsageError(f"the pipeline has no output '{name}'{suggest(name, results)}")
         place = destinations.parse(text, program.endpoints[name].port, name in program.final)
-        places.append(dataclasses.replace(place, fps=fps))
+        places.append(
+            dataclasses.replace(place, fps=fps, can_resume=not (program.written_state or inputs.live))
+        )
     if fps is not None and not (isinstance(fps, numbers.Real) and 0.001 <= float(fps) <= 1000):
         raise UsageError(f"--fps is {str(fps).removesuffix('.0')}; expected 0.001 to 1000")
     if fps and (inputs.timed or not any(place.sink.takes_fps for place in places)):
@@ -125,13 +136,13 @@ class _Run:
     def stream(self, spans: Sequence[range], progress: Callable[[int], None] | None) -> None:
         outputs, summary, pairing = self.outputs, self.summary, Pairing()
         folders = outputs.delegate() if self.executor.lanes.remote and outputs.takes_items else []
-        pieces = self._pieces(pairing.items(self._records(spans, folders) if spans else ()))
+        pieces = self._pieces(pairing, self._records(spans, folders) if spans else ())
         write = outputs.write if outputs.takes_items else None
         start = time.perf_counter()
         with tracing.span("run"):
             for origin, piece in pairing.results(pieces):
                 if isinstance(piece, Exception):
-                    self._require_skippable(piece)
+                    self._require_skippable(piece, origin)
                     summary.skip(origin, piece)
                     outputs.skip(origin)
                     continue
@@ -164,8 +175,8 @@ class _Run:
         records = inputs.records(spans, lanes.decoder, lanes.unit)
         return itertools.chain(list(itertools.islice(records, 1)), records)
 
-    def _pieces(self, items: Iterator[Any]) -> Iterator[Piece]:
-        program = self.executor.plan.program
+    def _pieces(self, pairing: Pairing, records: Iterable[Record]) -> Iterator[Piece]:
+        program, items = self.executor.plan.program, pairing.items(records)
         stream = functools.partial(self.executor.pieces, raising=not self.skipping)
         try:
             yield from (
@@ -174,15 +185,21 @@ class _Run:
                 else stream(items)
             )
         except RunError as error:
-            if self.summary.items:
-                error.message += f" (after {counted(self.summary.items, 'good item')})"
+            self._name_item(error, pairing.awaited)
             raise
 
-    def _require_skippable(self, error: Exception) -> None:
+    def _name_item(self, error: GpuflowError, origin: Origin | None) -> None:
+        """A GPU reports a fault late, so that may be of any item in flight."""
+        if origin and self.inputs.many:
+            which = "in or after" if self.executor.lanes.fault else "in"
+            error.message += f" ({which} item {origin.item}{f', {origin.source}' * bool(origin.source)})"
+
+    def _require_skippable(self, error: Exception, origin: Origin) -> None:
         lanes = self.executor.lanes
         if lanes.fault or not isinstance(error, InputError | RunError) or isinstance(error, OutOfMemoryError):
             raise error
         if error.spoils_state:
+            self._name_item(error, origin)
             state = lanes.plan.program.written_state[0].name
             error.message += f"; it cannot be skipped, as the state '{state}' would be wrong"
             raise error

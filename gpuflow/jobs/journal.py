@@ -13,6 +13,7 @@ The first line has the version and the job's identity. Then come its input files
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import itertools
 import json
 from collections.abc import Iterable, Iterator
@@ -94,14 +95,25 @@ def events(
 
 
 class JournalFile:
-    """Open for more lines."""
+    """Open for more lines. Its lock tells other runs that this one is under way."""
 
     def __init__(self, path: Path) -> None:
         self.file = path.open("ab")
+        with contextlib.suppress(OSError):  # not every file system has locks
+            fcntl.flock(self.file, fcntl.LOCK_EX)
 
     def add(self, lines: Iterable[dict[str, Any]]) -> None:
         self.file.writelines(map(_encoded, lines))
         self.file.flush()
+
+
+def is_in_use(path: Path) -> bool:
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+    return False
 
 
 def _encoded(line: dict[str, Any]) -> bytes:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Mapping, Sequence
+from pathlib import PurePath
 from typing import NamedTuple, TypeAlias
 
 from gpuflow.backends.copier.files import stat_files
@@ -84,3 +85,22 @@ def renumbering(old: Manifest, new: Manifest, inputs: Inputs, end: int) -> Renum
         )
 
     return renumber
+
+
+def gone_clips(old: Manifest, new: Manifest, inputs: Inputs, firsts: Mapping[int, int]) -> dict[str, range]:
+    """The items of each clip that is no longer there. ``firsts`` has the first of those that were begun."""
+    name = next((name for name, each in inputs.opened.items() if each.file_holds == "stretch"), None)
+    if name is None:
+        return {}
+    there, starts = set(new[name].names), sorted(firsts.items())
+    spans = map(range, [first for _, first in starts], [*(first for _, first in starts[1:]), sys.maxsize])
+    clips = (old[name].names[clip] for clip, _ in starts)
+    return {clip: span for clip, span in zip(clips, spans, strict=True) if clip not in there}
+
+
+def may_share_names(one: Manifest, other: Manifest, inputs: Inputs) -> bool:
+    """Whether the results of two runs may have the same names. ``inputs`` are those of one of them."""
+    first, second = (
+        {PurePath(name).stem for files in it.values() for name in files.names} for it in (one, other)
+    )
+    return not (inputs.stems and first.isdisjoint(second))

@@ -50,10 +50,12 @@ class Outputs:
         self._burst: list[Record | Origin] = []
         self._burst_items = self._most_items = self._item_bytes = 0
         self._new_folders: list[Path] = []
-        with contextlib.ExitStack() as cleanup:
-            cleanup.callback(_remove_empty, self._new_folders)
-            self._open(places, functools.cache(provenance), cleanup)
-            self._cleanup = cleanup.pop_all()
+        with contextlib.ExitStack() as on_failure:
+            #: The sinks add to it for as long as they live.
+            self._cleanup = on_failure.enter_context(contextlib.ExitStack())
+            self._cleanup.callback(_remove_empty, self._new_folders)
+            self._open(places, functools.cache(provenance), self._cleanup)
+            on_failure.pop_all()
         self._journalled = [it for it in self._sinks if isinstance(it, JournalledSink)]
 
     def __enter__(self) -> Self:

@@ -23,16 +23,22 @@ class Pairing:
             yield values
 
     def results(self, pieces: Iterable[Piece]) -> Iterator[tuple[Origin, Piece]]:
-        """A block stays one if its items are told apart by their numbers alone."""
+        """A block stays one if its items are consecutive."""
         origins = self._origins
         for piece in pieces:
             if not isinstance(piece, Rows):
                 yield self._take(1), piece
             elif origins[0][0].source is None and self._are_consecutive(piece.count):
                 yield self._take(piece.count), piece
+            elif (own := [self._take(1) for _ in range(piece.count)])[-1].item - own[0].item < piece.count:
+                yield own[0], Rows(piece.arrays, piece.count, origins=own)
             else:
-                for result in piece:
-                    yield self._take(1), result
+                yield from zip(own, piece, strict=True)
+
+    @property
+    def awaited(self) -> Origin | None:
+        """That of the next result."""
+        return self._origins[0][0] if self._origins else None
 
     def _are_consecutive(self, count: int) -> bool:
         """Joins the first origins, as far as they follow each other."""

@@ -8,7 +8,7 @@ import itertools
 import os
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -16,11 +16,11 @@ import numpy as np
 
 from gpuflow.data.atomic import close_quietly, writing
 from gpuflow.data.record import Origin, Record, Rows, merged_spans, spans_of
-from gpuflow.data.sinks.protocol import Destination, ResumableSink
+from gpuflow.data.sinks.protocol import CHANGED, GONE, Destination, Renumber, ResumableSink
 from gpuflow.data.sources.inputs import Inputs
 from gpuflow.errors import notice
 from gpuflow.jobs import identity, manifest
-from gpuflow.jobs.journal import Journal, JournalFile, events
+from gpuflow.jobs.journal import Journal, JournalFile, events, is_in_use
 from gpuflow.runtime.definition import Definition
 from gpuflow.tensor import Array
 
@@ -63,6 +63,9 @@ class JournalledSink:
         #: Other processes write the results.
         self._delegated = False
         self._replaced: bytes | None = None
+        #: The earlier items of each clip that is no longer there.
+        self._gone: dict[str, range] = {}
+        self._require_alone()
 
     @functools.cached_property
     def _identity(self) -> identity.Identity:
@@ -86,6 +89,13 @@ class JournalledSink:
                 f"--resume finds the results of another job there: {'; '.join(found)}. "
                 "Write elsewhere, or run without --resume to replace them"
             )
+        earlier, now = self._earlier, self._provenance.manifest()
+        self._gone = manifest.gone_clips(earlier.manifest, now, self._inputs, earlier.clips)
+        if self._gone and not self.sink.names_items:
+            place.refuse(
+                f"{next(iter(self._gone))} is gone, and results there are numbered through all the clips, so "
+                "--resume would write over its frames; put it back, or write elsewhere"
+            )
 
     def take_up(self) -> Array:
         """Gives the items that need not be run for its sake."""
@@ -106,12 +116,40 @@ class JournalledSink:
         ):  # results that were adopted do not say which clip they are of
             end = 0
         renumber = manifest.renumbering(earlier.manifest, now, self._inputs, end)
+        if self._gone:
+            renumber = functools.partial(_unless_gone, renumber, self._gone.values())
+        program = self._provenance.pipeline.program
+        held = (
+            self._keep_batches(earlier, renumber, program.rows)
+            if program.mixes_samples
+            else self._keep(earlier, renumber)
+        )
+        self._start_journal()
+        return np.concatenate([held, np.array(self._skipped, np.int64)])
+
+    def _keep(self, earlier: Journal, renumber: Renumber) -> Array:
         held = self._hold(self.sink.keep(itertools.chain.from_iterable(earlier.done), renumber))
         if self.sink.names_items:
             passed = map(renumber, set(earlier.skipped))
             self._skipped = [it for it in passed if 0 <= it < len(self._held) and not self._held[it]]
-        self._start_journal()
-        return np.concatenate([held, np.array(self._skipped, np.int64)])
+        return held
+
+    def _keep_batches(self, earlier: Journal, renumber: Renumber, rows: int) -> Array:
+        """Only the whole batches before the first gap, since behind it a sample gets other neighbours."""
+        changed = False
+
+        def in_place(index: int) -> int:
+            nonlocal changed
+            changed |= (now := renumber(index)) != index
+            return now if now in (index, GONE) else CHANGED
+
+        held, count = self._keep(earlier, in_place), self._inputs.count
+        if not changed and count is not None and np.sum(np.append(held, self._skipped) < count) == count:
+            return held
+        end = int(np.append(self._held, False).argmin()) // rows * rows
+        self.sink.keep_below(end)
+        self._skipped = []
+        return self._hold(held[held < end])
 
     def delegate(self) -> None:
         """Workers may write at any time from now on, so no older journal may vouch for the files."""
@@ -132,16 +170,19 @@ class JournalledSink:
         if not records:
             return
         if self._clip_numbers:
-            self._note_clips([it.origin for it in records])
-        if self._delegated:
-            self._begin()
-        elif self._has_begun:
-            self.sink.write(records)
-        else:
-            self.sink.write_first(records, self._begin)
+            self._note_clips([origin for it in records for origin in it.origins()])
+        # Each file is noted at once, so that little is lost to a kill.
+        at_once = self.sink.names_items or self._delegated
+        for some in [records] if at_once else ([it] for it in records):
+            if self._delegated:
+                self._begin()
+            elif self._has_begun:
+                self.sink.write(some)
+            else:
+                self.sink.write_first(some, self._begin)
+            if not self.sink.names_items:
+                self._add(done=merged_spans(it.span for it in some))
         self._end = records[-1].span.stop
-        if not self.sink.names_items:
-            self._add(done=merged_spans(it.span for it in records))
 
     def skip(self, origins: Sequence[Origin]) -> None:
         skipped = [it.item for it in origins if not self._is_held(it.item)]
@@ -187,7 +228,16 @@ class JournalledSink:
         if not self._file:
             self._start_journal()
 
+    def _require_alone(self) -> None:
+        """Runs may share a folder only if their results have different names."""
+        if is_in_use(self.sink.journal):
+            with contextlib.suppress(OSError, ValueError):
+                theirs = Journal.read(self.sink.journal).manifest
+                if manifest.may_share_names(theirs, self._provenance.manifest(), self._inputs):
+                    self._places[0].refuse("another run is writing it")
+
     def _start_journal(self) -> None:
+        self._require_alone()
         done = [] if self.sink.names_items else spans_of(np.flatnonzero(self._held))
         journal = Journal(self._identity, self._provenance.manifest(), done, self._skipped, self._clips)
         with writing(self.sink.journal):
@@ -203,3 +253,7 @@ class JournalledSink:
         if self._file:
             with writing(self.sink.journal):
                 self._file.add(events(**happened))
+
+
+def _unless_gone(renumber: Renumber, gone: Iterable[range], index: int) -> int:
+    return GONE if any(index in it for it in gone) else renumber(index)

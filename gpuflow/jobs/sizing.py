@@ -24,7 +24,7 @@ _SIZED = frozenset({"reshape", "zeros", "ones", "arange", "find"})
 def batch_params(pipeline: Definition) -> set[str]:
     """Those that reach the leading axis of the inputs, and are used as a value nowhere."""
     program, document = pipeline.program, pipeline.document.value
-    if not program.batch or any(op.across_samples for op in program.written):
+    if not program.batch or program.mixes_samples:
         return set()
     derived = {
         name: _words(it["expr"]) for name, it in document.get("params", {}).items() if isinstance(it, dict)

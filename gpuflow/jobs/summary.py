@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -44,13 +45,13 @@ class Summary:
         return self._room > 0 and len(self.kept) < _KEPT_ITEMS
 
     def add(self, results: Result | Rows) -> None:
+        arrays, count = (results.arrays, results.count) if isinstance(results, Rows) else (results, 1)
         if self.has_room():
-            for result in singly([results]):
-                if not self.has_room():
-                    break
-                self._room -= sum(array.nbytes for array in result.values())
-                self.kept.append(result)
-        self.items += results.count if isinstance(results, Rows) else 1
+            nbytes = sum(array.nbytes for array in arrays.values()) // count
+            taken = min(count, _KEPT_ITEMS - len(self.kept), -(-self._room // max(nbytes, 1)))
+            self.kept += itertools.islice(singly([results]), taken)
+            self._room -= taken * nbytes
+        self.items += count
 
     def describe(self, executor: Executor) -> None:
         """After the last item."""

@@ -106,7 +106,7 @@ def wait_for_dropped() -> None:
 def _disown_all() -> None:
     for each in _living:
         each._core.disown(_FORKED)
-        each._batcher.relay.refusal = _FORKED
+        each._batcher.relay.refusal, each._batcher.relay.lock = _FORKED, threading.RLock()
 
 
 os.register_at_fork(after_in_child=_disown_all)

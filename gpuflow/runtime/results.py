@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
-import numpy as np
-
 from gpuflow import ops
 from gpuflow.data.record import Rows
 from gpuflow.dlpack import DeviceArray
@@ -43,8 +41,8 @@ def trimmed(endpoint: ops.Endpoint, shape: Shape, data: Array | DeviceArray, cou
 class Unpacker:
     """It is given all that was fetched, in its padded shapes."""
 
-    def __init__(self, program: ops.Program) -> None:
-        self._program = program
+    def __init__(self, program: ops.Program, on_host: bool) -> None:
+        self._program, self._on_host = program, on_host
         self._outputs = {name: program.endpoints[name] for name in program.outputs}
         self._counted = any(end.count for end in self._outputs.values())
         self._padded = any(end.storage is not end.region for end in self._outputs.values())
@@ -61,7 +59,9 @@ class Unpacker:
 
     def rows(self, fetched: Mapping[str, Any], start: int, stop: int) -> list[Piece]:
         """Of items that passed every check, from arrays with a row for each."""
-        on_host = all(isinstance(fetched[name], np.ndarray) for name in self._outputs)
+        on_host = self._on_host
+        if stop - start == 1 and on_host and self.is_idle:
+            return [{name: array[start, ...] for name, array in fetched.items()}]
         if stop - start > 1 and on_host and not self._counted:
             arrays: dict[str, Any] = {name: fetched[name][start:stop] for name in self._outputs}
             for name, end in self._outputs.items() if self._padded else ():

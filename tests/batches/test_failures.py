@@ -7,6 +7,7 @@ import pytest
 
 import gpuflow
 from tests.batches.support import TABLE, batched, shown, together
+from tests.jobs.support import numbers
 from tests.media.support import lines
 from tests.support import buffer, fold, load
 
@@ -130,3 +131,33 @@ def test_padding_costs_no_objects():
         assert tracemalloc.get_traced_memory()[1] < 30 << 20
     finally:
         tracemalloc.stop()
+
+
+SHARES = {"compute": "shares", "do": "y = x * 100 // sum(x)", "across_samples": True}
+
+
+def test_samples_that_mix_stay_together_when_a_function_fails(backend):
+    with indexes(call("x"), SHARES, rows=5).compile(backend) as executor:
+        outcomes = together(executor, [10, 20, 30, 15, 25], "int32")
+        assert shown(outcomes) == [10, 20, 30, 15, 25]
+        # The zeros that stand in for the culprit fail too, and copies would change the sum.
+        outcomes = together(executor, [10, 20, 0, 70], "int32")
+    assert all("cannot be run apart" in str(outcomes[at]) for at in (0, 1, 3)) and "a zero" in str(
+        outcomes[2]
+    )
+
+
+def not_thirteen(x):
+    if (x == 13).any():
+        raise ValueError("unlucky")
+
+
+def test_samples_that_mix_go_on_together_without_the_culprit(backend):
+    with indexes(call() | {"function": f"{__name__}:not_thirteen"}, SHARES).compile(backend) as executor:
+        assert shown(together(executor, [1, 2, 13, 7], "int32")) == [10, 20, None, 70]
+
+
+def test_the_failure_that_ends_a_run_names_its_item_and_file():
+    numbers(a=0, b=1, c=99, d=2)
+    with pytest.raises(gpuflow.RunError, match=r"99.*\(in item 2, in/c\.npy\)"):
+        indexes("y = table[x]").process("in", "y.jsonl", backend="cpu")

@@ -154,3 +154,19 @@ def test_verify_changes_the_neighbours(backend, node, mixes):
     done = command("verify", write(Path.cwd(), spec), "--backend", backend, cwd=Path(__file__).parents[2])
     printed = " ".join((done.stdout + done.stderr).split())
     assert (done.returncode, "'k' mixes the samples" in printed) == (mixes, mixes), printed
+
+
+def scale_if_bright(x, y):
+    y[...] = x / 255 if x.max() > 1 else x
+
+
+def test_verify_leaves_a_sample_with_no_neighbour_as_it_was():
+    call = {"call": "k", "function": f"{__name__}:scale_if_bright", "args": ["x", "y"], "writes": ["y"]}
+    x = buffer("x", [8, 4], "float32")
+    nodes = [x, Y | {"shape": [8, 4]}, call]
+    pipeline = write(
+        Path.cwd(), {"version": 1, "batch": True, "inputs": ["x"], "outputs": ["y"], "nodes": nodes}
+    )
+    np.save(data := Path("x.npy").absolute(), np.float32([[0.5] * 4, *[[200] * 4] * 7]))
+    done = command("verify", pipeline, "-i", data, "--backend", "cpu", cwd=Path(__file__).parents[2])
+    assert done.returncode == 1 and "mixes the samples" in " ".join((done.stdout + done.stderr).split())

@@ -157,13 +157,13 @@ def test_a_slice_that_ends_at_a_buffer_sets_a_count(backend):
     assert_same(result["full"], np.pad(x[:3], ((0, 2), (0, 0))))
 
 
-def test_under_batch_each_sample_has_a_count_and_a_failure_is_the_batchs(backend):
+def test_under_batch_each_sample_has_a_count_and_a_failure_of_its_own(backend):
     lines = ["at, found = find(x > 0, 3)", "y = take_along_axis(x, at, 1)[:, :found]"]
     samples = [[1, 0, 2, 0], [0, 0, 0, 0], [1, 1, 1, 1], [0, 5, 0, 0], [0, 7, 8, 9]]
     with pipeline({"x": integers(2, 4)}, lines, ["y"], batch=True).compile(backend) as executor:
         results = list(executor.stream(({"x": np.int32(it)} for it in samples), errors="return"))
-    assert [results[at]["y"].tolist() for at in (0, 1, 4)] == [[1, 2], [], [7, 8, 9]]
-    assert all("find found 4" in str(result) for result in results[2:4])
+    assert [results[at]["y"].tolist() for at in (0, 1, 3, 4)] == [[1, 2], [], [5], [7, 8, 9]]
+    assert "find found 4" in str(results[2])
 
 
 def test_params_loop_variables_and_names_that_python_keeps(backend, tmp_path):

@@ -57,7 +57,8 @@ def test_after_a_signal_resume_does_only_the_rest(backend, number):
     Path("gate").unlink()
     np.save("out/000003.npy", np.zeros(8, np.uint32))
     report = run("-i", "x=x.npy", "-o", "y=out/", "--resume", backend=backend).stdout
-    assert f"\n{200 - len(finished)} items in" in report
+    unnoted = number == signal.SIGKILL  # it may come between a file and its line in the journal
+    assert any(f"\n{200 - len(finished) + more} items in" in report for more in (0, unnoted))
     items[3] = 0
     assert_array_equal(folder_items(), 4 * items)
 

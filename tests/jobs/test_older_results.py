@@ -1,11 +1,13 @@
 """No older result is lost to a run that has none, and none passes for a new one."""
 
 import os
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import gpuflow
+from tests.failures.support import gated, holder, one_file_each, ramp, started, wait_until
 from tests.jobs.support import PLACES, everything, numbers, process, results
 from tests.support import command, visible
 
@@ -51,3 +53,25 @@ def test_a_read_only_result_is_refused(place, file):
     with pytest.raises(gpuflow.UsageError, match="is read-only"):
         process("in", place, {"gain": 2})
     assert everything() == before
+
+
+def test_a_file_that_is_named_by_a_far_number_is_no_result():
+    np.save("x.npy", np.int32([1]))
+    process("x.npy", numbers("out", **{"202401": 0}) + "/")
+    assert visible("out") == ["000000.npy", "202401.npy"]
+
+
+def test_two_runs_share_a_folder_only_with_different_names():
+    pipeline = gpuflow.load(gated(stop_at=100))
+    one_file_each(items := ramp(200))
+    os.mkdir("other")
+    np.save("other/z.npy", items[0])
+    with started("-i", "in", "-o", "out/") as first:
+        holder(first)
+        wait_until(Path("out/000000.npy").exists, first)
+        with pytest.raises(gpuflow.UsageError, match="another run is writing it"):
+            pipeline.process("in", "out/", backend="cpu")
+        pipeline.process("other", "out/", backend="cpu")
+        os.unlink("gate")
+        assert first.wait(60) == 0
+    assert len(visible("out")) == 201

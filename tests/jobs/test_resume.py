@@ -9,7 +9,7 @@ import pytest
 
 import gpuflow
 from tests.jobs.support import PLACES, SCALING, everything, numbers, process, results
-from tests.media.support import lines
+from tests.media.support import clip, lines, passing
 
 each_place = pytest.mark.parametrize("place", PLACES)
 
@@ -157,3 +157,76 @@ def test_a_record_that_is_cut_off_anywhere_gives_no_wrong_result():
         journal.write_bytes(whole[:length])
         summary = process("in", "out/", resume=True)
         assert summary["items"] and results("out/") == {"a": 1, "b": 2, "c": 3}
+
+
+@each_place
+@pytest.mark.parametrize("change", ["none", "short", "touched", "new", "last gone", "first gone"])
+def test_samples_that_mix_get_the_neighbours_of_a_whole_run(place, change):
+    text = SCALING.replace("do: y = x * gain", "do: y = x * 1000 + sum(x), across_samples: true")
+    process(numbers(b=1, c=2, d=3, e=4, f=5, g=6), place, None, text, items=3 if change == "short" else None)
+    if "gone" in change:
+        os.unlink("in/g.npy" if change == "last gone" else "in/b.npy")
+    numbers(**{"touched": {"e": 4}, "new": {"dd": 9}}.get(change, {}))
+    summary = process("in", place, None, text, resume=True)
+    process("in", "whole.jsonl", None, text)
+    assert results(place).items() >= results("whole.jsonl").items()
+    assert summary["resumed"] == {"none": 6, "last gone": 4, "first gone": 0}.get(change, 2)
+    assert place == "out/" or lines(place) == lines("whole.jsonl")
+
+
+def test_a_module_of_the_program_counts(monkeypatch):
+    (module := Path(numbers("lib", unused=0), "own_module.py")).write_text("def look(x): pass\n")
+    monkeypatch.syspath_prepend(module.parent.absolute())
+    unfinished(
+        "y.jsonl", None, text := SCALING + "  - {call: look, function: 'own_module:look', args: [x]}\n"
+    )
+    module.write_text("def look(x): return None\n")
+    refused("own_module.py", "in", "y.jsonl", None, text)
+
+
+@pytest.mark.parametrize("suffix", ["png", "jpg", "tif", "bmp"])
+def test_an_image_that_is_cut_short_is_made_again(suffix):
+    np.save("x.npy", np.random.default_rng(0).integers(0, 256, (3, 40, 40, 3), np.uint8))
+    pipeline = gpuflow.load(passing((40, 40, 3)))
+    pipeline.process("x.npy", f"out/*.{suffix}", backend="cpu")
+    whole = (cut := Path(f"out/000001.{suffix}")).read_bytes()
+    cut.write_bytes(whole[: len(whole) * 8 // 10])
+    assert pipeline.process("x.npy", f"out/*.{suffix}", resume=True, backend="cpu")["items"] == 1
+    assert cut.read_bytes() == whole
+
+
+@pytest.mark.parametrize("gone", ["a", "b"])
+def test_the_frames_of_a_clip_that_is_gone_are_not_lost(gone):
+    pytest.importorskip("av")
+    os.mkdir("in")
+    clip("in/a.mp4", 5), clip("in/b.mp4", 5)
+    pipeline = gpuflow.load(passing((2, 2, 3), fit="crop"))
+    for place in PLACES:
+        pipeline.process("in", {"y": place}, backend="cpu")
+    before = lines("y.jsonl")
+    os.unlink(f"in/{gone}.mp4")
+    with pytest.raises(gpuflow.UsageError, match=f"{gone}.mp4 is gone"):
+        pipeline.process("in", {"y": "out/"}, resume=True, backend="cpu")
+    pipeline.process("in", {"y": "y.jsonl"}, resume=True, backend="cpu")
+    assert lines("y.jsonl.stale") == [it for it in before if it["source"] == f"in/{gone}.mp4"]
+    assert [it["y"] for it in lines("y.jsonl")] == [
+        it["y"] for it in before if gone + "." not in it["source"]
+    ]
+
+
+#: Never edit this: it stands for what users have stored.
+VERSION_1 = """\
+{"version": 1, "job": {"pipeline": "64b1997c68131be3c6080aabdf5bda4f278bd7d18e6a5b7fc1f0ef3ec1ea4dec", \
+"params": {"gain": 1, "rows": 2}, "files": {}, "ports": {"x": "int32[]", "y": "int32[]"}, \
+"sources": {"x": ["/data/in/", "../in/"]}, "every": 1, "outputs": {"y": "y"}}}
+{"input": "x", "names": ["a.npy", "b.npy", "c.npy"], "sizes": [132, 132, -1], "times": [1000, 1000, -1]}
+{"done": [0, 2]}
+"""
+
+
+def test_a_record_of_version_1_resumes():
+    for path in Path(numbers(a=1, b=2, c=3)).iterdir():
+        os.utime(path, ns=(1000, 1000))
+    Path(numbers("out", a=-1, b=-2, c=-3), ".gpuflow.npy.job").write_text(VERSION_1)
+    assert process("in", "out/", resume=True)["items"] == 1
+    assert results("out/") == {"a": -1, "b": -2, "c": 3}

@@ -36,7 +36,12 @@ def paired(first, second):
 
 @pytest.mark.parametrize(
     ("first", "second"),
-    [("a b c", "b c d"), ("a b d", "a d e"), ("img_1 img_2 img_3", "mask_02 mask_03 mask_04")],
+    [
+        ("a b c", "b c d"),
+        ("a b d", "a d e"),
+        ("a b d e", "a c d e"),
+        ("img_1 img_2 img_3", "mask_02 mask_03 mask_04"),
+    ],
 )
 def test_shifted_folders_are_refused(first, second):
     with pytest.raises(gpuflow.InputError, match="'x' and 'm' are out of step: item"):
@@ -49,6 +54,11 @@ def test_shifted_folders_are_refused(first, second):
 )
 def test_folders_are_paired_in_order(first, second):
     assert paired(first, second)["items"] == 3 and [it["y"] for it in lines("y.jsonl")] == [0, 2, 4]
+
+
+def test_a_file_with_no_partner_is_named():
+    with pytest.raises(gpuflow.InputError, match=r"'x' has 2, 'm' has 3.*m/b\.npy has no partner in 'x'"):
+        paired("a c", "a b c")
 
 
 def test_subfolders_are_taken_when_asked_and_mirrored():

@@ -168,7 +168,7 @@ def test_a_failure_says_how_far_the_run_got(tmp_path, backend):
     write(tmp_path, {"version": 1, "inputs": ["n"], "outputs": ["y"], "nodes": nodes})
     np.save(tmp_path / "n.npy", [1, 2, 3, 9, 4])
     done = command("run", "pipeline.yaml", "--backend", backend, "-i", "n=n.npy", cwd=tmp_path)
-    assert done.returncode == 1 and done.stderr.endswith("(after 3 good items)\n")
+    assert done.returncode == 1 and done.stderr.endswith("(in item 3)\n")
 
 
 def test_the_summary_gives_the_range_of_a_length_that_varies():

@@ -2,7 +2,7 @@
 
 import asyncio
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed, wait
 
 import numpy as np
 import pytest
@@ -10,7 +10,7 @@ import pytest
 import gpuflow
 from gpuflow.data.decoding import Decoder
 from tests.media.support import photo
-from tests.serving.support import HELD, eventually, item, ledger, number_of
+from tests.serving.support import FAILING, HELD, eventually, item, ledger, number_of
 from tests.support import buffer, load
 
 #: The queue, a share for each preparing thread, and the lanes.
@@ -111,3 +111,21 @@ def test_an_array_behind_queued_files_may_be_refilled(held_decoder):
         array[...] = 2
         held_decoder[0].set()
         assert (future.result()["x"] == 1).all()
+
+
+@pytest.mark.parametrize("early", [True, False])
+def test_futures_suit_the_library_whenever_it_first_sees_them(gate, early):
+    with ledger(guarded=True).compile("cpu", in_flight=4) as executor:
+        futures, called = [executor.submit(item(it)) for it in (HELD, FAILING, 3)], []
+        if early:
+            assert not wait(futures, 0.01).done and all(it.running() and not it.cancel() for it in futures)
+            futures[2].add_done_callback(called.append)
+        gate.open.set()
+        assert number_of(futures[2].result()) == 3
+        if not early:
+            futures[2].add_done_callback(called.append)
+        assert set(as_completed(futures)) == set(futures) and all(
+            it.done() and not it.running() for it in futures
+        )
+        assert "raised RunError" in repr(futures[1]) and not hasattr(futures[0], "_absent")
+    assert called == [futures[2]]

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import itertools
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 
 from gpuflow.data import registry
 from gpuflow.data.atomic import PendingFile, writing
+from gpuflow.data.background import read_ahead
 from gpuflow.data.formats.base import Contents, reading
 from gpuflow.data.record import Record
 from gpuflow.data.sinks.protocol import Destination, Renumber, ResumableSink, stale_path
@@ -20,6 +22,9 @@ from gpuflow.data.sources.naming import index_stem
 from gpuflow.errors import InputError, counted, notice
 from gpuflow.ports import shape_fits
 from gpuflow.tensor import Array
+from gpuflow.threads import cores
+
+_WIDEST_GAP = 10_000
 
 
 class FolderSink(ResumableSink):
@@ -54,13 +59,18 @@ class FolderSink(ResumableSink):
         return self.journal if any(name.endswith(self.place.suffix) for name in names) else None
 
     def keep(self, done: Iterable[int], renumber: Renumber) -> Array:
-        return np.fromiter((it for it in map(renumber, done) if it >= 0 and self._is_whole(it)), np.int64)
+        items = [it for it in map(renumber, done) if it >= 0]
+        if self.place.suffix not in registry.IMAGE_SUFFIXES:
+            return np.fromiter(filter(self._is_whole, items), np.int64)
+        return np.fromiter(
+            itertools.compress(items, read_ahead(self._is_whole, items, cores(), 256)), np.int64
+        )
 
     def keep_unrecorded(self) -> Array:
         return self.keep(range(len(self._stems)) or numbered_in(self.place), int)
 
     def set_aside(self, skipped: Iterable[int], is_past: Callable[[int], bool]) -> None:
-        past = () if self._stems else filter(is_past, numbered_in(self.place))
+        past = () if self._stems else filter(is_past, _in_series(numbered_in(self.place)))
         older = [path for path in map(self._path, {*skipped, *past}) if path.is_file()]
         for path in older:
             with writing(path):
@@ -88,6 +98,8 @@ class FolderSink(ResumableSink):
         try:
             with reading(path):
                 stored = registry.inspect(path, place.key, place.port)
+                if place.suffix in registry.IMAGE_SUFFIXES:  # its header does not tell its length
+                    stored.load()
         except InputError:
             return False
         dtype_known = place.format.holds_many
@@ -97,6 +109,15 @@ class FolderSink(ResumableSink):
         return self.place.path / (
             (self._stems[index] if self._stems else index_stem(index)) + self.place.suffix
         )
+
+
+def _in_series(numbers: Iterable[int]) -> Iterator[int]:
+    """Those that count up from 0. One far beyond the others, such as 202401, is a name and no result."""
+    last = 0
+    for number in sorted(numbers):
+        if number > last + _WIDEST_GAP:
+            return
+        yield (last := number)
 
 
 def numbered_in(place: Destination) -> list[int]:

@@ -15,7 +15,7 @@ from gpuflow.data.atomic import writing
 from gpuflow.data.record import ORIGIN_KEYS, Origin, Record, Rows
 from gpuflow.data.sinks.numbers import as_lists
 from gpuflow.data.sinks.part_file import PartFile, encoded, parsed, part_path
-from gpuflow.data.sinks.protocol import Destination, Renumber, ResumableSink, entry_objection
+from gpuflow.data.sinks.protocol import CHANGED, Destination, Renumber, ResumableSink, entry_objection
 from gpuflow.data.sources.inputs import Inputs
 from gpuflow.data.stdout import open_stdout
 from gpuflow.tensor import Array
@@ -78,7 +78,9 @@ class LinesSink(ResumableSink):
                         block.part(start, min(start + self._at_once, block.count)),
                         group[0].origin.item + start,
                     )
-                    lines = [{"item": item} for item in range(first, first + part.count)]
+                    lines = [it.as_json() for it in part.origins] or [
+                        {"item": item} for item in range(first, first + part.count)
+                    ]
                     self._write(lines, [part.arrays[place.port.name] for place in self._places])
 
     def _write(self, lines: list[dict[str, Any]], columns: Sequence[Any]) -> None:
@@ -114,6 +116,9 @@ class LinesSink(ResumableSink):
 
     def keep(self, done: Iterable[int], renumber: Renumber) -> Array:
         return self._part.keep(renumber, self._inputs)
+
+    def keep_below(self, end: int) -> None:
+        self._part.keep(lambda index: index if index < end else CHANGED, self._inputs)
 
     def keep_unrecorded(self) -> Array:
         """All up to the last line. What a frame was shows only once it is read, so that one is run again."""

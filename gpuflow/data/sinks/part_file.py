@@ -163,7 +163,7 @@ class PartFile:
 
     def _earlier(self) -> contextlib.AbstractContextManager[IO[bytes]]:
         """The unfinished lines of an earlier run, or else its finished ones."""
-        finished = self.is_empty and self._place.path.exists()
+        finished = self.is_empty and not self._is_own and self._place.path.exists()
         return self._place.path.open("rb") if finished else contextlib.nullcontext(self._file)
 
     def _keep_start(self, earlier: IO[bytes], nbytes: int) -> None:
@@ -191,9 +191,8 @@ class PartFile:
             if not self._published and not self._path.stat().st_size:
                 self._path.unlink()
             elif not self._published and self._is_own:
-                notice(
-                    f"{self._place.text} is unfinished; its lines so far are in {self._path}, for --resume"
-                )
+                use = ", for --resume" * self._place.can_resume
+                notice(f"{self._place.text} is unfinished; its lines so far are in {self._path}{use}")
 
 
 def _copy_start(source: IO[bytes], target: IO[bytes], nbytes: int) -> None:

@@ -38,6 +38,8 @@ class Destination:
     folder: Path | None = None
     #: Frames a second, for video from items that have no times of their own.
     fps: float | None = None
+    #: Nothing about the job's pipeline or inputs rules --resume out.
+    can_resume: bool = True
 
     @property
     def format(self) -> Format:
@@ -124,6 +126,9 @@ class ResumableSink(Sink):
     @abstractmethod
     def keep_unrecorded(self) -> Array:
         """The same for results with no journal, as far as they can be judged by themselves."""
+
+    def keep_below(self, end: int) -> None:
+        """After `keep`: the items from this one on will be run again after all."""
 
     def begin(self, first: Origin | None) -> None:
         """Before the first result of this run is written, and its journal."""

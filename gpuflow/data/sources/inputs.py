@@ -57,12 +57,16 @@ class Inputs:
         self.addressable = all(it.addressable for it in sources)
         #: No item is a row or a frame, so each is known by its files alone.
         self.only_files = all(it.file_holds == "item" for it in sources)
-        length = self._agreed_length()
+        listed = {name: it.selection for name, it in self._sources.items() if it.file_holds == "item"}
+        try:
+            length = self._agreed_length()
+        except InputError as error:
+            error.message += naming.without_partner(listed)
+            raise
         #: None when only reading to the end tells.
         self.count = None if len(self._counts) < len(sources) else 1 if length is None else length
         #: The numbers that its items may have.
         self.span = range((limit or sys.maxsize) if self.count is None else self.count)
-        listed = {name: it.selection for name, it in self._sources.items() if it.file_holds == "item"}
         #: The files of the first input that has one for each item. Results are named after them.
         self.item_files = next(iter(listed.values()), Selection())
         naming.require_aligned(listed, length)

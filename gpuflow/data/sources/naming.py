@@ -57,9 +57,7 @@ def _shortened(stem: str) -> str:
 def require_aligned(selections: Mapping[str, Selection], count: int | None) -> None:
     """Refuses files that are paired out of step. The very same files may be, as frames with the next."""
     for (name, one), (other_name, other) in itertools.combinations(selections.items(), 2):
-        stems = [
-            [os.path.splitext(path.removeprefix(it.root))[0] for path in it.paths] for it in (one, other)
-        ]
+        stems = [_stems(one), _stems(other)]
         if not set(one.paths).isdisjoint(other.paths):
             continue
         for first, second in (stems, map(_without_affixes, stems)):
@@ -67,14 +65,34 @@ def require_aligned(selections: Mapping[str, Selection], count: int | None) -> N
                 raise InputError(
                     f"the files of '{name}' and '{other_name}' are out of step: item {index} would pair "
                     f"{one.shown(one.paths[index])} with {other.shown(other.paths[index])}, though names "
-                    "match at other places; add or remove files, so that each has its partner"
+                    "match at other places; add, remove or rename files, so that partners sort alike"
                 )
 
 
+def without_partner(selections: Mapping[str, Selection]) -> str:
+    """For a message: the first file that has no namesake among another input's, though others have."""
+    for one, (name, other) in ((a, b) for (_, a), b in itertools.permutations(selections.items(), 2)):
+        own, theirs = _stems(one), set(_stems(other))
+        lone = [path for path, stem in zip(one.paths, own, strict=True) if stem not in theirs]
+        if 0 < len(lone) < len(own):
+            return f". {one.shown(lone[0])} has no partner in '{name}'"
+    return ""
+
+
+def _stems(selection: Selection) -> list[str]:
+    return [os.path.splitext(path.removeprefix(selection.root))[0] for path in selection.paths]
+
+
 def _first_shift(first: list[str], second: list[str], count: int | None) -> int | None:
-    common = set(first) & set(second)
-    pairs = enumerate(itertools.islice(zip(first, second, strict=False), count))
-    return next((at for at, (one, other) in pairs if one != other and {one, other} & common), None)
+    """The first pair that differs, where one of it has a namesake elsewhere, or most pairs are alike."""
+    common, pairs = set(first) & set(second), list(zip(first, second, strict=False))
+    mostly_alike = 2 * sum(one == other for one, other in pairs) > len(pairs)
+    odd = (
+        at
+        for at, (one, other) in enumerate(pairs[:count])
+        if one != other and (mostly_alike or {one, other} & common)
+    )
+    return next(odd, None)
 
 
 def _without_affixes(stems: list[str]) -> list[str]:

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import ast
 import contextlib
+import importlib.util
+import sys
 from collections.abc import Iterable, Iterator
+from importlib.machinery import PathFinder
 from pathlib import Path
 
 
@@ -21,6 +24,24 @@ def python_files(files: Iterable[Path], references: Iterable[tuple[str, Path]]) 
             file, folder = entry
             pending += [(path, folder) for name in _imported(file) for path in _module_files(name, folder)]
     return {file for file, _ in seen}
+
+
+def programs_modules(references: Iterable[tuple[str, Path]]) -> Iterator[Path]:
+    """The files of the modules that references name, where those are the program's own and no neighbours."""
+    for reference, folder in references:
+        if not (name := reference.rpartition(":")[0]).endswith(".py") and not _module_files(name, folder):
+            top, *rest = name.split(".")
+            with contextlib.suppress(ImportError, ValueError):
+                spec = importlib.util.find_spec(top)  # that of a submodule would run its package
+                for part in rest:
+                    spec = spec and PathFinder.find_spec(part, spec.submodule_search_locations or [])
+                origin = (spec and spec.origin) or ""
+                if origin.endswith(".py") and top not in sys.stdlib_module_names and not is_installed(origin):
+                    yield Path(origin)
+
+
+def is_installed(place: str) -> bool:
+    return not {"site-packages", "dist-packages"}.isdisjoint(Path(place).parts)
 
 
 def _module_files(name: str, folder: Path) -> list[Path]:

@@ -17,6 +17,7 @@ from types import CodeType, ModuleType
 from typing import Any
 
 from gpuflow import cache
+from gpuflow.engines.python.imports import is_installed
 
 _LOCK = threading.RLock()
 #: A folder with no Python among so many of its files is one of data.
@@ -120,7 +121,7 @@ class Folder:
             places = [spec.origin] if spec and spec.origin else spec and spec.submodule_search_locations
             if module and not spec:  # the program has made it
                 places = [getattr(module, "__file__", None) or name]
-            if any(not _is_installed(it) and not _lies_in(it, self._path, name) for it in places or ()):
+            if any(not is_installed(it) and not _lies_in(it, self._path, name) for it in places or ()):
                 found.add(name)
         return found
 
@@ -197,10 +198,6 @@ def _has_python(entry: os.DirEntry[str]) -> bool:
 def _lies_in(place: str, folder: str, name: str) -> bool:
     found = Path(place).resolve()
     return found == Path(folder, f"{name}.py").resolve() or found.is_relative_to(Path(folder, name).resolve())
-
-
-def _is_installed(place: str) -> bool:
-    return not {"site-packages", "dist-packages"}.isdisjoint(Path(place).parts)
 
 
 def _pop_packages(names: set[str]) -> dict[str, ModuleType]:

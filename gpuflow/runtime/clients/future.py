@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from queue import Empty, SimpleQueue
+from typing import Any
 
 from gpuflow.errors import GpuflowError, UsageError
 from gpuflow.runtime.results import Outcome, Result
@@ -31,60 +32,94 @@ class Relay(list[SimpleQueue[None]]):
 
 
 class ResultFuture(Future[Result]):
-    """It cannot be cancelled. ``result`` and ``exception`` wait outside the lock of the base class.
+    """It cannot be cancelled. ``result``, ``exception`` and ``done`` do without the base class.
 
-    Ctrl-C can leave that lock held, and the thread that resolves every later future would then never get it.
+    Setting that up costs more than a small sample does, and Ctrl-C can leave its lock held. So it is done
+    only when something else needs it, such as a callback or ``concurrent.futures.wait``.
     """
 
+    _outcome: Outcome | None = None
+    _is_set_up = False
+
     def __init__(self, relay: Relay) -> None:
-        super().__init__()
-        self.set_running_or_notify_cancel()
-        self._relay, self._has_outcome = relay, False
+        self._relay = relay
         #: Of those who wait, with whether each is the main thread. An interrupt there would break the relay.
         self._bells: dict[SimpleQueue[None], bool] = {}
-        self.add_done_callback(ResultFuture._wake)  # type: ignore[arg-type]
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") and not name.startswith("__"):
+            self._set_up()
+        return object.__getattribute__(self, name)
 
     def resolve(self, outcome: Outcome) -> None:
-        self.set_exception(outcome) if isinstance(outcome, Exception) else self.set_result(outcome)
+        with self._relay.lock:
+            self._outcome = outcome
+            if not self._is_set_up:
+                if self._bells:
+                    self._wake()
+                return
+        _settle(self, outcome)
 
     def result(self, timeout: float | None = None) -> Result:
-        self._wait(timeout)
-        return super().result()
+        if (outcome := self._outcome) is None:
+            outcome = self._wait(timeout)
+        if isinstance(outcome, Exception):
+            raise outcome
+        return outcome
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
-        self._wait(timeout)
-        return super().exception()
+        outcome = self._wait(timeout) if self._outcome is None else self._outcome
+        return outcome if isinstance(outcome, Exception) else None
 
-    def _wait(self, timeout: float | None) -> None:
-        if self._has_outcome:
-            return
-        bell, relay, me = SimpleQueue[None](), self._relay, threading.get_ident()
+    def done(self) -> bool:
+        return self._outcome is not None
+
+    def _set_up(self) -> None:
+        """In one step, so that no other thread sees it half done."""
+        with self._relay.lock:
+            if not self._is_set_up:
+                plain = Future[Result]()
+                plain.set_running_or_notify_cancel()
+                if self._outcome is None:
+                    plain.add_done_callback(ResultFuture._wake)  # type: ignore[arg-type]
+                else:
+                    _settle(plain, self._outcome)
+                vars(self).update(vars(plain), _is_set_up=True)
+
+    def _wait(self, timeout: float | None) -> Outcome:
+        bell: SimpleQueue[None] = SimpleQueue()
+        relay, me = self._relay, threading.get_ident()
         if relay.refusal:
             raise type(relay.refusal)(relay.refusal.message)
         if me == relay.resolver:
             raise UsageError("a callback cannot wait for a later future, which resolves after it; use run")
         try:
             self._bells[bell] = me == relay.main
-            if not self._has_outcome:
+            if self._outcome is None:
                 bell.get(timeout=None if timeout is None else max(timeout, 0))
         except Empty:
-            if not self._has_outcome:
-                raise TimeoutError from None
+            pass
         finally:
             with relay.lock:
                 del self._bells[bell]
                 if bell in relay:
                     relay.remove(bell)
-                    for following in relay[:1]:
-                        following.put(None)
-                    if not relay:
+                    if relay:
+                        relay[0].put(None)
+                    else:
                         relay.ended()
+        if self._outcome is None:
+            raise TimeoutError
+        return self._outcome
 
     def _wake(self) -> None:
-        relay, self._has_outcome = self._relay, True
-        with relay.lock:
+        with (relay := self._relay).lock:
             for bell, is_main in self._bells.copy().items():
                 if not is_main:
                     relay.append(bell)
                 if is_main or len(relay) == 1:
                     bell.put(None)
+
+
+def _settle(future: Future[Result], outcome: Outcome) -> None:
+    future.set_exception(outcome) if isinstance(outcome, Exception) else future.set_result(outcome)

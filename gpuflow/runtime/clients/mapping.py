@@ -41,6 +41,10 @@ def map_all(
     lanes: Lanes, given: Mapping[str, Any], stream: Callable[[Iterator[Any]], Iterator[Piece]]
 ) -> dict[str, Any]:
     program = lanes.plan.program
+    if not isinstance(given, Mapping):
+        raise InputError(
+            f"map takes a mapping of names to samples, not {type(given).__name__}; for items, use stream"
+        )
     lanes.preparer.check_names(given)
     if not given:
         raise InputError(

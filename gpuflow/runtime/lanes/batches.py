@@ -19,6 +19,11 @@ from gpuflow.tensor import Array
 
 #: Up to so many suspects are run singly. More are run in so many parts, and those that fail are split again.
 _PARTS = 64
+_STATEFUL = ", in a batch that writes state; so all of that batch fails"
+_TOGETHER = (
+    "it fails for no one sample, but for the batch or the zeros that pad it; "
+    "with 'across_samples', the samples cannot be run apart"
+)
 
 
 class _Verdict(NamedTuple):
@@ -40,6 +45,8 @@ class _Trial(NamedTuple):
     copies: bool = False
     #: What the same rows failed with when it was the other.
     before: GpuflowError | None = None
+    #: They are all that are left of a batch that mixes samples, and so may not be parted.
+    together: bool = False
 
 
 @dataclass
@@ -50,6 +57,8 @@ class _Search:
     outcomes: list[Any]
     trials: list[_Trial] = field(default_factory=list)
     running: bool = False
+    #: Samples that mix have been run apart, which shows who fails, but gives the rest wrong results.
+    parted: bool = False
 
 
 class BatchLane(SlotLane):
@@ -58,7 +67,7 @@ class BatchLane(SlotLane):
     def __init__(self, context: LaneContext, slot: Slot) -> None:
         super().__init__(context, slot)
         program = self._program
-        self._stateful = bool(program.written_state)
+        self._stateful, self._rows = bool(program.written_state), program.rows
         touched = {use.region.buffer for op in program.ops for use in op.uses if use.access.writes}
         in_place = (
             program.endpoints[name].region.buffer for name in program.fed if name not in slot.uploaded
@@ -72,7 +81,8 @@ class BatchLane(SlotLane):
     def launch(self, rows: int, alone: bool) -> None:
         self._search = self._settled = None
         self._saved = self._stager.save(rows) if self._spoils_inputs else None
-        self._stager.finish_batch(rows)
+        if rows < self._rows or self._program.batch_count:
+            self._stager.finish_batch(rows)
         with self._context.launching:
             self.slot.submit(self._stager.loans_in(rows) if self._loans else (), alone)
         if self._context.settles_at_launch:
@@ -90,7 +100,10 @@ class BatchLane(SlotLane):
 
     def _settle(self, rows: int, failure: GpuflowError | None) -> list[Piece]:
         if not self._search:
-            verdict = self._judge(rows, failure)
+            fetched = self._fetch(failure)
+            if type(fetched) is dict and not self._program.failures:
+                return self._unpacker.rows(fetched, 0, rows)
+            verdict = self._judge(rows, fetched)
             if not (verdict.unknown or verdict.void):
                 return self._pieces(verdict, rows)
             if not self._may_run_again(verdict):
@@ -99,13 +112,16 @@ class BatchLane(SlotLane):
             search.trials = self._conclude(search, _Trial(np.arange(rows)), verdict)
             self._search = search
         search = self._search
-        while search.trials:
+        while search.trials or search.parted:
+            if not search.trials:
+                passed = np.flatnonzero([not isinstance(it, Exception) for it in search.outcomes])
+                search.trials, search.parted = [_Trial(passed, together=True)] * bool(passed.size), False
+                continue
             verdict = self._run(search, trial := search.trials[-1])
             search.trials[-1:] = self._conclude(search, trial, verdict)
         return search.outcomes
 
-    def _judge(self, rows: int, failure: GpuflowError | None) -> _Verdict:
-        fetched = self._fetch(failure)
+    def _judge(self, rows: int, fetched: dict[str, Any] | GpuflowError) -> _Verdict:
         if isinstance(fetched, GpuflowError):
             return _Verdict({}, {}, fetched)
         failed: dict[int, RunError] = {}
@@ -143,21 +159,25 @@ class BatchLane(SlotLane):
         error = verdict.unknown
         is_impersonal = self._context.fault or isinstance(error, OutOfMemoryError | Interrupted)
         if self._stateful and rows > 1 and not is_impersonal:
-            # Its message may show the values of any sample, so only the program's own log gets it.
-            cause = error or next(iter(verdict.failed.values()))
             if error:
-                notice(str(error))
-            problem = "it failed for a sample that cannot be told" if error else "another sample failed it"
-            error = RunError(
-                f"{problem}, in a batch that writes state; so all of that batch fails", cause.location
-            )
+                error = self._unexplained(error, f"it failed for a sample that cannot be told{_STATEFUL}")
+            else:
+                error = RunError(
+                    f"another sample failed it{_STATEFUL}", next(iter(verdict.failed.values())).location
+                )
             error.spoils_state = True
         assert error or len(verdict.failed) == rows
         return [verdict.failed.get(row) or error for row in range(rows)]  # type: ignore[misc]
 
+    def _unexplained(self, error: GpuflowError, problem: str) -> RunError:
+        """The error's own message may show the values of any sample, so only the program's log gets it."""
+        notice(str(error))
+        return RunError(problem, error.location)
+
     def _conclude(self, search: _Search, trial: _Trial, verdict: _Verdict) -> list[_Trial]:
         """Notes the outcomes that are known now. Gives what to run for the rest, the first of it last."""
         rows, error = trial.rows, verdict.unknown
+        search.parted |= bool(error) and not trial.together and self._program.mixes_samples
         if not (error or verdict.void):
             self._context.padding_fails |= bool(trial.copies and trial.before)
             pieces = self._pieces(verdict, len(rows))
@@ -167,7 +187,9 @@ class BatchLane(SlotLane):
             for row, own in verdict.failed.items():
                 search.outcomes[rows[row]] = own
             rest = np.delete(rows, list(verdict.failed))
-            return [_Trial(rest)] * bool(rest.size)
+            return [_Trial(rest, together=trial.together)] * bool(rest.size)
+        elif trial.together:
+            pieces = [self._unexplained(error, _TOGETHER) if len(rows) > 1 else error] * len(rows)
         elif (
             len(rows) < self._program.rows
             and not trial.before
@@ -197,7 +219,7 @@ class BatchLane(SlotLane):
                 self.slot.submit(stager.loans_in(rows + padding), False)
             except GpuflowError as error:
                 failure = error
-            verdict = self._judge(rows, failure)
+            verdict = self._judge(rows, self._fetch(failure))
             search.running = False
             stager.loans.clear()
         return verdict

@@ -19,7 +19,8 @@ class LaneContext:
 
     def __init__(self, machine: Machine, defaults: Defaults) -> None:
         self.program = program = machine.plan.program
-        self.on_gpu, self.defaults, self.unpacker = machine.backend == "cuda", defaults, Unpacker(program)
+        self.on_gpu, self.defaults = machine.backend == "cuda", defaults
+        self.unpacker = Unpacker(program, machine.plan.options.outputs_on == "host")
         self.copier, self.spare_copier = Copier(self.on_gpu), Copier(self.on_gpu)
         #: Set when no further item can run.
         self.fault: GpuflowError | None = None

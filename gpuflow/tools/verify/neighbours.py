@@ -22,6 +22,7 @@ def _turned(array: Array) -> Array:
 
 
 _CHANGES: tuple[Callable[[Array], Array], ...] = (np.zeros_like, _turned)
+_KEPT_ALONE = 8
 
 
 def find(probe: Probe, agreement: Agreement, items: Sequence[Item], state: State) -> list[Finding]:
@@ -74,6 +75,9 @@ def _patterns(rows: int) -> Iterator[list[int]]:
     for bit in range((rows - 1).bit_length()):
         for side in (0, 1):
             yield [row >> bit & 1 ^ side for row in range(rows)]
+    # A maximum over the batch may stay as it is until all the others have changed.
+    for kept in range(0, rows, -(-rows // _KEPT_ALONE)):
+        yield [int(row != kept) for row in range(rows)]
 
 
 def _explain(
