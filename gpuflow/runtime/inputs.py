@@ -113,8 +113,10 @@ class Preparer:
                 if type(value) is Sample and (self._batched or not large):
                     value = value.array
                 if type(value) is not np.ndarray or value.shape != shape or value.dtype != dtype:
-                    break
-                if large and is_pinned(value):
+                    if shape or type(value) is not dtype.type:
+                        break
+                    item = {**item, name: np.asarray(value)}
+                elif large and is_pinned(value):
                     break
             else:
                 return item

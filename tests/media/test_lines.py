@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import gpuflow
-from gpuflow.data.sinks.numbers import as_lists
+from gpuflow.data.sinks.numbers import as_texts
 from gpuflow.tensor import DTYPES
 from tests.data.support import assert_same, port
 from tests.failures.support import gated, holder, one_file_each, ramp, started, wait_until
@@ -47,7 +47,7 @@ def test_values_are_strict_json(dtype, values, text):
 def test_floats_have_the_digits_that_numpy_prints(dtype, bits):
     values = np.random.default_rng(0).integers(0, np.iinfo(bits).max, 50_000, bits).view(dtype)
     values = values[np.isfinite(values)]
-    got = np.array(as_lists([values], port(values.shape, dtype))[0])
+    got = np.array(json.loads(as_texts([values], port(values.shape, dtype))[0]))
     assert_same(got.astype(dtype), values)
     # Next to a power of two, the shortest need not be the nearest.
     assert np.mean(got == values.astype(str).astype(float)) > 0.99

@@ -23,7 +23,7 @@ def stat_files(paths: Sequence[str]) -> Array:
     """A row for each: its size, and the nanoseconds of its last write and last change; or else -1."""
     stamps = np.full((len(paths), 3), -1, np.int64)
     if len(paths) >= _MANY_FILES and (native := library()):
-        names = (ctypes.c_char_p * len(paths))(*map(os.fsencode, paths))
+        names = (ctypes.c_char_p * len(paths))(*os.fsencode("\0".join(paths)).split(b"\0"))
         native.stat_files(names, len(paths), stamps.ctypes.data)
         return stamps
     for path, stamp in zip(paths, stamps, strict=True):

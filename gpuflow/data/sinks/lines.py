@@ -12,8 +12,8 @@ from typing import IO, Any
 import numpy as np
 
 from gpuflow.data.atomic import writing
-from gpuflow.data.record import ORIGIN_KEYS, Origin, Record, Rows
-from gpuflow.data.sinks.numbers import as_lists
+from gpuflow.data.record import ORIGIN_KEYS, Cutter, Origin, Record, Rows, count_of, singly
+from gpuflow.data.sinks.numbers import as_text, as_texts
 from gpuflow.data.sinks.part_file import PartFile, encoded, parsed, part_path
 from gpuflow.data.sinks.protocol import CHANGED, Destination, Renumber, ResumableSink, entry_objection
 from gpuflow.data.sources.inputs import Inputs
@@ -22,8 +22,8 @@ from gpuflow.tensor import Array
 
 #: An output with more goes into JSON lines only if it is named.
 _LINE_VALUES = 1 << 16
-#: Lines are made so many at a time, since they take far more memory than their arrays.
-_VALUES_AT_ONCE = 1 << 18
+#: So many become text at a time. As Python's lists, more would only keep the garbage collector busy.
+_VALUES_AT_ONCE = 1 << 13
 
 
 class LinesSink(ResumableSink):
@@ -66,35 +66,24 @@ class LinesSink(ResumableSink):
         return place.kind == "file"
 
     def write(self, records: Sequence[Record]) -> None:
-        for is_block, run in itertools.groupby(records, lambda it: isinstance(it.values, Rows)):
-            while group := list(itertools.islice(run, 1 if is_block else self._at_once)):
-                if not isinstance(block := group[0].values, Rows):
-                    results: list[Any] = [it.values for it in group]
-                    columns = [[it[place.port.name] for it in results] for place in self._places]
-                    self._write([it.origin.as_json() for it in group], columns)
-                    continue
-                for start in range(0, block.count, self._at_once):
-                    part, first = (
-                        block.part(start, min(start + self._at_once, block.count)),
-                        group[0].origin.item + start,
-                    )
-                    lines = [it.as_json() for it in part.origins] or [
-                        {"item": item} for item in range(first, first + part.count)
-                    ]
-                    self._write(lines, [part.arrays[place.port.name] for place in self._places])
-
-    def _write(self, lines: list[dict[str, Any]], columns: Sequence[Any]) -> None:
-        for place, column in zip(self._places, columns, strict=True):
-            for line, value in zip(lines, as_lists(column, place.port), strict=True):
-                line[place.key] = value
-        if self._last:
-            lines = [line for line in lines if line["item"] > self._last["item"]]
-        with writing(self._place.text):
-            if self._stdout:
-                self._stdout.write(encoded(lines))
-                self._stdout.flush()
-            elif lines:
-                self._part.append(lines)
+        origins = itertools.chain.from_iterable(it.origins() for it in records)
+        cutter = Cutter(it.values for it in records)
+        while pieces := cutter.take(self._at_once):
+            heads = [it.as_json() for it in itertools.islice(origins, sum(map(count_of, pieces)))]
+            columns: dict[str, Iterable[str]] = {
+                key: map(as_text if isinstance(first, str) else repr, [it[key] for it in heads])
+                for key, first in heads[0].items()
+            }
+            columns |= {it.key: as_texts(_column(pieces, it.port.name), it.port) for it in self._places}
+            form = "{" + ", ".join(f"{as_text(key).replace('%', '%%')}: %s" for key in columns) + "}"
+            lines = [form % row for row in zip(*columns.values(), strict=True)]
+            known = sum(it["item"] <= self._last["item"] for it in heads) if self._last else 0
+            with writing(self._place.text):
+                if self._stdout:
+                    self._stdout.write(encoded(lines))
+                    self._stdout.flush()
+                elif known < len(lines):
+                    self._part.append(lines[known:], heads[known]["item"], heads[-1]["item"])
 
     def finish(self) -> None:
         if not self._stdout:
@@ -146,3 +135,9 @@ class LinesSink(ResumableSink):
             self._place.refuse(
                 f"its item {origin.item} was {was}, and is {now}; --resume needs the same inputs"
             )
+
+
+def _column(pieces: Sequence[Any], name: str) -> Sequence[Array] | Array:
+    if all(isinstance(it, Rows) for it in pieces):
+        return np.concatenate([it.arrays[name] for it in pieces])
+    return [it[name] for it in singly(pieces)]

@@ -1,9 +1,9 @@
-"""Arrays as the lists, names and numbers that JSON holds."""
+"""Arrays as JSON: lists, names and numbers."""
 
 from __future__ import annotations
 
+import json
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -11,11 +11,13 @@ from gpuflow.data.notices import notice_for_port
 from gpuflow.ports import Port
 from gpuflow.tensor import Array
 
+as_text = json.JSONEncoder(ensure_ascii=False, allow_nan=False, check_circular=False).encode
 
-def as_lists(arrays: Sequence[Array] | Array, port: Port) -> list[Any]:
-    """Arrays of one shape are converted together, which is many times quicker."""
+
+def as_texts(arrays: Sequence[Array] | Array, port: Port) -> list[str]:
+    """The JSON of each. Arrays of one shape are converted together, which is many times quicker."""
     if not isinstance(arrays, np.ndarray) and len({array.shape for array in arrays}) > 1:
-        return [as_lists([array], port)[0] for array in arrays]
+        return [as_texts([array], port)[0] for array in arrays]
     values = np.asarray(arrays)
     if values.dtype.kind == "c":
         values = np.stack([values.real, values.imag], axis=-1)
@@ -31,8 +33,10 @@ def as_lists(arrays: Sequence[Array] | Array, port: Port) -> list[Any]:
         values = named
     elif values.dtype.kind not in "iub":
         floats = _shortest(values if values.dtype.kind == "f" else values.astype(np.float32))
-        values = np.where(np.isfinite(floats), floats, None)  # type: ignore[call-overload]
-    return list(values.tolist())
+        finite = np.isfinite(floats)
+        values = floats if finite.all() else np.where(finite, floats, None)  # type: ignore[call-overload]
+    # Python writes lists of finite numbers just as JSON does, and sooner.
+    return list(map(repr if values.dtype.kind in "iuf" else as_text, values.tolist()))
 
 
 def _shortest(values: Array) -> Array:

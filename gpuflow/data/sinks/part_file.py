@@ -16,12 +16,12 @@ from typing import IO, Any
 import numpy as np
 
 from gpuflow.data.atomic import PendingFile, close_quietly
+from gpuflow.data.sinks.numbers import as_text
 from gpuflow.data.sinks.protocol import CHANGED, GONE, Destination, Renumber, stale_path
 from gpuflow.data.sources.inputs import Inputs
 from gpuflow.errors import counted, notice
 from gpuflow.tensor import Array
 
-_ENCODER = json.JSONEncoder(ensure_ascii=False, allow_nan=False, check_circular=False)
 _ITEM = re.compile(rb'\{"item": ?(\d{1,18})[,}]')
 _TAIL_BYTES = 1 << 16
 
@@ -30,9 +30,9 @@ def part_path(path: Path) -> Path:
     return path.with_name(f"{path.name}.part")
 
 
-def encoded(lines: Sequence[dict[str, Any]]) -> bytes:
+def encoded(lines: Sequence[str]) -> bytes:
     # A byte of a file's name that is not UTF-8 becomes the escape that Python reads back as it.
-    return "\n".join([*map(_ENCODER.encode, lines), ""]).encode(errors="backslashreplace")
+    return "\n".join([*lines, ""]).encode(errors="backslashreplace")
 
 
 def parsed(line: bytes) -> dict[str, Any] | None:
@@ -106,11 +106,12 @@ class PartFile:
             self._file.truncate(0)
         self._is_own = True
 
-    def append(self, lines: Sequence[dict[str, Any]]) -> None:
+    def append(self, lines: Sequence[str], first: int, last: int) -> None:
+        """``first`` and ``last`` are the numbers of their items."""
         self._file.write(encoded(lines))
         self._file.flush()
-        in_order = self._highest is not None and lines[0]["item"] > self._highest
-        self._highest = lines[-1]["item"] if in_order else None
+        in_order = self._highest is not None and first > self._highest
+        self._highest = last if in_order else None
 
     def finish(self) -> None:
         if self._highest is not None:
@@ -152,7 +153,11 @@ class PartFile:
             if not f"/{found.get('source')}".endswith(f"/{name}"):
                 yield line, CHANGED, b""
             else:
-                yield line, item, line if origin.items() <= found.items() else encoded([found | origin])
+                yield (
+                    line,
+                    item,
+                    line if origin.items() <= found.items() else encoded([as_text(found | origin)]),
+                )
 
     def _item_of(self, line: bytes) -> int:
         if start := _ITEM.match(line):

@@ -49,6 +49,10 @@ class Stager:
         self._sparse, self._has_rows = sparse, bool(rows)
         self._program, self._staging, self._defaults, self._copier = program, staging, defaults, copier
         self._endpoints = {name: program.endpoints[name] for name in program.inputs}
+        #: The inputs of which an image on a GPU leaves nothing to fill in here.
+        self._only_pixels = {
+            name for name, it in self._endpoints.items() if not (it.count or it.size or it.port.fit == "pad")
+        }
         self._lasting = () if rows else lasting
         self._own = {name: array for name, array in staging.items() if name != program.batch_count}
         #: For the first rows: where each input, count and size goes; and how to copy plain inputs there.
@@ -75,7 +79,10 @@ class Stager:
 
     def _fill_row(self, inputs: Mapping[str, Any], row: int) -> None:
         for name in self._endpoints:
-            value = inputs.get(name)
+            if type(value := inputs.get(name)) is Resident and name in self._only_pixels:
+                self.loans.setdefault(row, {})[name] = value
+                self._held.pop(name, None)
+                continue
             value = self._defaults.beside(inputs, name, row) if value is None else value
             self._place(name, Sample(value) if type(value) is np.ndarray else value, row)
 
