@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import bisect
 import contextlib
 import functools
 import itertools
 import os
 import sys
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -111,13 +112,12 @@ class JournalledSink:
         same = manifest.unchanged_clips(earlier.manifest, now, self._inputs)
         self._clips = {clip: first for clip, first in earlier.clips.items() if clip < same}
         end = min((first for clip, first in earlier.clips.items() if clip >= same), default=sys.maxsize)
-        if (
-            same < sys.maxsize and 0 not in earlier.clips
-        ):  # results that were adopted do not say which clip they are of
+        # Results that were adopted do not say which clip they are of.
+        if same < sys.maxsize and 0 not in earlier.clips:
             end = 0
         renumber = manifest.renumbering(earlier.manifest, now, self._inputs, end)
         if self._gone:
-            renumber = functools.partial(_unless_gone, renumber, self._gone.values())
+            renumber = functools.partial(_unless_gone, renumber, list(self._gone.values()))
         program = self._provenance.pipeline.program
         held = (
             self._keep_batches(earlier, renumber, program.rows)
@@ -255,5 +255,7 @@ class JournalledSink:
                 self._file.add(events(**happened))
 
 
-def _unless_gone(renumber: Renumber, gone: Iterable[range], index: int) -> int:
-    return GONE if any(index in it for it in gone) else renumber(index)
+def _unless_gone(renumber: Renumber, gone: Sequence[range], index: int) -> int:
+    """``gone`` is in order."""
+    at = bisect.bisect(gone, index, key=lambda it: it.start)
+    return GONE if at and index in gone[at - 1] else renumber(index)
