@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import PurePath
@@ -60,19 +61,29 @@ def unchanged_clips(old: Manifest, new: Manifest, inputs: Inputs) -> int:
     return min(counts, default=sys.maxsize)
 
 
-def renumbering(old: Manifest, new: Manifest, inputs: Inputs, end: int) -> Renumber:
-    """Items from ``end`` on have changed. One of files may move, unless it has a row or a frame too."""
+def renumbering(old: Manifest, new: Manifest, inputs: Inputs, end: int, gone: Sequence[range]) -> Renumber:
+    """Items from ``end`` on have changed. One of files may move, unless it has a row or a frame too.
+
+    ``gone`` are the items of clips that are no longer there, in order.
+    """
     holds = {name: each.file_holds for name, each in inputs.opened.items()}
     if any(kind == "all" and not old[name].same(0, new[name], 0) for name, kind in holds.items()):
         end = 0
+
+    def is_gone(index: int) -> bool:
+        at = bisect.bisect(gone, index, key=lambda it: it.start)
+        return at > 0 and index in gone[at - 1]
+
     if not (listed := [name for name, kind in holds.items() if kind == "item"]):
-        return lambda index: index if index < end else CHANGED
+        return lambda index: GONE if is_gone(index) else index if index < end else CHANGED
     names, root = old[listed[0]].names, inputs.item_files.root
     stems: Sequence[str] = inputs.stems_for([root + name for name in names])
     places = {name: at for at, name in enumerate(new[listed[0]].names)}
     movable = inputs.only_files
 
     def renumber(index: int) -> int:
+        if is_gone(index):
+            return GONE
         if index >= len(names):
             return CHANGED
         if (now := places.get(names[index])) is None:

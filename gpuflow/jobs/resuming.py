@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import bisect
 import contextlib
 import functools
 import itertools
@@ -115,9 +114,7 @@ class JournalledSink:
         # Results that were adopted do not say which clip they are of.
         if same < sys.maxsize and 0 not in earlier.clips:
             end = 0
-        renumber = manifest.renumbering(earlier.manifest, now, self._inputs, end)
-        if self._gone:
-            renumber = functools.partial(_unless_gone, renumber, list(self._gone.values()))
+        renumber = manifest.renumbering(earlier.manifest, now, self._inputs, end, list(self._gone.values()))
         program = self._provenance.pipeline.program
         held = (
             self._keep_batches(earlier, renumber, program.rows)
@@ -253,9 +250,3 @@ class JournalledSink:
         if self._file:
             with writing(self.sink.journal):
                 self._file.add(events(**happened))
-
-
-def _unless_gone(renumber: Renumber, gone: Sequence[range], index: int) -> int:
-    """``gone`` is in order."""
-    at = bisect.bisect(gone, index, key=lambda it: it.start)
-    return GONE if at and index in gone[at - 1] else renumber(index)

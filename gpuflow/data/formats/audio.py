@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
 
 import numpy as np
 
 from gpuflow.data import media
-from gpuflow.data.formats.base import Format, Stored
+from gpuflow.data.formats.base import Format, InMemory, Stored
 from gpuflow.data.notices import notice_for_port
 from gpuflow.errors import InputError
 from gpuflow.ports import Port, describe_port, subject
@@ -19,20 +18,6 @@ from gpuflow.tensor import Array, is_float
 _WHOLE_DTYPES = ("int16", "int32")
 #: Programs that write a WAV to a pipe give it a length of about this or more.
 _UNKNOWN_BYTES = 0x7FFF0000
-
-
-@dataclass(frozen=True, kw_only=True)
-class StoredAudio(Stored):
-    """Only decoding tells its length, so it holds its samples."""
-
-    samples: Array
-
-    @property
-    def file_offset(self) -> None:
-        return None
-
-    def load(self) -> Array:
-        return self.samples
 
 
 def _inspect(path: Path, key: str | None, port: Port) -> Stored:
@@ -60,7 +45,7 @@ def _inspect(path: Path, key: str | None, port: Port) -> Stored:
             "give the buffer a `count` to take shorter files"
         )
     samples = np.concatenate(pieces)
-    return StoredAudio(path, samples.shape, samples.dtype, samples=samples)
+    return InMemory(path, samples.shape, samples.dtype, array=samples)  # only decoding tells its length
 
 
 def _pieces(stream: Any, port: Port) -> Iterator[Array]:

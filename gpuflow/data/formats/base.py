@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import io
 import lzma
 import math
 import zipfile
@@ -103,6 +104,26 @@ class Stored:
                 raise EOFError("it ends before its last element")
             rest = rest[count:]
         return array
+
+
+@dataclass(frozen=True, kw_only=True)
+class InMemory(Stored):
+    """An array that is at hand already. Its ``path`` is only what messages call it."""
+
+    array: Array
+
+    @property
+    def file_offset(self) -> None:
+        return None
+
+    def open(self) -> IO[bytes]:
+        return io.BytesIO()
+
+    def load(self) -> Array:
+        return self.array
+
+    def rows(self, stream: IO[bytes], rows: range) -> Array:
+        return self.array[rows.start : rows.stop]
 
 
 class Contents(NamedTuple):

@@ -25,7 +25,7 @@ RowReader: TypeAlias = Callable[[int, int], Array]
 
 
 class Picture(NamedTuple):
-    """Upright and with its port's channels. RowReader are made on demand, so it is never copied whole."""
+    """Upright and with its port's channels. Rows are made on demand, so it is never copied whole."""
 
     shape: Shape
     rows: RowReader

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import itertools
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -34,10 +33,6 @@ class FolderSink(ResumableSink):
         (self.place,), self._stems = places, inputs.stems
         self.journal = self.final_journal = self.place.path / f".gpuflow{self.place.suffix}.job"
 
-    @classmethod
-    def objection(cls, place: Destination) -> str | None:
-        return place.format.objection(dataclasses.replace(place.port, name=place.key), place.suffix)
-
     def write(self, records: Sequence[Record]) -> None:
         self.write_first(records, lambda: None)
 
@@ -55,8 +50,7 @@ class FolderSink(ResumableSink):
                         pending.publish()
 
     def earlier_journal(self) -> Path | None:
-        names = (name for _, _, files in os.walk(self.place.path) for name in files)
-        return self.journal if any(name.endswith(self.place.suffix) for name in names) else None
+        return self.journal if any(self._results_there()) else None
 
     def keep(self, done: Iterable[int], renumber: Renumber) -> Array:
         items = [it for it in map(renumber, done) if it >= 0]
@@ -83,13 +77,15 @@ class FolderSink(ResumableSink):
 
     def report_missing(self, count: int) -> None:
         """For when other machines wrote ``count`` items, perhaps each to a disk of its own."""
-        place = self.place
-        found = sum(name.endswith(place.suffix) for _, _, files in os.walk(place.path) for name in files)
-        if found < count:
+        if (found := sum(1 for _ in self._results_there())) < count:
             notice(
-                f"{place.path} holds {found} of {count} results here; unless they were moved, "
+                f"{self.place.path} holds {found} of {count} results here; unless they were moved, "
                 "the rest are in that folder on nodes that do not share it"
             )
+
+    def _results_there(self) -> Iterator[str]:
+        names = (name for _, _, files in os.walk(self.place.path) for name in files)
+        return (name for name in names if name.endswith(self.place.suffix))
 
     def _is_whole(self, index: int) -> bool:
         path, place = self._path(index), self.place

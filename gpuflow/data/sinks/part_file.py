@@ -71,11 +71,12 @@ class PartFile:
         kept, start, same, gone = array("q"), 0, True, 0
         with self._earlier() as file, contextlib.ExitStack() as stack:
             new: PendingFile | None = None
+            stale: IO[bytes] | None = None
             for line, item, renewed in self._judged(file, renumber, inputs):
                 if item == GONE:
                     gone += 1
-                    with stale_path(self._place.path).open("ab") as stale:
-                        stale.write(line)
+                    stale = stale or stack.enter_context(stale_path(self._place.path).open("ab"))
+                    stale.write(line)
                 same = same and renewed is line
                 if item >= 0:
                     kept.append(item)
@@ -86,11 +87,13 @@ class PartFile:
                         new = stack.enter_context(contextlib.closing(PendingFile(self._path)))
                         _copy_start(file, new.file, start)
                     new.file.write(renewed)
+            if stale:
+                stale.flush()  # before its lines leave this file
             if new:
                 new.sync()
                 self._locked(os.fdopen(os.dup(new.file.fileno()), "ab"))
                 new.publish()
-                self._file, self._is_own = self._cleanup.enter_context(self._path.open("a+b")), True
+                self._file, self._is_own = self._path.open("a+b"), True
                 self._cleanup.callback(close_quietly, self._file)
             else:
                 self._keep_start(file, start)

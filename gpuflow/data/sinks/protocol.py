@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import ClassVar, Literal, NoReturn, TypeAlias
 
@@ -67,9 +67,9 @@ class Sink(ABC):
     ) -> None: ...
 
     @classmethod
-    @abstractmethod
     def objection(cls, place: Destination) -> str | None:
-        """Why it cannot hold this output at all."""
+        """Why it cannot hold this output at all. Most sinks leave that to their format."""
+        return place.format.objection(replace(place.port, name=place.key), place.suffix)
 
     @classmethod
     def misfit(cls, place: Destination, count: int | None) -> str | None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import functools
 import tempfile
 from collections.abc import Callable, Sequence
@@ -85,10 +84,6 @@ class _Column:
 class _Stacking(Sink):
     by_position = True
     _columns: list[_Column]
-
-    @classmethod
-    def objection(cls, place: Destination) -> str | None:
-        return place.format.objection(dataclasses.replace(place.port, name=place.key), place.suffix)
 
     @classmethod
     def misfit(cls, place: Destination, count: int | None) -> str | None:

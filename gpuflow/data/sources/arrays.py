@@ -3,11 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import io
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import IO
 
 import numpy as np
 
@@ -28,23 +25,6 @@ BLOCK_BYTES = 1 << 20
 _FORTRAN_BLOCK_BYTES = 32 << 20
 #: A block is no larger than this for the sake of whole batches.
 _MOST_BLOCK_BYTES = 64 << 20
-
-
-@dataclass(frozen=True, kw_only=True)
-class InMemory(Stored):
-    """A program's own array. Its ``path`` is only what messages call it."""
-
-    array: Array
-
-    @property
-    def file_offset(self) -> None:
-        return None
-
-    def open(self) -> IO[bytes]:
-        return io.BytesIO()
-
-    def rows(self, stream: IO[bytes], rows: range) -> Array:
-        return self.array[rows.start : rows.stop]
 
 
 class RowSource(Source):

@@ -28,7 +28,7 @@ class FileSource(Source):
         self._files, self._port, self.selection, self.count = files, port, selection, len(files)
         self._has_images = any(map(is_image, files))
 
-    def origin(self, index: int) -> Origin:
+    def _origin(self, index: int) -> Origin:
         file = self._files[index]
         return Origin(index, self.selection.shown(file) if isinstance(file, str) else None)
 
@@ -38,7 +38,7 @@ class FileSource(Source):
 
         def load(share: list[int]) -> list[Record]:
             values = decoder.load([self._files[index] for index in share], port, self.selection.key)
-            return [Record(self.origin(at), {port.name: it}) for at, it in zip(share, values, strict=True)]
+            return [Record(self._origin(at), {port.name: it}) for at, it in zip(share, values, strict=True)]
 
         indexes = itertools.chain.from_iterable(spans)
         # The first shares are smaller, so that results come soon and the threads are out of step.

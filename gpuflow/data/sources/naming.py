@@ -71,7 +71,7 @@ def require_aligned(selections: Mapping[str, Selection], count: int | None) -> N
 
 def without_partner(selections: Mapping[str, Selection]) -> str:
     """For a message: the first file that has no namesake among another input's, though others have."""
-    for one, (name, other) in ((a, b) for (_, a), b in itertools.permutations(selections.items(), 2)):
+    for (_, one), (name, other) in itertools.permutations(selections.items(), 2):
         own, theirs = _stems(one), set(_stems(other))
         lone = [path for path, stem in zip(one.paths, own, strict=True) if stem not in theirs]
         if 0 < len(lone) < len(own):

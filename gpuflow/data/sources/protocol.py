@@ -8,7 +8,7 @@ from collections.abc import Generator, Iterable, Sequence
 from typing import ClassVar, Literal, NamedTuple, TypeAlias
 
 from gpuflow.data.decoding import Decoder
-from gpuflow.data.record import Origin, Record
+from gpuflow.data.record import Record
 
 Records: TypeAlias = Generator[Record, None, None]
 #: The numbers of the items that are wanted.
@@ -57,10 +57,6 @@ class Source(ABC):
     @abstractmethod
     def records(self, spans: Spans, decoder: Decoder, unit: int) -> Records:
         """Blocks hold a multiple of ``unit`` rows where they can. Without a count, there is one span."""
-
-    def origin(self, index: int) -> Origin:
-        """As far as it is known without reading the item."""
-        return Origin(index)
 
     def has(self, count: int) -> bool:
         """Whether that many more items can be read without waiting for them to arrive."""

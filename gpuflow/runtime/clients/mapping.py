@@ -14,8 +14,9 @@ from gpuflow import dlpack
 from gpuflow.backends.copier import Copier
 from gpuflow.data.convert import as_array
 from gpuflow.data.decoding import Decoder, File
+from gpuflow.data.formats.base import InMemory
 from gpuflow.data.record import Origin, Record, Rows, singly
-from gpuflow.data.sources.arrays import InMemory, RowSource
+from gpuflow.data.sources.arrays import RowSource
 from gpuflow.data.sources.files import FileSource
 from gpuflow.data.sources.inputs import Inputs
 from gpuflow.data.sources.protocol import Records, Selection, Source, Spans
