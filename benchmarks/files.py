@@ -16,7 +16,7 @@ from PIL import Image
 
 import gpuflow
 from benchmarks.measure import seconds
-from gpuflow.cli.run import watching
+from gpuflow.cli.run import as_text, watching
 from gpuflow.jobs.job import Job, run_job
 
 PIPELINES = Path(__file__).parents[1] / "pipelines"
@@ -132,4 +132,6 @@ def timed_job(
     results.unlink(missing_ok=True)
     places = dict.fromkeys(pipeline.outputs, str(results))
     job = Job(pipeline, {pipeline.inputs[0]: str(source)}, places, skipping=skipping)
-    return seconds(lambda: run_job(job, lambda _: contextlib.nullcontext(executor), watching))
+    return seconds(
+        lambda: as_text(run_job(job, lambda _: contextlib.nullcontext(executor), watching).as_json())
+    )
