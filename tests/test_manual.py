@@ -234,14 +234,22 @@ def test_inference():
     assert letters.tolist() == [1] * 3 and logits.tolist() == [[-1, -1]] * 2
 
 
+def test_video():
+    (commands,) = blocks("video")
+    pytest.importorskip("av")
+    check_out()
+    clip("clip.mp4", frames=3)
+    shell(commands)
+    assert len(by_pyav("out.mp4")[0]) == 3
+
+
 def test_media():
     commands, audio = blocks("media")
     pytest.importorskip("av")
     check_out()
     folder_of({"a.jpg": photo(90, 120), "cut.jpg": photo(90, 120)[:900]}, "photos")
-    clip("clip.mp4", frames=3)
     shell(commands)
-    assert visible("edges") == ["a.png"] and len(by_pyav("out.mp4")[0]) == 3
+    assert visible("edges") == ["a.png"]
 
     with wave.open("a.wav", "wb") as file:
         file.setparams((1, 2, 8000, 0, "NONE", ""))
