@@ -10,7 +10,27 @@ from typing import Any
 from gpuflow.errors import InputError, UsageError
 
 #: FFmpeg goes by a file's content, and a playlist in disguise could make it open other files or hosts.
-_ALLOWED = {"protocol_whitelist": "file", "format_whitelist": "mov,matroska,avi,mpegts,wav,flac,mp3,ogg"}
+#: These containers hold their own data.
+_CONTAINERS = (
+    *("mov", "matroska", "avi", "mpegts", "mpeg", "mpegvideo", "m4v", "flv", "live_flv", "asf", "ogg"),
+    *(
+        "wav",
+        "w64",
+        "aiff",
+        "caf",
+        "au",
+        "nistsphere",
+        "flac",
+        "wv",
+        "mp3",
+        "aac",
+        "loas",
+        "ac3",
+        "eac3",
+        "amr",
+    ),
+)
+_ALLOWED = {"protocol_whitelist": "file", "format_whitelist": ",".join(_CONTAINERS)}
 
 
 def pyav() -> Any:
@@ -25,8 +45,10 @@ def pyav() -> Any:
 def opened(path: Path, kind: str, hwaccel: Any = None) -> Iterator[Any]:
     """The file's main stream of ``video`` or ``audio``. Its decoder stops at damage, and conceals none."""
     av = pyav()
+    # Tags may be in any encoding. Later versions allow for that, and lack the keyword.
+    tags = {"metadata_errors": "replace"} if av.__version__.startswith("18.") else {}
     try:
-        container = av.open(str(path.absolute()), container_options=_ALLOWED, hwaccel=hwaccel)
+        container = av.open(str(path.absolute()), container_options=_ALLOWED, hwaccel=hwaccel, **tags)
     except av.FFmpegError as error:
         if isinstance(error, OSError):
             raise

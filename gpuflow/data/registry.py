@@ -29,6 +29,7 @@ class FileType(NamedTuple):
     sink: str = "sinks.stacked:StackedSink"
 
 
+_SOUND = FileType("audio", "formats.audio:FORMAT")
 _CLIP = FileType("video", source="sources.clips:Clips", sink="")
 TYPES: dict[str, FileType] = {
     ".npy": FileType("array", "formats.npy:FORMAT"),
@@ -43,10 +44,13 @@ TYPES: dict[str, FileType] = {
     ".gif": FileType("image", "formats.image:GIF"),
     ".avif": FileType("image", "formats.image:AVIF"),
     ".webp": FileType("image", "formats.image:WEBP"),
-    **dict.fromkeys((".wav", ".flac", ".mp3", ".ogg"), FileType("audio", "formats.audio:FORMAT")),
+    **dict.fromkeys(
+        (".wav", ".flac", ".aiff", ".aif", ".mp3", ".m4a", ".aac", ".ogg", ".opus", ".wma"), _SOUND
+    ),
     ".jsonl": FileType("lines", source="", sink="sinks.lines:LinesSink"),
     **dict.fromkeys((".mp4", ".mkv"), _CLIP._replace(sink="sinks.video:VideoSink")),
-    **dict.fromkeys((".mov", ".webm", ".avi", ".ts"), _CLIP),
+    **dict.fromkeys((".mov", ".m4v", ".3gp", ".webm", ".avi", ".flv", ".wmv"), _CLIP),
+    **dict.fromkeys((".ts", ".mts", ".m2ts", ".mpg", ".mpeg"), _CLIP),
 }
 
 
