@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Literal, Protocol, TypeAlias
 
 from gpuflow.errors import InputError
-from gpuflow.tensor import Array, DType, Shape, describe
+from gpuflow.tensor import Array, DType, Shape, describe, is_float
 
 FitMode: TypeAlias = Literal["stretch", "crop", "letterbox", "pad"]
 
@@ -46,6 +46,16 @@ def is_image_shape(shape: Shape) -> bool:
 
 def is_fitted(port: Port) -> bool:
     return port.fit is not None and len(port.shape) in (2, 3)
+
+
+def can_hold_sound(port: Port) -> bool:
+    is_sample = is_float(port.dtype) or port.dtype.name in ("int16", "int32")
+    return is_sample and len(port.shape) in (1, 2) and not port.fit
+
+
+def is_for_sound(port: Port) -> bool:
+    """Such a port takes the sound of a clip, and any other its frames."""
+    return bool(port.sample_rate) or len(port.shape) == 1 or (port.counted and can_hold_sound(port))
 
 
 def shape_fits(shape: Shape, port: Port) -> bool:

@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import io
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import IO, Any, TypeAlias
 
 from gpuflow.errors import InputError, UsageError
+
+#: A path, or what a file holds.
+File: TypeAlias = Path | bytes
 
 #: FFmpeg goes by a file's content, and a playlist in disguise could make it open other files or hosts.
 #: These containers hold their own data.
@@ -30,7 +34,7 @@ _CONTAINERS = (
         "amr",
     ),
 )
-_ALLOWED = {"protocol_whitelist": "file", "format_whitelist": ",".join(_CONTAINERS)}
+_ALLOWED = {"protocol_whitelist": "file,subfile", "format_whitelist": ",".join(_CONTAINERS)}
 
 
 def pyav() -> Any:
@@ -42,13 +46,23 @@ def pyav() -> Any:
 
 
 @contextlib.contextmanager
-def opened(path: Path, kind: str, hwaccel: Any = None) -> Iterator[Any]:
-    """The file's main stream of ``video`` or ``audio``. Its decoder stops at damage, and conceals none."""
+def opened(
+    file: File, kind: str, hwaccel: Any = None, part: range | None = None, **options: str
+) -> Iterator[Any]:
+    """The file's main stream of ``video`` or ``audio``. Its decoder stops at damage, and conceals none.
+
+    With ``part``, only those of its bytes are seen. ``options`` are the container's.
+    """
     av = pyav()
     # Tags may be in any encoding. Later versions allow for that, and lack the keyword.
     tags = {"metadata_errors": "replace"} if av.__version__.startswith("18.") else {}
     try:
-        container = av.open(str(path.absolute()), container_options=_ALLOWED, hwaccel=hwaccel, **tags)
+        container = av.open(
+            _source(file, part), container_options=options | _ALLOWED, hwaccel=hwaccel, **tags
+        )
+    except av.PatchWelcomeError:
+        example = ", such as a big-endian WAV that is not plain PCM" * (kind == "audio")
+        raise InputError(f"it is of a form that FFmpeg does not read{example}; convert it") from None
     except av.FFmpegError as error:
         if isinstance(error, OSError):
             raise
@@ -59,3 +73,18 @@ def opened(path: Path, kind: str, hwaccel: Any = None) -> Iterator[Any]:
             raise InputError(f"it holds no {kind} that can be decoded")
         stream.codec_context.options = {"err_detect": "crccheck+explode"}
         yield stream
+
+
+def _source(file: File, part: range | None) -> str | IO[bytes]:
+    if isinstance(file, bytes):
+        return io.BytesIO(file[part.start : part.stop] if part else file)
+    return (f"subfile,,start,{part.start},end,{part.stop},,:" if part else "") + str(file.absolute())
+
+
+def content(file: File) -> IO[bytes]:
+    return file.open("rb") if isinstance(file, Path) else io.BytesIO(file)
+
+
+def container_of(stream: Any) -> str:
+    """The first of FFmpeg's names for its format."""
+    return str(stream.container.format.name.partition(",")[0])

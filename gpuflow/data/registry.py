@@ -15,7 +15,7 @@ from gpuflow.casting import recover
 from gpuflow.data.formats.base import Format, Stored
 from gpuflow.data.images.picture import HEIC_REMEDY
 from gpuflow.errors import InputError, suggest
-from gpuflow.ports import Port
+from gpuflow.ports import Port, is_for_sound
 
 
 class FileType(NamedTuple):
@@ -29,7 +29,7 @@ class FileType(NamedTuple):
     sink: str = "sinks.stacked:StackedSink"
 
 
-_SOUND = FileType("audio", "formats.audio:FORMAT")
+_SOUND = FileType("audio", "formats.audio:FORMAT", "sources.opening:open_sounds")
 _CLIP = FileType("video", source="sources.clips:Clips", sink="")
 TYPES: dict[str, FileType] = {
     ".npy": FileType("array", "formats.npy:FORMAT"),
@@ -74,6 +74,16 @@ def format_for(suffix: str) -> Format | None:
     return load(found.format) if (found := TYPES.get(suffix)) and found.format else None
 
 
+def type_of(suffix: str, port: Port) -> FileType | None:
+    """To a port for sound, a clip is a sound."""
+    found = TYPES.get(suffix)
+    return _SOUND if found and found.kind == "video" and is_for_sound(port) else found
+
+
+def kind_of(path: str, port: Port) -> str | None:
+    return found.kind if (found := type_of(suffix_of(path), port)) else None
+
+
 def suffix_of(path: str | Path) -> str:
     return os.path.splitext(path)[1].lower()
 
@@ -111,11 +121,11 @@ def require_file(path: Path) -> None:
 def inspect(path: Path, key: str | None, port: Port) -> Stored:
     """The header of one array. Call it inside `reading`, which names the file."""
     require_file(path)
-    if (suffix := suffix_of(path)) not in INPUT_SUFFIXES:
+    if not (found := type_of(suffix_of(path), port)) or not found.source:
         raise InputError(unknown_format(path))
-    if not (found := format_for(suffix)):
-        raise InputError(f"it is a {TYPES[suffix].kind}, which is many items; expected one array or image")
-    stored = found.inspect(path, key, port)
+    if not found.format:
+        raise InputError(f"it is a {found.kind}, which is many items; expected one array or image")
+    stored: Stored = load(found.format).inspect(path, key, port)
     if stored.dtype == port.dtype:
         return stored
     return dataclasses.replace(stored, dtype=recover(stored.dtype, port.dtype))

@@ -79,7 +79,7 @@ def _text(place: object, flag: str) -> str:
 def _held_in(source: str, names: Sequence[str], program: ops.Program) -> list[str]:
     """The inputs that it has an array for. Any other is left to its ``init``."""
     with reading(source):
-        selection = None if source == "-" else select(source, False)
+        selection = None if source == "-" else select(source, program.input_ports[names[0]], False)
         found = registry.format_for(registry.suffix_of(source))
         if not (selection and found and found.keys) or selection.key or selection.folder:
             raise UsageError(f"--input {source} could be for {' or '.join(names)}; write NAME=SRC")

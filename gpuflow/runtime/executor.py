@@ -8,6 +8,7 @@ from typing import Any, Literal, Self, overload
 
 from gpuflow.backends.protocol import Machine
 from gpuflow.data.record import Item, Rows
+from gpuflow.data.sources.sounds import with_one_rate
 from gpuflow.errors import UsageError, suggest
 from gpuflow.runtime.clients.batcher import Batcher
 from gpuflow.runtime.clients.live import LiveStream
@@ -121,7 +122,8 @@ class Executor:
             raise UsageError("stream takes an ordinary iterable; with an asynchronous one, await arun")
         if errors not in ("raise", "return"):
             raise UsageError(f"errors is 'raise' or 'return', not {errors!r}")
-        return self._stream(iter(items), live, errors == "raise", blocks=False)
+        items = with_one_rate(iter(items), self.plan.program.input_ports)
+        return self._stream(items, live, errors == "raise", blocks=False)
 
     def pieces(
         self, items: Iterator[Item | Rows], raising: bool = True, live: bool = False

@@ -13,6 +13,7 @@ from gpuflow import dlpack, ops
 from gpuflow.data.convert import conform
 from gpuflow.data.decoding import Decoder, read_now
 from gpuflow.data.record import Item
+from gpuflow.data.sources.sounds import as_file, is_sound, load_sound
 from gpuflow.data.values import Encoded, FileSlice, InputValue, Resident, Sample
 from gpuflow.dlpack import Borrowed, DeviceArray
 from gpuflow.driver.memory import is_pinned
@@ -229,6 +230,8 @@ class Preparer:
                 raise InputError(f"the pipeline has no input '{name}'{suggest(name, self._endpoints)}")
 
     def _checked(self, name: str, value: Any) -> Given:
+        if isinstance(value, bytes | bytearray) and is_sound(file := as_file(value, name), self._ports[name]):
+            value = load_sound(file, self._ports[name])[0]
         if isinstance(value, bytearray) and len(self._ports[name].shape) > 1:
             value = bytes(value)
         if isinstance(value, bytes | PurePath):

@@ -48,17 +48,27 @@ def open_image(file: IO[bytes]) -> Image.Image:
         raise InputError("the image is damaged: its file is empty")
     if start[4:8] == b"ftyp" and start[8:12] in _HEIC_BRANDS:
         raise InputError(f"despite its name, it is HEIC. {HEIC_REMEDY}")
+    if not (make := _plugin_for(start)):
+        raise InputError("it is not an image, or its header is damaged")
+    file.seek(0)
+    image = make(file, "")
+    check_pixels(image.height, image.width)
+    return image
+
+
+def starts_as_image(start: bytes) -> bool:
+    return _plugin_for(start) is not None
+
+
+def _plugin_for(start: bytes) -> Callable[[IO[bytes], str], Image.Image] | None:
     for plugin in _PLUGINS:
         importlib.import_module(f"PIL.{plugin}ImagePlugin")
         make, accepts = Image.OPEN[plugin.upper()]
         if accepts and (verdict := accepts(start)):
             if isinstance(verdict, str):
                 raise InputError(f"{verdict}; install Pillow from its wheel")
-            file.seek(0)
-            image = make(file, "")
-            check_pixels(image.height, image.width)
-            return image
-    raise InputError("it is not an image, or its header is damaged")
+            return make
+    return None
 
 
 def using(file: IO[bytes], use: Callable[[Image.Image], Result], port: Port, what: str) -> Result:

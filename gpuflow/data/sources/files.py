@@ -13,7 +13,8 @@ from gpuflow.data.background import read_ahead
 from gpuflow.data.decoding import Decoder, File, cpu_read_ahead, is_image
 from gpuflow.data.record import Origin, Record
 from gpuflow.data.sources.protocol import Records, Selection, Source, Spans
-from gpuflow.ports import Port
+from gpuflow.data.values import Loaded
+from gpuflow.ports import Port, is_for_sound
 
 _SAMPLED_FILES = 16
 
@@ -26,7 +27,7 @@ class FileSource(Source):
 
     def __init__(self, files: Sequence[File], port: Port, selection: Selection) -> None:
         self._files, self._port, self.selection, self.count = files, port, selection, len(files)
-        self._has_images = any(map(is_image, files))
+        self._has_images = not is_for_sound(port) and any(map(is_image, files))
 
     def _origin(self, index: int) -> Origin:
         file = self._files[index]
@@ -37,7 +38,7 @@ class FileSource(Source):
         ahead = decoder.read_ahead(port, self._usual_bytes) if self._has_images else cpu_read_ahead(port)
 
         def load(share: list[int]) -> list[Record]:
-            values = decoder.load([self._files[index] for index in share], port, self.selection.key)
+            values = self._load([self._files[index] for index in share], decoder)
             return [Record(self._origin(at), {port.name: it}) for at, it in zip(share, values, strict=True)]
 
         indexes = itertools.chain.from_iterable(spans)
@@ -46,6 +47,9 @@ class FileSource(Source):
         shares = itertools.takewhile(bool, (list(itertools.islice(indexes, size)) for size in sizes))
         with contextlib.closing(read_ahead(load, shares, ahead.threads, ahead.depth)) as loaded:
             yield from itertools.chain.from_iterable(loaded)
+
+    def _load(self, files: Sequence[File], decoder: Decoder) -> list[Loaded]:
+        return decoder.load(files, self._port, self.selection.key)
 
     @functools.cached_property
     def _usual_bytes(self) -> int:

@@ -12,11 +12,13 @@ from gpuflow.data.formats.base import reading
 from gpuflow.data.images.picture import HEIC_REMEDY
 from gpuflow.data.registry import (
     HEIC_SUFFIXES,
+    IMAGE_SUFFIXES,
     INPUT_SUFFIXES,
     suffix_of,
     suffixes_of,
 )
 from gpuflow.errors import InputError, abridged, notice
+from gpuflow.ports import Port, is_for_sound
 
 _NUMBER = re.compile(r"0*([0-9]+)")
 
@@ -26,10 +28,10 @@ def is_glob(text: str) -> bool:
     return any(mark in text for mark in "*?[") and not os.path.lexists(text)
 
 
-def list_folder(folder: str, recursive: bool) -> list[str]:
+def list_folder(folder: str, port: Port, recursive: bool) -> list[str]:
     is_folder = dict(_entries(folder, recursive, ()))
     paths = sorted(is_folder, key=lambda path: natural_key(path[len(folder) :]))
-    return _data_files(paths, set(filter(is_folder.get, paths)), folder, "the folder is empty")
+    return _data_files(paths, set(filter(is_folder.get, paths)), port, folder, "the folder is empty")
 
 
 def split_glob(pattern: str) -> tuple[str, str]:
@@ -40,14 +42,14 @@ def split_glob(pattern: str) -> tuple[str, str]:
     return root, pattern[len(root) :].lstrip(os.sep)
 
 
-def list_glob(root: str, pattern: str, recursive: bool) -> list[str]:
+def list_glob(root: str, pattern: str, port: Port, recursive: bool) -> list[str]:
     _require_readable(root, pattern.split(os.sep))
     is_folder = {path: os.path.isdir(path) for path in _matches(root, pattern)}
     for folder in [it for it in is_folder if is_folder[it]] if recursive or "**" in pattern else ():
         del is_folder[folder]
         is_folder.update(_entries(folder, True, ()) if recursive else ())
     paths, source = sorted(is_folder, key=natural_key), os.path.join(root, pattern)
-    return _data_files(paths, set(filter(is_folder.get, paths)), source, "no file matches this pattern")
+    return _data_files(paths, set(filter(is_folder.get, paths)), port, source, "no file matches this pattern")
 
 
 def _matches(root: str, pattern: str) -> list[str]:
@@ -79,10 +81,32 @@ def natural_key(path: str) -> str:
     return _NUMBER.sub(lambda number: f"\2{chr(len(number[1]))}{number[1]}", stem) + "\0" + path
 
 
-def _data_files(paths: list[str], folders: Collection[str], source: str, when_empty: str) -> list[str]:
-    """Video or audio is taken only where there is nothing else to take."""
+def _preferences(port: Port, present: set[str | None]) -> tuple[tuple[str, ...], ...]:
+    """The kinds of file that are taken together, the most wanted first."""
+    sounds, stills = ("audio", "video"), ("array", "image")
+    if not is_for_sound(port) or present.isdisjoint(suffixes_of(*sounds)):
+        return stills, ("video",), ("audio",)
+    return (sounds,) if port.sample_rate else (("array",), sounds)
+
+
+def _suffixes(paths: list[str], folders: Collection[str]) -> list[str | None]:
+    """None for a folder, and for an image that has the stem of a clip, since it is its thumbnail."""
     suffixes = [None if path in folders else sys.intern(path[path.rfind(".") :].lower()) for path in paths]
-    kinds = [set(suffixes_of(*it)) for it in (("array", "image"), ("video",), ("audio",))]
+    if (videos := set(suffixes_of("video"))).isdisjoint(suffixes):
+        return suffixes
+    stems = [path.rpartition(".")[0] for path in paths]
+    clips = {stem for stem, suffix in zip(stems, suffixes, strict=True) if suffix in videos}
+    return [
+        None if stem in clips and suffix in IMAGE_SUFFIXES else suffix
+        for stem, suffix in zip(stems, suffixes, strict=True)
+    ]
+
+
+def _data_files(
+    paths: list[str], folders: Collection[str], port: Port, source: str, when_empty: str
+) -> list[str]:
+    suffixes = _suffixes(paths, folders)
+    kinds = [set(suffixes_of(*it)) for it in _preferences(port, set(suffixes))]
     taken = next((kind for kind in kinds if not kind.isdisjoint(suffixes)), ())
     found: list[str] = []
     strays: list[str] = []
@@ -98,8 +122,6 @@ def _data_files(paths: list[str], folders: Collection[str], source: str, when_em
         raise InputError(f"found only {shown}; expected files that end in {known}{nested}{heic}")
     if strays:
         mixed = any(suffix_of(path) in INPUT_SUFFIXES for path in strays if path not in folders)
-        reason = (
-            "as video and audio need a folder or a glob of their own" if mixed else "not being data files"
-        )
+        reason = "being thumbnails, or of another kind than the rest" if mixed else "not being data files"
         notice(f"{source}: skipped {len(strays)} of {len(paths)} entries, {reason}: {shown}{nested}{heic}")
     return found

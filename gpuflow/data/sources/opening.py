@@ -14,6 +14,7 @@ from gpuflow.data.sources.arrays import RowSource
 from gpuflow.data.sources.files import FileSource
 from gpuflow.data.sources.inputs import Inputs, Repeated
 from gpuflow.data.sources.protocol import Selection, Source
+from gpuflow.data.sources.sounds import SoundSource
 from gpuflow.data.sources.stdin import StandardInput
 from gpuflow.errors import UsageError, notice, suggest
 from gpuflow.ports import Port
@@ -49,14 +50,14 @@ def open_inputs(
     return inputs
 
 
-def select(source: str, recursive: bool) -> Selection:
+def select(source: str, port: Port, recursive: bool) -> Selection:
     path, key = registry.split_key(os.path.expanduser(source))
     implied = "" if os.path.isabs(path) else os.path.join(os.getcwd(), "")
     if os.path.isdir(path):
-        root, pattern, paths = path, "", listing.list_folder(path, recursive)
+        root, pattern, paths = path, "", listing.list_folder(path, port, recursive)
     elif listing.is_glob(path):
         root, pattern = listing.split_glob(path)
-        paths = listing.list_glob(root, pattern, recursive)
+        paths = listing.list_glob(root, pattern, port, recursive)
     else:
         root, name = os.path.split(whole := str(Path(path).absolute()))
         return Selection([whole], key, os.path.join(root, ""), name, False, implied)
@@ -74,12 +75,20 @@ def open_arrays(selection: Selection, port: Port, every: int) -> Source | Repeat
     return RowSource(stored, port, selection)
 
 
+def open_sounds(selection: Selection, port: Port, every: int) -> Source | Repeated:
+    return (
+        SoundSource(selection.paths, port, selection)
+        if selection.listed
+        else open_arrays(selection, port, every)
+    )
+
+
 def _open(source: str, port: Port, every: int, recursive: bool) -> Source | Repeated:
     if source == "-":
         return StandardInput(port)
     with reading(os.path.expanduser(source)):
-        selection = select(source, recursive)
-        found = registry.TYPES.get(registry.suffix_of(selection.paths[0]))
+        selection = select(source, port, recursive)
+        found = registry.type_of(registry.suffix_of(selection.paths[0]), port)
         opener = registry.load(found.source) if found and found.source else open_arrays
         opened: Source | Repeated = opener(selection, port, every)
         return opened

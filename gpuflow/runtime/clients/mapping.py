@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path, PurePath
 from typing import Any
@@ -13,16 +12,16 @@ import numpy as np
 from gpuflow import dlpack
 from gpuflow.backends.copier import Copier
 from gpuflow.data.convert import as_array
-from gpuflow.data.decoding import Decoder, File
+from gpuflow.data.decoding import Decoder
 from gpuflow.data.formats.base import InMemory
 from gpuflow.data.record import Origin, Record, Rows, singly
 from gpuflow.data.sources.arrays import RowSource
 from gpuflow.data.sources.files import FileSource
 from gpuflow.data.sources.inputs import Inputs
 from gpuflow.data.sources.protocol import Records, Selection, Source, Spans
-from gpuflow.data.values import Encoded
+from gpuflow.data.sources.sounds import SoundSource, as_file, is_sound
 from gpuflow.errors import GpuflowError, InputError
-from gpuflow.ports import Port, describe_port
+from gpuflow.ports import Port, can_hold_sound, describe_port
 from gpuflow.runtime.lanes.protocol import Lanes
 from gpuflow.runtime.results import Piece
 from gpuflow.tensor import describe
@@ -97,10 +96,11 @@ def _source(values: Any, port: Port) -> Source:
     if isinstance(values, Iterator | range):
         values = list(values)
     if isinstance(values, list | tuple):
-        is_image = len(port.shape) > 1
-        if values and all(isinstance(it, PurePath) or (is_image and type(it) is bytes) for it in values):
-            files: list[File] = [Encoded(it, what) if type(it) is bytes else os.fspath(it) for it in values]
-            return FileSource(files, port, Selection())
+        kinds = (PurePath, bytes, bytearray) if len(port.shape) > 1 or can_hold_sound(port) else (PurePath,)
+        if values and all(isinstance(it, kinds) for it in values):
+            files = [as_file(it, port.name) for it in values]
+            has_sounds = can_hold_sound(port) and any(is_sound(it, port) for it in files)
+            return (SoundSource if has_sounds else FileSource)(files, port, Selection())
         return _Listed(port.name, values)
     if (array := as_array(values, port, what)).ndim != len(port.shape) + 1:
         raise InputError(

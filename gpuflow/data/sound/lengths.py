@@ -1,0 +1,99 @@
+"""Whether a file holds all the sound that it states. FFmpeg gives what is there, and does not say."""
+
+from __future__ import annotations
+
+import math
+import os
+from dataclasses import dataclass
+from typing import Any
+
+from gpuflow.data import media
+from gpuflow.errors import InputError
+
+#: These state the number of their samples.
+_COUNTING = ("flac", "aiff", "au", "nistsphere", "wv")
+#: These may state the duration of their longest stream.
+_TIMING = ("matroska", "flv", "asf")
+#: In these, FFmpeg marks a packet only if the file ends within it.
+_MARKING = ("w64", "avi", "mov", "flv")
+_SLACK_SECONDS = 0.1
+#: A program that writes to a pipe promises about a multiple of one of these many bytes.
+_STAND_INS, _NEAR_BYTES = (10**9, 1 << 30, 0x7F000000), 1 << 17
+_HEAD_BYTES = 1 << 20
+
+
+@dataclass
+class Extent:
+    """How far a file's packets have reached."""
+
+    #: Where the first and the latest packet of the sound lie in the file.
+    first: int | None = None
+    last: int = 0
+    #: In seconds, of any stream: the latest end, and the longest packet.
+    end: float = 0
+    step: float = 0
+    is_cut: bool = False
+
+    def add(self, packet: Any, is_sound: bool) -> None:
+        self.is_cut |= packet.is_corrupt
+        if is_sound and packet.pos is not None:
+            self.first, self.last = packet.pos if self.first is None else self.first, packet.pos
+        if (start := packet.dts if packet.pts is None else packet.pts) is not None:
+            unit, duration = float(packet.time_base), packet.duration or 0
+            self.end, self.step = max(self.end, (start + duration) * unit), max(self.step, duration * unit)
+
+
+def ends_early(file: media.File, stream: Any, extent: Extent, seconds: float) -> bool:
+    """``seconds`` were decoded."""
+    name, codec = media.container_of(stream), stream.codec_context
+    stated = float((stream.duration or 0) * stream.time_base)
+    if name == "wav":
+        return _is_cut_wav(file, extent.first)
+    if name in _COUNTING:
+        packed = stated * (codec.bit_rate or 0) / 8
+        return round((stated - seconds) * codec.sample_rate) > 0 and not _is_stand_in(packed)
+    if extent.is_cut and (name in _MARKING or (name == "caf" and stream.frames)):
+        return True
+    if name == "mp3":
+        return seconds + 2 * extent.step < stated and not _is_estimate(file, stream, extent)
+    reached = extent.end + extent.step + _SLACK_SECONDS
+    if name == "mov":
+        return reached < stated
+    is_short = name in _TIMING and reached < (stream.container.duration or 0) / 1e6
+    return is_short and not _is_estimate(file, stream, extent)
+
+
+def options_for(file: media.File) -> dict[str, str]:
+    """An RF64 file from a pipe states a length of 0, which FFmpeg would believe."""
+    with media.content(file) as stream:
+        head = stream.read(36)
+    return {"ignore_length": "1"} if head[12:16] == b"ds64" and not any(head[20:]) else {}
+
+
+def _is_stand_in(nbytes: float) -> bool:
+    return any(nbytes > it / 2 and abs(math.remainder(nbytes, it)) < _NEAR_BYTES for it in _STAND_INS)
+
+
+def _is_cut_wav(file: media.File, start: int | None) -> bool:
+    """The size of the samples stands just before their ``start``, or in RF64 at the head of the file."""
+    with media.content(file) as stream:
+        head, total = stream.read(36), stream.seek(0, os.SEEK_END)
+        start = start or total
+        stream.seek(start - 8)
+        chunk = stream.read(8)
+    size = head[28:] if head[12:16] == b"ds64" else chunk[4:]
+    stated = int.from_bytes(size, "big" if head.startswith(b"RIFX") else "little")
+    # Some programs put the size of the whole file there.
+    is_true = chunk.startswith(b"data") and not _is_stand_in(stated) and stated not in (total, total - 8)
+    return is_true and start + stated > total
+
+
+def _is_estimate(file: media.File, stream: Any, extent: Extent) -> bool:
+    """Where a file states no duration, FFmpeg takes one from its size, and so another from a part of it."""
+    if extent.first is None or extent.last == extent.first:
+        return False
+    try:
+        with media.opened(file, "audio", part=range(min(extent.last, extent.first + _HEAD_BYTES))) as shorter:
+            return bool(shorter.container.duration != stream.container.duration)
+    except (InputError, OSError):
+        return False
