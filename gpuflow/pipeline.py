@@ -110,7 +110,7 @@ class Pipeline(Definition):
         on_error: str = "stop",
         recursive: bool = False,
         every: int = 1,
-        fps: float | None = None,
+        fps: float | str | None = None,
         dump: Places = None,
         max_wait: float | None = None,
         watcher: Watcher | None = None,

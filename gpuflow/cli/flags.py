@@ -69,9 +69,11 @@ Decode = Annotated[
 ]
 Every = Annotated[int, Option(metavar="N", help="Keep each Nth frame of a video.", rich_help_panel=_DATA)]
 Fps = Annotated[
-    float | None,
+    str | None,
     Option(
-        metavar="N", help="Frames a second, for video from other items; 30 by default.", rich_help_panel=_DATA
+        metavar="N[/D]",
+        help="Frames a second, for video from other items; 30 by default.",
+        rich_help_panel=_DATA,
     ),
 ]
 OnError = Annotated[

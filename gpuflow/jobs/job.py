@@ -6,7 +6,6 @@ import contextlib
 import dataclasses
 import functools
 import itertools
-import numbers
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -58,7 +57,7 @@ class Job:
     skipping: bool = False
     recursive: bool = False
     every: int = 1
-    fps: float | None = None
+    fps: float | str | None = None
 
 
 def run_job(
@@ -106,7 +105,7 @@ def run_job(
 
 def open_outputs(job: Job, inputs: Inputs) -> Outputs:
     """Checks every destination, and then opens them."""
-    program, fps = job.pipeline.program, job.fps
+    program, fps = job.pipeline.program, None if job.fps is None else _rate(job.fps)
     results, places = (*program.outputs, *program.final), []
     for name, text in job.destinations.items():
         if name not in results:
@@ -115,14 +114,20 @@ def open_outputs(job: Job, inputs: Inputs) -> Outputs:
         places.append(
             dataclasses.replace(place, fps=fps, can_resume=not (program.written_state or inputs.live))
         )
-    if fps is not None and not (isinstance(fps, numbers.Real) and 0.001 <= float(fps) <= 1000):
-        raise UsageError(f"--fps is {str(fps).removesuffix('.0')}; expected 0.001 to 1000")
     if fps and (inputs.timed or not any(place.sink.takes_fps for place in places)):
         notice("--fps has no effect here; it is for writing video from items that have no times of their own")
     protected = [*program.files, *filter(None, [job.pipeline.path])]
     refusals.check(places, inputs, protected, job.resume, job.skipping)
     provenance = functools.partial(Provenance, job.pipeline, inputs, job.every, job.resume)
     return Outputs(places, inputs, provenance, program.rows)
+
+
+def _rate(fps: object) -> float:
+    with contextlib.suppress(ValueError, ZeroDivisionError):
+        above, slash, below = str(fps).partition("/")
+        if 0.001 <= (rate := float(above) / float(below if slash else 1)) <= 1000:
+            return rate
+    raise UsageError(f"--fps is {fps}; expected a number or a ratio, such as 30000/1001, from 0.001 to 1000")
 
 
 @dataclass
