@@ -30,6 +30,7 @@ WORKLOADS = {
     "skip": "samples.skip",
     "tiny": "tiny.run",
     "jpeg": "decoding.jpeg",
+    "jpeg-default": "decoding.default",
     "decode-cpu": "decoding.on_cpu",
     "video": "decoding.video",
     "memory": "decoding.memory",

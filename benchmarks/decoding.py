@@ -11,13 +11,15 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 from PIL import Image, ImageOps
 
 from benchmarks import files
-from benchmarks.files import CORES, LARGE, SMALL
-from benchmarks.measure import Comparison, Timed, best, compare_times, repeated, seconds
+from benchmarks.files import CORES, HUGE, LARGE, SMALL
+from benchmarks.measure import Comparison, Timed, best, compare_times, in_turns, repeated, seconds
+from gpuflow.backends.cuda.decoding import nvjpeg
 from gpuflow.driver import device
 
 MEAN, DEVIATION = 255 * np.array([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])
@@ -31,6 +33,28 @@ def jpeg() -> Iterator[Comparison]:
             theirs = best(*(_dali(paths, share) for share in (0.65, 0.9)))
             ours = functools.partial(run, folder, count, "gpu")
             yield compare_times(_name("JPEG", size, paths), "DALI, with no model", target, ours, theirs)
+
+
+def default() -> Iterator[Comparison]:
+    """With the JPEG engines, and as on a GPU that has none."""
+    with files.scratch() as root, files.classifier("cpu") as (by_cpu, _):
+        jobs = []
+        for size, count, distinct in ((SMALL, 8192, 64), (LARGE, 2048, 64), (HUGE, 256, 8)):
+            paths = files.photos(folder := root / str(count), size, ".jpg", count, distinct=distinct)
+            jobs.append((_name("JPEG", size, paths), folder, count))
+        for means, backends in {"engines": (nvjpeg.HARDWARE,), "kernels": (nvjpeg.KERNELS,)}.items():
+            if means == "engines" and not nvjpeg.has_engines(0):
+                continue
+            with (
+                mock.patch.object(nvjpeg, "BACKENDS", backends),
+                files.classifier("auto") as (by_default, _),
+                files.classifier("gpu") as (by_gpu, _),
+            ):
+                for name, *job in jobs:
+                    runs = (by_default, "gpu"), (by_gpu, "gpu"), (by_cpu, "cpu")
+                    ours, *theirs = in_turns(*(functools.partial(run, *job, side) for run, side in runs))
+                    for side, times in zip(("gpu", "cpu"), theirs, strict=True):
+                        yield Comparison(f"{name}, on {means}", f"`--decode {side}`", 0.9, ours, times)
 
 
 def on_cpu() -> Iterator[Comparison]:

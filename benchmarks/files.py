@@ -23,7 +23,7 @@ PIPELINES = Path(__file__).parents[1] / "pipelines"
 CLASSIFY = PIPELINES / "classify/pipeline.yaml"
 CORES = len(os.sched_getaffinity(0))
 BATCH = 64
-SMALL, LARGE = (500, 375), (1920, 1080)
+SMALL, LARGE, HUGE = (500, 375), (1920, 1080), (6000, 4000)
 DISTINCT = 64
 RATE, KEYFRAMES = 30, 60
 
@@ -45,13 +45,20 @@ def scratch() -> Iterator[Path]:
         yield Path(folder)
 
 
-def photos(folder: Path, size: tuple[int, int], suffix: str, count: int, make: Any = picture) -> list[str]:
+def photos(
+    folder: Path,
+    size: tuple[int, int],
+    suffix: str,
+    count: int,
+    make: Any = picture,
+    distinct: int = DISTINCT,
+) -> list[str]:
     """Links to a few distinct files, in the order in which gpuflow reads them."""
     folder.mkdir()
     paths = [str(folder / f"{number:06d}{suffix}") for number in range(count)]
     with ThreadPoolExecutor() as pool:
-        list(pool.map(lambda n: make(size, n).save(paths[n], quality=90), range(DISTINCT)))
-        list(pool.map(lambda n: os.link(paths[n % DISTINCT], paths[n]), range(DISTINCT, count)))
+        list(pool.map(lambda n: make(size, n).save(paths[n], quality=90), range(distinct)))
+        list(pool.map(lambda n: os.link(paths[n % distinct], paths[n]), range(distinct, count)))
     return paths
 
 

@@ -92,6 +92,21 @@ def test_without_jpeg_engines_a_mixed_folder_is_decoded_by_kernels(monkeypatch):
 
 
 @pytest.mark.gpu
+def test_without_jpeg_engines_a_few_large_photos_are_decoded_by_kernels(monkeypatch):
+    monkeypatch.setattr(nvjpeg, "BACKENDS", (nvjpeg.KERNELS,))
+    kinds = [{"subsampling": n} for n in range(3)] + [{"mode": "L"}, {"restart_marker_rows": 1}]
+    large = [photo(1101 + 90 * n, 1503 - 70 * n, n, quality=98, **it) for n, it in enumerate(2 * kinds)]
+    assert min(map(len, large)) > nvjpeg._TINY_FILE_BYTES
+    files = {f"{n}.jpg": it for n, it in enumerate(large)} | USUAL
+    files["4bad.jpg"] = large[0].replace(b"\xff\xc4\x00\x1f\x00\x00", b"\xff\xc4\x00\x1f\x00\xff")
+    flags = passing((2000, 1600, 3), fit="pad"), "-i", f"x={folder_of(files)}", "--on-error", "skip"
+    summary = run(*flags, "-o", "y=got/", backend="cuda")
+    run(*flags, "-o", "y=expected/")
+    assert summary["decoded"] == {"gpu": len(files) - 1, "cpu": 0} and len(summary["skipped"]) == 1
+    assert max(gap(np.load(f"got/{it}"), np.load(f"expected/{it}")) for it in visible("expected")) <= 3
+
+
+@pytest.mark.gpu
 def test_many_photos_from_the_cpu_give_its_bits():
     sizes = [*np.random.default_rng(0).integers(1, 200, (600, 2)).tolist(), (1100, 1500), (1500, 1100)]
     files = [photo(*size, n) if n % 2 else filtered_png(*size, 3 - n % 4) for n, size in enumerate(sizes)]

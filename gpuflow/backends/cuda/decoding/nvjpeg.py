@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import itertools
 import threading
 from collections.abc import Iterator, Sequence
-from ctypes import byref, c_int, c_void_p
+from ctypes import byref, c_int, c_size_t, c_void_p
 from typing import Any
 
 import numpy as np
 
 from gpuflow.backends.cuda.decoding.jobs import Raster
 from gpuflow.driver import device
+from gpuflow.driver.api import call, cu
 from gpuflow.errors import RunError, UsageError
 from gpuflow.kernels import toolkit
+from gpuflow.tensor import Array
 
 #: The back ends, the best first: the JPEG engines that some GPUs have, and CUDA kernels.
 #: nvJPEG's default back end would leave the Huffman codes to one thread of the CPU.
@@ -26,6 +29,9 @@ _INTERPOLATE_CHROMA = 1 << 5
 _INTERLEAVED_RGB = 5
 #: One call with files this large keeps the engines busy, and two with smaller ones. More slow each other.
 _LARGE_FILE_BYTES = 128 << 10
+#: The kernels leave the Huffman codes of a batch of no more files to one thread of the CPU. Given one file
+#: at a time, they decode them on the GPU, which is the quicker but for tiny ones.
+_FEW_FILES, _TINY_FILE_BYTES = 50, 32 << 10
 _creating = threading.Lock()
 
 
@@ -80,22 +86,25 @@ class BatchDecoder:
 
     def __init__(self, ordinal: int) -> None:
         with _creating:
-            self._library, (self._handle, _) = library(), _handle(ordinal, BACKENDS)
+            self._library, (self._handle, self._backend) = library(), _handle(ordinal, BACKENDS)
             self._alone, self._in_pairs = _locks(ordinal)
-        self._state, self._batch = c_void_p(), 0
-        if status := self._library.nvjpegJpegStateCreate(self._handle, byref(self._state)):
-            raise RunError(f"nvJPEG cannot start a decoder (status {status}); --decode cpu needs none")
+        self._cleanup, self._batch = contextlib.ExitStack(), 0
+        self._state = self._create("JpegState")
 
     def decode(self, files: Sequence[tuple[int, int]], rasters: Sequence[Raster], stream: Any) -> bool:
-        """Queues files, each an address and a length. False if it refuses any, and then none is decoded."""
+        """Queues files, each an address and a length. False if it refuses any, and then none counts."""
+        addresses, lengths = np.array(files, np.uint64).T.copy()
+        # Each is an nvjpegImage_t: four planes, then their pitches.
+        images = np.zeros((len(files), 2, 4), np.uint64)
+        images[:, :, 0] = [(raster.address, raster.pitch) for raster in rasters]
+        if self._backend == KERNELS and len(files) <= _FEW_FILES and lengths.mean() > _TINY_FILE_BYTES:
+            return all(
+                self._decode_one(*file, image, stream) for file, image in zip(files, images, strict=True)
+            )
         nvjpeg, both, count = self._library, (self._handle, self._state), len(files)
         ready, self._batch = self._batch == count, 0
         if not ready and nvjpeg.nvjpegDecodeBatchedInitialize(*both, count, 1, _INTERLEAVED_RGB):
             return False
-        addresses, lengths = np.array(files, np.uint64).T.copy()
-        # Each is an nvjpegImage_t: four planes, then their pitches.
-        images = np.zeros((count, 2, 4), np.uint64)
-        images[:, :, 0] = [(raster.address, raster.pitch) for raster in rasters]
         tables = (c_void_p(table.ctypes.data) for table in (addresses, lengths, images))
         with self._alone if lengths.mean() > _LARGE_FILE_BYTES else next(self._in_pairs):
             if nvjpeg.nvjpegDecodeBatched(*both, *tables, c_void_p(int(stream))):
@@ -104,4 +113,37 @@ class BatchDecoder:
         return True
 
     def close(self) -> None:
-        self._library.nvjpegJpegStateDestroy(self._state)
+        self._cleanup.close()
+
+    def _decode_one(self, address: int, length: int, image: Array, stream: Any) -> bool:
+        nvjpeg, (decoder, state, parsed, settings) = self._library, self._for_one
+        if nvjpeg.nvjpegJpegStreamParse(self._handle, c_void_p(address), c_size_t(length), 0, 0, parsed):
+            return False
+        places = c_void_p(image.ctypes.data), settings, c_void_p(int(stream))
+        status = nvjpeg.nvjpegDecodeJpeg(self._handle, decoder, state, parsed, *places)
+        call(cu.cuStreamSynchronize, stream)  # until then, its pinned memory is in use
+        return not status
+
+    @functools.cached_property
+    def _for_one(self) -> tuple[c_void_p, ...]:
+        nvjpeg, decoder = self._library, self._create("Decoder", KERNELS)
+        pinned, memory = self._create("BufferPinned", None), self._create("BufferDevice", None)
+        state, settings = (
+            self._create("DecoderState", decoder, like="JpegState"),
+            self._create("DecodeParams"),
+        )
+        _check(nvjpeg.nvjpegStateAttachPinnedBuffer(state, pinned))
+        _check(nvjpeg.nvjpegStateAttachDeviceBuffer(state, memory))
+        _check(nvjpeg.nvjpegDecodeParamsSetOutputFormat(settings, _INTERLEAVED_RGB))
+        return decoder, state, self._create("JpegStream"), settings
+
+    def _create(self, kind: str, *arguments: object, like: str = "") -> c_void_p:
+        """One of nvJPEG's objects, which lasts until `close`."""
+        _check(self._library[f"nvjpeg{kind}Create"](self._handle, *arguments, byref(made := c_void_p())))
+        self._cleanup.callback(self._library[f"nvjpeg{like or kind}Destroy"], made)
+        return made
+
+
+def _check(status: int) -> None:
+    if status:
+        raise RunError(f"nvJPEG cannot start a decoder (status {status}); --decode cpu needs none")
