@@ -27,6 +27,8 @@ class Origin(NamedTuple):
     time: float = 0.0
     clock: float = 0.0
     duration: float = 0.0
+    #: The width of its pixels over their height.
+    aspect: float = 1.0
 
     def as_json(self) -> dict[str, Any]:
         found: dict[str, Any] = {"item": self.item}

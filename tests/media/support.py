@@ -109,17 +109,24 @@ def clip(
     colours=None,
     form="yuv420p",
     muxer=None,
+    container=None,
+    tags=None,
     **options,
 ):
-    """25 frames a second, unless ``times`` gives milliseconds. ``colours`` are a matrix and a range."""
+    """25 frames a second, unless ``times`` gives milliseconds. ``colours`` are a matrix and a range.
+
+    ``tags`` are further attributes of the encoder.
+    """
     import av
 
-    with av.open(name, "w", options=muxer or {}) as container:
+    with av.open(name, "w", container, options=muxer or {}) as container:
         options = {"g": "25", "bf": "2", "sc_threshold": "0", **options}
         stream = container.add_stream(codec, 25, options, height=size[0], width=size[1], pix_fmt=form)
         unit = stream.codec_context.time_base = Fraction(1, 1000 if times else 25)
         if colours:
             stream.codec_context.colorspace, stream.codec_context.color_range = colours
+        for key, value in (tags or {}).items():
+            setattr(stream.codec_context, key, value)
         if turn:
             stream.set_display_rotation(*turn)
         for number in range(frames):
@@ -139,6 +146,25 @@ def by_pyav(name):
     with av.open(name) as container:
         frames = list(container.decode(video=0))
         return np.stack([it.to_ndarray(format="rgb24") for it in frames]), [it.time for it in frames]
+
+
+def remuxed(source, name, keep=slice(None)):
+    """Some of its packets."""
+    import av
+
+    with av.open(source) as given, av.open(name, "w") as container:
+        stream = container.add_stream_from_template(given.streams.video[0])
+        for packet in [it for it in given.demux(video=0) if it.size][keep]:
+            packet.stream = stream
+            container.mux(packet)
+    return name
+
+
+def frames(source, *flags, shape=(96, 160, 3), backend="cpu", batch=4, fit="pad"):
+    """The frames, their lines and the summary. Only ``pad`` leaves pixels as they are and gives a size."""
+    places = "-i", f"x={source}", "-o", "y=y.npy", "-o", "size=y.jsonl"
+    summary = run(passing(shape, batch=batch, fit=fit), *places, *flags, backend=backend)
+    return np.load("y.npy"), lines("y.jsonl"), summary
 
 
 def gap(got, expected):

@@ -1,5 +1,6 @@
 import os
 import sys
+from fractions import Fraction
 from pathlib import Path
 
 import numpy as np
@@ -8,11 +9,12 @@ import pytest
 import gpuflow
 from gpuflow.data import media
 from gpuflow.data.video import clip as clips
-from gpuflow.data.video.stretches import stretches
-from tests.media.support import by_pyav, clip, gap, lines, moving, passing, photo, run
+from gpuflow.data.video.stretches import Share, packets_of
+from tests.media.support import by_pyav, clip, frames, gap, lines, moving, passing, photo, run
 from tests.support import buffer, write
 
 av = pytest.importorskip("av")
+pytestmark = pytest.mark.usefixtures("many_sessions")
 SHAPE = (96, 160, 3)
 X265 = {"codec": "libx265", "size": (144, 160)}
 KINDS = {
@@ -31,31 +33,31 @@ KINDS = {
     "old.avi": {"codec": "mpeg4"},
     "h264.avi": {},
     "deep.mp4": {"form": "yuv420p10le"},
+    "leading.mp4": X265 | {"x265-params": "open-gop=0:keyint=25:min-keyint=25:scenecut=0:radl=2:log-level=0"},
+    "film.m4v": {"container": "mp4"},
+    "camera.mts": {},
+    "disc.m2ts": {},
+    "web.flv": {},
+    "phone.3gp": {"codec": "h263", "size": (96, 128), "bf": "0"},
+    "spark.flv": {"codec": "flv", "bf": "0"},
+    "dvd.mpg": {"codec": "mpeg2video"},
+    "vcd.mpeg": {"codec": "mpeg1video"},
+    "windows.wmv": {"codec": "wmv2", "bf": "0"},
+    "h264.wmv": {},
+    "raw.m4v": {"codec": "mpeg4", "container": "m4v"},
+    "raw.mpg": {"codec": "mpeg2video", "container": "mpeg2video"},
 }
-
-
-@pytest.fixture(autouse=True)
-def many_sessions(monkeypatch):
-    monkeypatch.setattr(clips, "decoding_threads", lambda: 3)
-    monkeypatch.setattr(clips, "_SECONDS_A_SESSION", 0.5)
-
-
-def frames(source, *flags, shape=SHAPE, backend="cpu", batch=4):
-    """The frames, their lines and the summary. Only ``pad`` leaves pixels as they are and gives a size."""
-    places = "-i", f"x={source}", "-o", "y=y.npy", "-o", "size=y.jsonl"
-    summary = run(passing(shape, batch=batch, fit="pad"), *places, *flags, backend=backend)
-    return np.load("y.npy"), lines("y.jsonl"), summary
 
 
 @pytest.mark.parametrize("name", KINDS)
 def test_a_clip_gives_the_frames_of_pyav(backend, name):
-    expected, times = by_pyav(clip(name, **KINDS[name]))
+    expected, _ = by_pyav(clip(name, **KINDS[name]))
     got, said, summary = frames(name, shape=expected.shape[1:], backend=backend)
-    on_gpu = backend == "cuda" and name not in ("old.avi", "deep.mp4")
+    on_gpu = backend == "cuda" and name != "deep.mp4" and KINDS[name].get("codec", "lib").startswith("lib")
     assert gap(got, expected) <= (3 if on_gpu or name == "deep.mp4" else 0)
     assert summary["decoded"]["gpu" if on_gpu else "cpu"] == len(expected)
     assert [(it["item"], it["source"], it["frame"]) for it in said] == [(n, name, n) for n in range(len(got))]
-    times = np.arange(len(got)) / 25 if name.endswith(".avi") else np.subtract(times, times[0])
+    times = np.divide(KINDS[name]["times"], 1000) if "times" in KINDS[name] else np.arange(len(got)) / 25
     assert [it["time"] for it in said] == pytest.approx(times, abs=1e-5)
 
 
@@ -66,6 +68,7 @@ def test_a_clip_gives_the_frames_of_pyav(backend, name):
         ("stream.ts", 4),
         ("closed.mp4", 4),
         ("vp9.webm", 4),
+        ("leading.mp4", 3),
         ("open.mkv", 1),
         ("refresh.mp4", 1),
         ("hevc.mkv", 1),
@@ -73,11 +76,11 @@ def test_a_clip_gives_the_frames_of_pyav(backend, name):
 )
 def test_a_clip_is_cut_only_where_nothing_looks_back_and_is_decoded_once(name, count, monkeypatch):
     with media.opened(Path(clip(name, **KINDS[name])), "video") as stream:
-        assert len({number for number, _ in stretches(stream)}) == count
+        assert len({stretch for stretch, _ in packets_of(stream, Share(0, 1))}) == count
     shares, session = [], clips.session
     monkeypatch.setattr(clips, "session", lambda *given: shares.append(given[1]) or session(*given))
     frames(name, shape=(144, 160, 3))
-    assert shares == [(0, 3), (1, 3), (2, 3)]
+    assert shares == [Share(turn, 3) for turn in range(3)]
 
 
 def test_a_clip_whose_start_is_edited_out(backend):
@@ -230,6 +233,23 @@ def test_other_items_are_written_at_fps(shape):
     assert times == pytest.approx(np.arange(12) / 12.5) and np.abs(got - given.astype(float)).mean() < 4
     with av.open("y.mp4") as container:
         assert container.duration == 960_000 and container.streams.video[0].codec_context.name == "h264"
+
+
+@pytest.mark.parametrize("fps", ["30000/1001", Fraction(30000, 1001), 30000 / 1001])
+def test_fps_may_be_a_ratio(fps):
+    np.save("x.npy", np.zeros((6, 16, 16), np.uint8))
+    run(passing((16, 16)), "-i", "x=x.npy", "-o", "y=command.mp4", "--fps", fps)
+    gpuflow.load(passing((16, 16))).process("x.npy", "python.mp4", fps=fps, backend="cpu")
+    for name in ("command.mp4", "python.mp4"):
+        assert by_pyav(name)[1] == pytest.approx(np.arange(6) * 1001 / 30000, abs=1e-9)
+        with av.open(name) as container:
+            assert container.streams.video[0].average_rate == Fraction(30000, 1001)
+
+
+@pytest.mark.parametrize("fps", ["30/0", "30/", "1/2/3", "nan", "0", "-25", "1001", True])
+def test_other_fps_are_refused(fps):
+    with pytest.raises(gpuflow.UsageError, match=f"--fps is {fps}; expected"):
+        gpuflow.load(passing((16, 16), init=0)).process(None, "y.mp4", fps=fps, backend="cpu")
 
 
 def test_video_that_cannot_be_written_leaves_the_older_file():

@@ -26,7 +26,14 @@ class Placement(NamedTuple):
     width: int
 
 
-def place(height: int, width: int, port: Port) -> Placement:
+def place(height: int, width: int, port: Port, shown: tuple[int, int] | None = None) -> Placement:
+    """``shown`` is the size that decides, where pixels are not square. The box is in stored pixels."""
+    if shown:
+        placement, sides = place(*shown, port), zip((width, height) * 2, shown[::-1] * 2, strict=True)
+        left, top, right, bottom = (
+            edge * own / seen for edge, (own, seen) in zip(placement.box, sides, strict=True)
+        )
+        return placement._replace(box=(left, top, right, bottom))
     new_height, new_width = port.shape[:2]
     whole = (0, 0, width, height)
     wider = width * new_height > new_width * height
@@ -48,7 +55,7 @@ def place(height: int, width: int, port: Port) -> Placement:
 def fit_image(picture: Picture, port: Port, convert: Callable[[Array], Array]) -> Array:
     """``convert`` gives the resized pixels the port's dtype. With ``pad``, the zeros are left out."""
     height, width = picture.shape[:2]
-    box, row, column, *size = place(height, width, port)
+    box, row, column, *size = place(height, width, port, picture.shown)
     if (box, size) == ((0, 0, width, height), [height, width]):
         inner = convert(picture.array())
     elif picture.image:

@@ -31,6 +31,8 @@ class Picture(NamedTuple):
     rows: RowReader
     #: Gives the whole of it, where Pillow holds just these pixels and can resize them with no copy.
     image: Callable[[], Image] | None = None
+    #: Where its pixels are not square: the height and width at which it is meant to be seen.
+    shown: tuple[int, int] | None = None
 
     def bands(self) -> Iterator[tuple[int, int]]:
         height, width = self.shape[:2]

@@ -11,6 +11,7 @@ import numpy as np
 
 from gpuflow.data import media
 from gpuflow.data.atomic import PendingFile, writing
+from gpuflow.data.notices import notice_for_port
 from gpuflow.data.record import Origin, Record
 from gpuflow.data.sinks.protocol import Destination, Sink, entry_objection
 from gpuflow.data.sources.inputs import Inputs
@@ -21,6 +22,8 @@ from gpuflow.tensor import Array, describe
 _TICK = Fraction(1, 90_000)
 _CONTAINERS = {".mp4": "mp4", ".mkv": "matroska"}
 _USUAL_FPS = 30.0
+#: x264 rounds a ratio with larger ones.
+_LARGEST_ASPECT_TERM = 4096
 _SETTINGS = {"crf": "18", "preset": "veryfast"}
 #: FFmpeg's numbers.
 _BT709 = _LIMITED = 1
@@ -40,7 +43,7 @@ class VideoSink(Sink):
         cleanup.callback(self._abandon)
         self._reformatter = self._av.video.reformatter.VideoReformatter()
         self._stream: Any = None
-        self._latest = -1
+        self._latest, self._aspect = -1, 1.0
         #: By time, for the frames that the encoder still holds.
         self._durations: dict[int, int] = {}
 
@@ -66,12 +69,19 @@ class VideoSink(Sink):
         pixels = np.ascontiguousarray(results[self._place.port.name])
         grey = pixels.shape[2:] != (3,)
         with self._encoding():
-            stream = self._stream = self._stream or self._add_stream(duration)
+            stream = self._stream = self._stream or self._add_stream(duration, origin.aspect)
+            if origin.aspect != self._aspect:
+                message = (
+                    f"{self._place.text} can have only one shape of pixels, and takes that of its first frame"
+                )
+                notice_for_port(
+                    self._place.port, "aspect", f"{message}; `fit: letterbox` would make all square"
+                )
             frame = self._av.VideoFrame.from_ndarray(
                 pixels.reshape(pixels.shape[:2]) if grey else pixels, "gray" if grey else "rgb24"
             )
             frame = self._reformatter.reformat(
-                frame, format=stream.pix_fmt, dst_colorspace="ITU709", dst_color_range="MPEG"
+                frame, format=stream.codec_context.pix_fmt, dst_colorspace="ITU709", dst_color_range="MPEG"
             )
             frame.time_base, frame.pts = _TICK, max(round(clock / _TICK), self._latest + 1)
             self._latest, self._durations[frame.pts] = frame.pts, round(duration / _TICK)
@@ -89,15 +99,18 @@ class VideoSink(Sink):
         with writing(self._place.text):
             self._pending.publish()
 
-    def _add_stream(self, duration: float) -> Any:
+    def _add_stream(self, duration: float, aspect: float) -> Any:
         height, width = self._place.port.shape[:2]
         rate = Fraction(1 / duration).limit_denominator(1001) or 1
         stream = self._container.add_stream("libx264", rate, _SETTINGS, width=width, height=height)
-        # Halved colour planes need even sides.
-        stream.pix_fmt = "yuv444p" if height % 2 or width % 2 else "yuv420p"
         codec = stream.codec_context
+        # Halved colour planes need even sides.
+        codec.pix_fmt = "yuv444p" if height % 2 or width % 2 else "yuv420p"
         stream.time_base = codec.time_base = _TICK
         codec.colorspace, codec.color_range, codec.thread_type = _BT709, _LIMITED, "AUTO"
+        self._aspect = aspect
+        if aspect != 1:
+            codec.sample_aspect_ratio = Fraction(aspect).limit_denominator(_LARGEST_ASPECT_TERM)
         return stream
 
     def _encode(self, frame: Any) -> None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import math
 from collections.abc import Callable
 from pathlib import Path
 
@@ -42,21 +41,19 @@ class Clips(Source):
         for path in self.selection.paths:
             first, source = index, self.selection.shown(path)
             frames = frames_of(Path(path), decoder.frame_makers(self._port), self._choice(start - first))
-            end, latest, shift = 0.0, -math.inf, 0.0
+            end = 0.0
             try:
                 with reading(path), contextlib.closing(frames):
                     for frame in frames:
-                        if frame.time + shift < latest:  # recordings that were joined each start again
-                            shift = end - frame.time
-                        latest = frame.time + shift
-                        end = latest + frame.duration
+                        end = frame.time + frame.duration
                         if isinstance(frame.value, InputError):
                             frame.value.location = Location(path)
                         elif frame.value:
                             decoder.count("gpu" if isinstance(frame.value, Resident) else "cpu")
                         if frame.value:
-                            times = latest, clock + latest, frame.duration * every
-                            yield Record(Origin(index, source, frame.number, *times), {name: frame.value})
+                            times = frame.time, clock + frame.time, frame.duration * every
+                            origin = Origin(index, source, frame.number, *times, frame.aspect)
+                            yield Record(origin, {name: frame.value})
                         index += frame.number % every == 0
                     if index == first:
                         raise InputError("the clip has no frames")

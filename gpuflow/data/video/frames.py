@@ -4,33 +4,25 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from gpuflow.data import media
 from gpuflow.data.convert import conform_image
+from gpuflow.data.images.picture import channels_of
 from gpuflow.data.notices import notice_for_port
 from gpuflow.data.values import Loaded
+from gpuflow.data.video.colours import Colours
+from gpuflow.data.video.recordings import Recording
+from gpuflow.data.video.view import Crop, View
 from gpuflow.errors import InputError
 from gpuflow.ports import Port, subject
 
-#: EXIF's orientations, by the signs of a display matrix's a, b, c and d.
-_ORIENTATIONS = {
-    (-1, 0, 0, 1): 2, (-1, 0, 0, -1): 3, (1, 0, 0, -1): 4, (0, 1, 1, 0): 5,
-    (0, 1, -1, 0): 6, (0, -1, -1, 0): 7, (0, -1, 1, 0): 8,
-}  # fmt: skip
+#: WebM has alpha in a stream beside the colours, which FFmpeg's own decoders pass over.
+_WITH_ALPHA = {"vp8": "libvpx", "vp9": "libvpx-vp9"}
 
 
-def orientation_of(frame: Any) -> int:
-    """The nearest to the turn that the clip asks for."""
-    if (found := frame.side_data.get("DISPLAYMATRIX")) is None:
-        return 1
-    matrix = np.frombuffer(found, np.int32)[[0, 1, 3, 4]].astype(float)
-    kept = [1, 0, 0, 1] if abs(matrix[0]) >= abs(matrix[1]) else [0, 1, 1, 0]
-    a, b, c, d = map(int, np.sign(matrix) * kept)
-    return _ORIENTATIONS.get((a, b, c, d), 1)
+class Unsuited(Exception):
+    """A GPU would not give this frame as the CPU does."""
 
 
 class FrameMaker:
@@ -39,35 +31,55 @@ class FrameMaker:
     on_gpu = False
 
     def __init__(self, port: Port) -> None:
-        self.port = port
-        self._reformatter = media.pyav().video.reformatter.VideoReformatter()
+        self.port, self._colours = port, Colours(port)
 
-    def suits(self, stream: Any) -> bool:
+    def suits(self, stream: Any, crop: Crop) -> bool:
         return True
 
     def for_session(self) -> FrameMaker:
         return FrameMaker(self.port)
 
-    def open(self, path: Path) -> contextlib.AbstractContextManager[Any]:
+    def open(self, recording: Recording) -> contextlib.AbstractContextManager[Any]:
         """Gives the video stream."""
-        return media.opened(path, "video")
+        return recording.opened()
 
-    def make(self, frames: Sequence[Any], orientation: int) -> list[Loaded]:
-        return [self._make(frame, orientation) for frame in frames]
+    def codec(self, stream: Any) -> Any:
+        """What decodes its packets."""
+        own = stream.codec_context
+        if not has_alpha_beside(stream):
+            return own
+        if channels_of(self.port) != (4,):
+            notice_for_port(
+                self.port, "alpha", f"{subject(self.port)} has an alpha channel, which is dropped"
+            )
+            return own
+        if _WITH_ALPHA[own.name] not in media.pyav().codecs_available:
+            raise InputError("its alpha needs libvpx: pip install --force-reinstall --only-binary av av")
+        codec = media.pyav().CodecContext.create(_WITH_ALPHA[own.name], "r")
+        for name in ("colorspace", "color_range", "color_trc", "color_primaries", "options"):
+            setattr(codec, name, getattr(own, name))
+        return codec
 
-    def _make(self, frame: Any, orientation: int) -> Loaded:
-        from PIL import Image
+    def make(self, frames: Sequence[tuple[Any, View]]) -> list[Loaded]:
+        return [self._make(frame, view) for frame, view in frames]
 
+    def _make(self, frame: Any, view: View) -> Loaded:
         from gpuflow.data.images import pillow
 
-        port, what = self.port, subject(self.port)
-        if any(component.bits > 8 for component in frame.format.components):
-            notice_for_port(port, "depth", f"{what} has deeper samples than the 8 bits that are kept")
-        (plane,) = self._reformatter.reformat(frame, format="rgb0", threads=1).planes
-        image = Image.frombuffer(
-            "RGBX", (plane.width, plane.height), plane, "raw", "RGBX", plane.line_size, 1
-        )
+        port, what, image = self.port, subject(self.port), self._colours.image(frame)
+        if any(view.crop):
+            left, top, right, bottom = view.crop
+            if left + right >= image.width or top + bottom >= image.height:
+                raise InputError("its crop leaves nothing of a frame")
+            image = image.crop((left, top, image.width - right, image.height - bottom))
         try:
-            return conform_image(pillow.decode(image, port, what, orientation), port, what)
+            picture = pillow.decode(image, port, what, view.orientation)
+            sample = conform_image(picture._replace(shown=(shown := view.shown(frame, port))), port, what)
         except InputError as error:
             return error.bare()
+        return sample._replace(original_size=shown or sample.original_size)
+
+
+def has_alpha_beside(stream: Any) -> bool:
+    tags = {name.lower(): value for name, value in stream.metadata.items()}
+    return stream.codec_context.name in _WITH_ALPHA and tags.get("alpha_mode") == "1"

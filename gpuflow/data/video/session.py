@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from gpuflow import tracing
 from gpuflow.data import media
 from gpuflow.data.values import Loaded
-from gpuflow.data.video.frames import FrameMaker, orientation_of
-from gpuflow.data.video.stretches import ends_early, has_times, starts_afresh, stretches
-from gpuflow.errors import InputError
+from gpuflow.data.video.clock import Clock
+from gpuflow.data.video.colours import report_guess
+from gpuflow.data.video.frames import FrameMaker
+from gpuflow.data.video.recordings import Recording
+from gpuflow.data.video.stretches import Damage, Incomplete, Share, Stretch, packets_of
+from gpuflow.data.video.units import Units
+from gpuflow.data.video.view import Crop, View, orientation_of
 
 
 class Frame(NamedTuple):
@@ -22,98 +26,97 @@ class Frame(NamedTuple):
     #: In seconds; the time is from the clip's start.
     time: float
     duration: float
+    #: The width of its value's pixels over their height.
+    aspect: float
     #: None if it is not wanted.
-    value: Loaded | None
-
-
-class Share(NamedTuple):
-    """Each ``step``-th stretch, from ``first`` on."""
-
-    first: int
-    step: int
+    value: Loaded | None = None
 
 
 def session(
-    path: Path, share: Share, maker: FrameMaker, wanted: Callable[[int], bool], group: int
+    recording: Recording,
+    share: Share,
+    crop: Crop,
+    maker: FrameMaker,
+    wanted: Callable[[int], bool],
+    group: int,
 ) -> Generator[list[Frame], None, None]:
     """Gives up to ``group`` frames at a time. At damage, it gives those before, and then raises."""
-    with maker.open(path) as stream:
-        stream.codec_context.thread_type = "SLICE"  # threads for whole frames would report damage late
-        stream.codec_context.thread_count = 0 if share.step == 1 and not maker.on_gpu else 1
-        decoded = _decoded(stream, share, maker.on_gpu)
-        orientation, damage, more = 0, None, True
+    with maker.open(recording) as stream:
+        decoded, damage, more = _decoded(stream, share, crop, maker), None, True
         while more:
-            frames: list[tuple[Frame, Any]] = []
+            frames: list[tuple[Frame, Any, View]] = []
             with tracing.span(f"decode {maker.port.name}", "decode"):
                 try:
                     while len(frames) < group and (more := bool(entry := next(decoded, ()))):
                         frames.append(entry)  # type: ignore[arg-type]
-                except InputError as error:
+                except Damage as error:
                     damage, more = error, False
                 if not frames:
                     break
-                orientation = orientation or orientation_of(frames[0][1])
-                kept = {frame.number: pixels for frame, pixels in frames if wanted(frame.number)}
-                values = dict(zip(kept, maker.make(list(kept.values()), orientation), strict=True))
-            yield [frame._replace(value=values.get(frame.number)) for frame, _ in frames]
+                kept = {
+                    frame.number: (pixels, view) for frame, pixels, view in frames if wanted(frame.number)
+                }
+                values = dict(zip(kept, maker.make(list(kept.values())), strict=True))
+            yield [frame._replace(value=values.get(frame.number)) for frame, _, _ in frames]
         if damage:
             raise damage
 
 
-def _decoded(stream: Any, share: Share, on_gpu: bool) -> Iterator[tuple[Frame, Any]]:
+def _decoded(stream: Any, share: Share, crop: Crop, maker: FrameMaker) -> Iterator[tuple[Frame, Any, View]]:
     """Its stretches go to the codec back to back, since a reset would make a GPU's decoder start anew."""
-    av, codec, unit = media.pyav(), stream.codec_context, float(stream.time_base)
-    start, usual = (stream.start_time or 0) * unit, 1 / float(stream.guessed_rate or 30)
-    #: For each stretch that the codec has been given and has not begun: its first time, frame and number.
-    coming: deque[tuple[int, int, int]] = deque()
-    number = stretch = 0
-    end, timed = 0.0, has_times(stream)
+    av, own, codec = media.pyav(), stream.codec_context, maker.codec(stream)
+    codec.flags |= av.codec.context.Flags.unaligned  # or it leaves some of a crop at the left
+    codec.thread_type = "SLICE"  # threads for whole frames would report damage late
+    codec.thread_count = 0 if share.step == 1 and not maker.on_gpu else 1
+    # The container's shape of pixels overrules the codec's, which can change at a keyframe.
+    stated = stream.sample_aspect_ratio if stream.sample_aspect_ratio != own.sample_aspect_ratio else None
+    packets, view, cause = packets_of(stream, share, strict=maker.on_gpu), None, ""
+    number = 0
+    #: Each stretch that the codec has been given and has not ended, with the times of the frames to come.
+    given: deque[tuple[Stretch, set[int]]] = deque()
 
-    def numbered(found: list[Any]) -> Iterator[tuple[Frame, Any]]:
-        nonlocal number, stretch, end
+    def numbered(found: list[Any]) -> Iterator[tuple[Frame, Any, View]]:
+        nonlocal number, view
         for pixels in found:
             if pixels.is_corrupt:
-                raise InputError(_damaged(end, "a frame is incomplete"))
-            if coming and pixels.pts == coming[0][0]:
-                _, first, stretch = coming.popleft()
-                # A lone decoder counts for itself, from the frame at which it began.
-                number = first if share.step > 1 or stretch == share.first else number
-            time = end if pixels.pts is None or not timed else pixels.pts * unit - start
-            duration = pixels.duration * unit or usual
-            yield Frame(number, stretch, time, duration, None), pixels
-            number, end = number + 1, time + duration
+                raise Damage("a frame is incomplete")
+            if len(given) > 1 and pixels.pts in given[1][1] and pixels.pts not in given[0][1]:
+                given.popleft()
+                number = given[0][0].frame if share.step > 1 else number  # a lone one counts for itself
+            given[0][1].discard(pixels.pts)
+            if not view or pixels.key_frame:
+                aspect = float(stated or own.sample_aspect_ratio or 1)
+                view = View(crop, aspect, view.orientation if view else turned or orientation_of(pixels))
+                report_guess(pixels, maker.port)
+            aspect = view.aspect_in(pixels, maker.port)
+            yield Frame(number, given[0][0].ordinal, *clock.show(pixels), aspect), pixels, view
+            number += 1
 
-    packets = shown = current = 0
-    latest, cause = 0.0, ""
     try:
-        for index, packet in stretches(stream):
-            # Where two .ts files are joined, a whole packet is marked too. Only the CPU's decoder can tell.
-            if packet.is_corrupt and (on_gpu or stream.container.format.name != "mpegts"):
-                cause = "a packet is incomplete"
-                break
-            if not packets and codec.name == "h264" and not starts_afresh(packet, stream):
-                codec.options, codec.thread_count = {}, 1  # its first frames refer to some that were cut off
-            if index >= share.first and (index - share.first) % share.step == 0:
-                if index != current:
-                    coming.append((packet.pts, shown, index))
-                yield from numbered(codec.decode(packet))
-            current, packets, shown = index, packets + 1, shown + (not packet.is_discard)
-            latest = max(latest, ((packet.pts or packet.dts or 0) + (packet.duration or 0)) * unit)
-        else:
-            cause = "it ends early" if ends_early(stream, packets, latest) else ""
+        if not (first := next(packets, None)):
+            return
+        number, clock = first[0].frame, Clock(stream, first[1])
+        if own.name == "h264" and not Units(own).starts_afresh(first[1]):
+            codec.options, codec.thread_count = {}, 1  # its first frames refer to some that were cut off
+        # Only the stream's own decoder is told of a turn.
+        turned = 0 if codec is own else max(map(orientation_of, own.decode(first[1])), default=1)
+        for stretch, packet in itertools.chain([first], packets):
+            if not given or given[-1][0] != stretch:
+                given.append((stretch, set()))
+            if packet.pts is not None:
+                given[-1][1].add(packet.pts)
+            yield from numbered(codec.decode(packet))
     except av.FFmpegError as error:
         cause = error.strerror
+    except Incomplete as error:
+        cause = str(error)
     try:
-        for pixels in codec.decode(None):
+        for pixels in codec.decode(None) if given else ():
             # What the codec still holds may lie beyond frames that the damage has taken.
-            if cause and timed and pixels.pts is not None and pixels.pts * unit - start > end + usual / 2:
+            if cause and clock.lies_beyond_a_gap(pixels):
                 break
             yield from numbered([pixels])
     except av.FFmpegError as error:
         cause = cause or error.strerror
     if cause:
-        raise InputError(_damaged(end, cause))
-
-
-def _damaged(seconds: float, cause: str) -> str:
-    return f"the clip is damaged or truncated at {seconds:.3f} s ({cause})"
+        raise Damage(cause)

@@ -49,6 +49,8 @@ class Raster(NamedTuple):
     #: For NV12: the second plane, which has the same pitch; the colour matrix; and whether black is 0.
     chroma: int = 0
     colours: tuple[int, bool] = (2, False)
+    #: As in a `Picture`.
+    shown: Size | None = None
 
 
 class Launch(NamedTuple):
@@ -81,10 +83,10 @@ class Fitting:
         """The jobs; their bytes with the tables that are to follow them; and each image's upright size."""
         parts: list[bytes] = []
         sizes, table = [], _JOB_WORDS * len(rasters)
-        for address, pitch, layout, height, width, orientation, filtered, chroma, colours in rasters:
-            geometry, words, size = self._geometry(height, width, orientation, colours)
+        for address, pitch, layout, height, width, orientation, filtered, chroma, colours, shown in rasters:
+            geometry, words, size = self._geometry(height, width, orientation, colours, shown)
             parts += _HEAD.pack(address + filtered, chroma, table, pitch, layout, filtered), geometry
-            sizes.append(size)
+            sizes.append(shown or size)
             table += words
         return b"".join(parts), 4 * table, sizes
 
@@ -110,11 +112,16 @@ class Fitting:
         ]
 
     def _make_geometry(
-        self, stored_height: int, stored_width: int, orientation: int, colours: tuple[int, bool]
+        self,
+        stored_height: int,
+        stored_width: int,
+        orientation: int,
+        colours: tuple[int, bool],
+        shown: Size | None,
     ) -> tuple[bytes, int, Size]:
         """A job from its axes on, the words of its table, and the upright size."""
         size = _upright(stored_height, stored_width, orientation)
-        (left, top, right, bottom), row, column, height, width = place(size[0], size[1], self.port)
+        (left, top, right, bottom), row, column, height, width = place(size[0], size[1], self.port, shown)
         axes = (top, bottom, size[0], row, height), (left, right, size[1], column, width)
         fields: list[float] = []
         words = 0

@@ -5,22 +5,26 @@ from __future__ import annotations
 import contextlib
 import ctypes
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 from gpuflow.backends.cuda.decoding.jobs import LUMA_SHARES, NV12, Fitting, Raster
 from gpuflow.backends.cuda.decoding.station import Station
 from gpuflow.data import media
 from gpuflow.data.images.channels import report_grey
+from gpuflow.data.images.picture import channels_of
 from gpuflow.data.values import Loaded
-from gpuflow.data.video.frames import FrameMaker
+from gpuflow.data.video.colours import FULL_RANGE, HDR_TRANSFERS
+from gpuflow.data.video.frames import FrameMaker, Unsuited, has_alpha_beside
+from gpuflow.data.video.recordings import Recording
+from gpuflow.data.video.view import Crop, View
 from gpuflow.driver.api import call, cu
 from gpuflow.errors import UsageError
 from gpuflow.ports import subject
 
 #: Their standards fix every bit of a decoded frame.
 _CODECS = ("h264", "hevc", "vp8", "vp9")
-_FULL_RANGE = 2
+#: Of FFmpeg's field orders, the last that is not interlaced.
+_PROGRESSIVE = 1
 #: FFmpeg takes the primary context only with flags of its own, and the current one as it is.
 _CONTEXT = {"primary_ctx": "0", "current_ctx": "1"}
 
@@ -51,45 +55,68 @@ class GpuFrameMaker(FrameMaker):
         super().__init__(fitting.port)
         self._fitting, self._lend = fitting, lend
 
-    def suits(self, stream: Any) -> bool:
+    def suits(self, stream: Any, crop: Crop) -> bool:
         codec = stream.codec_context
-        return codec.name in _CODECS and codec.pix_fmt in ("yuv420p", "yuvj420p")
+        plain = (
+            codec.name in _CODECS and codec.pix_fmt in ("yuv420p", "yuvj420p") and _has_plain_colours(codec)
+        )
+        # NVDEC rounds odd sides up.
+        whole = not (any(crop) or codec.height % 2 or codec.width % 2 or codec.field_order > _PROGRESSIVE)
+        fits = any(self._fitting.takes(codec.height, codec.width, turn) for turn in (1, 6))
+        return plain and whole and fits and not (has_alpha_beside(stream) and channels_of(self.port) == (4,))
 
     def for_session(self) -> FrameMaker:
         return GpuFrameMaker(self._fitting, self._lend)
 
     @contextlib.contextmanager
-    def open(self, path: Path) -> Iterator[Any]:
+    def open(self, recording: Recording) -> Iterator[Any]:
         with self._lend() as station, station.working():
             self._station = station
             gpu = str(station.context.device.ordinal)
             hardware = media.pyav().codec.hwaccel.HWAccel("cuda", gpu, False, _CONTEXT, is_hw_owned=True)
-            with media.opened(path, "video", hardware) as stream:
+            with recording.opened(hardware) as stream:
+                self._codec = stream.codec_context
+                self._size = self._codec.height, self._codec.width
                 yield stream
 
-    def make(self, frames: Sequence[Any], orientation: int) -> list[Loaded]:
-        rasters = [raster for frame in frames if (raster := self._raster(frame, orientation))]
+    def make(self, frames: Sequence[tuple[Any, View]]) -> list[Loaded]:
         # FFmpeg fills its frames on the legacy stream.
         call(cu.cuStreamSynchronize, cu.CU_STREAM_LEGACY)
-        if not frames or len(rasters) < len(frames):
-            return super().make(frames, orientation)
+        if not (rasters := [self._raster(frame, view) for frame, view in frames]):
+            return []
         if self._fitting.grey:
             report_grey(self.port, subject(self.port))
         return list(self._station.fit(rasters, self._fitting))
 
-    def _raster(self, frame: Any, orientation: int) -> Raster | None:
+    def _raster(self, frame: Any, view: View) -> Raster:
+        size = frame.height, frame.width
         if (
             frame.format.name != "cuda"
             or frame.sw_format.name != "nv12"
-            or frame.colorspace not in LUMA_SHARES
+            or frame.interlaced_frame  # the CPU takes the colours of each field by itself
+            or not _has_plain_colours(frame)
+            # A frame on the GPU keeps what is cropped at the left and top. At a new size, NVDEC starts anew,
+            # without the frames that VP9 may still refer to.
+            or not size == self._size == (self._codec.height, self._codec.width)
+            or not self._fitting.takes(*size, view.orientation)
         ):
-            return None
+            raise Unsuited
         luma, chroma = frame.planes
-        colours = frame.colorspace, frame.color_range == _FULL_RANGE
-        size = frame.height, frame.width
-        raster = Raster(
-            luma.buffer_ptr, luma.line_size, NV12, *size, orientation, False, chroma.buffer_ptr, colours
+        if luma.line_size != chroma.line_size:
+            raise Unsuited
+        colours, shown = (frame.colorspace, frame.color_range == FULL_RANGE), view.shown(frame, self.port)
+        return Raster(
+            luma.buffer_ptr,
+            luma.line_size,
+            NV12,
+            *size,
+            view.orientation,
+            False,
+            chroma.buffer_ptr,
+            colours,
+            shown,
         )
-        return (
-            raster if luma.line_size == chroma.line_size and self._fitting.takes(*size, orientation) else None
-        )
+
+
+def _has_plain_colours(tagged: Any) -> bool:
+    return tagged.colorspace in LUMA_SHARES and tagged.color_trc not in HDR_TRANSFERS

@@ -1,0 +1,45 @@
+"""Whether a clip is as long as its header says."""
+
+from __future__ import annotations
+
+import re
+import struct
+from pathlib import Path
+from typing import Any
+
+#: Containers round their durations, and count the last frame's in or out.
+_SLACK_SECONDS = 0.25
+_SEARCHED_BYTES = 1 << 20
+#: What an AVI has in place of a dropped frame.
+_DROPPED = re.compile(rb"\d\dd[bc]\0\0\0\0")
+_FLV_SIZE = re.compile(rb"\0\x08filesize\0(.{8})", re.DOTALL)
+#: Among an ASF file's properties: its size, and the flags whose lowest says that this is not known.
+_ASF_SIZE = re.compile(rb"\xa1\xdc\xab\x8c\x47\xa9\xcf\x11.{32}(.{8}).{40}(.)", re.DOTALL)
+
+
+def ends_early(stream: Any, packets: int, latest: int, end: int) -> bool:
+    """After so many packets, which reach to that time and that byte."""
+    container, unit = stream.container, float(stream.time_base)
+    form, seconds = container.format.name, latest * unit + _SLACK_SECONDS
+    if form.startswith("mov"):
+        return packets < len(stream.index_entries)
+    if form == "avi":
+        return bool(seconds < (stream.frames - len(_DROPPED.findall(_read(container, end)))) * unit)
+    if form == "flv" and (size := _FLV_SIZE.search(_read(container, 0))):
+        # The duration may be that of a longer sound.
+        return bool(
+            container.size < struct.unpack(">d", size[1])[0] and seconds < (container.duration or 0) / 1e6
+        )
+    if form == "asf" and (size := _ASF_SIZE.search(_read(container, 0))):
+        # An index may follow the last packet.
+        stated = 0 if size[2][0] & 1 else int.from_bytes(size[1], "little")
+        return bool(container.size < 0.99 * stated)
+    if tag := re.fullmatch(r"(\d+):(\d+):(\d+\.?\d*)", stream.metadata.get("DURATION", "")):
+        return bool(seconds < 3600 * int(tag[1]) + 60 * int(tag[2]) + float(tag[3]))
+    return False
+
+
+def _read(container: Any, start: int) -> bytes:
+    with Path(container.name).open("rb") as file:
+        file.seek(start)
+        return file.read(_SEARCHED_BYTES)
