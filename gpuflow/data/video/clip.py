@@ -43,7 +43,7 @@ def frames_of(
     """Recordings that were joined each start again, and their numbers and times are made to run on."""
     registry.require_file(path)
     with Recording(path).opened() as stream:
-        form = stream.container.format.name
+        form = media.container_of(stream)
         whole = _Plan.of(Recording(path), stream, makers)
     recordings = recordings_in(path) if form == "mpegts" else [whole.recording]
     leap = _LONGEST_PAUSE if form in ("mpegts", "mpeg") else math.inf
@@ -52,8 +52,7 @@ def frames_of(
         first, latest, shift, plan = count, -math.inf, end, whole
         try:
             if recording.part:
-                with recording.opened() as stream:
-                    plan = _Plan.of(recording, stream, makers)
+                plan = _Plan.of_part(recording, makers)
             with contextlib.closing(_frames(plan, first, wanted)) as frames:
                 for frame in frames:
                     if count > first and not latest - _JITTER <= frame.time + shift < end + leap:
@@ -83,6 +82,14 @@ class _Plan(NamedTuple):
             if it.suits(stream, crop)
         ]
         return cls(recording, crop, list(dict.fromkeys([*ways, (makers[-1], 1)])))
+
+    @classmethod
+    def of_part(cls, recording: Recording, makers: Sequence[FrameMaker]) -> _Plan:
+        try:
+            with recording.opened() as stream:
+                return cls.of(recording, stream, makers)
+        except InputError:
+            raise Damage("one of the recordings that are joined in it cannot be decoded") from None
 
 
 def _frames(plan: _Plan, first: int, wanted: Callable[[int], bool]) -> Generator[Frame, None, None]:

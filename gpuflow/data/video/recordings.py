@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpuflow.data import media
-from gpuflow.errors import InputError
 
 _SYNC, _PACKET_BYTES = 0x47, 188
 #: What is searched at a time, and how far beyond that a table may reach.
@@ -29,27 +28,9 @@ class Recording(NamedTuple):
     path: Path
     part: range | None = None
 
-    @contextlib.contextmanager
-    def opened(self, hwaccel: Any = None) -> Iterator[Any]:
+    def opened(self, hwaccel: Any = None) -> contextlib.AbstractContextManager[Any]:
         """Gives the video stream."""
-        if not self.part:
-            with media.opened(self.path, "video", hwaccel) as stream:
-                yield stream
-            return
-        av, name = (
-            media.pyav(),
-            f"subfile,,start,{self.part.start},end,{self.part.stop},,:{self.path.absolute()}",
-        )
-        keys = {"metadata_errors": "replace"} if av.__version__.startswith("18.") else {}
-        allowed = {"protocol_whitelist": "subfile,file"}
-        with av.open(name, format="mpegts", container_options=allowed, hwaccel=hwaccel, **keys) as container:
-            stream = container.streams.best("video")
-            if stream is None or stream.codec_context is None:
-                raise InputError(
-                    f"what is joined to it at byte {self.part.start:,} holds no video that can be decoded"
-                )
-            stream.codec_context.options = {"err_detect": "crccheck+explode"}
-            yield stream
+        return media.opened(self.path, "video", hwaccel, self.part)
 
 
 def recordings_in(path: Path) -> list[Recording]:
