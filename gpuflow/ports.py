@@ -26,8 +26,8 @@ class Port:
     fill: float = 0
     #: Audio is resampled to this many samples a second.
     sample_rate: int | None = None
-    #: What JSON lines show in place of 0, 1, 2 and so on.
-    names: tuple[str, ...] = field(default=(), repr=False)
+    #: What JSON lines show in place of 0, 1, 2 and so on. None where a number has no name.
+    names: tuple[str | None, ...] = field(default=(), repr=False)
 
     @property
     def nbytes(self) -> int:
@@ -46,6 +46,18 @@ def is_image_shape(shape: Shape) -> bool:
 
 def is_fitted(port: Port) -> bool:
     return port.fit is not None and len(port.shape) in (2, 3)
+
+
+def as_picture(shape: Shape, port: Port) -> Shape:
+    """An array's shape once it has the port's channels. Under ``fit``, colour is turned to grey."""
+    is_grey = is_fitted(port) and port.shape[2:] in ((), (1,))
+    return (*shape[:2], *port.shape[2:]) if is_grey and shape[2:] == (3,) else shape
+
+
+def holds_items(shape: Shape, port: Port) -> bool:
+    """Whether an array has one more leading axis than an item."""
+    is_one = len(as_picture(shape, port)) == len(port.shape)
+    return bool(shape) and not is_one and len(as_picture(shape[1:], port)) == len(port.shape)
 
 
 def can_hold_sound(port: Port) -> bool:

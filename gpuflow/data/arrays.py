@@ -12,10 +12,11 @@ from gpuflow.data.convert import check_numeric, conform, conform_image
 from gpuflow.data.formats import raw
 from gpuflow.data.formats.base import Stored, reading
 from gpuflow.data.formats.image import StoredImage, use_picture
+from gpuflow.data.images.pages import Place
 from gpuflow.data.images.picture import check_image
 from gpuflow.data.values import FileSlice, Sample, SharedFile
 from gpuflow.errors import InputError
-from gpuflow.ports import Port, check_shape, subject
+from gpuflow.ports import Port, as_picture, check_shape, subject
 from gpuflow.tensor import DTYPES, Array, DType, Shape
 
 SLICE_BYTES = 1 << 20
@@ -38,13 +39,22 @@ def check_array(spec: str, port: Port) -> Shape:
 
 
 def form_of(spec: str, name: str, dtype: DType | None) -> tuple[Shape, DType]:
-    """For a buffer that takes its form from the file. An image is RGB, and sound has one channel."""
+    """For a buffer that takes its form from the file. Sound has one channel."""
     with reading(spec):
-        suffix = registry.suffix_of(registry.split_key(spec)[0])
+        suffix = registry.suffix_of(path := Path(registry.split_key(spec)[0]))
         if registry.format_for(suffix) is raw.FORMAT:
             raise InputError("a raw file records no shape or dtype; give both")
-        shape, usual = ((1, 1, 3), "uint8") if suffix in registry.IMAGE_SUFFIXES else ((2**31,), "float32")
-        stored = _inspect(spec, Port(name, shape, DTYPES[usual] if dtype is None else dtype, counted=True))
+        if suffix in registry.suffixes_of("video"):
+            raise InputError("it is a video, which is many items; for its sound, give a shape and a dtype")
+        if suffix in registry.IMAGE_SUFFIXES:
+            from gpuflow.data.images.reading import form_of
+
+            registry.require_file(path)
+            axes, depth = form_of(path, name)
+            return _inspect(spec, Port(name, (1, 1, *axes), depth)).shape, depth
+        stored = _inspect(
+            spec, Port(name, (2**31,), DTYPES["float32"] if dtype is None else dtype, counted=True)
+        )
         return stored.shape, stored.dtype
 
 
@@ -61,7 +71,7 @@ def check_item(stored: Stored, port: Port) -> None:
     check_numeric(stored.dtype, port.dtype, subject(port))
     if isinstance(stored, StoredImage):
         check_image(stored.shape, port, subject(port))
-    check_shape(stored.shape, stored.dtype, port, subject(port))
+    check_shape(as_picture(stored.shape, port), stored.dtype, port, subject(port))
 
 
 def load_item(stored: Stored, port: Port) -> Sample:
@@ -72,10 +82,15 @@ def load_item(stored: Stored, port: Port) -> Sample:
     return conform(stored.load(), port, subject(port))
 
 
-def load_image(file: IO[bytes], port: Port) -> Sample:
+def load_image(file: IO[bytes], port: Port, place: Place | None = None) -> Sample:
+    """``place`` is that of a page, in a stack."""
     what = subject(port)
     return use_picture(
-        file, port, lambda shape: check_image(shape, port, what), lambda it: conform_image(it, port, what)
+        file,
+        port,
+        lambda shape: check_image(shape, port, what),
+        lambda it: conform_image(it, port, what),
+        place,
     )
 
 

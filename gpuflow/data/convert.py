@@ -13,7 +13,7 @@ from gpuflow.data.notices import notice_for_port, notice_once
 from gpuflow.data.values import Sample
 from gpuflow.dlpack import host_array
 from gpuflow.errors import InputError
-from gpuflow.ports import Port, check_shape, describe_port, is_fitted
+from gpuflow.ports import Port, as_picture, check_shape, describe_port, is_fitted
 from gpuflow.tensor import Array, DType
 
 _DLPACK_HOST_DEVICES = (1, 3)  # pageable and pinned
@@ -52,10 +52,19 @@ def conform(value: Any, port: Port, what: str) -> Sample:
 
         return conform_image(from_image(value, port, what), port, what)
     array = as_array(value, port, what)
-    check_shape(array.shape, array.dtype, port, what)
+    check_shape(shape := as_picture(array.shape, port), array.dtype, port, what)
     if not is_fitted(port):
         return Sample(convert_for_port(array, port, what))
-    return _fitted(Picture(array.shape, lambda start, stop: array[start:stop]), port, what)
+    if shape != array.shape:
+        return _fitted(Picture(shape, lambda start, stop: _grey(array[start:stop], port, what)), port, what)
+    return _fitted(Picture(shape, lambda start, stop: array[start:stop]), port, what)
+
+
+def _grey(colours: Array, port: Port, what: str) -> Array:
+    from gpuflow.data.images.channels import from_samples
+
+    samples = colours if colours.dtype == np.uint8 else convert_for_port(colours, port, what)
+    return from_samples(samples, "RGB", port, what)
 
 
 def conform_image(picture: Picture, port: Port, what: str) -> Sample:

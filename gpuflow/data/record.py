@@ -29,6 +29,8 @@ class Origin(NamedTuple):
     duration: float = 0.0
     #: The width of its pixels over their height.
     aspect: float = 1.0
+    #: Of a stack: the page's number in its file.
+    page: int | None = None
 
     def as_json(self) -> dict[str, Any]:
         found: dict[str, Any] = {"item": self.item}
@@ -36,6 +38,8 @@ class Origin(NamedTuple):
             found["source"] = self.source
         if self.frame is not None:
             found |= {"frame": self.frame, "time": round(self.time, 6)}
+        if self.page is not None:
+            found["frame"] = self.page
         return found
 
 

@@ -53,12 +53,13 @@ def take(inputs: Inputs, started: int, whole: bool) -> Manifest:
 
 def unchanged_clips(old: Manifest, new: Manifest, inputs: Inputs) -> int:
     """How many clips, from the first on, are as they were. Those behind a change have other numbers."""
-    counts = [
-        next((at for at in range(len(old[name].names)) if not old[name].same(at, new[name], at)), sys.maxsize)
+    changes = (
+        at if name == inputs.leader else 0  # only the leader's items are known by their clips
         for name, each in inputs.opened.items()
-        if each.file_holds == "stretch"
-    ]
-    return min(counts, default=sys.maxsize)
+        for at in range(len(old[name].names) if each.file_holds == "stretch" else 0)
+        if not old[name].same(at, new[name], at)
+    )
+    return min(changes, default=sys.maxsize)
 
 
 def renumbering(old: Manifest, new: Manifest, inputs: Inputs, end: int, gone: Sequence[range]) -> Renumber:
@@ -100,8 +101,7 @@ def renumbering(old: Manifest, new: Manifest, inputs: Inputs, end: int, gone: Se
 
 def gone_clips(old: Manifest, new: Manifest, inputs: Inputs, firsts: Mapping[int, int]) -> dict[str, range]:
     """The items of each clip that is no longer there. ``firsts`` has the first of those that were begun."""
-    name = next((name for name, each in inputs.opened.items() if each.file_holds == "stretch"), None)
-    if name is None:
+    if (name := inputs.leader) is None:
         return {}
     there, starts = set(new[name].names), sorted(firsts.items())
     spans = map(range, [first for _, first in starts], [*(first for _, first in starts[1:]), sys.maxsize])

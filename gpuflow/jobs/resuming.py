@@ -55,9 +55,7 @@ class JournalledSink:
         self._held = np.zeros(0, bool)
         self._skipped: list[int] = []
         self._clips: dict[int, int] = {}
-        clips = next(
-            (it.selection for it in self._inputs.opened.values() if it.file_holds == "stretch"), None
-        )
+        clips = self._inputs.opened[leader].selection if (leader := self._inputs.leader) else None
         self._clip_numbers = {clips.shown(path): at for at, path in enumerate(clips.paths)} if clips else {}
         self._end = 0
         #: Other processes write the results.
@@ -111,8 +109,10 @@ class JournalledSink:
         same = manifest.unchanged_clips(earlier.manifest, now, self._inputs)
         self._clips = {clip: first for clip, first in earlier.clips.items() if clip < same}
         end = min((first for clip, first in earlier.clips.items() if clip >= same), default=sys.maxsize)
-        # Results that were adopted do not say which clip they are of.
-        if same < sys.maxsize and 0 not in earlier.clips:
+        # Results that were adopted do not say which clip they are of. Nor do those that took a stack for
+        # one item.
+        is_paged = self._inputs.leader and not self._inputs.timed
+        if (same < sys.maxsize or is_paged) and 0 not in earlier.clips:
             end = 0
         renumber = manifest.renumbering(earlier.manifest, now, self._inputs, end, list(self._gone.values()))
         program = self._provenance.pipeline.program
@@ -242,7 +242,7 @@ class JournalledSink:
         self._cleanup.callback(close_quietly, self._file.file)
 
     def _note_clips(self, origins: Sequence[Origin]) -> None:
-        starts = {self._clip_numbers[it.source or ""]: it.item for it in origins if it.frame == 0}
+        starts = {self._clip_numbers[it.source or ""]: it.item for it in origins if 0 in (it.frame, it.page)}
         self._clips |= starts
         self._add(clips=starts.items())
 

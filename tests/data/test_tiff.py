@@ -173,10 +173,8 @@ def test_a_sound_tiff_that_cannot_be_decoded_is_not_called_damaged():
         read("a.tif", port([4, 6]))
 
 
-def test_the_first_of_several_pages_is_read_with_a_notice(caplog):
+def test_an_open_image_gives_the_page_that_it_is_at():
     tifffile.imwrite("a.tif", pages := noise("uint8", 2, 5, 6), photometric="minisblack")
-    assert_same(read("a.tif", port([5, 6], "uint8"))[0], pages[0])
-    assert "several frames" in caplog.text
     with Image.open("a.tif") as image:
         image.seek(1)
         assert_same(conform(image, port([5, 6], "uint8"), "it").array, pages[1])

@@ -14,6 +14,7 @@ from typing import IO, Any, TypeVar
 import numpy as np
 
 from gpuflow.data.formats.base import Contents, Format, Stored
+from gpuflow.data.images.pages import Place
 from gpuflow.data.images.picture import Picture
 from gpuflow.ports import Port, subject
 from gpuflow.tensor import Array, Shape, describe
@@ -47,7 +48,11 @@ class StoredImage(Stored):
 
 
 def use_picture(
-    file: IO[bytes], port: Port, check: Callable[[Shape], None], reader: Callable[[Picture], Result]
+    file: IO[bytes],
+    port: Port,
+    check: Callable[[Shape], None],
+    reader: Callable[[Picture], Result],
+    place: Place | None = None,
 ) -> Result:
     """Threads take turns with very large pictures, so that they do not hold one each."""
     from gpuflow.data.images.reading import from_file
@@ -61,7 +66,7 @@ def use_picture(
                 # Else each thread's heap would keep the room of its last picture.
                 stack.callback(ctypes.CDLL(None).malloc_trim, 0)
 
-        return reader(from_file(file, port, subject(port), admit))
+        return reader(from_file(file, port, subject(port), admit, place))
 
 
 def _inspect(path: Path, key: str | None, port: Port) -> Stored:

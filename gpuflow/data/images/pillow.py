@@ -16,7 +16,7 @@ from gpuflow.data.images.picture import HEIC_REMEDY, Picture, channels_of, check
 from gpuflow.data.notices import notice_for_port
 from gpuflow.errors import InputError
 from gpuflow.ports import Port
-from gpuflow.tensor import Array
+from gpuflow.tensor import Array, DType, Shape
 
 Result = TypeVar("Result")
 
@@ -91,7 +91,7 @@ def using(file: IO[bytes], use: Callable[[Image.Image], Result], port: Port, wha
 def upright_size(image: Image.Image, port: Port, what: str) -> tuple[int, int]:
     """Height and width as the image is meant to be seen."""
     if image.format == "PNG" and not port.fit and image.size == port.shape[:2] != image.size[::-1]:
-        image.load()  # it fits only if it is turned, and a PNG may say so after its pixels
+        _load(image)  # it fits only if it is turned, and a PNG may say so after its pixels
     return image.size if orientation_of(image, port, what) > 4 else image.size[::-1]
 
 
@@ -100,7 +100,7 @@ def decode(image: Image.Image, port: Port, what: str, orientation: int | None = 
     tiles: list[Any] = list(getattr(image, "tile", None) or ())
     _check_depth(image, tiles, port, what)
     convert = _converter(image, tiles, port, what)
-    image.load()
+    _load(image)
     if isinstance(image.info.get("transparency"), str):
         raise ValueError("a text chunk is named 'transparency'")
     orientation, (width, height) = orientation or orientation_of(image, port, what), image.size
@@ -120,6 +120,34 @@ def decode(image: Image.Image, port: Port, what: str, orientation: int | None = 
     copies_little = orientation == 1 or height * width <= _MOST_TURNED_PIXELS
     direct = as_wanted and copies_little and "transparency" not in image.info
     return Picture((*shape, *channels_of(port)), rows, (lambda: turned(image)) if direct else None)
+
+
+def form_of(image: Any) -> tuple[Shape, DType]:
+    """The axes after height and width, and the dtype, that hold all of an image that is not loaded."""
+    grey, deep = Image.getmodebase(image.mode) == "L", image.mode.startswith("I") or _is_deep(image.tile)
+    axes = (4,) if image.has_transparency_data else () if grey else (3,)
+    return axes, np.dtype(np.float32 if image.mode == "F" else np.uint16 if deep else np.uint8)
+
+
+def _load(image: Any) -> None:
+    """Pillow does not say if a PNG's rows end early, so a mark is put where the last pixel goes."""
+    if image.format != "PNG" or not image.tile or image.tell():
+        image.load()
+        return
+    file = image.fp
+    # That pixel may have the colour of one mark, but not of two.
+    if _keeps_mark(image, 101) and _keeps_mark(open_image(file), 0):
+        raise ValueError("its rows end early")
+
+
+def _keeps_mark(png: Any, level: int) -> bool:
+    x, y = png.width - 1, png.height - 1
+    if png.info.get("interlace"):  # its last pass has the odd rows, and the one before the odd columns
+        x, y = (x, y - 1 | 1) if y else (x and x - 1 | 1, y)
+    canvas = Image.new(png.mode, png.size, None)
+    canvas.putpixel((x, y), (level,) * bands if (bands := len(png.getbands())) > 1 else level)
+    png.im, mark = canvas.im, canvas.getpixel((x, y))
+    return bool(png.getpixel((x, y)) == mark)
 
 
 def _converter(
@@ -168,6 +196,10 @@ def orientation_of(image: Image.Image, port: Port, what: str) -> int:
     return int(found) if found and found in _TURNS else 1
 
 
+def _is_deep(tiles: list[Any]) -> bool:
+    return any(name in str(tile.args) for tile in tiles[:1] for name in _SIXTEEN_BIT_LAYOUTS)
+
+
 def _check_depth(image: Image.Image, tiles: list[Any], port: Port, what: str) -> None:
     for tile in tiles:
         if (
@@ -177,8 +209,7 @@ def _check_depth(image: Image.Image, tiles: list[Any], port: Port, what: str) ->
         ):
             full = 0xFFFF if image.mode == "I" else 0xFF
             notice_for_port(port, "scale", f"{what} runs from 0 to {most}, and is scaled to run to {full}")
-    deep = any(name in str(tile.args) for tile in tiles[:1] for name in _SIXTEEN_BIT_LAYOUTS)
-    if deep and not image.mode.startswith(("I", "F")):
+    if _is_deep(tiles) and not image.mode.startswith(("I", "F")):
         if port.dtype != np.uint8:
             raise InputError(
                 f"{what} is a 16-bit image with several channels, of which only 8 bits can be decoded; "

@@ -11,12 +11,12 @@ import numpy as np
 from PIL import Image
 from PIL.ExifTags import Base as Tag
 
-from gpuflow.data.images import channels, pillow
+from gpuflow.data.images import channels, pages, pillow
 from gpuflow.data.images.picture import Picture, channels_of
 from gpuflow.data.notices import notice_for_port
 from gpuflow.errors import InputError
-from gpuflow.ports import Port
-from gpuflow.tensor import Shape
+from gpuflow.ports import Port, subject
+from gpuflow.tensor import DType, Shape
 
 if TYPE_CHECKING:
     from gpuflow.data.images.tiff import Page
@@ -24,21 +24,35 @@ if TYPE_CHECKING:
 _SIGNED = 2
 #: By SampleFormat.
 _SAMPLE_KINDS = {1: "u", _SIGNED: "i", 3: "f"}
-_TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 
 
 def shape_of(path: Path, port: Port, what: str) -> Shape:
     """That of the file's picture, from its header."""
     with path.open("rb") as file, _naming_damage("the image"):
-        if _is_tiff(file):
+        if pages.is_tiff(file):
             with _tiff(file, port, what) as page:
                 return page.shape
         size = pillow.using(file, lambda image: pillow.upright_size(image, port, what), port, what)
         return (*size, *channels_of(port))
 
 
-def from_file(file: IO[bytes], port: Port, what: str, admit: Callable[[Shape], None]) -> Picture:
-    """``admit`` is given the picture's shape, from the header, before any pixel is decoded."""
+def form_of(path: Path, name: str) -> tuple[Shape, DType]:
+    """The axes after height and width, and the dtype, that hold all of the file's picture."""
+    port = Port(name, (1, 1), np.dtype(np.uint8))
+    with path.open("rb") as file, _naming_damage("the image"):
+        if pages.is_tiff(file):
+            with _tiff(file, port, subject(port)) as page:
+                return page.form()
+        return pillow.using(file, pillow.form_of, port, subject(port))
+
+
+def from_file(
+    file: IO[bytes], port: Port, what: str, admit: Callable[[Shape], None], place: pages.Place | None
+) -> Picture:
+    """``admit`` is given the picture's shape, from the header, before any pixel is decoded.
+
+    ``place`` is that of a page, in a stack.
+    """
 
     def decode(image: Image.Image) -> tuple[Picture, bool]:
         admit((*pillow.upright_size(image, port, what), *channels_of(port)))
@@ -46,12 +60,11 @@ def from_file(file: IO[bytes], port: Port, what: str, admit: Callable[[Shape], N
         return pillow.decode(image, port, what), has_more
 
     with _naming_damage("the image"):
-        if _is_tiff(file):
-            with _tiff(file, port, what) as page:
+        if pages.is_tiff(file):
+            with _tiff(file, port, what, place) as page:
                 admit(page.shape)
-                picture, has_more = page.decode(), page.has_more
-        else:
-            picture, has_more = pillow.using(file, decode, port, what)
+                return page.decode()
+        picture, has_more = pillow.using(file, decode, port, what)
     if has_more:
         name = getattr(file, "name", what)
         notice_for_port(port, "frames", f"{name} has several frames; only the first is read")
@@ -59,17 +72,17 @@ def from_file(file: IO[bytes], port: Port, what: str, admit: Callable[[Shape], N
 
 
 def from_image(image: Any, port: Port, what: str) -> Picture:
-    """Until it is loaded, a TIFF or a transparent PNG is read from its file, as Pillow misreads some."""
+    """Until it is loaded, a TIFF or a PNG is read from its file, as Pillow misreads some."""
     unloaded = bool(getattr(image, "tile", None))
     if unloaded and image.fp is None:
         raise InputError(f"{what} is an image whose file has been closed; call its load() before that")
     with _naming_damage(what):
         if image.format == "TIFF" and unloaded:
-            with _tiff(image.fp, port, what, image.tell()) as page:
+            with _tiff(image.fp, port, what, pages.Place(image.tag_v2.offset)) as page:
                 picture = page.decode()
         elif image.format == "TIFF":
             picture = _loaded_tiff(image, port, what)
-        elif image.format == "PNG" and unloaded and "transparency" in image.info and not image.tell():
+        elif image.format == "PNG" and unloaded and not image.tell():
             picture = pillow.using(image.fp, lambda again: pillow.decode(again, port, what), port, what)
         else:
             picture = pillow.decode(image, port, what)
@@ -96,14 +109,12 @@ def _loaded_tiff(image: Any, port: Port, what: str) -> Picture:
     return Picture(shape, lambda start, stop: channels.from_samples(samples[start:stop], "L", port, what))
 
 
-def _is_tiff(file: IO[bytes]) -> bool:
-    return file.read(4) in _TIFF_STARTS
-
-
-def _tiff(file: IO[bytes], port: Port, what: str, frame: int = 0) -> contextlib.AbstractContextManager[Page]:
+def _tiff(
+    file: IO[bytes], port: Port, what: str, place: pages.Place | None = None
+) -> contextlib.AbstractContextManager[Page]:
     from gpuflow.data.images import tiff  # slow to import
 
-    return tiff.opened(file, port, what, frame)
+    return tiff.opened(file, port, what, place)
 
 
 @contextlib.contextmanager

@@ -3,22 +3,21 @@
 from __future__ import annotations
 
 import contextlib
-import logging
+import itertools
 import math
 from collections.abc import Iterator
 from typing import IO, Any
 
 import numpy as np
-import tifffile
 from PIL import Image
 from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC, PLANARCONFIG, TIFF
 
-from gpuflow.data.images import channels, pillow
+from gpuflow.data.images import channels, pages, pillow
 from gpuflow.data.images.picture import Picture, channels_of, check_pixels
 from gpuflow.data.notices import notice_for_port
-from gpuflow.errors import GpuflowError, InputError
+from gpuflow.errors import InputError
 from gpuflow.ports import Port
-from gpuflow.tensor import Array, Shape
+from gpuflow.tensor import Array, DType, Shape
 
 _COLOURS = {PHOTOMETRIC.MINISBLACK: "L", PHOTOMETRIC.MINISWHITE: "L", PHOTOMETRIC.RGB: "RGB"}
 _ALPHA = {EXTRASAMPLE.UNASSALPHA: "A", EXTRASAMPLE.ASSOCALPHA: "a"}
@@ -27,32 +26,36 @@ _EXTRA = "pip install 'gpuflow[tiff]'"
 _SWAPPED = ("I;16BS", "I;32BS", "F;32BF")
 _READ_BYTES = 4 << 20
 
-# It logs odd tags, which do not bear on the pixels.
-logging.getLogger("tifffile").addHandler(logging.NullHandler())
-
 
 @contextlib.contextmanager
-def opened(file: IO[bytes], port: Port, what: str, frame: int = 0) -> Iterator[Page]:
-    file.seek(0)
-    try:
-        with tifffile.TiffFile(file, name="a.tif", is_ome=False, is_lsm=False, is_scanimage=False) as tiff:
-            yield Page(tiff, frame, file, port, what)
-    except (GpuflowError, MemoryError, Image.DecompressionBombError):
-        raise
-    except Exception as error:  # those of its codecs share no base
-        raise ValueError(str(error)) from None
+def opened(file: IO[bytes], port: Port, what: str, place: pages.Place | None) -> Iterator[Page]:
+    """Without ``place``, the file must have one page."""
+    if not place:
+        place, *others = itertools.islice(pages.places(file), 2)
+        if others:
+            raise InputError(
+                "it is a stack of pages, which are many items; expected one image. "
+                "Give a stack to `gpuflow run` or `process`, as a .tif file"
+            )
+    with pages.opened(file := pages.starting_at(file, place.directory)) as tiff:
+        page = tiff.pages[0]
+        if place.plane:
+            page.dataoffsets = tuple(it + place.plane * page.nbytes for it in page.dataoffsets)
+        yield Page(page, file, port, what, shifted=bool(place.plane))
 
 
 class Page:
-    def __init__(self, tiff: Any, frame: int, file: IO[bytes], port: Port, what: str) -> None:
-        self._page = page = tiff.pages[frame]
-        self._file, self._frame, self._port, self._what = file, frame, port, what
+    """If it is ``shifted``, its pixels are not where the file's tags say, so Pillow cannot find them."""
+
+    def __init__(self, page: Any, file: IO[bytes], port: Port, what: str, shifted: bool) -> None:
+        self._page, self._file, self._port, self._what, self._shifted = page, file, port, what, shifted
         height, width, count = page.imagelength, page.imagewidth, page.samplesperpixel
-        check_pixels(height * page.imagedepth, width, count)
+        check_pixels(height, width, count)
         check_pixels(page.tilelength * page.tiledepth, page.tilewidth, count)
         if not height * width * count:
             raise ValueError("it has no pixels")
-        self.has_more = bool(tiff.pages.is_multipage or page.imagedepth > 1)
+        if page.imagedepth > 1:
+            raise InputError(f"{what} is a TIFF volume of {page.imagedepth} planes; save each as a page")
         self._orientation = page.tags.valueof("Orientation", 1)
         colours = _COLOURS.get(page.photometric, "")
         alpha = _ALPHA.get(page.extrasamples[0], "") if page.extrasamples else "A" * (colours == "RGB")
@@ -64,6 +67,15 @@ class Page:
             raise InputError(f"{what} is a TIFF with {count} bands; give the buffer a last axis of {count}")
         size = (width, height) if self._orientation in (5, 6, 7, 8) else (height, width)
         self.shape: Shape = (*size, *((count,) if self._as_bands else channels_of(port)))
+
+    def form(self) -> tuple[Shape, DType]:
+        """The axes after height and width, and the dtype, that hold all of it."""
+        page, layout = self._page, self._layout
+        if not layout:
+            return (3 + bool(page.extrasamples),), np.dtype(np.uint8)
+        has_bands, count = len(layout) < page.samplesperpixel, page.samplesperpixel
+        axes = (count,) if has_bands else {"L": (), "RGB": (3,)}.get(layout, (4,))
+        return axes, np.dtype(page.dtype if page.dtype is not None and page.bitspersample > 1 else np.uint8)
 
     def decode(self) -> Picture:
         self._check_whole()
@@ -99,6 +111,8 @@ class Page:
             raise ValueError("it lists too few strips or tiles")
         if not all(isinstance(end, int) for end in ends):
             raise ValueError("the places of its pixels are not whole numbers")
+        if page.is_tiled and max(ends) > page.parent.filehandle.size:
+            raise ValueError("it ends before its last tile")
 
     def _tifffile_can(self) -> bool:
         page = self._page
@@ -120,7 +134,6 @@ class Page:
         count, bits = page.samplesperpixel, page.bitspersample
         with contextlib.suppress(*pillow.DAMAGE):
             image = pillow.open_image(self._file)
-            image.seek(self._frame)
             in_planes = count > 1 and page.planarconfig == PLANARCONFIG.SEPARATE
             loses_bands = self._as_bands and (self._layout != "RGB" or count != 4)
             loses_bits = len(image.getbands()) > 1 and bits > 8 and self._port.dtype != np.uint8
@@ -131,7 +144,7 @@ class Page:
             )
             if page.compression == COMPRESSION.WEBP:  # it lists this codec, which its wheels lack
                 image.load()
-            if not (loses_bands or loses_bits or mixes_planes):
+            if not (loses_bands or loses_bits or mixes_planes or self._shifted):
                 return image
         kind = page.dtype.name if page.dtype is not None and bits == 8 * page.dtype.itemsize else None
         found = (

@@ -22,21 +22,23 @@ def as_texts(arrays: Sequence[Array] | Array, port: Port) -> list[str]:
     if values.dtype.kind == "c":
         values = np.stack([values.real, values.imag], axis=-1)
     if port.names:
-        known = (values >= 0) & (values < len(port.names))
-        if not known.all():
-            message = (
-                f"'{port.name}' has the value {values[~known][0]}, which has no name, and stays a number"
-            )
-            notice_for_port(port, "names", message)
-        named = values.astype(object)
-        named[known] = [port.names[number] for number in values[known].tolist()]
-        values = named
+        named = [_name_of(number, port) for number in values.ravel().tolist()]
+        values = np.array(named, object).reshape(values.shape)
     elif values.dtype.kind not in "iub":
         floats = _shortest(values if values.dtype.kind == "f" else values.astype(np.float32))
         finite = np.isfinite(floats)
         values = floats if finite.all() else np.where(finite, floats, None)  # type: ignore[call-overload]
     # Python writes lists of finite numbers just as JSON does, and sooner.
     return list(map(repr if values.dtype.kind in "iuf" else as_text, values.tolist()))
+
+
+def _name_of(number: int, port: Port) -> str | int:
+    if 0 <= number < len(port.names) and (name := port.names[number]) is not None:
+        return name
+    notice_for_port(
+        port, "names", f"'{port.name}' has the value {number}, which has no name, and stays a number"
+    )
+    return number
 
 
 def _shortest(values: Array) -> Array:

@@ -148,7 +148,7 @@ class PartFile:
             if not line.endswith(b"\n"):
                 return
             item = renumber(self._item_of(line)) if line.strip() else CHANGED
-            if item < 0 or not inputs.item_files.paths or inputs.timed:
+            if item < 0 or not inputs.item_files.paths or inputs.leader:
                 yield line, item, line if item >= 0 else b""
                 continue
             found, origin = parsed(line) or {}, inputs.origin(item).as_json()

@@ -17,7 +17,7 @@ from gpuflow.data.record import Origin, Record, Rows, rows_of
 from gpuflow.data.sources.protocol import Records, Selection, Source, Spans
 from gpuflow.data.values import FileSlice, SharedFile
 from gpuflow.errors import InputError
-from gpuflow.ports import Port, check_shape, is_fitted, subject
+from gpuflow.ports import Port, as_picture, check_shape, is_fitted, subject
 from gpuflow.tensor import Array
 
 BLOCK_BYTES = 1 << 20
@@ -33,7 +33,7 @@ class RowSource(Source):
     def __init__(self, stored: Stored, port: Port, selection: Selection) -> None:
         check_numeric(stored.dtype, port.dtype, subject(port))
         what = f"{subject(port)} has {stored.shape[0]} items, and each"
-        check_shape(stored.shape[1:], stored.dtype, port, what)
+        check_shape(as_picture(stored.shape[1:], port), stored.dtype, port, what)
         self._stored, self._port, self.selection = stored, port, selection
         self.count, self.addressable = stored.shape[0], stored.file_offset is not None
 

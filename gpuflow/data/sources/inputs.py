@@ -54,6 +54,9 @@ class Inputs:
         #: Whether output files get a leading item axis.
         self.many = bool(sources) or limit is not None
         self.live, self.timed = any(it.live for it in sources), any(it.timed for it in sources)
+        stretches = [name for name, it in self._sources.items() if it.file_holds == "stretch"]
+        #: The input of clips, or else of stacks, whose files the items' origins name.
+        self.leader = max(stretches, key=lambda name: self._sources[name].timed, default=None)
         self.addressable = all(it.addressable for it in sources)
         #: No item is a row or a frame, so each is known by its files alone.
         self.only_files = all(it.file_holds == "item" for it in sources)
@@ -165,7 +168,9 @@ class Inputs:
                 return
             count = min(count_of(it.values) for it in present.values())
             origins = [it.origin for it in present.values()]
-            origin = max(origins, key=lambda it: (it.frame is not None, it.source is not None))
+            origin = max(
+                origins, key=lambda it: (it.frame is not None, it.page is not None, it.source is not None)
+            )
             arrays: dict[str, Any] = {}
             values = dict(shared)
             for name, (_, own) in present.items():
@@ -183,7 +188,9 @@ class Inputs:
         def has(name: str, otherwise: object) -> str:
             if name in self._counts:
                 return f"'{name}' has {self._counts[name]} items"
-            return f"'{name}' {'on stdin' if self._sources[name].live else 'from video'} has {otherwise}"
+            source = self._sources[name]
+            where = "on stdin" if source.live else "from video" if source.timed else "from stacks"
+            return f"'{name}' {where} has {otherwise}"
 
         both = sorted(
             [(ended, longer[1].origin.item), (longer[0], "more")], key=lambda it: it[0] not in self._counts

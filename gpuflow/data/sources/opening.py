@@ -15,9 +15,10 @@ from gpuflow.data.sources.files import FileSource
 from gpuflow.data.sources.inputs import Inputs, Repeated
 from gpuflow.data.sources.protocol import Selection, Source
 from gpuflow.data.sources.sounds import SoundSource
+from gpuflow.data.sources.stacks import Stacks, has_stacks
 from gpuflow.data.sources.stdin import StandardInput
 from gpuflow.errors import UsageError, notice, suggest
-from gpuflow.ports import Port
+from gpuflow.ports import Port, holds_items
 
 
 def open_inputs(
@@ -43,8 +44,8 @@ def open_inputs(
         name: _open(bindings[name], ports[name], every, recursive) for name in ports if name in bindings
     }
     inputs = Inputs(opened, limit)
-    if every > 1 and not inputs.timed:
-        raise UsageError("--every keeps some frames of a video, and no input is one")
+    if every > 1 and not inputs.leader:
+        raise UsageError("--every keeps some frames of a video or pages of a TIFF stack, and no input is one")
     if recursive and not any(it.selection.listed for it in opened.values()):
         notice("--recursive has no effect here; it is for an input that is a folder")
     return inputs
@@ -67,10 +68,12 @@ def select(source: str, port: Port, recursive: bool) -> Selection:
 
 def open_arrays(selection: Selection, port: Port, every: int) -> Source | Repeated:
     """For the types of file that hold whole arrays."""
+    if has_stacks(selection):
+        return Stacks(selection, port, every)
     if selection.listed:
         return FileSource(selection.paths, port, selection)
     stored = registry.inspect(Path(selection.paths[0]), selection.key, port)
-    if isinstance(stored, StoredImage) or len(stored.shape) != len(port.shape) + 1:
+    if isinstance(stored, StoredImage) or not holds_items(stored.shape, port):
         return Repeated(stored, port, selection)
     return RowSource(stored, port, selection)
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from gpuflow.errors import SpecError
 from gpuflow.nodes.kinds.initial import element
+from gpuflow.nodes.kinds.labels import read_names
 from gpuflow.nodes.scope import Scope
 from gpuflow.ports import is_image_shape
 from gpuflow.spec.cursor import Cursor
@@ -34,21 +35,14 @@ def described(node: Allocate, buffer: Buffer, where: Cursor, scope: Scope) -> di
     return found
 
 
-def names(node: Allocate, dtype: DType, where: Cursor, scope: Scope) -> tuple[str, ...]:
+def names(node: Allocate, dtype: DType, where: Cursor, scope: Scope) -> tuple[Any, ...]:
     """A param that is empty text stands for no file."""
     if node.names is None or not scope.text(node.names, where["names"]):
         return ()
     with where["names"] as place:
         if dtype.kind not in "iu":
             raise SpecError(f"'names' is for a buffer of integers, not of {dtype.name}")
-        path = scope.path(node.names, place)
-        try:
-            text = path.read_text("utf-8-sig").rstrip("\n")
-        except (OSError, UnicodeError) as error:
-            raise SpecError(f"cannot read {path} as UTF-8 text: {error}") from None
-        if not text:
-            raise SpecError(f"{path} is empty; expected one name a line")
-    return tuple(text.split("\n"))
+        return read_names(scope.path(node.names, place))
 
 
 def _fit(fit: Fit, buffer: Buffer, where: Cursor, scope: Scope) -> dict[str, Any]:

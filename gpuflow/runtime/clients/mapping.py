@@ -21,7 +21,7 @@ from gpuflow.data.sources.inputs import Inputs
 from gpuflow.data.sources.protocol import Records, Selection, Source, Spans
 from gpuflow.data.sources.sounds import SoundSource, as_file, is_sound
 from gpuflow.errors import GpuflowError, InputError
-from gpuflow.ports import Port, can_hold_sound, describe_port
+from gpuflow.ports import Port, can_hold_sound, describe_port, holds_items
 from gpuflow.runtime.lanes.protocol import Lanes
 from gpuflow.runtime.results import Piece
 from gpuflow.tensor import describe
@@ -102,7 +102,7 @@ def _source(values: Any, port: Port) -> Source:
             has_sounds = can_hold_sound(port) and any(is_sound(it, port) for it in files)
             return (SoundSource if has_sounds else FileSource)(files, port, Selection())
         return _Listed(port.name, values)
-    if (array := as_array(values, port, what)).ndim != len(port.shape) + 1:
+    if not holds_items((array := as_array(values, port, what)).shape, port):
         raise InputError(
             f"{what} is {describe(array.shape, array.dtype)}; map takes one more leading axis than "
             f"a sample's {describe_port(port)}"
