@@ -42,7 +42,7 @@ def test_a_number_that_an_object_leaves_out_stays_a_number(caplog):
     assert lines("y.jsonl")[0]["y"] == [0, "otter", 2, "", 4] and "0, which has no name" in caplog.text
 
 
-@pytest.mark.parametrize("text", [" otter \r\n\tgrey heron\xa0\r\npike", "otter\rgrey heron\rpike\r\r"])
+@pytest.mark.parametrize("text", [" otter \r\n\tgrey heron\xa0\r\npike", "otter\rgrey heron\rpike\r  \r"])
 def test_spaces_around_a_name_are_dropped(text):
     assert names_in(text) == ANIMALS
 

@@ -191,6 +191,26 @@ def test_files_that_were_joined(name, container, codec, slack):
         hear(data, name)
 
 
+@pytest.mark.parametrize("frames", [0, 10])
+def test_joined_transport_streams_lose_no_part(frames):
+    one, other = (encoded("mpegts", "aac", frames=frames, mpegts_start_pid=it) for it in ("256", "512"))
+    assert len(hear(one + one, "a.ts")) == 2 * len(hear(one, "a.ts"))
+    for data in one + other, other + one * 2, one * 40 + other:
+        Path("a.ts").write_bytes(data)
+        with pytest.raises(gpuflow.InputError, match="joined"):
+            read("a.ts", port([50 * RATE], counted=True))
+
+
+def test_a_second_language_is_no_other_recording():
+    with av.open("a.ts", "w") as out:
+        tracks = [out.add_stream("mp2", RATE, layout="mono") for _ in range(2)]
+        for track, length in zip(tracks, (RATE, 2 * RATE), strict=True):
+            frame = av.AudioFrame.from_ndarray(np.float32([tone(length, RATE)]), "flt", "mono")
+            frame.sample_rate, frame.pts = RATE, 0
+            out.mux([*track.encode(frame), *track.encode()])
+    assert is_tone(hear(Path("a.ts").read_bytes(), "a.ts"))
+
+
 @pytest.mark.parametrize("name", ["rf64.wav", "a.aiff", "a.flac", "a.webm", "a.m4a", "a.avi", "a.flv"])
 def test_a_tag_that_is_not_utf_8(name):
     container, codec, options, _ = FORMS[name]

@@ -10,7 +10,7 @@ import numpy as np
 
 from gpuflow.data import media
 from gpuflow.data.notices import notice_for_port
-from gpuflow.data.sound import ogg
+from gpuflow.data.sound import ogg, transport
 from gpuflow.data.sound.lengths import Extent, ends_early, options_for
 from gpuflow.errors import InputError
 from gpuflow.ports import Port
@@ -42,6 +42,8 @@ def blocks_of(file: media.File, name: str, port: Port) -> Generator[Block, None,
                 raise _damaged(seconds, error.strerror) from None
             if ends_early(file, stream, extent, seconds - before):
                 raise _damaged(seconds, "it is shorter than it states")
+            if media.container_of(stream) == "mpegts":
+                transport.require_one_recording(file, stream, extent.tracks)
 
 
 def gathered(blocks: Iterator[Block]) -> Iterator[Block]:
@@ -65,8 +67,8 @@ def _frames(
     for packet in stream.container.demux():
         if not packet.size and packet.dts is None:
             break  # PyAV's own packets at the end, which it fails to make if a stream has appeared
-        extent.add(packet, is_sound := packet.stream_index == stream.index)
-        if not (is_sound and packet.size):
+        extent.add(packet)
+        if packet.stream_index != stream.index or not packet.size:
             continue
         try:
             # FFmpeg would cut a Vorbis file of one page at the wrong place.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from gpuflow.data import media
@@ -26,18 +26,18 @@ _HEAD_BYTES = 1 << 20
 class Extent:
     """How far a file's packets have reached."""
 
-    #: Where the first and the latest packet of the sound lie in the file.
-    first: int | None = None
-    last: int = 0
+    #: By the id of each track of sound, the part of the file in which its packets begin.
+    tracks: dict[int, range] = field(default_factory=dict)
     #: In seconds, of any stream: the latest end, and the longest packet.
     end: float = 0
     step: float = 0
     is_cut: bool = False
 
-    def add(self, packet: Any, is_sound: bool) -> None:
+    def add(self, packet: Any) -> None:
         self.is_cut |= packet.is_corrupt
-        if is_sound and packet.pos is not None:
-            self.first, self.last = packet.pos if self.first is None else self.first, packet.pos
+        if packet.pos is not None and (stream := packet.stream).type == "audio":
+            earlier = self.tracks.get(stream.id)
+            self.tracks[stream.id] = range(earlier.start if earlier else packet.pos, packet.pos + 1)
         if (start := packet.dts if packet.pts is None else packet.pts) is not None:
             unit, duration = float(packet.time_base), packet.duration or 0
             self.end, self.step = max(self.end, (start + duration) * unit), max(self.step, duration * unit)
@@ -47,20 +47,21 @@ def ends_early(file: media.File, stream: Any, extent: Extent, seconds: float) ->
     """``seconds`` were decoded."""
     name, codec = media.container_of(stream), stream.codec_context
     stated = float((stream.duration or 0) * stream.time_base)
+    track = extent.tracks.get(stream.id, range(0))
     if name == "wav":
-        return _is_cut_wav(file, extent.first)
+        return _is_cut_wav(file, track.start)
     if name in _COUNTING:
         packed = stated * (codec.bit_rate or 0) / 8
         return round((stated - seconds) * codec.sample_rate) > 0 and not _is_stand_in(packed)
     if extent.is_cut and (name in _MARKING or (name == "caf" and stream.frames)):
         return True
     if name == "mp3":
-        return seconds + 2 * extent.step < stated and not _is_estimate(file, stream, extent)
+        return seconds + 2 * extent.step < stated and not _is_estimate(file, stream, track)
     reached = extent.end + extent.step + _SLACK_SECONDS
     if name == "mov":
         return reached < stated
     is_short = name in _TIMING and reached < (stream.container.duration or 0) / 1e6
-    return is_short and not _is_estimate(file, stream, extent)
+    return is_short and not _is_estimate(file, stream, track)
 
 
 def options_for(file: media.File) -> dict[str, str]:
@@ -74,7 +75,7 @@ def _is_stand_in(nbytes: float) -> bool:
     return any(nbytes > it / 2 and abs(math.remainder(nbytes, it)) < _NEAR_BYTES for it in _STAND_INS)
 
 
-def _is_cut_wav(file: media.File, start: int | None) -> bool:
+def _is_cut_wav(file: media.File, start: int) -> bool:
     """The size of the samples stands just before their ``start``, or in RF64 at the head of the file."""
     with media.content(file) as stream:
         head, total = stream.read(36), stream.seek(0, os.SEEK_END)
@@ -88,12 +89,12 @@ def _is_cut_wav(file: media.File, start: int | None) -> bool:
     return is_true and start + stated > total
 
 
-def _is_estimate(file: media.File, stream: Any, extent: Extent) -> bool:
+def _is_estimate(file: media.File, stream: Any, track: range) -> bool:
     """Where a file states no duration, FFmpeg takes one from its size, and so another from a part of it."""
-    if extent.first is None or extent.last == extent.first:
+    if len(track) < 2:
         return False
     try:
-        with media.opened(file, "audio", part=range(min(extent.last, extent.first + _HEAD_BYTES))) as shorter:
+        with media.opened(file, "audio", part=range(min(track[-1], track[0] + _HEAD_BYTES))) as shorter:
             return bool(shorter.container.duration != stream.container.duration)
     except (InputError, OSError):
         return False

@@ -69,8 +69,9 @@ def _from_json(text: str) -> list[Any]:
 
 
 def _from_lines(text: str) -> list[Any]:
-    """A line of nothing but spaces is kept as it is, since an alphabet has one."""
-    names = [line.strip() or line for line in text.rstrip("\n").split("\n")]
+    """A line of just one space is a name, since an alphabet has it."""
+    trimmed = "\n".join(line if len(line) == 1 else line.strip() for line in text.split("\n"))
+    names = trimmed.rstrip("\n").split("\n")
     lines = [name for name in names if name.strip()]
     # The first may be a heading.
     if any(_are_numbered(lines[first:], form) for first in (0, 1) for form in (_NUMBER_FIRST, _NUMBER_LAST)):
