@@ -50,7 +50,7 @@ def test_every_page_is_an_item_and_a_cut_stack_is_refused(options):
     tifffile.imwrite("in/a.tif", PAGES, **options)
     for source in "in", "in/a.tif":
         assert_same(np.array(read(source, port([32, 48], "uint16"))), PAGES)
-    os.truncate("in/a.tif", os.path.getsize("in/a.tif") * 6 // 10)
+    os.truncate("in/a.tif", os.path.getsize("in/a.tif") * 2 // 10)
     with pytest.raises(gpuflow.InputError, match=r"a\.tif: .*damaged or truncated"):
         read("in", port([32, 48], "uint16"))
 
@@ -80,6 +80,11 @@ def test_thumbnails_and_levels_are_no_items(form, count, caplog):
     run(passing([32, 48], "uint16"), "-i", "a.tif", "-o", "y=y.npy")
     assert_same(np.load("y.npy"), PAGES[0] if count == 1 else PAGES[:2])
     assert not caplog.text
+
+
+def test_one_plane_that_kept_the_description_of_its_stack():
+    tifffile.imwrite("a.tif", PAGES[0], description="ImageJ=1.54\nimages=7\n", metadata=None)
+    assert_same(np.array(read("a.tif", port([32, 48], "uint16"))), PAGES[:1])
 
 
 def test_a_smaller_page_of_a_document_is_an_item():

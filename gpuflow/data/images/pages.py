@@ -22,7 +22,7 @@ _FORMS = {
 }
 #: With these words, ImageJ and tifffile say that more planes may follow the pixels of a lone directory.
 _MORE_PLANES = (b"images=", b'"truncated"')
-_HEAD_BYTES = 4096
+_HEAD_BYTES, _PADDING_BYTES = 4096, 16
 
 # It logs odd tags, which do not bear on the pixels.
 logging.getLogger("tifffile").addHandler(logging.NullHandler())
@@ -41,14 +41,14 @@ def is_tiff(file: IO[bytes]) -> bool:
     return file.read(4) in _FORMS
 
 
-def is_stack(file: IO[bytes]) -> bool:
-    """Quick for an ordinary image. A file that is damaged before its second page is none."""
-    with contextlib.suppress(ValueError):
-        if is_tiff(file):
-            head = file.read(_HEAD_BYTES)
-            may_be = any(it in head for it in _MORE_PLANES) or _has_several(file)
-            return may_be and len(list(itertools.islice(places(file), 2))) > 1
-    return False
+def only_place(file: IO[bytes]) -> Place | None:
+    """None in a stack. It is quick for an ordinary image."""
+    file.seek(0)
+    head = file.read(_HEAD_BYTES)
+    if not (_has_several(file) or any(it in head for it in _MORE_PLANES)):
+        return Place(next(_directories(file)))
+    first, *others = itertools.islice(places(file), 2)
+    return None if others else first
 
 
 def places(file: IO[bytes]) -> Iterator[Place]:
@@ -122,10 +122,11 @@ def _planes(tiff: Any, file: IO[bytes]) -> int:
     if not (page.is_imagej or page.is_shaped or page.is_stk) or not page.is_contiguous or _has_several(file):
         return 1
     # An editor may have kept the description of the stack that it took one plane from.
-    if (there := (tiff.filehandle.size - page.dataoffsets[0]) // page.nbytes) < 2:
+    room = tiff.filehandle.size - (start := page.dataoffsets[0])
+    if page.offset > start or room <= page.nbytes + _PADDING_BYTES:
         return 1
     stated = tiff.imagej_metadata.get("images", 1) if page.is_imagej else tiff.series[0].size // page.size
-    return max(1, min(int(stated), there + 1))
+    return max(1, min(int(stated), room // page.nbytes + 1))
 
 
 def _has_several(file: IO[bytes]) -> bool:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import math
 from collections.abc import Iterator
 from typing import IO, Any
@@ -30,13 +29,11 @@ _READ_BYTES = 4 << 20
 @contextlib.contextmanager
 def opened(file: IO[bytes], port: Port, what: str, place: pages.Place | None) -> Iterator[Page]:
     """Without ``place``, the file must have one page."""
-    if not place:
-        place, *others = itertools.islice(pages.places(file), 2)
-        if others:
-            raise InputError(
-                "it is a stack of pages, which are many items; expected one image. "
-                "Give a stack to `gpuflow run` or `process`, as a .tif file"
-            )
+    if not (place := place or pages.only_place(file)):
+        raise InputError(
+            "it is a stack of pages, which are many items; expected one image. "
+            "Give a stack to `gpuflow run` or `process`, as a .tif file"
+        )
     with pages.opened(file := pages.starting_at(file, place.directory)) as tiff:
         page = tiff.pages[0]
         if place.plane:

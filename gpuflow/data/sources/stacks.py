@@ -37,10 +37,10 @@ def has_stacks(selection: Selection) -> bool:
 
 def _is_stack(path: str) -> bool:
     """What is wrong with a file is told when its turn comes."""
-    with contextlib.suppress(InputError, OSError):
+    with contextlib.suppress(InputError, OSError, ValueError):
         registry.require_file(Path(path))
         with open(path, "rb") as file:
-            return pages.is_stack(file)
+            return pages.is_tiff(file) and not pages.only_place(file)
     return False
 
 
