@@ -12,6 +12,7 @@ import pytest
 import gpuflow
 from gpuflow.data.video import clip as clips
 from gpuflow.data.video import recordings
+from gpuflow.data.video.units import Units
 from tests.media.support import by_pyav, clip, frames, gap, remuxed
 
 av = pytest.importorskip("av")
@@ -81,6 +82,14 @@ def test_parameter_sets_that_the_container_changes(backend):
     got, said, _ = frames("a.flv", shape=SHAPE, backend=backend)
     assert gap(got, np.concatenate([by_pyav(it)[0] for it in parts])) <= 3 * (backend == "cuda")
     assert [it["time"] for it in said] == pytest.approx(np.arange(150) / 25)
+
+
+@pytest.mark.parametrize("name", ["a.mp4", "a.ts"])
+@pytest.mark.parametrize(("form", "number"), [("gray", 0), ("gray", 5), ("yuv420p", 0), ("yuv420p", 31)])
+def test_monochrome_is_known_by_its_parameter_set(name, form, number):
+    with av.open(clip(name, 2, form=form, **{"x264-params": f"sps-id={number}"})) as container:
+        units = Units(container.streams.video[0].codec_context)
+        assert units.has_no_colours(next(container.demux(video=0))) == (form == "gray")
 
 
 OTHER_RECORDINGS = {

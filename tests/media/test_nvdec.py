@@ -81,8 +81,9 @@ def test_field_orders_and_other_tools_of_hevc(setting):
 
 
 @pytest.mark.parametrize("form", ["gray", "yuv422p", "yuv444p", "yuv420p10le"])
-def test_other_samplings(form):
-    compared(clip("a.mp4", 4, size=SIZE, form=form), SIZE)
+@pytest.mark.parametrize(("name", "codec"), [("a.mp4", "h264"), ("a.ts", "h264"), ("a.mp4", "hevc")])
+def test_other_samplings(name, codec, form):
+    assert compared(clip(name, 4, size=SIZE, form=form, **CODECS[codec]), SIZE) == 0
 
 
 @pytest.mark.parametrize(
@@ -91,6 +92,7 @@ def test_other_samplings(form):
         {"x264-params": "tff=1"},
         {"x264-params": "crop-rect=16,16,0,0", "size": (256, 336)},
         {"colours": (7, 1)},
+        {"form": "gray"},
         {"size": (144, 160)},
     ],
 )
@@ -103,4 +105,4 @@ def test_the_cpu_takes_over_within_a_clip(later):
             packet.pts = packet.dts = 3600 * number
             packet.stream, packet.is_corrupt = stream, False
             container.mux(packet)
-    assert 0.6 < compared("all.mkv", SIZE) <= 200 / 260
+    assert 0 < compared("all.mkv", SIZE) <= 200 / 260

@@ -71,9 +71,19 @@ def cropped_by_quicktime(name, left, top, right, bottom):
 @pytest.mark.parametrize("form", ["yuv420p", "yuv444p10le"])
 def test_the_codec_crops_on_any_side(backend, crop, form):
     left, top, right, bottom = crop
-    whole, _ = by_pyav(clip("whole.mp4", 6, form=form))
+    with av.open(
+        clip("a.mp4", 6, form=form, **{"x264-params": "crop-rect={},{},{},{}".format(*crop)})
+    ) as file:
+        codec = av.CodecContext.create("h264", "r")
+        codec.extradata, codec.options = (
+            file.streams.video[0].codec_context.extradata,
+            {"flags2": "ignorecrop"},
+        )
+        whole = np.stack(
+            [it.to_ndarray(format="rgb24") for packet in file.demux() for it in codec.decode(packet)]
+        )
     expected = whole[:, top : 96 - bottom, left : 160 - right]
-    clip("a.mp4", 6, form=form, **{"x264-params": "crop-rect={},{},{},{}".format(*crop)})
+    assert whole.shape[1:3] == (96, 160)
     assert gap(frames("a.mp4", shape=expected.shape[1:], backend=backend)[0], expected) == 0
 
 

@@ -12,7 +12,7 @@ from gpuflow.data import media
 from gpuflow.data.values import Loaded
 from gpuflow.data.video.clock import Clock
 from gpuflow.data.video.colours import report_guess
-from gpuflow.data.video.frames import FrameMaker
+from gpuflow.data.video.frames import FrameMaker, Unsuited
 from gpuflow.data.video.recordings import Recording
 from gpuflow.data.video.stretches import Damage, Incomplete, Share, Stretch, packets_of
 from gpuflow.data.video.units import Units
@@ -71,7 +71,7 @@ def _decoded(stream: Any, share: Share, crop: Crop, maker: FrameMaker) -> Iterat
     # The container's shape of pixels overrules the codec's, which can change at a keyframe.
     stated = stream.sample_aspect_ratio if stream.sample_aspect_ratio != own.sample_aspect_ratio else None
     packets, view, cause = packets_of(stream, share, strict=maker.on_gpu), None, ""
-    number = 0
+    number, units = 0, Units(own)
     #: Each stretch that the codec has been given and has not ended, with the times of the frames to come.
     given: deque[tuple[Stretch, set[int]]] = deque()
 
@@ -96,11 +96,13 @@ def _decoded(stream: Any, share: Share, crop: Crop, maker: FrameMaker) -> Iterat
         if not (first := next(packets, None)):
             return
         number, clock = first[0].frame, Clock(stream, first[1])
-        if own.name == "h264" and not Units(own).starts_afresh(first[1]):
+        if own.name == "h264" and not units.starts_afresh(first[1]):
             codec.options, codec.thread_count = {}, 1  # its first frames refer to some that were cut off
         # Only the stream's own decoder is told of a turn.
         turned = 0 if codec is own else max(map(orientation_of, own.decode(first[1])), default=1)
         for stretch, packet in itertools.chain([first], packets):
+            if maker.on_gpu and packet.is_keyframe and units.has_no_colours(packet):
+                raise Unsuited  # NVDEC leaves the planes of colour as it finds them
             if not given or given[-1][0] != stretch:
                 given.append((stretch, set()))
             if packet.pts is not None:

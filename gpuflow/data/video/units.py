@@ -31,6 +31,12 @@ _SYNTAXES = {
 }
 
 
+def _is_monochrome(sequence_set: bytes) -> bool:
+    """From the High profile on, its number is followed by its chroma format, both in Exp-Golomb codes."""
+    bits = f"{int.from_bytes(sequence_set[4:7]):024b}"
+    return sequence_set[1] >= 100 and bits[2 * bits.find("1") + 1 :].startswith("1")
+
+
 class Units:
     """Looks into a stream's packets, and keeps what a decoder must know of those that it is not given."""
 
@@ -39,6 +45,7 @@ class Units:
         extra, at = codec.extradata or b"", self._syntax.width_at if self._syntax else 0
         #: Of the length before each unit; or 0, where a start code stands there.
         self._width = extra[at] % 4 + 1 if extra[:1] == b"\1" and len(extra) > at else 0
+        self._header: bytes = extra
         self._missed: list[bytes] = []
         self._extradata: Any = None
 
@@ -48,6 +55,17 @@ class Units:
             return self._name == "vp9" and not keyframe.has_sidedata("matroska_block_additional")
         kinds = (kind for kind, _ in self._units(keyframe, syntax) if kind in syntax.pictures)
         return next(kinds, -1) in syntax.fresh
+
+    def has_no_colours(self, keyframe: Any) -> bool:
+        """Of H.264, whose monochrome FFmpeg passes off as 4:2:0. By the sets in the header or the packet."""
+        if self._name != "h264" or not self._syntax:
+            return False
+        extra = self._header
+        if keyframe.has_sidedata("new_extradata"):
+            extra = bytes(keyframe.get_sidedata("new_extradata"))
+        stated = extra[8:] if self._width else extra.partition(b"\0\0\1")[2]
+        sets = [stated, *(bytes(unit[:7]) for _, unit in self._units(keyframe, self._syntax))]
+        return any(len(it) > 6 and it[0] & 0x1F == 7 and _is_monochrome(it) for it in sets)
 
     def pass_over(self, packet: Any) -> None:
         if not (syntax := self._syntax):
