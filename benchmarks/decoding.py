@@ -39,7 +39,7 @@ def default() -> Iterator[Comparison]:
     """With the JPEG engines, and as on a GPU that has none."""
     with files.scratch() as root, files.classifier("cpu") as (by_cpu, _):
         jobs = []
-        for size, count, distinct in ((SMALL, 8192, 64), (LARGE, 2048, 64), (HUGE, 256, 8)):
+        for size, count, distinct in ((SMALL, 8192, 64), (LARGE, 2048, 64), (HUGE, 128, 8)):
             paths = files.photos(folder := root / str(count), size, ".jpg", count, distinct=distinct)
             jobs.append((_name("JPEG", size, paths), folder, count))
         for means, backends in {"engines": (nvjpeg.HARDWARE,), "kernels": (nvjpeg.KERNELS,)}.items():

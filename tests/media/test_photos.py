@@ -96,7 +96,7 @@ def test_without_jpeg_engines_a_few_large_photos_are_decoded_by_kernels(monkeypa
     monkeypatch.setattr(nvjpeg, "BACKENDS", (nvjpeg.KERNELS,))
     kinds = [{"subsampling": n} for n in range(3)] + [{"mode": "L"}, {"restart_marker_rows": 1}]
     large = [photo(1101 + 90 * n, 1503 - 70 * n, n, quality=98, **it) for n, it in enumerate(2 * kinds)]
-    assert min(map(len, large)) > nvjpeg._TINY_FILE_BYTES
+    assert np.median([len(it) for it in large]) > nvjpeg._LARGE_FILE_BYTES
     files = {f"{n}.jpg": it for n, it in enumerate(large)} | USUAL
     files["4bad.jpg"] = large[0].replace(b"\xff\xc4\x00\x1f\x00\x00", b"\xff\xc4\x00\x1f\x00\xff")
     flags = passing((2000, 1600, 3), fit="pad"), "-i", f"x={folder_of(files)}", "--on-error", "skip"

@@ -18,6 +18,7 @@ from gpuflow.ports import Port
 if TYPE_CHECKING:
     from gpuflow.backends.cuda.decoding.images import ImageStation
     from gpuflow.backends.cuda.decoding.jobs import Fitting
+    from gpuflow.backends.cuda.decoding.jpegs import JpegStation
     from gpuflow.backends.cuda.decoding.station import FreeBlocks
 
 #: The most for one call: files, their bytes, and those of their results. Each call has a cost in waits.
@@ -36,6 +37,7 @@ class GpuDecoder(Decoder):
         self._ordinals, self._decode = ordinals, decode
         self._turns = itertools.count()
         self._idle: list[deque[ImageStation]] = [deque() for _ in ordinals]
+        self._helpers: list[deque[JpegStation]] = [deque() for _ in ordinals]
         self._free: list[FreeBlocks] = [defaultdict(deque) for _ in ordinals]
         self._fittings: dict[int, tuple[Port, Fitting | None]] = {}
 
@@ -69,6 +71,9 @@ class GpuDecoder(Decoder):
         for station in list(itertools.chain(*idle)):
             station.close()
         super().close()
+        for helpers in self._helpers:  # the pool has ended, so none is in use
+            while helpers:
+                helpers.pop().close()
 
     def _fitted(self, files: Sequence[File], port: Port) -> dict[int, Resident]:
         if not (fitting := self._fitting(port)):
@@ -115,7 +120,11 @@ class GpuDecoder(Decoder):
             station = self._idle[turn].pop()
         except IndexError:
             station = ImageStation(
-                self._ordinals[turn], len(self._ordinals) > 1, self._free[turn], self._pool
+                self._ordinals[turn],
+                len(self._ordinals) > 1,
+                self._free[turn],
+                self._pool,
+                self._helpers[turn],
             )
         yield station
         self._idle[turn].append(station)

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator, Sequence
-from concurrent.futures import Executor, wait
+from collections import defaultdict, deque
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Executor, Future, wait
 from typing import NamedTuple
 
 from gpuflow import tracing
 from gpuflow.backends.copier.files import FileReader
 from gpuflow.backends.cuda.decoding.jobs import RGB, Fitting, Raster
-from gpuflow.backends.cuda.decoding.nvjpeg import BatchDecoder
-from gpuflow.backends.cuda.decoding.station import FreeBlocks, Station, rounded_up
+from gpuflow.backends.cuda.decoding.jpegs import Jpeg, JpegStation
+from gpuflow.backends.cuda.decoding.station import FreeBlocks, rounded_up
 from gpuflow.data.decoding import File, decoding_threads
 from gpuflow.data.images.channels import report_grey
 from gpuflow.data.images.plain import Plain, look
@@ -39,17 +40,15 @@ class _Found(NamedTuple):
     nbytes: int
 
 
-class ImageStation(Station):
-    def __init__(self, ordinal: int, shared: bool, free: FreeBlocks, pool: Executor) -> None:
-        super().__init__(ordinal, shared, free)
-        self._pool, self._reader = pool, FileReader(pinned_empty)
-        self._jpeg: BatchDecoder | None = None
-        self.has_tried_nvjpeg = False
+class ImageStation(JpegStation):
+    """``helpers`` are idle stations for the pool's threads. The stations of a GPU share them."""
 
-    def use_nvjpeg(self) -> None:
-        with self.working():
-            self._jpeg = BatchDecoder(self.context.device.ordinal)
-        self.resources.cleanup.callback(self._jpeg.close)
+    def __init__(
+        self, ordinal: int, shared: bool, free: FreeBlocks, pool: Executor, helpers: deque[JpegStation]
+    ) -> None:
+        super().__init__(ordinal, shared, free)
+        self._pool, self._helpers, self._reader = pool, helpers, FileReader(pinned_empty)
+        self.has_tried_nvjpeg = False
 
     def load(self, files: Sequence[File], fitting: Fitting) -> tuple[dict[int, Resident], int]:
         """By position, the files that it could read; and how many of them the GPU decoded."""
@@ -81,7 +80,7 @@ class ImageStation(Station):
                 continue
             if fitting.grey and not grey:
                 report_grey(fitting.port, subject(fitting.port))
-            on_gpu = usual and self._jpeg is not None
+            on_gpu = usual and self.jpeg is not None
             layout = RGB if on_gpu else plain.pixel_bytes
             nbytes = align(height * (filtered + width * layout))
             if found and used + nbytes > _ROUND_BYTES:
@@ -102,30 +101,37 @@ class ImageStation(Station):
                 address, filtered + width * layout, layout, height, width, orientation, filtered
             )
             address += nbytes
-        uploads = [
+        jpegs = [
+            Jpeg(it.position, (self._reader.address + it.start, it.length), rasters[it.position])
+            for it in on_gpu
+        ]
+        others: list[Future[Iterable[int]]] = [
             self._pool.submit(self._upload, it, rasters[it[0].position].address, name)
             for it in _shares(on_cpu)
         ]
+        if self.jpeg and len(jpegs) > 1 and self.jpeg.is_serial(len(jpegs)):
+            threads = min(len(jpegs), decoding_threads())
+            others += [self._pool.submit(self._help, jpegs[at::threads], name) for at in range(threads)]
+            jpegs = []
         try:
-            refused = self._refused(on_gpu, rasters)
+            refused = self.decode_jpegs(jpegs)
         finally:
-            wait(uploads)
-        refused.update(*(it.result() for it in uploads))
+            wait(others)
+        refused.update(*(it.result() for it in others))
         return {position: rasters[position] for position in sorted(rasters.keys() - refused)}
 
-    def _refused(self, found: list[_Found], rasters: dict[int, Raster]) -> set[int]:
-        """One file can fail a whole batch, so that is halved until the file is alone."""
-        if not (found and self._jpeg):
-            return set()
-        files = [(self._reader.address + it.start, it.length) for it in found]
-        if self._jpeg.decode(files, [rasters[it.position] for it in found], self.stream):
-            return set()
-        self.wait()  # until then, the decoder's own memory is in use
-        if len(found) == 1:
-            return {found[0].position}
-        refused = self._refused(found[: len(found) // 2], rasters)
-        self.wait()
-        return refused | self._refused(found[len(found) // 2 :], rasters)
+    def _help(self, share: list[Jpeg], name: str) -> set[int]:
+        """Decodes them on a stream of its own, and waits. Gives those that are refused."""
+        try:
+            helper = self._helpers.pop()
+        except IndexError:
+            helper = JpegStation(self.context.device.ordinal, False, defaultdict(deque))
+            helper.use_nvjpeg()
+        with tracing.span(f"decode {name}", "decode", len(share)), helper.working():
+            refused = helper.decode_jpegs(share)
+            helper.wait()
+        self._helpers.append(helper)
+        return refused
 
     def _upload(self, share: list[_Found], address: int, name: str) -> list[int]:
         """Decodes images that lie one behind the other from ``address`` on. Gives those that are damaged."""

@@ -29,9 +29,9 @@ _INTERPOLATE_CHROMA = 1 << 5
 _INTERLEAVED_RGB = 5
 #: One call with files this large keeps the engines busy, and two with smaller ones. More slow each other.
 _LARGE_FILE_BYTES = 128 << 10
-#: The kernels leave the Huffman codes of a batch of no more files to one thread of the CPU. Given one file
-#: at a time, they decode them on the GPU, which is the quicker but for tiny ones.
-_FEW_FILES, _TINY_FILE_BYTES = 50, 32 << 10
+#: The kernels leave the Huffman codes of a batch of no more files to the thread that calls. Given one file
+#: at a time, they decode them on the GPU, which is the quicker for a large one.
+_FEW_FILES = 50
 _creating = threading.Lock()
 
 
@@ -91,13 +91,18 @@ class BatchDecoder:
         self._cleanup, self._batch = contextlib.ExitStack(), 0
         self._state = self._create("JpegState")
 
+    def is_serial(self, count: int) -> bool:
+        """Whether so many files would be decoded one after another."""
+        return self._backend == KERNELS and count <= _FEW_FILES
+
     def decode(self, files: Sequence[tuple[int, int]], rasters: Sequence[Raster], stream: Any) -> bool:
         """Queues files, each an address and a length. False if it refuses any, and then none counts."""
         addresses, lengths = np.array(files, np.uint64).T.copy()
         # Each is an nvjpegImage_t: four planes, then their pitches.
         images = np.zeros((len(files), 2, 4), np.uint64)
         images[:, :, 0] = [(raster.address, raster.pitch) for raster in rasters]
-        if self._backend == KERNELS and len(files) <= _FEW_FILES and lengths.mean() > _TINY_FILE_BYTES:
+        large = lengths.mean() > _LARGE_FILE_BYTES
+        if large and self.is_serial(len(files)):
             return all(
                 self._decode_one(*file, image, stream) for file, image in zip(files, images, strict=True)
             )
@@ -106,7 +111,8 @@ class BatchDecoder:
         if not ready and nvjpeg.nvjpegDecodeBatchedInitialize(*both, count, 1, _INTERLEAVED_RGB):
             return False
         tables = (c_void_p(table.ctypes.data) for table in (addresses, lengths, images))
-        with self._alone if lengths.mean() > _LARGE_FILE_BYTES else next(self._in_pairs):
+        turn = self._alone if large else next(self._in_pairs)
+        with turn if self._backend == HARDWARE else contextlib.nullcontext():
             if nvjpeg.nvjpegDecodeBatched(*both, *tables, c_void_p(int(stream))):
                 return False
         self._batch = count
