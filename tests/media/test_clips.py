@@ -75,6 +75,21 @@ def test_parameter_sets_that_are_sent_once(backend, codec, suffix, shares):
     assert summary["decoded"]["gpu"] == 150 * (backend == "cuda")
 
 
+@pytest.mark.parametrize("suffix", [".mp4", ".h264"])
+def test_a_parameter_set_between_keyframes_reaches_the_next_packet(suffix):
+    with av.open(clip(f"a{suffix}", 3, bf="0")) as container:
+        units = Units(container.streams.video[0].codec_context)
+        first, plain, *_ = container.demux(video=0)
+        sent = (b"\0\0\0\4" if suffix == ".mp4" else b"\0\0\0\1") + b"\x68\xce\x3c\x80"
+        for packet in (plain, av.Packet(sent + bytes(plain)), plain):
+            units.pass_over(packet)
+        longer = bytes(units.caught_up(first))
+        if suffix == ".mp4":  # also behind the picture
+            units.pass_over(av.Packet(bytes(plain) + sent))
+            assert bytes(units.caught_up(first)) == longer
+        assert longer.removesuffix(bytes(first)).rstrip(b"\0") == sent and units.caught_up(first) is first
+
+
 def test_parameter_sets_that_the_container_changes(backend):
     parts = [clip(f"{qp}.flv", 75, size=SIZE, bf="0", qp=qp) for qp in ("20", "32")]
     Path("a.flv").write_bytes(Path(parts[0]).read_bytes() + Path(parts[1]).read_bytes()[13:])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import struct
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,14 +18,16 @@ _FLV_SIZE = re.compile(rb"\0\x08filesize\0(.{8})", re.DOTALL)
 _ASF_SIZE = re.compile(rb"\xa1\xdc\xab\x8c\x47\xa9\xcf\x11.{32}(.{8}).{40}(.)", re.DOTALL)
 
 
-def ends_early(stream: Any, packets: int, latest: int, end: int) -> bool:
-    """After so many packets, which reach to that time and that byte."""
+def ends_early(stream: Any, packets: int, last: Sequence[Any]) -> bool:
+    """After so many packets, of which those are the ``last``."""
+    latest = max((it.pts or it.dts or 0) + (it.duration or 0) for it in last)
     container, unit = stream.container, float(stream.time_base)
     form, seconds = container.format.name, latest * unit + _SLACK_SECONDS
     if form.startswith("mov"):
         return packets < len(stream.index_entries)
     if form == "avi":
-        return bool(seconds < (stream.frames - len(_DROPPED.findall(_read(container, end)))) * unit)
+        dropped = _DROPPED.findall(_read(container, last[-1].pos + last[-1].size))
+        return bool(seconds < (stream.frames - len(dropped)) * unit)
     if form == "flv" and (size := _FLV_SIZE.search(_read(container, 0))):
         # The duration may be that of a longer sound.
         return bool(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -11,6 +12,8 @@ from gpuflow.data.video.units import Units
 
 #: A shorter stretch would only make its threads take turns more often.
 _LEAST_PACKETS = 24
+#: The frame that is shown last is among so many of the last packets.
+_MOST_REORDERED = 32
 
 
 class Damage(Exception):
@@ -43,28 +46,31 @@ def packets_of(stream: Any, share: Share, strict: bool = False) -> Iterator[tupl
     units, timed = Units(stream.codec_context), has_times(stream)
     strict = strict or stream.container.format.name != "mpegts"
     stretch, length, frames = Stretch(), 0, 0
-    packets, latest, end = 0, 0, 0
-    for packet in stream.container.demux(stream):
+    packets, mine = 0, share.turn == share.start.ordinal == 0
+    last: deque[Any] = deque(maxlen=_MOST_REORDERED)
+    for packet in stream.container.demux(stream):  # every session sees every packet, so this does little
         if not packet.size:
             if packet.pos is None:  # past its own last packet, PyAV trips over streams that began late
                 break
             continue
-        packets, end = packets + 1, (packet.pos or 0) + packet.size
-        latest = max(latest, (packet.pts or packet.dts or 0) + (packet.duration or 0))
-        if not (length or packet.is_keyframe):
+        packets += 1
+        last.append(packet)
+        if packet.is_keyframe:
+            shown = timed and packet.pts is not None and not packet.is_discard
+            if length >= _LEAST_PACKETS and shown and units.starts_afresh(packet):
+                since = stretch.ordinal + 1 - share.start.ordinal
+                frames = frames if since else share.start.frame
+                stretch, length = Stretch(stretch.ordinal + 1, frames), 0
+                mine = since >= 0 and since % share.step == share.turn
+        elif not length:
             units.pass_over(packet)
             continue
         if packet.is_corrupt and strict:
             raise Incomplete("a packet is incomplete")
-        shown = timed and packet.pts is not None and not packet.is_discard
-        if length >= _LEAST_PACKETS and packet.is_keyframe and shown and units.starts_afresh(packet):
-            frames = share.start.frame if stretch.ordinal + 1 == share.start.ordinal else frames
-            stretch, length = Stretch(stretch.ordinal + 1, frames), 0
         length, frames = length + 1, frames + (not packet.is_discard)
-        since = stretch.ordinal - share.start.ordinal
-        if since >= 0 and since % share.step == share.turn:
-            yield stretch, packet if packet.is_discard else units.caught_up(packet)
-        else:
+        if not mine:
             units.pass_over(packet)
-    if ends_early(stream, packets, latest, end):
+        else:
+            yield stretch, units.caught_up(packet) if length == 1 else packet
+    if last and ends_early(stream, packets, last):
         raise Incomplete("it ends early")

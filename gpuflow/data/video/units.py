@@ -23,11 +23,13 @@ class _Syntax(NamedTuple):
     parameters: Container[int]
     #: Which byte of the extra data has the width of a unit's length.
     width_at: int
+    #: A pattern for a picture, behind a delimiter at most, that takes what stands before each unit.
+    plain: bytes
 
 
 _SYNTAXES = {
-    "h264": _Syntax(0, 0x1F, range(1, 6), (5,), (7, 8), 4),
-    "hevc": _Syntax(1, 0x3F, range(32), (19, 20), (32, 33, 34), 21),
+    "h264": _Syntax(0, 0x1F, range(1, 6), (5,), (7, 8), 4, rb"(%b\x09.)?%b[\x01\x21\x41\x61]"),
+    "hevc": _Syntax(1, 0x3F, range(32), (19, 20), (32, 33, 34), 21, rb"(%b\x46..)?%b[\0-\x13]"),
 }
 
 
@@ -48,6 +50,9 @@ class Units:
         self._header: bytes = extra
         self._missed: list[bytes] = []
         self._extradata: Any = None
+        self._glanced: Any = None
+        before = b"." * self._width or rb"\0+\x01"
+        self._plain = self._syntax and re.compile(self._syntax.plain % (before, before), re.DOTALL)
 
     def starts_afresh(self, keyframe: Any) -> bool:
         """Those of open groups do not: frames after them refer to frames before. Alpha has its own."""
@@ -68,21 +73,18 @@ class Units:
         return any(len(it) > 6 and it[0] & 0x1F == 7 and _is_monochrome(it) for it in sets)
 
     def pass_over(self, packet: Any) -> None:
-        if not (syntax := self._syntax):
-            return
-        if packet.has_sidedata("new_extradata"):
-            self._extradata, self._missed = packet.get_sidedata("new_extradata"), []
-        found = b""
-        for kind, unit in self._units(packet, syntax):
-            if kind in syntax.parameters or (kind == 6 and _X264_VERSION.match(unit)):
-                found += (len(unit).to_bytes(self._width) if self._width else b"\0\0\0\1") + unit
-        if found and [found] != self._missed[-1:]:
-            self._missed.append(found)
+        """Most start with a picture, and get only a glance. Some writers put sets behind a group's last."""
+        if self._plain and self._plain.match(packet) and not packet.is_keyframe:
+            self._glanced = packet
+        elif self._syntax:
+            self._gather(self._syntax, self._glanced, packet)
 
     def caught_up(self, packet: Any) -> Any:
         """The packet, behind the parameter sets of those that were passed over since the last."""
+        if self._syntax:
+            self._gather(self._syntax, self._glanced)
         missed, extradata, self._missed, self._extradata = self._missed, self._extradata, [], None
-        if not (missed or extradata) or packet.has_sidedata("new_extradata"):
+        if not (missed or extradata) or packet.is_discard or packet.has_sidedata("new_extradata"):
             return packet
         longer = media.pyav().Packet(len(data := b"".join([*missed, packet])))
         longer.update(data)
@@ -91,6 +93,18 @@ class Units:
         for side_data in filter(None, [extradata, *packet.iter_sidedata()]):
             longer.set_sidedata(side_data)
         return longer
+
+    def _gather(self, syntax: _Syntax, *packets: Any) -> None:
+        self._glanced = None
+        for packet in (it for it in packets if it is not None):
+            if packet.has_sidedata("new_extradata"):
+                self._extradata, self._missed = packet.get_sidedata("new_extradata"), []
+            found = b""
+            for kind, unit in self._units(packet, syntax):
+                if kind in syntax.parameters or (kind == 6 and _X264_VERSION.match(unit)):
+                    found += (len(unit).to_bytes(self._width) if self._width else b"\0\0\0\1") + unit
+            if found and [found] != self._missed[-1:]:
+                self._missed.append(found)
 
     def _units(self, packet: Any, syntax: _Syntax) -> Iterator[tuple[int, memoryview]]:
         """With their types. Between start codes, it ends with the first picture, whose end is not sought."""
