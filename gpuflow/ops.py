@@ -335,7 +335,7 @@ class Failure(NamedTuple):
     before: str
     after: str
     location: Location
-    #: Otherwise the user gets a notice, once, and the item its results.
+    #: Otherwise a loop has used up its passes. The item gets its results, and the user any message once.
     fatal: bool = True
     #: Where its flags start in `FAILURES`, if it has one for each sample of a batch. Else 0.
     samples_at: int = 0
@@ -366,6 +366,8 @@ class Program:
     params: Mapping[str, Any]
     nodes: Mapping[str, NodeInfo]
     variables: Mapping[Buffer, tuple[Module, Variable]]
+    #: The same, but a whole number that was written for a float is still whole.
+    params_as_set: Mapping[str, Any] = field(default_factory=dict)
     ops: tuple[Op, ...] = ()
     #: Every buffer and view that the pipeline names.
     endpoints: Mapping[str, Endpoint] = field(default_factory=dict)
@@ -419,10 +421,15 @@ class Program:
             error = (failure := self.failures[position]).error(flags[position])
             if failure.fatal:
                 return error
-            if failure not in told:
+            if failure.before and failure not in told:
                 told.add(failure)
                 notice(str(error))
         return None
+
+    @cached_property
+    def exhaustions(self) -> list[int]:
+        """The places of the flags that say that a loop has used up its passes."""
+        return [place for place, failure in enumerate(self.failures) if not failure.fatal]
 
     @property
     def rows(self) -> int:

@@ -20,6 +20,9 @@ Shape: TypeAlias = tuple[int, ...]
 #: ``module`` is a ``__device__`` or ``__constant__`` variable: its bytes belong to the compiled source.
 Memory: TypeAlias = Literal["device", "pinned", "mapped", "managed", "host", "module"]
 Role: TypeAlias = Literal["input", "state", "scratch"]
+#: Where a float's width comes from. A ``weak`` one has 64 bits, but gives way to any other float, as a plain
+#: number does. A ``preset`` one is the float32 of ``zeros`` and ``ones``.
+Width: TypeAlias = Literal["chosen", "weak", "preset"]
 
 ALIGNMENT = 256
 
@@ -105,6 +108,7 @@ class Buffer:
     is_random: bool = False
     #: Where that file is an image: its height and width before ``fit``.
     original_size: Shape = ()
+    width: Width = "chosen"
 
     @property
     def nbytes(self) -> int:

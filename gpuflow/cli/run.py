@@ -39,6 +39,8 @@ def as_text(found: Mapping[str, Any]) -> str:
             lines.append(f"{name}: {data['type']}{span}{odd}{values}{note}{verdict}")
     if decoded := [f"{count:,} on the {where.upper()}" for where, count in found["decoded"].items() if count]:
         lines.append(f"decoded: {', '.join(decoded)}")
+    if found["exhausted"]:
+        lines.append(f"exhausted: {counted(found['exhausted'], 'item')}, where a loop ended at its bound")
     if found["skipped"]:
         lines.append(f"skipped: {counted(len(found['skipped']), 'item')}")
     engines = "".join(f", {node} on {engine}" for node, engine in found["engines"].items())

@@ -3,14 +3,24 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import replace
 
 from gpuflow import ops
-from gpuflow.compute import dtypes, expr, indexes
+from gpuflow.compute import counts, dtypes, expr, indexes
 from gpuflow.compute.expr import Expr
-from gpuflow.compute.stages import MOST_PRIMITIVES, Dense, Reduction, Stage, StatementId, Store, Template
-from gpuflow.compute.values import Operand, Value, as_value, joint_shape, stored
+from gpuflow.compute.stages import (
+    MOST_PRIMITIVES,
+    Dense,
+    Reduction,
+    Stage,
+    StatementId,
+    Store,
+    Template,
+    overlap,
+    reach,
+)
+from gpuflow.compute.values import Operand, Value, as_value, joint_shape, new_buffer, stored
 from gpuflow.engines.math.routines import Routine
 from gpuflow.tensor import Buffer, DType, Region, Shape, dense_strides
 
@@ -33,17 +43,9 @@ class PipelineTables:
 
 
 class Builder:
-    """``padded`` has, for a region and an axis, the hint for a reduction along it."""
-
-    def __init__(
-        self,
-        tables: PipelineTables,
-        origin: StatementId,
-        padded: Mapping[tuple[Region, int], str],
-        hint: Callable[[str], None],
-    ) -> None:
+    def __init__(self, tables: PipelineTables, origin: StatementId, hint: Callable[[str], None]) -> None:
         self.stages: list[Stage] = []
-        self.padded, self.hint = padded, hint
+        self.hint = hint
         self._tables, self._origins = tables, (origin,)
         #: Of the function that is being built.
         self.location = origin.location
@@ -54,15 +56,18 @@ class Builder:
 
     def temporary(self, shape: Shape, dtype: DType) -> Region:
         name = f"{self._origins[0].node}.{next(self._tables.numbers)}"
-        buffer = Buffer(name, shape, dtype, shape, location=self.location)
+        buffer = new_buffer(name, shape, dtype, self.location)
         self._tables.temporaries.add(buffer)
         return buffer.region()
 
     def store(self, target: Value, value: Value, guard: Expr = expr.TRUE) -> None:
-        """The target is stored data, or a part of it. The whole value is read first."""
+        """The target is stored data, or a part of it. Its indexes and the whole value are read first."""
         if not target.size:
             return
-        place = target.element if target.element.op == "load" else target.element.args[0]
+        place = _place_of(target)
+        if overlap(map(reach, expr.find("load", [*place.args, guard])), [reach(place)]):
+            target, guard = self.keep_indexes(target, guard)
+            place = _place_of(target)
         stage = Store(self._origins, target.shape, place, expr.cast(value.element, place.dtype), guard)
         if stage.races:
             first = self.keep(Value(target.shape, target.dtype, expr.cast(stage.value, target.element.dtype)))
@@ -77,7 +82,28 @@ class Builder:
 
     def keep(self, value: Value) -> Value:
         """For what is read many times, or is costly. Fusion leaves it out of memory if that pays."""
-        return as_value(stored(self.copy(value)), value.dtype)
+        return replace(as_value(stored(self.copy(value)), value.dtype), counts=value.counts)
+
+    def keep_indexes(self, target: Value, guard: Expr) -> tuple[Value, Expr]:
+        """The same place and condition, whatever is written from now on."""
+
+        def kept(scalar: Expr) -> Expr:
+            if scalar.free or scalar.dtype == expr.INDEX or not expr.find("load", [scalar]):
+                return scalar
+            return self.keep(Value((), scalar.dtype, scalar)).element
+
+        (element,) = indexes.rewrite(
+            [target.element], "clamp", lambda it: indexes.clamp(kept(it.args[0]), it.param)
+        )
+        return replace(target, element=element), kept(guard)
+
+    def keep_counts(self, value: Value) -> Value:
+        """With the counts that it has now, whatever is written from now on."""
+        kept = {
+            axis: self.keep(Value(counts.shape_of(count, value.shape), count.dtype, count)).element
+            for axis, count in value.counts.items()
+        }
+        return replace(value, counts=kept)
 
     def bounded(self, value: Value) -> Value:
         """Stored if it has grown large, so that no kernel grows with the product of its parts."""
@@ -105,7 +131,7 @@ class Builder:
             return
         flag = Region(flags, flags.nbytes, (), (), flags.dtype, f"{flags.name}[{len(failures)}]")
         self._tables.checks[flag] = len(failures)
-        failures.append(ops.Failure(f"{self.subject}: {before}", after, self.location, fatal))
+        failures.append(ops.Failure(before and f"{self.subject}: {before}", after, self.location, fatal))
         flags.shape = flags.storage_shape = (len(failures),)
         guard, value = expr.both(wrong.element, self.reached), expr.cast(number.element, flags.dtype)
         self.stages.append(Store(self._origins, shape, expr.load(flag, ()), value, guard))
@@ -123,6 +149,10 @@ class Builder:
         return Value(
             joint_shape(each, count), each.dtype, expr.loop(name, function, turns, zero, each.element)
         )
+
+
+def _place_of(target: Value) -> Expr:
+    return target.element if target.element.op == "load" else target.element.args[0]
 
 
 def in_place(value: Value, dtype: DType) -> Region | None:

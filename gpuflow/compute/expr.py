@@ -24,6 +24,7 @@ from gpuflow.tensor import DTYPES, DType, Region
 #: Never overflows: a kernel gives it 32 or 64 bits, by the bounds of its indexes.
 INDEX = np.dtype([("index", np.int64)])
 BOOL = DTYPES["bool"]
+_HALVED = (("float64", "float32"), ("complex128", "complex64"))
 
 
 class Expr:
@@ -85,7 +86,19 @@ def call(function: str, dtype: DType, *args: Expr) -> Expr:
 def cast(value: Expr, dtype: DType) -> Expr:
     if value.op == "cast" and value.args[0].dtype == dtype and "float" in dtype.name and dtype.itemsize < 4:
         return value.args[0]  # it was widened without loss
+    if (value.dtype.name, dtype.name) in _HALVED and _is_table(value):
+        if value.op == "select":
+            return select(value.args[0], *(cast(it, dtype) for it in value.args[1:]))
+        with np.errstate(over="ignore"):
+            return constant(value.param, dtype)
     return value if value.dtype == dtype else Expr("cast", dtype, (value,))
+
+
+def _is_table(value: Expr, most: int = 16) -> bool:
+    """A choice among constants. Rounding those beforehand keeps 64-bit arithmetic out of a kernel."""
+    if value.op == "select" and most:
+        return value.args[1].op == "constant" and _is_table(value.args[2], most - 1)
+    return value.op == "constant"
 
 
 def length(value: Expr) -> Expr:

@@ -4,20 +4,19 @@ from __future__ import annotations
 
 import ast
 import itertools
-import math
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 
 import numpy as np
 
-from gpuflow.compute import expr, values
+from gpuflow.compute import dtypes, expr, values
 from gpuflow.compute.builder import Builder
 from gpuflow.compute.expr import BOOL, Expr
 from gpuflow.compute.functions import FUNCTIONS, elementwise, indexing, layout, libraries, table
 from gpuflow.compute.text import Text
 from gpuflow.compute.values import Operand, Value, apply, as_value, spell
 from gpuflow.errors import SpecError, did_you_mean, located, suggest
-from gpuflow.spec import expressions, limits
+from gpuflow.spec import expressions, limits, scalars
 from gpuflow.tensor import DTYPES, usual_spelling
 
 _UFUNCS: dict[type, str] = {
@@ -29,12 +28,14 @@ _UFUNCS: dict[type, str] = {
     ast.GtE: "greater_equal",
 }  # fmt: skip
 CONSTANTS: dict[str, Operand] = {
-    "pi": math.pi, "inf": math.inf, "nan": math.nan, "true": True, "false": False,
+    **scalars.CONSTANTS,
     "None": None, "newaxis": None, "int": DTYPES["int64"], "float": DTYPES["float64"], **DTYPES,
 }  # fmt: skip
 ATTRIBUTES: dict[str, Callable[[Value], Operand]] = {
     "shape": lambda x: x.shape, "size": lambda x: x.size, "ndim": lambda x: x.rank,
-    "dtype": lambda x: x.dtype, "T": layout.transpose, "real": elementwise.real, "imag": elementwise.imag,
+
+    "nbytes": lambda x: x.size * x.dtype.itemsize, "dtype": lambda x: dtypes.bare(x.dtype),
+    "T": layout.transpose, "real": elementwise.real, "imag": elementwise.imag,
 }  # fmt: skip
 _METHODS = [name for name, entry in FUNCTIONS.items() if entry.method]
 _PREFIXES = ("np", "numpy", "np.fft", "numpy.fft", "math")
@@ -46,7 +47,7 @@ _INSTEAD = {
     "diff": "x[1:] - x[:-1]", "sort": "topk", "argsort": "topk", "nonzero": "find", "argwhere": "find",
     "isinf": "abs(x) == inf", "logical_and": "a & b", "logical_or": "a | b", "logical_not": "~a",
     "zeros_like": "zeros(x.shape, x.dtype)", "ones_like": "ones(x.shape, x.dtype)", "full": "zeros(n) + c",
-    "array": "a list, or float32([...])", "copy": "y = x", "flatten": "reshape(-1)", "ravel": "reshape(-1)",
+    "array": "a list, or float32([...])", "flatten": "reshape(-1)", "ravel": "reshape(-1)",
     "squeeze": "x[0], or reshape", "expand_dims": "x[None]", "swapaxes": "transpose", "moveaxis": "transpose",
     "linspace": "arange", "bincount": "sum(x[:, None] == arange(bins), 0)", "fftshift": "roll",
     "relu": "maximum(x, 0)", "norm": "sqrt(sum(x ** 2))",
@@ -57,10 +58,12 @@ class Reader:
     """``look_up`` gives the value of one of the pipeline's ``names``."""
 
     def __init__(
-        self, text: Text, build: Builder, names: Collection[str], look_up: Callable[[str], Operand]
+        self, text: Text, build: Builder, names: expressions.Names, look_up: Callable[[str], Operand]
     ) -> None:
         self._text, self._build, self._names, self._look_up = text, build, names, look_up
         self._depth = 0
+        #: The subscripts so far that have an array among their indexes.
+        self.gathers: set[ast.Subscript] = set()
 
     def read(self, node: ast.expr) -> Operand:
         outer, self._build.location = self._build.location, self._text.locate(node)
@@ -110,6 +113,10 @@ class Reader:
                 return self._compare(comparisons, [self.read(it) for it in (left, *others)])
             case ast.Subscript(owner):
                 return self.subscript(self.read(owner), node)[0]
+            case ast.Attribute(ast.Name() as owner, "stride") if isinstance(
+                sized := self._names.get(self._text.name(owner)), expressions.Sized
+            ):
+                return sized.stride
             case ast.Attribute(owner, name):
                 return (
                     self._constant(name, _SEE_MANUAL)
@@ -141,7 +148,8 @@ class Reader:
         if name not in ATTRIBUTES:
             hint = f"; call it, as in x.{name}()" if name in _METHODS else suggest(name, ATTRIBUTES)
             raise SpecError(f"an array has no attribute '{name}'{hint}")
-        return ATTRIBUTES[name](as_value(owner))
+        is_part = name in ("real", "imag") and isinstance(owner, int | float | complex)
+        return ATTRIBUTES[name](owner if is_part else as_value(owner))
 
     def _call(self, node: ast.Call) -> Operand:
         args, known = [], [*FUNCTIONS, *DTYPES]
@@ -183,13 +191,15 @@ class Reader:
             return tuple(owner[at] for at in places) if isinstance(places, range) else owner[
                 places
             ], expr.TRUE
+        if any(isinstance(it, tuple) or (isinstance(it, Value) and it.rank) for it in items):
+            self.gathers.add(node)
         return indexing.subscript(self._build, as_value(owner), items)
 
     def binary(self, op: ast.operator, left: Operand, right: Operand) -> Operand:
         kinds = {type(left), type(right)}
-        if kinds <= {bool, int, float} and type(op) in expressions.ARITHMETIC:
+        if kinds <= {bool, int, float} and type(op) in scalars.ARITHMETIC:
             try:
-                return expressions.ARITHMETIC[type(op)](left, right)
+                return scalars.ARITHMETIC[type(op)](left, right)
             except ZeroDivisionError:
                 raise SpecError("this divides by zero; for infinity, write inf") from None
             except (OverflowError, ValueError):

@@ -124,6 +124,8 @@ class Statement(ops.BaseOp):
 
     kind = "compute"
     stages: tuple[Stage, ...]
+    #: Each name that it writes and that would be a view in NumPy, with what else would change then.
+    views: tuple[tuple[str, tuple[Region, ...]], ...] = ()
 
 
 def reach(load: Expr) -> Region:

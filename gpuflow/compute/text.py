@@ -12,7 +12,10 @@ from gpuflow.spec import expressions, limits
 from gpuflow.spec.document import Code
 
 _OTHER_STATEMENT = re.compile(r"^\s*(while|if|def|import|from|with|return|del)\s+[\w(]|\bfor\s.*\sin\s")
-ONLY_ASSIGNMENTS = "a statement is an assignment, as in y = x + 1"
+_COMMENT = re.compile(r"""("[^"\n]*"|'[^'\n]*')|#.*""")
+#: Where the word starts a statement, and is not a name that is assigned to.
+_ASSERT = re.compile(r"(?:^|;)\s*(assert)\b(?!\[|\s*(?:,|[-+*/%&|^@<>]*=))")
+ONLY_ASSIGNMENTS = "a statement is an assignment, as in y = x + 1, or an assert"
 
 
 class Text:
@@ -23,7 +26,7 @@ class Text:
             raise SpecError(f"'do' is limited to {limits.COMPUTE_CHARACTERS:,} characters", location)
         self._location, self._names = location, names
         self._start = text.start if isinstance(text, Code) else None
-        self._written = re.sub(r"[\r\f]", " ", re.sub("#.*", "", text)).split("\n")
+        self._written = re.sub(r"[\r\f]", " ", _COMMENT.sub(r"\1", text)).split("\n")
         self._lines: list[str] = []
         for row, line in enumerate(self._written):
             with located(self._place(row, line.find("{"))):
@@ -34,7 +37,7 @@ class Text:
 
     def statements(self) -> list[ast.stmt]:
         # Most of Python's keywords are ordinary names here. `name` reads them back from the text.
-        source = "\n".join(map(expressions.without_keywords, self._lines))
+        source = "\n".join(map(_without_keywords, self._lines))
         try:
             with warnings.catch_warnings(action="ignore"):
                 body = ast.parse(source).body
@@ -92,3 +95,10 @@ class Text:
         if self._start is None:
             return self._location
         return replace(self._location, line=self._start[0] + row, column=self._start[1] + max(column, 0))
+
+
+def _without_keywords(line: str) -> str:
+    masked = expressions.without_keywords(line)
+    for found in _ASSERT.finditer(line):
+        masked = masked[: found.start(1)] + found[1] + masked[found.end(1) :]
+    return masked

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from gpuflow.compute import dtypes, expr, indexes
+from gpuflow.compute import counts, dtypes, expr, indexes
+from gpuflow.compute.counts import Counts
 from gpuflow.compute.expr import BOOL, Expr
-from gpuflow.errors import SpecError
+from gpuflow.errors import Location, SpecError
 from gpuflow.spec import limits
 from gpuflow.tensor import Buffer, DType, Region, Shape, describe
 
@@ -40,6 +41,7 @@ class Value:
     dtype: DType
     #: In terms of ``indexes.axes(shape)``. For a narrow float it is float32, and may hold more digits.
     element: Expr
+    counts: Counts = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         require_size(self.shape)
@@ -58,10 +60,44 @@ class Value:
     def at(self, position: Sequence[Expr]) -> Expr:
         return indexes.at([self.element], position)[0]
 
-    def view(self, shape: Shape, source: Callable[[list[Expr]], Sequence[Expr]]) -> Value:
-        """Its elements in another order: ``source`` says where each position of the result comes from."""
+    def view(
+        self,
+        shape: Shape,
+        source: Callable[[list[Expr]], Sequence[Expr]],
+        kept: Mapping[int, int] | None = None,
+    ) -> Value:
+        """Its elements in another order: ``source`` says where each position of the result comes from.
+
+        ``kept`` has the new place of each axis that keeps its count.
+        """
         require_size(shape)
-        return Value(shape, self.dtype, self.element if 0 in shape else self.at(source(indexes.axes(shape))))
+        if 0 in shape:
+            return Value(shape, self.dtype, self.element)
+        position = source(indexes.axes(shape))
+        own = counts.moved(self.counts, position, kept or {}, len(shape))
+        return Value(shape, self.dtype, self.at(position), own)
+
+    def other_axes(self, *axes: int) -> dict[int, int]:
+        """Each axis but these, in its place."""
+        return {axis: axis for axis in range(self.rank) if axis not in axes}
+
+    def with_counts_of(self, source: Value, kept: Mapping[int, int]) -> Value:
+        """Beside its own. ``kept`` has the place here of each axis of the source that is carried over."""
+        if not source.counts:
+            return self
+        kept = {old: new for old, new in kept.items() if source.shape[old] == self.shape[new]}
+        here = indexes.axes(self.shape)
+        position = [here[kept[axis]] if axis in kept else counts.LOST for axis in range(source.rank)]
+        taken = counts.moved(source.counts, position, kept, self.rank)
+        return replace(self, counts=counts.smaller(self.counts, taken))
+
+    def uncounted(self) -> Value:
+        return replace(self, counts={})
+
+    def real_part(self, axes: Iterable[int]) -> Value | None:
+        """True within the counts of these axes, if they have any."""
+        inside = counts.is_real(self.counts, self.shape, axes)
+        return None if inside == expr.TRUE else Value(self.shape, BOOL, inside)
 
     __add__, __radd__ = _operator("add"), _operator("add", True)
     __sub__, __rsub__ = _operator("subtract"), _operator("subtract", True)
@@ -131,15 +167,24 @@ def common(*operands: Operand) -> DType:
 
 def stored(region: Region) -> Value:
     element = expr.load(region, indexes.axes(region.shape))
-    return Value(region.shape, region.dtype, expr.cast(element, dtypes.computing(region.dtype)))
+    dtype, buffer = region.dtype, region.buffer
+    dtype = (
+        dtypes.marked(dtype, buffer.width) if buffer.width != "chosen" and dtype == buffer.dtype else dtype
+    )
+    return Value(region.shape, dtype, expr.cast(element, dtypes.computing(region.dtype)))
+
+
+def new_buffer(name: str, shape: Shape, dtype: DType, location: Location | None) -> Buffer:
+    """Scratch, from which `stored` gives a value of this dtype again."""
+    return Buffer(name, shape, dtypes.bare(dtype), shape, location=location, width=dtypes.width_of(dtype))
 
 
 def as_value(operand: Operand, dtype: DType | None = None) -> Value:
     """A narrow ``dtype`` does not round."""
     dtype = common(operand) if dtype is None else dtype
-    inner = dtypes.computing(dtype)
+    inner = dtypes.bare(dtypes.computing(dtype))
     if isinstance(operand, Value):
-        return Value(operand.shape, dtype, expr.cast(operand.element, inner))
+        return Value(operand.shape, dtype, expr.cast(operand.element, inner), operand.counts)
     if kind_of(operand) > dtypes.kind(dtype):
         return as_value(as_value(operand, dtypes.promote([dtypes.FLOAT64], kind_of(operand))), dtype)
     try:
@@ -186,6 +231,21 @@ def joint_shape(*values: Value) -> Shape:
     return tuple(shape)
 
 
+def joint_counts(shape: Shape, *operands: Operand) -> Counts:
+    """Of operands that broadcast to the shape. An axis of length 1 that is repeated loses its count."""
+    each = (it for it in operands if isinstance(it, Value) and it.counts)
+    return counts.smaller(
+        *(
+            {
+                axis: count
+                for axis, count in it.counts.items()
+                if -axis <= len(shape) and it.shape[axis] == shape[axis]
+            }
+            for it in each
+        )
+    )
+
+
 def broadcast(value: Value, shape: Shape) -> Value:
     extra = max(value.rank - len(shape), 0)
     if any(
@@ -193,7 +253,7 @@ def broadcast(value: Value, shape: Shape) -> Value:
         for own, wanted in zip(value.shape[::-1], (*shape[::-1], *[1] * extra), strict=False)
     ):
         raise SpecError(f"{value} does not broadcast to {list(shape)}; shapes are matched from the last axis")
-    return Value(shape, value.dtype, value.element)
+    return Value(shape, value.dtype, value.element, joint_counts(shape, value))
 
 
 def where(condition: Operand, x: Operand, y: Operand) -> Operand:
@@ -201,7 +261,8 @@ def where(condition: Operand, x: Operand, y: Operand) -> Operand:
         return type(x + y)(x if condition else y) if type(x) is not type(y) else x if condition else y
     dtype = common(x, y)
     parts = as_value(condition, BOOL), as_value(x, dtype), as_value(y, dtype)
-    return Value(joint_shape(*parts), dtype, expr.select(*(part.element for part in parts)))
+    shape = joint_shape(*parts)
+    return Value(shape, dtype, expr.select(*(part.element for part in parts)), joint_counts(shape, *parts))
 
 
 def apply(name: str, *operands: Operand) -> Operand:
@@ -215,7 +276,9 @@ def apply(name: str, *operands: Operand) -> Operand:
         except (TypeError, ValueError, ArithmeticError, AttributeError):
             raise SpecError(refusal) from None
     if name in _COMPARISONS and (exact := _across_ranges(name, *operands)):
-        return exact
+        return replace(exact, counts=joint_counts(exact.shape, *operands))
+    if dtypes.is_weak(shared) and (choice := _by_flag(name, operands)):
+        return choice
     try:
         inner, *_, result = ufunc.resolve_dtypes((*[dtypes.computing(shared)] * len(operands), None))
     except TypeError:
@@ -225,16 +288,29 @@ def apply(name: str, *operands: Operand) -> Operand:
     if inner.kind == "c" and name not in _FOR_COMPLEX:
         raise SpecError(f"{refusal}; complex numbers have no order, so use abs, real or imag")
     if dtypes.kind(inner) >= dtypes.FLOAT > dtypes.kind(shared):
-        inner, result = dtypes.FLOAT32, result if result == BOOL else dtypes.FLOAT32
+        # A quotient of pixels has no more digits than they have, whatever they are divided by.
+        few = name == "divide" and dtypes.is_small_integer(common(operands[0]))
+        inner = shared = dtypes.FLOAT32 if few else dtypes.inexact(shared)
+        result = result if result == BOOL else inner
     parts = [as_value(operand, inner) for operand in operands]
     shape = joint_shape(
         *(own if isinstance(own, Value) else part for own, part in zip(operands, parts, strict=True))
     )
     elements = [part.element for part in parts]
-    element = expr.call(name, result, *elements)
+    element = expr.call(name, result := dtypes.bare(result), *elements)
     if name == "bitwise_or" and result == BOOL:  # as a choice, which a constant decides at once
         element = expr.select(elements[0], expr.TRUE, elements[1])
-    return Value(shape, shared if result == dtypes.computing(shared) else result, element)
+    like = (own for own in (shared, dtypes.real(shared)) if result == dtypes.computing(own))
+    return Value(shape, next(like, result), element, joint_counts(shape, *operands))
+
+
+def _by_flag(name: str, operands: Sequence[Operand]) -> Value | None:
+    """Booleans and a plain number give one of two numbers, which are worked out now."""
+    flag, *others = (it for it in operands if not isinstance(it, int | float | complex))
+    if others or flag.dtype != BOOL:
+        return None
+    yes, no = (apply(name, *(own if it is flag else it for it in operands)) for own in (True, False))
+    return as_value(where(flag, yes, no))
 
 
 def _plain(data: Any) -> Operand:

@@ -36,6 +36,7 @@ class Summary:
     final: dict[str, Array] = field(default_factory=dict)
     checked: list[str] = field(default_factory=list)
     decoded: Mapping[str, int] = field(default_factory=dict)
+    exhausted: int = 0
     skipped: list[dict[str, Any]] = field(default_factory=list)
     uses_stdout: bool = False
     _room: int = _KEPT_BYTES
@@ -56,7 +57,7 @@ class Summary:
     def describe(self, executor: Executor) -> None:
         """After the last item."""
         self.backend, self.description = executor.backend, executor.description
-        self.engines, self.decoded = executor.engines, executor.decoded
+        self.engines, self.decoded, self.exhausted = executor.engines, executor.decoded, executor.exhausted
         self.final = {name: executor.read(name) for name in executor.plan.program.final}
 
     def skip(self, origin: Origin, error: Exception) -> None:
@@ -79,6 +80,7 @@ class Summary:
             "seconds": self.seconds,
             "items_per_second": self.items / self.seconds if self.seconds else 0.0,
             "decoded": dict(self.decoded),
+            "exhausted": self.exhausted,
             "skipped": self.skipped,
             "outputs": {name: _described([result[name] for result in self.kept]) for name in names},
             "items_in_ranges": len(self.kept),

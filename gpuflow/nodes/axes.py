@@ -39,6 +39,8 @@ class Slice(NamedTuple):
     #: With all of the axis that ``length`` ends.
     region: Region
     length: Length | None
+    #: What selects the region, such as ``[2, :]``.
+    brackets: str
 
 
 def axes_of(name: str, scope: Scope) -> Axes:
@@ -56,6 +58,11 @@ def axes_of(name: str, scope: Scope) -> Axes:
 def count_name(name: str) -> str:
     """Of the count that a model or a used pipeline creates for its output."""
     return f"{name}_count"
+
+
+def hidden_count(name: str) -> str:
+    """Of the count that ``y = x[:found]`` creates. No statement can mean it, so it takes no name away."""
+    return f"{name}.count"
 
 
 def new_count(name: str, shape: Shape, scope: Scope, where: Cursor, location: Location) -> Symbol:

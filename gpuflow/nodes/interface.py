@@ -21,7 +21,7 @@ from gpuflow.spec.models import Batch, Derived, Expectation, FileData, Spec, par
 from gpuflow.tensor import DTYPES, DType, describe
 
 
-def set_params(spec: Spec, where: Cursor, given: Mapping[str, Any], scope: Scope) -> dict[str, Any]:
+def set_params(spec: Spec, where: Cursor, given: Mapping[str, Any], scope: Scope) -> None:
     for name in given:
         if name not in spec.params:
             raise UsageError(f"the pipeline has no param '{name}'{suggest(name, spec.params)}")
@@ -30,16 +30,22 @@ def set_params(spec: Spec, where: Cursor, given: Mapping[str, Any], scope: Scope
             if not name.isidentifier() or name in ("sm_count", "true", "false"):
                 message = f"'{name}' cannot name a param; use letters, digits and _, and no built-in name"
                 raise SpecError(message, place.key_location)
-            if any(isinstance(number, float) for number in leaves(default)):
-                scope.float_params.add(name)
-            if name in given:
-                scope.names[name] = param_like(default, given[name], name)
-            elif isinstance(default, Derived):
-                with place["expr"]:
-                    scope.names[name] = expressions.evaluate(default.expr, scope.names)
-            else:
-                scope.names[name] = default
-    return {name: scope.names[name] for name in spec.params}
+            usual: Any = default
+            if isinstance(default, Derived):
+                with (
+                    contextlib.suppress(SpecError) if name in given else contextlib.nullcontext(),
+                    place["expr"],
+                ):
+                    usual = expressions.evaluate(default.expr, scope.names)
+            is_float = any(isinstance(number, float) for number in leaves(usual))
+            value = param_like(usual if is_float else default, given[name], name) if name in given else usual
+            scope.params_as_set[name], scope.names[name] = value, _as_floats(value) if is_float else value
+
+
+def _as_floats(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return tuple(map(_as_floats, value))
+    return float(expressions.as_number(value)) if type(value) is int else value
 
 
 def param_like(default: Any, value: Any, name: str) -> Any:

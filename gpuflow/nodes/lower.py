@@ -2,30 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from gpuflow import garbage, ops
 from gpuflow.compute.stages import Statement
-from gpuflow.errors import Location, SpecError, notice, suggest
+from gpuflow.errors import SpecError, notice, suggest
 from gpuflow.nodes import interface
-from gpuflow.nodes.kinds.kernel import Draft
+from gpuflow.nodes.attempts import settled
 from gpuflow.nodes.passes import checks
 from gpuflow.nodes.passes.assembly import Assembly
 from gpuflow.nodes.passes.dataflow import Dataflow
-from gpuflow.nodes.passes.linking import Linker
+from gpuflow.nodes.passes.lost_writes import refuse_lost_writes
 from gpuflow.nodes.passes.samples.flow import SampleFlow
-from gpuflow.nodes.pending import Block, Linked, Pending, controls, leaves, outline
-from gpuflow.nodes.scope import Alias, Scope, Tuning, Unaddressable
-from gpuflow.nodes.walk import Walker
+from gpuflow.nodes.pending import Linked, controls, outline
+from gpuflow.nodes.scope import Scope, Tuning
 from gpuflow.ports import ArrayFiles, Port
 from gpuflow.spec.cursor import Cursor
 from gpuflow.spec.models import Spec
-from gpuflow.tensor import Access, Buffer, Region
-
-_LISTS = ("inputs", "outputs", "final")
+from gpuflow.tensor import Access, Buffer
 
 
 @garbage.collection_paused()
@@ -44,26 +41,9 @@ def lower(
     ``dumps`` are further outputs, for looking inside a pipeline.
     """
     spec = spec.model_copy(update={"outputs": [*spec.outputs, *dumps]}) if dumps else spec
-    # Only a kernel's signature tells whether a used pipeline can work in its caller's memory.
-    unaliased: set[tuple[object, str]] = set()
-    while True:
-        scope = Scope(folder, target, tuning, arrays, unaliased)
-        values = interface.set_params(spec, where, params, scope)
-        try:
-            pending = Walker(spec, where, scope).pipeline()
-            scope.buffers = scope.inner | scope.buffers
-            lists = _interface(spec, where, scope)
-            linker = Linker([it for it in leaves([*scope.setup, *pending]) if isinstance(it, Draft)], scope)
-            setup, program = (_link(part, linker, scope) for part in (scope.setup, pending))
-        except Unaddressable as error:
-            if not (alias := next(_aliases_of(error.region, error.location, scope.aliases), None)):
-                raise
-            unaliased.add(alias.keys[1])
-            continue
-        if not (written := set(_written_inputs([*setup, *program], scope.aliases))):
-            break
-        unaliased |= written
-
+    scope, lists, linker, setup, program = settled(
+        spec, where, params, lambda earlier: Scope(folder, target, tuning, arrays, earlier)
+    )
     for op in controls([*setup, *program]):
         if op.node is None and op.name in scope.nodes:
             message = f"the name '{op.name}' is that of the block at {op.location}; choose another"
@@ -73,7 +53,8 @@ def lower(
         name=spec.name or Path(where.file).stem.strip("<>"),
         folder=folder,
         target=target,
-        params=values,
+        params={name: scope.names[name] for name in spec.params},
+        params_as_set=scope.params_as_set,
         nodes=scope.nodes,
         variables=linker.variables,
     )
@@ -81,6 +62,8 @@ def lower(
     made = Dataflow(setup, lambda it: not it.init and it.memory != "module").written_state
     head = replace(head, written=tuple(outline(program)), written_state=flow.written_state)
     _check_results(head, flow, spec, where)
+    results = (name for name in head.outputs if name not in dumps)
+    refuse_lost_writes([*setup, *program], (head.endpoints[name].region for name in results))
     whole = _filled(*_with_checks(head, program, scope, made, dumps), scope)
     once = (
         _filled(replace(empty, written=tuple(outline(setup)), written_state=made), setup, scope)
@@ -99,57 +82,6 @@ def lower(
         unchecked=tuple(scope.unchecked),
         hints=tuple(scope.hints),
     )
-
-
-def _interface(spec: Spec, where: Cursor, scope: Scope) -> dict[str, Any]:
-    """The fields of a program that say what goes in and out."""
-    inputs, outputs, final = (interface.listed(getattr(spec, key), where[key], scope) for key in _LISTS)
-    if both := [name for name in final if name in outputs]:
-        raise SpecError(
-            f"'{both[0]}' is in 'outputs' and in 'final'; list it in one", where["final"].location
-        )
-    batched = (*inputs, *outputs) if spec.batch else ()
-    batch = interface.batch_size(batched, where["batch"], scope) if spec.batch else None
-    interface.check_companions(spec, where, scope)
-    return {
-        "inputs": inputs, "outputs": outputs, "final": final, "batch": batch,
-        "batch_count": scope.batch_count or None, "endpoints": interface.endpoints(scope, batched),
-    }  # fmt: skip
-
-
-def _link(pending: Sequence[Pending], linker: Linker, scope: Scope) -> list[Linked]:
-    """Leaves out what never runs."""
-    program: list[Linked] = []
-    for item in pending:
-        if isinstance(item, Block):
-            bodies = [_link(body, linker, scope) for body in item.bodies]
-            program += [Block(item.op, bodies)] if item.op.passes else []
-            continue
-        linked = linker.link(item) if isinstance(item, Draft) else [item]
-        if not (isinstance(item, Draft) and 0 in item.grid):
-            program += (_after_its_buffers(op, scope) for op in linked)
-    return program
-
-
-def _after_its_buffers(op: ops.Op | Statement, scope: Scope) -> ops.Op | Statement:
-    held = [earlier for use in op.uses for earlier in scope.held_back.get(use.region.buffer, ())]
-    return replace(op, after=tuple(dict.fromkeys([*op.after, *held]))) if held else op
-
-
-def _aliases_of(region: Region, location: Location | None, aliases: Iterable[Alias]) -> Iterator[Alias]:
-    """Those through which a node at this place has the region, from the innermost use outwards."""
-    for site in location.uses if location else ():
-        yield from (it for it in aliases if it.site.name == site.name and it.region.overlaps(region))
-
-
-def _written_inputs(program: Sequence[Linked], aliases: Sequence[Alias]) -> Iterator[tuple[object, str]]:
-    lent: dict[Buffer, list[Alias]] = {}
-    for alias in aliases:
-        lent.setdefault(alias.region.buffer, []).extend([alias] * alias.is_input)
-    for op in outline(program) if lent else ():
-        for region in (use.region for use in op.uses if use.access.writes):
-            found = list(_aliases_of(region, op.location, lent.get(region.buffer, ())))
-            yield from (alias.keys[0] for alias in found if alias.site == found[0].site)
 
 
 def _with_checks(
@@ -224,6 +156,7 @@ def _expectations(
 def _report_unread_creations(program: ops.Program, written: Sequence[ops.BaseOp], scope: Scope) -> None:
     """A misspelt name among a model's outputs, or left of ``=``, makes a new buffer."""
     read = {program.endpoints[name].region.buffer for name in (*program.fetched, *program.final)}
+    read |= {buffer for buffer, own in scope.provisional.items() if own.is_read}
     read |= scope.needed | {use.region.buffer for op in written for use in op.uses if use.access.reads}
     results = (region.buffer for op in written if isinstance(op, ops.Infer) for region in op.outputs.values())
     for buffer in dict.fromkeys(results):

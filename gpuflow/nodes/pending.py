@@ -9,6 +9,7 @@ from typing import Any, Generic, TypeAlias, TypeVar
 from gpuflow import ops
 from gpuflow.compute.stages import Statement
 from gpuflow.nodes.kinds.kernel import Draft
+from gpuflow.tensor import Buffer
 
 T = TypeVar("T", covariant=True)
 
@@ -34,6 +35,14 @@ def leaves(items: Iterable[Pending]) -> Iterator[Any]:
                 yield from leaves(body)
         else:
             yield item
+
+
+def may_write(items: Iterable[Pending]) -> Iterator[Buffer]:
+    for item in leaves(items):
+        regions = (
+            item.regions() if isinstance(item, Draft) else (it.region for it in item.uses if it.access.writes)
+        )
+        yield from (region.buffer for region in regions)
 
 
 def controls(items: Iterable[Pending]) -> Iterator[ops.Control]:

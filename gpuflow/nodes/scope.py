@@ -5,19 +5,21 @@ from __future__ import annotations
 import collections
 import copy
 import os
-from collections.abc import Callable, Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, TypedDict
 
 from gpuflow.compute.builder import PipelineTables
+from gpuflow.compute.values import new_buffer
 from gpuflow.engines.resolve import export_hint
 from gpuflow.errors import Location, SpecError, UseSite, did_you_mean
+from gpuflow.nodes.findings import Findings, Form, Provisional
 from gpuflow.ops import NodeInfo, Target
 from gpuflow.ports import ArrayFiles, FitMode, Port
 from gpuflow.spec import expressions, limits, regions
 from gpuflow.spec.cursor import Cursor
-from gpuflow.tensor import DTYPES, Buffer, DType, Region, Shape, describe
+from gpuflow.tensor import DTYPES, Buffer, Region, Shape, describe
 
 
 @dataclass(frozen=True)
@@ -36,10 +38,18 @@ class Symbol:
     names: tuple[str, ...] = ()
     #: It is an input whose leading axis holds samples.
     batched: bool = False
+    provisional: Provisional | None = None
 
     def port(self, name: str, shape: Shape, counted: bool) -> Port:
         dtype = self.region.dtype
         return Port(name, shape, dtype, counted, self.fit, self.fill, self.sample_rate, self.names)
+
+
+class Followed(NamedTuple):
+    """The counts that have come to a name with its value."""
+
+    shape: Shape
+    counts: dict[int, Region]
 
 
 class OpFields(TypedDict):
@@ -84,10 +94,7 @@ class Alias(NamedTuple):
 
 
 class Scope:
-    """That of a used pipeline has its own names, and shares the rest, which goes by full names.
-
-    ``unaliased`` has a key of each `Alias` that must be a copy instead.
-    """
+    """That of a used pipeline has its own names, and shares the rest, which goes by full names."""
 
     def __init__(
         self,
@@ -95,10 +102,17 @@ class Scope:
         target: Target,
         tuning: Mapping[str, Tuning],
         arrays: ArrayFiles,
-        unaliased: Set[tuple[object, str]],
+        earlier: Scope | None = None,
     ) -> None:
+        """``earlier`` has been through the same nodes. What it has read and found is kept."""
         self.arrays = arrays
-        self.unaliased = unaliased
+        self.findings: Findings = earlier.findings if earlier else Findings()
+        self.provisional: dict[Buffer, Provisional] = {}
+        #: For each buffer, all the counts that have followed a value into it.
+        self.hidden_counts: dict[Buffer, dict[Region, None]] = {}
+        #: The buffers that the nodes so far may have written, and those that are still to be added.
+        self._written: set[Buffer] = set()
+        self.writers: list[Iterable[Buffer]] = []
         self.aliases: list[Alias] = []
         #: What runs once; and the buffers of used pipelines.
         self.setup: list[Any] = []
@@ -111,7 +125,7 @@ class Scope:
         self.stands_for: dict[str, tuple[str, ...]] = {}
         #: The same for the ``after`` of an ``allocate``, which holds back whatever uses the buffer.
         self.held_back: dict[Buffer, tuple[str, ...]] = {}
-        self.files: dict[Path, None] = {}
+        self.files: dict[Path, None] = earlier.files if earlier else {}
         self.unchecked: list[str] = []
         self.hints: dict[str, None] = {}
         self.tally = limits.Tally()
@@ -120,7 +134,7 @@ class Scope:
         self.creations: dict[str, Buffer] = {}
         #: Buffers that have their purpose though no op reads them.
         self.needed: set[Buffer] = set()
-        self._memos: dict[Path, dict[Any, Any]] = {}
+        self._memos: dict[Path, dict[Any, Any]] = earlier._memos if earlier else {}
         self._start(folder, "")
 
     def _start(self, folder: Path, prefix: str) -> None:
@@ -130,6 +144,7 @@ class Scope:
         self.memo = self._memos.setdefault(folder, {})
         #: What expressions see: params, loop variables and the sizes of buffers.
         self.names: dict[str, Any] = {"sm_count": self.target.sm_count}
+        self.params_as_set: dict[str, Any] = {}
         self.buffers: dict[str, Symbol] = {}
         self.inputs: Sequence[str] = ()
         self.outputs: Sequence[str] = ()
@@ -141,8 +156,11 @@ class Scope:
         self.created: dict[str, tuple[str, ...]] = {}
         #: The index of each ``repeat`` around this node.
         self.indexes: tuple[Region | None, ...] = ()
-        #: Params whose default is a float. To ``compute`` they stay floats when set to a whole number.
-        self.float_params: set[str] = set()
+        self.followed: dict[str, Followed] = {}
+        #: Counts that come with each item, and were needed before they were allocated.
+        self.awaited: dict[str, Buffer] = {}
+        #: For each name that would be a view in NumPy, what it would share its memory with.
+        self.views: dict[str, tuple[Region, ...]] = {}
         #: Lets the caller of a used pipeline put a region of its own in place of a new buffer.
         self.bind: Callable[[str, Symbol], Symbol] | None = None
 
@@ -211,7 +229,8 @@ class Scope:
         region = named.region
         stride = tuple(step // region.dtype.itemsize for step in region.strides)
         self.buffers[name] = named
-        self.names[name] = expressions.Sized(name, region.size, region.nbytes, region.shape, stride)
+        number = [named.provisional.plain] if named.provisional else []
+        self.names[name] = expressions.Sized(name, region.size, region.nbytes, region.shape, stride, *number)
         return named
 
     def introduce(self, name: str, named: Symbol) -> None:
@@ -227,7 +246,9 @@ class Scope:
         storage = region if buffer.shape == buffer.storage_shape else buffer.storage()
         return self.define(buffer.name.removeprefix(self.prefix), Symbol(region, storage, where, **details))
 
-    def create(self, name: str, shape: Shape, dtype: DType, where: Cursor, location: Location) -> None:
+    def create(
+        self, name: str, form: Form, where: Cursor, location: Location, provisional: Provisional | None = None
+    ) -> None:
         """Scratch for a value of ``compute``. It takes the name over from an earlier such value."""
         if name in self.left_out:
             self.named(name)
@@ -238,11 +259,28 @@ class Scope:
         if name in self.created:
             del self.names[name]
         self.created[name] = self.blocks
+        self.views.pop(name, None)
         self.define_buffer(
-            buffer := Buffer(self.prefix + name, shape, dtype, shape, location=location), where
+            buffer := new_buffer(self.prefix + name, *form, location), where, provisional=provisional
         )
+        if provisional:
+            self.provisional[buffer] = provisional
         if name[0] != "_" and self.buffers[name].region.buffer is buffer:
             self.creations[buffer.name] = buffer
+
+    def reform(self, name: str, form: Form) -> None:
+        """For the rest of a walk that has to be made again, so that it finds what follows from this."""
+        old = self.buffers[name]
+        buffer = new_buffer(old.region.buffer.name, *form, old.region.buffer.location)
+        buffer.role = old.region.buffer.role
+        del self.names[name]
+        self.define_buffer(buffer, old.where, provisional=old.provisional)
+
+    def may_be_written(self, buffer: Buffer) -> bool:
+        """By a node so far. A kernel may write all that it is given, as its signature is not known yet."""
+        while self.writers:
+            self._written.update(self.writers.pop())
+        return buffer in self._written
 
     def is_from_outside(self, name: str) -> bool:
         """Whether a created name is older than the innermost loop or branch, and so must keep its buffer."""

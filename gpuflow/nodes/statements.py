@@ -7,13 +7,16 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from gpuflow.compute import expr, indexes
 from gpuflow.compute.builder import Builder
+from gpuflow.compute.counts import Counts
 from gpuflow.compute.dtypes import INT32
 from gpuflow.compute.stages import Statement, StatementId, uses_of
 from gpuflow.compute.text import Text
 from gpuflow.compute.values import Operand, Value, as_value, broadcast, spell, stored
 from gpuflow.errors import SpecError
-from gpuflow.nodes.axes import Length, Slice, axes_of
+from gpuflow.nodes import counts
+from gpuflow.nodes.axes import Length, Slice
 from gpuflow.nodes.scope import OpFields, Scope, require_visible
 from gpuflow.spec import document, expressions
 from gpuflow.spec.cursor import Cursor
@@ -28,11 +31,10 @@ class StatementMaker:
 
     def __init__(self, scope: Scope, fields: OpFields, number: int = 0) -> None:
         self._scope, self._fields = scope, fields
-        self._padded: dict[tuple[Region, int], str] = {}
         #: Each key's name stands for the other buffer.
         self.exchanged: Mapping[Buffer, Buffer] = {}
         origin = StatementId(fields["name"], number, fields["location"])
-        self.build = Builder(scope.computed, origin, self._padded, self._hint)
+        self.build = Builder(scope.computed, origin, self._hint)
 
     @classmethod
     def beside(cls, scope: Scope, fields: OpFields, kind: str, purpose: str) -> StatementMaker:
@@ -45,7 +47,9 @@ class StatementMaker:
         stages = tuple(self.build.stages)
         reads = (region for stage in stages for region in stage.reads)
         writes = (region for stage in stages for region in stage.writes)
-        return Statement(**self._fields, uses=uses_of(reads, writes), stages=stages)
+        uses = uses_of(reads, writes)
+        self._scope.writers.append([use.region.buffer for use in uses if use.access.writes])
+        return Statement(**self._fields, uses=uses, stages=stages)
 
     def statements(self) -> list[Statement]:
         """Empty if there is nothing to do."""
@@ -80,14 +84,28 @@ class StatementMaker:
             name, bracket, rest = scope.text(template, where).strip().partition("[")
             cut = bracket and name + bracket + rest not in scope.buffers
             if not (cut and (parts := expressions.open_end(bracket + rest, scope.names))):
-                return Slice(name.strip(), scope.region(template, where), None)
+                return Slice(name.strip(), scope.region(template, where), None, bracket + rest)
             brackets, end, axis = parts
             if not (length := self.int32_named(end, where)):
                 if (value := self.scalar(end, where)).dtype.kind not in "iu":
                     raise SpecError(f"a slice ends at a whole number, but {end} is {value.dtype.name}")
                 length = self.int32(value)
             require_visible(length, "a slice")
-            return Slice(name.strip(), scope.region(name + brackets, where), Length(axis, length, end))
+            return Slice(
+                name.strip(), scope.region(name + brackets, where), Length(axis, length, end), brackets
+            )
+
+    def counts_of(self, part: Slice) -> Counts:
+        value = counts.counted(part.name, self._scope)
+        if value.counts and part.brackets:
+            from gpuflow.compute.functions.indexing import subscript
+
+            for items in expressions.subscripts(part.brackets, self._scope.names):
+                value = as_value(subscript(self.build, value, items)[0])
+        if not part.length:
+            return value.counts
+        end = reshaped(stored(part.length.scalar), ()).element
+        return {**value.counts, part.length.axis - len(part.region.shape): end}
 
     def assign(self, target: Region, value: Operand) -> Region:
         require_visible(target, "compute")
@@ -111,22 +129,23 @@ class StatementMaker:
         if name not in scope.buffers:
             value = scope.names[name]
             number = document.scalar(value.strip()) if isinstance(value, str) else value
-            value = number if isinstance(number, int | float) else value
-            return _as_floats(value) if name in scope.float_params else value
-        named, remedy = scope.buffers[name], "leave them out with where=arange(LENGTH) < COUNT"
+            return number if isinstance(number, int | float) else value
+        named = scope.buffers[name]
+        if named.provisional and (plain := named.provisional.plain(self._fields["name"])) is not None:
+            return plain
         require_visible(named.region, "compute")
-        if (axis := axes_of(name, scope).counted) is not None:
-            self._padded[named.region, axis] = f"this takes in the rows of '{name}' past its count; {remedy}"
-        return stored(self._in_effect(named.region))
+        value = counts.counted(name, scope)
+        if not self.exchanged:
+            return value
+        element, *own = indexes.rewrite(
+            [value.element, *value.counts.values()],
+            "load",
+            lambda it: expr.load(self._in_effect(it.param), it.args),
+        )
+        return replace(value, element=element, counts=dict(zip(value.counts, own, strict=True)))
 
 
 def reshaped(value: Value, shape: tuple[int, ...]) -> Value:
     from gpuflow.compute.functions.layout import reshape
 
     return reshape(value, shape)
-
-
-def _as_floats(value: Operand) -> Operand:
-    if isinstance(value, tuple):
-        return tuple(map(_as_floats, value))
-    return float(value) if type(value) is int else value

@@ -9,11 +9,12 @@ from typing import Any
 
 from gpuflow import ops
 from gpuflow.errors import SpecError, suggest
-from gpuflow.nodes import interface, loops
+from gpuflow.nodes import counts, interface, loops
 from gpuflow.nodes.kinds import allocate, call, compute, copy, decisions, infer, kernel
 from gpuflow.nodes.kinds.use import Inlining
-from gpuflow.nodes.pending import Block, Pending
+from gpuflow.nodes.pending import Block, Pending, may_write
 from gpuflow.nodes.scope import OpFields, Scope
+from gpuflow.nodes.statements import StatementMaker
 from gpuflow.spec import expressions, limits, models
 from gpuflow.spec.cursor import Cursor
 
@@ -66,6 +67,8 @@ class Walker:
             if name in scope.inputs:
                 raise SpecError(f"'setup' has no inputs; allocate '{name}' in 'nodes'", named.where.location)
             named.region.buffer.role = "state"
+        for region in (it for followed in scope.followed.values() for it in followed.counts.values()):
+            region.buffer.role = "state"
         scope.created.clear()
 
         scope.bind = bind
@@ -144,10 +147,11 @@ class Walker:
             return pending
 
         fields = self._fields(name, where, own) | {"node": None}
+        counts.enter(name, (before := StatementMaker.beside(scope, fields, kind, "counts")).build, scope)
         if isinstance(node, models.If):
-            return decisions.branch(node, where, scope, fields, body)
+            return [*before.statements(), *decisions.branch(node, where, scope, fields, body)]
         assert isinstance(node, models.Repeat)
-        return decisions.repeat(node, where, scope, fields, body)
+        return [*before.statements(), *decisions.repeat(node, where, scope, fields, body)]
 
     def _fields(self, name: str, where: Cursor, own: _Inherited) -> OpFields:
         after = tuple(dict.fromkeys(op for earlier in own.after for op in self.scope.stands_for[earlier]))
@@ -181,6 +185,7 @@ class Walker:
         else:
             pending = list(_KINDS[type(node)][1](node, where, scope, fields))
             ends = _names(pending[-1:])
+        scope.writers.append(may_write(pending))
         if ends and not own.idle:
             scope.stands_for[name] = ends
         return pending

@@ -43,6 +43,11 @@ class Executor:
         """How many images and frames the ``gpu`` and the ``cpu`` have decoded so far."""
         return dict(self.lanes.decoder.counts)
 
+    @property
+    def exhausted(self) -> int:
+        """For how many items so far a ``repeat`` has ended at its bound, with its condition unmet."""
+        return self.lanes.exhausted
+
     def __enter__(self) -> Self:
         return self
 

@@ -49,13 +49,23 @@ class Unpacker:
         #: What was fetched is the result already.
         self.is_idle = not (program.failures or self._counted or self._padded)
         self._told: set[ops.Failure] = set()
+        #: How many items have got results though a loop ended at its bound.
+        self.exhausted = 0
+
+    def count_exhausted(self, flags: Array, items: int) -> None:
+        if (places := self._program.exhaustions) and flags[places].any():
+            self.exhausted += items
 
     def failure(self, flags: Array) -> RunError | None:
         """Of the checks that stand for a whole item or batch. It also gives their notices."""
         return self._program.failure_in(flags, self._told)
 
     def item(self, fetched: Mapping[str, Any]) -> Outcome:
-        return (self._program.failures and self.failure(fetched[ops.FAILURES])) or self._trimmed(fetched)
+        if self._program.failures and (flags := fetched[ops.FAILURES]).any():
+            if failure := self.failure(flags):
+                return failure
+            self.count_exhausted(flags, 1)
+        return self._trimmed(fetched)
 
     def rows(self, fetched: Mapping[str, Any], start: int, stop: int) -> list[Piece]:
         """Of items that passed every check, from arrays with a row for each."""

@@ -78,7 +78,7 @@ def digest(path: Path, program: ops.Program) -> str:
     """Of the spec, the params, and every source, header and model. Moving the folder does not change it."""
     spec = json.dumps(document.read(path).value, default=str)
     return cache.digest(
-        spec, dict(program.params), program.target, *map(cache.remembered_digest, program.files)
+        spec, dict(program.params_as_set), program.target, *map(cache.remembered_digest, program.files)
     )
 
 

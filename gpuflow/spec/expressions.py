@@ -5,7 +5,6 @@ from __future__ import annotations
 import ast
 import functools
 import keyword
-import math
 import operator
 import re
 import warnings
@@ -16,6 +15,7 @@ from typing import Any
 from gpuflow.errors import SpecError, suggest
 from gpuflow.spec import limits
 from gpuflow.spec.document import scalar
+from gpuflow.spec.scalars import ARITHMETIC, CONSTANTS, FUNCTIONS, Function
 
 Names = Mapping[str, Any]
 
@@ -29,29 +29,12 @@ class Sized:
     nbytes: int
     shape: tuple[int, ...]
     stride: tuple[int, ...]
+    #: Gives the plain number that a statement has named so, unless something writes it again.
+    number: Callable[[], int | float | complex | None] = lambda: None
 
-
-def _power(base: Any, exponent: Any) -> Any:
-    if (
-        isinstance(base, int)
-        and isinstance(exponent, int)
-        and abs(base) > 1
-        and exponent > limits.INTEGER_BITS
-    ):
-        raise OverflowError
-    if isinstance(result := base**exponent, complex):
-        raise ValueError("a negative number has no real root")
-    return result
-
-
-def _shifted_left(number: Any, bits: Any) -> int:
-    if bits > limits.INTEGER_BITS:
-        raise OverflowError
-    return as_integer(number) << as_integer(bits, 0)
-
-
-def _ceil_div(dividend: Any, divisor: Any) -> int:
-    return int(-(-dividend // divisor))
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
 
 
 def _length(value: Any) -> int:
@@ -62,24 +45,12 @@ def _length(value: Any) -> int:
     return len(value)
 
 
-ARITHMETIC: dict[type, Callable[..., Any]] = {
-    ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.truediv,
-    ast.FloorDiv: operator.floordiv, ast.Mod: operator.mod, ast.Pow: _power,
-    ast.LShift: _shifted_left, ast.RShift: lambda number, bits: as_integer(number) >> as_integer(bits, 0),
-    ast.USub: operator.neg, ast.UAdd: operator.pos,
-}  # fmt: skip
 _COMPARISONS: dict[type, Callable[[Any, Any], bool]] = {
     ast.Eq: operator.eq, ast.NotEq: operator.ne, ast.Lt: operator.lt, ast.LtE: operator.le,
     ast.Gt: operator.gt, ast.GtE: operator.ge,
 }  # fmt: skip
-#: Each function, with the fewest and the most arguments that it takes.
-_FUNCTIONS: dict[str, tuple[Callable[..., Any], int, float]] = {
-    "min": (min, 2, math.inf), "max": (max, 2, math.inf), "abs": (abs, 1, 1), "int": (int, 1, 1),
-    "float": (float, 1, 1), "ceil_div": (_ceil_div, 2, 2), "range": (range, 1, 3),
-    "log2": (math.log2, 1, 1), "sqrt": (math.sqrt, 1, 1), "len": (_length, 1, 1),
-}  # fmt: skip
-_ATTRIBUTES = ("size", "nbytes", "shape", "stride")
-_CONSTANTS = {"true": True, "false": False}
+_FUNCTIONS = FUNCTIONS | {"len": Function(_length)}
+_ATTRIBUTES = ("size", "nbytes", "shape", "ndim", "stride")
 
 # Python's other keywords are ordinary names here: `in` is a fine name for a buffer.
 _FREE_KEYWORDS = set(keyword.kwlist) - {"and", "or", "not", "if", "else", "True", "False"}
@@ -187,7 +158,9 @@ def fill_in(template: str, names: Names) -> str:
     parts, length = TEMPLATE.split(template), 0
     for position, part in enumerate(parts):
         if position % 2:
-            parts[position] = spell(evaluate(part, names))
+            parts[position] = text = spell(evaluate(part, names))
+            if text.startswith("-") and parts[position + 1].lstrip().startswith("**"):
+                parts[position] = f"({text})"
         if (length := length + len(parts[position])) > limits.FILLED_CHARACTERS:
             raise limits.Excess(f"text with {{...}} is limited to {limits.FILLED_CHARACTERS:,} characters")
     return "".join(parts)
@@ -239,9 +212,15 @@ def needs_content(expression: ast.expr | str, names: Names) -> bool:
             case ast.Call(function):
                 sized.append(function)
             case ast.Name(name) if part not in sized:
-                if isinstance(names.get(name.removeprefix(_KEYWORD_PREFIX)), Sized):
+                if isinstance(_content(names.get(name.removeprefix(_KEYWORD_PREFIX))), Sized):
                     return True
     return False
+
+
+def _content(value: Any) -> Any:
+    """The number that a buffer's name stands for, if it is a real one."""
+    number = value.number() if isinstance(value, Sized) else None
+    return number if isinstance(number, int | float) else value
 
 
 def _index(part: ast.expr, names: Names, text: str) -> Any:
@@ -310,6 +289,10 @@ def _size(listed: tuple[Any, ...]) -> tuple[int, int]:
     return known[1]
 
 
+def _is_shape(value: Any) -> bool:
+    return isinstance(value, tuple) and all(isinstance(it, int) for it in value)
+
+
 def _bounded(value: Any) -> Any:
     if isinstance(value, int) and value.bit_length() > limits.INTEGER_BITS:
         raise SpecError(f"the number is too large; integers are limited to {limits.INTEGER_BITS} bits")
@@ -327,12 +310,11 @@ class _Walker:
         depth += 1
         match tree:
             case ast.Name(name):
-                return self.look_up(name.removeprefix(_KEYWORD_PREFIX))
+                return _content(self.look_up(name))
             case ast.Constant(value) if isinstance(value, int | float | str):
                 return _bounded(value)
             case ast.BinOp(left, op, right) if type(op) in ARITHMETIC:
-                operands = as_number(self.walk(left, depth)), as_number(self.walk(right, depth))
-                return _bounded(ARITHMETIC[type(op)](*operands))
+                return self.binary(op, self.walk(left, depth), self.walk(right, depth))
             case ast.UnaryOp(ast.Not(), operand):
                 return not as_number(self.walk(operand, depth))
             case ast.UnaryOp(op, operand) if type(op) in ARITHMETIC:
@@ -346,25 +328,44 @@ class _Walker:
                 return self.walk(body if as_number(self.walk(test, depth)) else otherwise, depth)
             case ast.Compare(_, ops) if all(type(op) in _COMPARISONS for op in ops):
                 return self.compare(tree, depth)
-            case ast.Call(ast.Name(name), arguments, []):
+            case ast.Call(
+                ast.Name(name) | ast.Attribute(ast.Name("np" | "numpy" | "math"), name), arguments, []
+            ):
                 return self.call(name, [self.walk(argument, depth) for argument in arguments])
+            case ast.Attribute(ast.Name("np" | "numpy" | "math" as module), name) if module not in self.names:
+                return _Walker({}, self.text).look_up(name)
+            case ast.Attribute(ast.Name(name), attribute):
+                return self.attribute(self.look_up(name), attribute)
             case ast.Attribute(owner, attribute):
                 return self.attribute(self.walk(owner, depth), attribute)
-            case ast.Subscript(owner, index) if not isinstance(index, ast.Slice | ast.Tuple):
+            case ast.Subscript(owner, ast.Slice(start, stop, step)):
+                bounds = (it and as_integer(self.walk(it, depth)) for it in (start, stop, step))
+                return self.element(self.walk(owner, depth), slice(*bounds))
+            case ast.Subscript(owner, index) if not isinstance(index, ast.Tuple):
                 return self.element(self.walk(owner, depth), as_integer(self.walk(index, depth)))
             case ast.Tuple(elements) | ast.List(elements):
                 return _listed(self.walk(element, depth) for element in elements)
         raise SpecError(
-            f"'{self.text}' is not supported: expressions have + - * / // % ** << >>, comparisons, and, "
-            f"or, not, 'a if c else b', {', '.join(_FUNCTIONS)}, and a buffer's .{', .'.join(_ATTRIBUTES)}"
+            f"'{self.text}' is not supported: expressions have + - * / // % ** << >> & | ^ ~, comparisons, "
+            f"and, or, not, 'a if c else b', "
+            f"{', '.join(_FUNCTIONS)}, and a buffer's .{', .'.join(_ATTRIBUTES)}"
         )
 
     def look_up(self, name: str) -> Any:
-        if name in self.names:
+        if (name := name.removeprefix(_KEYWORD_PREFIX)) in self.names:
             return self.names[name]
-        if name in _CONSTANTS:
-            return _CONSTANTS[name]
+        if name in CONSTANTS:
+            return CONSTANTS[name]
         raise SpecError(f"unknown name '{name}'{suggest(name, self.names)}")
+
+    def binary(self, op: ast.operator, left: Any, right: Any) -> Any:
+        """Lists of whole numbers, such as shapes, are joined and repeated as in Python."""
+        if isinstance(op, ast.Add) and _is_shape(left) and _is_shape(right):
+            return _listed(left + right)
+        for items, times in ((left, right), (right, left)) if isinstance(op, ast.Mult) else ():
+            if _is_shape(items) and type(times) is int:
+                return _listed(items * min(max(times, 0), limits.VALUES // (len(items) or 1) + 1))
+        return _bounded(ARITHMETIC[type(op)](as_number(left), as_number(right)))
 
     def compare(self, tree: ast.Compare, depth: int) -> bool:
         left = self.walk(tree.left, depth)
@@ -388,7 +389,7 @@ class _Walker:
             )
             raise SpecError(f"{name} takes {wanted} arguments, not {len(arguments)}")
         if name != "len":
-            arguments = list(map(as_integer if name == "range" else as_number, arguments))
+            arguments = list(map(as_number, arguments))
         return _bounded(function(*arguments))
 
     def attribute(self, owner: Any, attribute: str) -> Any:
@@ -398,11 +399,11 @@ class _Walker:
             raise SpecError(f"a buffer has no .{attribute}{suggest(attribute, _ATTRIBUTES)}")
         return getattr(owner, attribute)
 
-    def element(self, owner: Any, index: int) -> Any:
+    def element(self, owner: Any, index: int | slice) -> Any:
         if isinstance(owner, Sized):
             raise SpecError(_unknown_content(owner))
         if not isinstance(owner, tuple):
             raise SpecError(f"in '{self.text}', only a list, .shape and .stride can be indexed")
-        if not -len(owner) <= index < len(owner):
+        if isinstance(index, int) and not -len(owner) <= index < len(owner):
             raise SpecError(f"in '{self.text}', index {index} is outside {list(owner)}")
         return owner[index]

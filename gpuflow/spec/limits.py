@@ -17,6 +17,8 @@ NESTING = 64
 #: The body of a loop with ``swap`` is built twice.
 NESTED_SWAPS = 4
 BUCKETS = 32
+#: How often the nodes are gone through again, because a later one has changed the type of an earlier name.
+REVISIONS = 32
 #: Values that aliases repeat, in all.
 ALIASED_VALUES = 1_000_000
 #: After ``for`` is unrolled, counting those that ``when`` leaves out.
@@ -27,6 +29,8 @@ EXPRESSION_DEPTH = 100
 #: Of one text in which ``{EXPR}`` is replaced.
 FILLED_CHARACTERS = 10_000
 INTEGER_BITS = 128
+#: Of ``round``, on either side of the point.
+DECIMALS = 38
 AXES = 16
 BUFFER_BYTES = 2**48
 BATCH_ROWS = 2**20

@@ -87,7 +87,8 @@ nodes:
 
 
 @pytest.mark.parametrize(
-    ("source", "expected"), [("x", [5, 3, 9]), ("x[:two]", [5]), ("whole", [5, 3, 9, 7, 7, 7])]
+    ("source", "expected"),
+    [("x", [5, 3, 9]), ("x[:two]", [5]), ("filled", [5, 3, 9]), ("turned", [7, 7, 7, 9, 3, 5])],
 )
 def test_counts_come_from_the_caller_and_go_back_to_it(backend, source, expected, tmp_path):
     write(tmp_path, COUNTS, "counts.yaml")
@@ -97,7 +98,8 @@ def test_counts_come_from_the_caller_and_go_back_to_it(backend, source, expected
         nodes:
           - {{allocate: x, shape: [8], dtype: int32, count: n}}
           - {{allocate: n, shape: [], dtype: int32}}
-          - {{compute: others, do: "two = n - 3\\nwhole = where(arange(8) < n, x, 7)"}}
+          - {{compute: others, do: "two = n - 3; filled = where(arange(8) < n, x, 7)"}}
+          - {{compute: turn, do: "turned = filled[::-1]"}}
           - {{use: filter, pipeline: counts.yaml, inputs: ["{source}"], outputs: [kept]}}
         """
     with load_text(tmp_path, text).compile(backend) as executor:

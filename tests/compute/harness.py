@@ -6,6 +6,10 @@ from gpuflow.tensor import DTYPES
 from tests.support import buffer, load
 
 
+def step(name, text):
+    return {"compute": name, "do": text}
+
+
 def pipeline(arrays, statements, outputs, nodes=(), **top):
     buffers = [buffer(name, data.shape, data.dtype.name) for name, data in arrays.items()]
     work = {"compute": "work", "do": "\n".join(statements)}

@@ -1,5 +1,6 @@
 """What a statement means, in NumPy: its own rules, and the few that docs/compute.md lists beside them."""
 
+import operator
 from typing import NamedTuple
 
 import numpy as np
@@ -15,11 +16,13 @@ class Known(NamedTuple):
     text: str
     data: np.ndarray
     dtype: np.dtype
+    #: It is float64, but gives way as a plain number does.
+    weak: bool = False
 
     @classmethod
-    def of(cls, text, data):
+    def of(cls, text, data, weak=False):
         data = np.asarray(data)
-        return cls(text, data.astype(np.float32) if data.dtype in NARROW else data, data.dtype)
+        return cls(text, data.astype(np.float32) if data.dtype in NARROW else data, data.dtype, weak)
 
     def assigned(self):
         with np.errstate(all="ignore"):
@@ -41,19 +44,33 @@ def cast(data, dtype):
 
 def combined(text, function, *operands):
     """``function`` of `Known` arrays and plain numbers. It raises what NumPy raises."""
-    arrays = [it for it in operands if isinstance(it, Known)]
+    arrays = [it for it in operands if isinstance(it, Known) and not it.weak]
     narrow = {it.dtype for it in arrays if it.dtype in NARROW}
     widths = {np.finfo(it.data.dtype).bits for it in arrays if it.data.dtype.kind in "fc"}
+    has_number = len(arrays) < len(operands)
+    whole = np.result_type(bool, *(it.data.dtype for it in arrays))
+    small = whole.itemsize < 4 and not (whole.kind == "b" and has_number)
+    if function is operator.truediv and operands[0].dtype.kind in "iu" and whole.kind in "iu":
+        small |= operands[0].dtype.itemsize < 4
 
     def run(convert):
         return np.asarray(function(*(convert(it) if isinstance(it, Known) else it for it in operands)))
 
+    def example(it):
+        return 1.0 if it.weak else np.ones(1, np.float16 if it.dtype in NARROW else it.dtype)
+
     with np.errstate(all="ignore"):
-        dtype = run(lambda it: np.ones(1, np.float16 if it.dtype in NARROW else it.dtype)).dtype
-        inexact = bool(widths) or dtype.kind in "fc" or any(isinstance(it, float) for it in operands)
-        least = np.float32 if inexact and 64 not in widths else None
-        data = run(lambda it: it.data.astype(least) if least and it.data.dtype.kind in "biu" else it.data)
-    return Known(text, data, narrow.pop() if dtype == np.float16 and len(narrow) == 1 else data.dtype)
+        dtype = run(example).dtype
+        floats = any(isinstance(it, float) or (isinstance(it, Known) and it.weak) for it in operands)
+        inexact = bool(widths) or dtype.kind in "fc" or floats
+        least = np.float32 if 64 not in widths and (widths or small) else np.float64
+        data = run(
+            lambda it: (
+                it.data.astype(least) if inexact and (it.weak or it.data.dtype.kind in "biu") else it.data
+            )
+        )
+    weak = not widths and data.dtype == np.float64
+    return Known(text, data, narrow.pop() if dtype == np.float16 and len(narrow) == 1 else data.dtype, weak)
 
 
 def specials(dtype, random, count):

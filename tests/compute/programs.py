@@ -36,6 +36,7 @@ class Program:
             padding = {"pad_to": [self.random.choice([1, 4, 5]) for _ in shape]} if number == 1 else {}
             self.nodes.append(buffer(f"x{number}", shape, dtype.name, **padding))
         self.values = {name: data.copy() for name, data in self.inputs.items()}
+        self.weak = set()
         for number in range(statements):
             while True:
                 with contextlib.suppress(TypeError, ValueError, IndexError, OverflowError):
@@ -62,7 +63,8 @@ class Program:
             [f"t{len(self.values)}", *(it for it in list(self.values)[-1:] if it[0] == "t")]
         )
         self.values[name] = value.assigned()
-        return f"{name} = {value.text}"
+        (self.weak.add if value.weak else self.weak.discard)(name)
+        return f"{name} = {value.text}.copy()"
 
     def copy(self):
         """Another kind of node, which fusion has to stop at."""
@@ -75,6 +77,8 @@ class Program:
         text, index = self.index(target.shape) if self.random.random() < 0.7 else ("...", ...)
         place = Known.of(f"{name}[{text}]", target[index])
         value, sign = self.fitting(place.data.shape, 2, name), self.random.choice(["", "", "+", "*"])
+        if name in self.weak and value.dtype == np.float64 and not value.weak:
+            raise TypeError  # that would change what the statements above have made of it
         result = combined("", OPERATORS[sign], place, value) if sign else value
         if kind(result.dtype) > kind(target.dtype):
             raise TypeError
@@ -107,7 +111,7 @@ class Program:
     def expression(self, depth, favourite=None):
         if not depth:
             name = favourite if favourite and self.random.random() < 0.6 else self.name()
-            return Known.of(name, self.values[name])
+            return Known.of(name, self.values[name], name in self.weak)
         x = self.expression(depth - 1, favourite)
         steps = (
             [self.binary] * 4 + [self.layout] * 3 + [self.unary, self.converted, self.reduced, self.centred]
@@ -148,7 +152,7 @@ class Program:
             ("{0}.reshape(2, -1)", lambda it: it.reshape(2, -1)),
             ("concatenate([{0}, {0}[::-1]], -1)", lambda it: np.concatenate([it, it[::-1]], -1)),
         ])  # fmt: skip
-        return Known(form.format(x.text), np.asarray(function(x.data)), x.dtype)
+        return Known(form.format(x.text), np.asarray(function(x.data)), x.dtype, x.weak)
 
     def reduced(self, x, depth, keepdims=False):
         names = ["min", "max", "argmax", "any"] + ["sum", "cumsum"] * 2 * (
@@ -158,7 +162,8 @@ class Program:
         keywords = {"axis": axis} | ({"keepdims": keepdims} if name != "cumsum" else {})
         data = np.asarray(getattr(np, name)(x.data, **keywords))
         text = f"{name}({x.text}, {', '.join(f'{key}={value}' for key, value in keywords.items())})"
-        return Known(text, data, x.dtype if x.dtype in NARROW and data.dtype == np.float32 else data.dtype)
+        dtype = x.dtype if x.dtype in NARROW and data.dtype == np.float32 else data.dtype
+        return Known(text, data, dtype, x.weak and dtype == np.float64)
 
     def centred(self, x, depth):
         each = self.reduced(x, depth, keepdims=True)

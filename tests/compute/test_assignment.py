@@ -24,6 +24,11 @@ def test_the_right_side_is_read_before_anything_is_written(backend):
         assert_same(results[name], expected[name], name)
 
 
+def test_the_indexes_of_all_targets_are_read_before_any_is_written(backend):
+    results = compute(backend, {"x": np.int32([4, 9, 1, 6])}, ["x[argmax(x)], x[argmin(x)] = 0, 20"], ["x"])
+    assert results["x"].tolist() == [4, 0, 20, 6]
+
+
 def test_a_buffer_keeps_its_shape_and_dtype_and_a_new_name_is_a_value(backend):
     x = integers(6, high=300)
     nodes = [buffer("small", (2, 6), "uint8"), buffer("real", (6,), "float16"), buffer("flag", (2,), "bool")]
@@ -34,7 +39,7 @@ def test_a_buffer_keeps_its_shape_and_dtype_and_a_new_name_is_a_value(backend):
         x.astype(np.float16),
         np.ones(2, bool),
         x,
-        np.float32(x[:2] / 2),
+        x[:2] / 2,
     )
     for got, wanted in zip(results.values(), expected, strict=True):
         assert_same(got, wanted)
@@ -62,7 +67,7 @@ def test_a_float_param_stays_a_float_and_its_lists_are_arrays(backend):
     with gpuflow.load(spec, {"gain": 2, "low": [1, 2]}).compile(backend) as executor:
         result = executor.run({"p": np.uint8([200, 7])})
     assert_same(result["y"], np.float32([400, 14]))
-    assert_same(result["middle"], np.float32([20, 40]))
+    assert_same(result["middle"], np.float64([20, 40]))
     assert result["three"].tolist() == [[[200, 7] * 3]]
 
 

@@ -78,7 +78,7 @@ def test_every_cast(backend):
     check(backend, arrays, cases)
 
 
-def test_each_pair_of_dtypes_promotes_as_in_numpy_but_brings_no_new_float(backend):
+def test_each_pair_of_dtypes_promotes_as_in_numpy_but_keeps_to_a_narrower_float(backend):
     arrays = {name: data for name, data in samples(DTYPES, 33).items() if name[0] == "a"}
     known = [Known.of(*pair) for pair in arrays.items()]
     wanted = [(f"{a.text} + {b.text}", operator.add, a, b) for a, b in itertools.combinations(known, 2)]
@@ -114,10 +114,10 @@ def test_numbers_and_lists_of_floats_are_weak(backend):
         f"x + {long}": x + np.float32(long),
         "x * [[1], [2]]": x * np.float32([[1], [2]]),
         "x * 1j": x * 1j,
-        "1.5": np.float32(1.5),
+        "1.5": np.float64(1.5),
         "2 ** 40 // 3": np.int64(2**40 // 3),
         "float64(0.1)": np.float64(0.1),
-        "[0.5, inf, -inf, nan]": np.float32([0.5, np.inf, -np.inf, np.nan]),
+        "[0.5, inf, -inf, nan]": np.float64([0.5, np.inf, -np.inf, np.nan]),
     }
     check(backend, arrays, cases)
 

@@ -122,9 +122,8 @@ def test_check_gives_hints_for_what_is_likely_not_meant():
         return " ".join(load(*nodes, {"compute": "w", "do": text}, inputs=["p"]).program.hints)
 
     assert "a difference of uint8 values wraps round" in hints("_ = p - p[0]")
-    assert "the rows of 'p' past its count" in hints("_ = (p * 2).T.mean(axis=1)")
     assert "'q' is created here, and nothing reads it" in hints("q = p")
-    assert "'p' stays uint8[9, 2], so int32[9, 2] is fitted back" in hints("p = p.astype(int32)")
+    assert "'p' stays uint8[9, 2], so int32[9, 2] is fitted back" in hints("p = p.astype(int32) + 1")
     assert "so uint8[2] is fitted back" in hints("p = p[0]")
     assert not hints("k = 2\np = p * k")
     assert not hints("_ = p.sum(1) + p.max(axis=0, where=arange(9)[:, None] < n)[0] - 1.0")

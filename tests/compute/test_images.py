@@ -121,7 +121,7 @@ def test_nms_is_onnxruntimes(backend):
     statements = [
         "a, found_a = nms(boxes, scores, most=400)",
         "b, found_b = nms(boxes, scores, iou=0.3, least=0.4, most=20)",
-        "c, found_c = nms(boxes, scores, 0.2, classes=classes)",
+        "c, found_c = nms(boxes, scores, 0.2, most=100, classes=classes)",
         "d, found_d = nms(boxes[0], scores[0], least=2)",
         "e, found_e = nms(boxes[:1], where(arange(333) < 40, nan, scores[:1]), least=0.9)",
     ]

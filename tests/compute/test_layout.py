@@ -31,7 +31,7 @@ def test_joining_padding_and_rolling(backend):
     check_numpy(backend, arrays, texts)
     cases = {
         "zeros(3)": np.zeros(3, np.float32),
-        "arange(0, 1, 0.1)": np.arange(0, 1, 0.1).astype(np.float32),
+        "arange(0, 1, 0.1)": np.arange(0, 1, 0.1),
     }
     check(backend, {}, cases)
 

@@ -1,11 +1,13 @@
 """``GPUFLOW_TEST_SEEDS=500`` runs more of these."""
 
 import os
+import random
 
+import numpy as np
 import pytest
 import yaml
 
-from tests.compute.harness import assert_same, plain
+from tests.compute.harness import assert_same, compute, integers, plain
 from tests.compute.programs import Program
 from tests.support import load
 
@@ -36,3 +38,34 @@ def test_fusion_changes_no_bit(backend, seed):
         numbers = plain(fused[name]) == plain(fused[name])
         assert_same(fused[name], apart[name], name)
         assert fused[name][numbers].tobytes() == apart[name][numbers].tobytes()  # the signs of zeros too
+
+
+def reading_its_target(chooser, name):
+    """A statement on an array of [5, 3000], whose indexes and values come from that array."""
+
+    def index(length):
+        line = f"{name}[:, {chooser.randrange(3000)}]" if length == 5 else f"{name}[{chooser.randrange(5)}]"
+        cell = f"{name}[{chooser.randrange(5)}, {chooser.choice([0, 1500, -1])}]"
+        return chooser.choice([f"argmax({line})", f"argmin({line})", f"{cell} % {length}"])
+
+    place, value = chooser.choice([
+        (f"[{index(5)}]", f"{name}[{index(5)}, ::-1] - 7"), (f"[{index(5)}]", "-99"),
+        (f"[{index(5)}, ::2]", f"{name}[{index(5)}, 1::2] + 1"),
+        (f"[:, {index(3000)}]", f"{name}[::-1, 0] * 2"),
+        (f"[{index(5)}][1:]", f"{name}[{index(5)}, :-1] ^ 5"),
+        ("[...]", f"{name}[{index(5)}] - {name}[::-1]"),
+    ])  # fmt: skip
+    return f"{name}{place} {chooser.choice(['', '', '+', '^'])}= {value}"
+
+
+@pytest.mark.parametrize("seed", SEEDS[::2])
+def test_a_statement_reads_its_target_before_it_writes(backend, seed):
+    chooser, arrays = (
+        random.Random(seed),
+        {name: integers(5, 3000, seed=seed + at) for at, name in enumerate("abc")},
+    )
+    lines = [reading_its_target(chooser, chooser.choice("abc")) for _ in range(18)]
+    results = compute(backend, arrays, lines, arrays, {"shuffle": 1} if backend == "cpu" else {})
+    exec("\n".join(lines), {"argmax": np.argmax, "argmin": np.argmin}, arrays)
+    for name, expected in arrays.items():
+        assert_same(results[name], expected, "\n".join(lines))

@@ -75,7 +75,7 @@ CASES = {
     "- {kernel: k, <<: *mix, args: [{^textur: x}]}": "did you mean 'texture'",
     "- {kernel: k, <<: *mix, args: [^{n}]}": "needs quotes",
     "- {kernel: k, <<: *mix, symbols: {c: ^2.5}}": "filled from a buffer",
-    "- {kernel: k, <<: *mix, defines: {N: ^1&4}}": "inner quotes: \"'1&4'\"",
+    "- {kernel: k, <<: *mix, defines: {N: ^1@4}}": "inner quotes: \"'1@4'\"",
     "- {allocate: k, shape: [], dtype: int32}\n  - {allocate: z, like: x, init: 0, count: k}\noutputs: [^z]":
         "'z' is cut to its count 'k', but nothing",
     f"- {{kernel: k, {CODE % 'float* p'}, args: [^0]}}": "takes a buffer or null",

@@ -40,7 +40,7 @@ def test_templates_spell_booleans_as_yaml_does():
     [
         "__import__('os')", "n.__class__", "in.__dict__", "(lambda: 1)()", "[c for c in mode]",
         "mode.upper()", "in[0]",
-        "open('f')", "(m := 1)", "f'{n}'", "mode * 9", "mode[0]", "min", "min(*in.shape)", "1 & 2", "1j",
+        "open('f')", "(m := 1)", "f'{n}'", "mode * 9", "mode[0]", "min", "min(*in.shape)", "1 @ 2", "1j",
     ],
 )  # fmt: skip
 def test_expressions_cannot_reach_python(text):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from gpuflow.compute.builder import Builder
 from gpuflow.compute.functions.table import dtype_of, function, number, whole
 from gpuflow.compute.values import Operand, Value, apply, as_value, kind_of, spell
 from gpuflow.errors import SpecError
+from gpuflow.spec import limits
 
 function()(values.where)
 
@@ -48,7 +50,13 @@ def astype(x: Operand, dtype: Operand) -> Value:
     dtype = dtype_of(dtype)
     if not isinstance(x, Value):
         x = as_value(x, dtypes.FLOAT64 if kind_of(x) == dtypes.FLOAT else dtype)
-    return Value(x.shape, dtype, expr.cast(expr.cast(x.element, dtype), dtypes.computing(dtype)))
+    return Value(x.shape, dtype, expr.cast(expr.cast(x.element, dtype), dtypes.computing(dtype)), x.counts)
+
+
+@function(method=True)
+def copy(x: Operand) -> Operand:
+    """Every name is a value already. This says so where NumPy would make a view."""
+    return x
 
 
 def power(build: Builder, x: Operand, y: Operand) -> Operand:
@@ -67,8 +75,8 @@ def power(build: Builder, x: Operand, y: Operand) -> Operand:
 
 @function(method=True)
 def round_(x: Operand, decimals: Operand = 0) -> Operand:
-    if abs(decimals := whole(decimals, "decimals")) > 38:
-        raise SpecError(f"decimals must lie between -38 and 38, not {decimals}")
+    if abs(decimals := whole(decimals, "decimals")) > limits.DECIMALS:
+        raise SpecError(f"decimals must lie between -{limits.DECIMALS} and {limits.DECIMALS}, not {decimals}")
     scale = 10.0 ** abs(decimals)
     if kind_of(x) <= dtypes.INTEGER:
         return x if decimals >= 0 else astype(round_(as_value(x, dtypes.FLOAT64), decimals), values.common(x))
@@ -89,18 +97,22 @@ def clip(x: Operand, min: Operand = None, max: Operand = None) -> Operand:
 
 
 def _part(name: str, x: Value) -> Value:
-    return Value(x.shape, dtypes.real(x.dtype), expr.call(name, dtypes.real(x.dtype), x.element))
+    return Value(x.shape, dtypes.real(x.dtype), expr.call(name, dtypes.real(x.dtype), x.element), x.counts)
 
 
 @function()
 def real(x: Operand) -> Operand:
+    if isinstance(x, complex):
+        return x.real
     return _part("real", as_value(x)) if kind_of(x) == dtypes.COMPLEX else x
 
 
 @function()
-def imag(x: Operand) -> Value:
+def imag(x: Operand) -> Operand:
+    if isinstance(x, int | float | complex):
+        return x.imag
     x = as_value(x)
-    return _part("imag", x) if x.dtype.kind == "c" else values.broadcast(as_value(False, x.dtype), x.shape)
+    return _part("imag", x) if x.dtype.kind == "c" else replace(x, element=as_value(False, x.dtype).element)
 
 
 @function()
@@ -115,7 +127,7 @@ def erf(x: Operand) -> Operand:
     x = as_value(x, dtypes.inexact(values.common(x)))
     if x.dtype.kind == "c":
         raise SpecError(f"erf is not defined for {x}; use abs, real or imag")
-    return Value(x.shape, x.dtype, expr.call("erf", x.element.dtype, x.element))
+    return replace(x, element=expr.call("erf", x.element.dtype, x.element))
 
 
 @function()

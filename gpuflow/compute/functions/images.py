@@ -30,12 +30,17 @@ class _Axis(NamedTuple):
     count: Operand
 
     def original(self, position: Operand) -> Operand:
-        scale = self.source / self.result
-        cut_off = (self.length * self.result - self.count * self.source) / (2 * self.result)
+        scale = _float(self.source) / _float(self.result)
+        cut_off = _float(self.length * self.result - self.count * self.source) / _float(2 * self.result)
         return (position - self.start) * scale + cut_off
 
     def shows(self, position: Value) -> Operand:
         return (position >= self.start) & (position < self.start + self.count)
+
+
+def _float(x: Operand) -> Operand:
+    """Positions need no more digits, and most GPUs are slow at float64."""
+    return as_value(x, FLOAT32) if isinstance(x, Value) else x
 
 
 def _place(height: Operand, width: Operand, shape: Shape, fit: str) -> list[_Axis]:
@@ -122,14 +127,14 @@ class _Filter:
     """Pillow's triangle along one axis."""
 
     def __init__(self, axis: _Axis, position: Value) -> None:
-        self.length, self.centre = axis.length, axis.original(position + 0.5)
-        self.reach = apply("maximum", axis.source / axis.result, 1.0)
+        self.length, self.centre = axis.length, axis.original(_float(position) + 0.5)
+        self.reach = apply("maximum", _float(axis.source) / _float(axis.result), 1.0)
         self.taps = apply("maximum", (2 * axis.source + axis.result - 1) // axis.result, 2)
         self.first = _floor(self.centre - self.reach + 0.5)
 
     def weight(self, tap: Operand) -> Value:
         at = self.first + tap
-        share = 1 - apply("absolute", at + 0.5 - self.centre) * (1 / self.reach)
+        share = 1 - apply("absolute", _float(at) + 0.5 - self.centre) * (1 / self.reach)
         return as_value(where((at >= 0) & (at < self.length), apply("maximum", share, 0), 0))
 
     def mean(self, build: Builder, most: int, pixel: Operand) -> Value:
@@ -143,7 +148,7 @@ class _Filter:
 
 def _two_pixels(axis: _Axis, position: Value, finite: bool, pixel: Operand) -> Value:
     """Without antialiasing, the weights add up to 1 by themselves."""
-    at = clip(axis.original(position + 0.5) - 0.5, 0, axis.length - 1)
+    at = clip(axis.original(_float(position) + 0.5) - 0.5, 0, axis.length - 1)
     whole_part = apply("floor", at)
     first, share = as_value(whole_part, INT32), at - whole_part
     near, far = pixel(first), pixel(first + 1)
@@ -181,7 +186,8 @@ def resize(
     )
     if fit == "letterbox":
         result = where(down.shows(y) & across.shows(x), result, as_value(fill, FLOAT32))
-    return build.keep(broadcast(result, (*batch, *shape, channels)))
+    resized = broadcast(result.uncounted(), (*batch, *shape, channels))
+    return build.keep(resized).with_counts_of(source, source.other_axes(len(batch), len(batch) + 1))
 
 
 def _kept(build: Builder, axis: _Axis) -> _Axis:
@@ -261,7 +267,8 @@ def crop(
         build, height, lambda row: across.total(build, width, lambda column: _pixel(source, 4, row, column))
     )
     count = down.count * across.count
-    return build.keep(where(count > 0, total / count, 0))
+    leading = source.other_axes(*range(source.rank - 3, source.rank))
+    return build.keep(where(count > 0, total / count, 0)).with_counts_of(source, leading)
 
 
 @function()

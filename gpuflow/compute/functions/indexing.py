@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
-from gpuflow.compute import dtypes, expr, indexes
+from gpuflow.compute import counts, dtypes, expr, indexes
 from gpuflow.compute.builder import Builder
 from gpuflow.compute.expr import Expr
 from gpuflow.compute.functions.layout import changed, reshape
@@ -56,7 +57,8 @@ def gather(x: Value, where_: Sequence[Operand]) -> Value:
 
 def gather_along(x: Value, index: Value, axis: int) -> Value:
     every = [positions(length, x.rank - own - 1, dtypes.INT64) for own, length in enumerate(x.shape)]
-    return gather(x, changed(every, axis, index))
+    taken = gather(x, changed(every, axis, index))
+    return taken.with_counts_of(x, x.other_axes(axis)).with_counts_of(index, index.other_axes())
 
 
 def _checked(build: Builder, x: Value, axis: int, operand: Operand) -> tuple[Value, Value]:
@@ -163,7 +165,17 @@ def subscript(build: Builder, x: Value, items: list[Operand]) -> tuple[Value | C
             for source, length in zip(sources, x.shape, strict=True)
         ]
 
-    return x.view((*lengths[:start], *joint, *lengths[start:]), position), inside
+    kept, own_counts = {}, dict(x.counts)
+    for axis, source in enumerate(sources):
+        if not isinstance(source, Value) and (steps := source[1]).step > 0:
+            kept[axis] = source[0] + len(joint) * (source[0] >= start)
+            if (count := x.counts.get(axis - x.rank)) and len(steps) < x.shape[axis]:
+                own_counts[axis - x.rank] = counts.sliced(count, steps)
+    result = replace(x, counts=own_counts).view((*lengths[:start], *joint, *lengths[start:]), position, kept)
+    for index in (source for source in sources if isinstance(source, Value)):
+        end = start + len(joint)
+        result = result.with_counts_of(index, dict(enumerate(range(end - index.rank, end))))
+    return result, inside
 
 
 @function()

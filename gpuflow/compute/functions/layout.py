@@ -19,7 +19,10 @@ from gpuflow.compute.functions.table import (
 )
 from gpuflow.compute.values import Operand, Value, as_value, broadcast, common, positions, spell
 from gpuflow.errors import SpecError
+from gpuflow.spec import limits
 from gpuflow.tensor import Shape
+
+_PRESET = dtypes.marked(dtypes.FLOAT32, "preset")
 
 
 def changed(items: Sequence[Operand], axis: int, item: Operand) -> tuple[Operand, ...]:
@@ -38,7 +41,8 @@ def transpose(x: Operand, *axes: Operand) -> Value:
     if len(order) != value.rank:
         raise SpecError(f"transpose needs each of the {value.rank} axes of {value} once, not {list(order)}")
     shape = tuple(value.shape[axis] for axis in order)
-    return value.view(shape, lambda at: [at[order.index(axis)] for axis in range(len(at))])
+    places = {axis: order.index(axis) for axis in range(value.rank)}
+    return value.view(shape, lambda at: [at[place] for place in places.values()], places)
 
 
 def moved(x: Value, source: int, destination: int) -> Value:
@@ -55,7 +59,19 @@ def reshape(x: Operand, *shape: Operand) -> Value:
         lengths = changed(lengths, lengths.index(-1), value.size // known)
     if -1 in lengths or math.prod(lengths) != value.size:
         raise SpecError(f"{value} has {value.size} elements, so it cannot take the shape {list(wanted)}")
-    return value.view(lengths, lambda at: indexes.unflatten(indexes.flatten(at, lengths), value.shape))
+    kept = _untouched(value.shape, lengths) if value.counts else {}
+    return value.view(lengths, lambda at: indexes.unflatten(indexes.flatten(at, lengths), value.shape), kept)
+
+
+def _untouched(old: Shape, new: Shape) -> dict[int, int]:
+    """The new place of each axis that a reshape neither splits nor merges."""
+    free, places = dict(enumerate(new)), {}
+    for axis, length in enumerate(old):
+        before = math.prod(old[:axis])
+        for place in [it for it in free if (math.prod(new[:it]), new[it]) == (before, length)][:1]:
+            places[axis] = place
+            del free[place]
+    return places
 
 
 def along(x: Value, axis: int, length: int, start: int = 0) -> Value:
@@ -64,7 +80,7 @@ def along(x: Value, axis: int, length: int, start: int = 0) -> Value:
     def source(at: list[Expr]) -> Sequence[Expr]:
         return changed(at, axis, indexes.clamp(indexes.scaled(at[axis], 1, start), x.shape[axis]))
 
-    return x.view(changed(x.shape, axis, length), source)
+    return x.view(changed(x.shape, axis, length), source, x.other_axes(axis))
 
 
 def _arrays(arrays: Operand, dtype: Operand) -> list[Value]:
@@ -93,7 +109,10 @@ def concatenate(arrays: Operand, axis: Operand = 0, *, dtype: Operand = None) ->
         own = along(part, axis, length, part.shape[axis] - end).element
         element = own if element is None else expr.select(indexes.below(position, end), own, element)
         end -= part.shape[axis]
-    return Value(shape, first.dtype, element or first.element)
+    joined = Value(shape, first.dtype, element or first.element)
+    for part in parts:
+        joined = joined.with_counts_of(part, part.other_axes(axis))
+    return joined
 
 
 @function()
@@ -110,7 +129,7 @@ def _wrapped(x: Value, axis: int, length: int, start: int) -> Value:
     def source(at: list[Expr]) -> Sequence[Expr]:
         return changed(at, axis, indexes.divide(indexes.scaled(at[axis], 1, start), x.shape[axis])[1])
 
-    return x.view(changed(x.shape, axis, length), source)
+    return x.view(changed(x.shape, axis, length), source, x.other_axes(axis))
 
 
 def padded(x: Value, axis: int, before: int, after: int, fill: Sequence[Operand] = (0, 0)) -> Value:
@@ -159,7 +178,7 @@ def _there_and_back(x: Value, axis: int, skipped: int) -> Value:
         back = indexes.clamp(indexes.scaled(at[axis], 1, skipped - length), period)
         return changed(at, axis, indexes.clamp(indexes.affine([(within, 1), (back, -1)]), length))
 
-    return x.view(changed(x.shape, axis, period), source)
+    return x.view(changed(x.shape, axis, period), source, x.other_axes(axis))
 
 
 @function()
@@ -176,13 +195,13 @@ def roll(x: Operand, shift: Operand, axis: Operand = None) -> Value:
 
 
 @function()
-def zeros(shape: Operand, dtype: Operand = "float32") -> Value:
-    return broadcast(astype(False, dtype), wholes(shape, "a length", 0))
+def zeros(shape: Operand, dtype: Operand = None) -> Value:
+    return broadcast(astype(False, _PRESET if dtype is None else dtype), wholes(shape, "a length", 0))
 
 
 @function()
-def ones(shape: Operand, dtype: Operand = "float32") -> Value:
-    return broadcast(astype(True, dtype), wholes(shape, "a length", 0))
+def ones(shape: Operand, dtype: Operand = None) -> Value:
+    return broadcast(astype(True, _PRESET if dtype is None else dtype), wholes(shape, "a length", 0))
 
 
 @function()
@@ -198,6 +217,15 @@ def arange(start: Operand, stop: Operand = None, step: Operand = 1, dtype: Opera
         length, exact = -((start - stop) // step), dtypes.INT64
     counted = positions(max(length, 0), dtype=exact)
     return astype(counted if (start, step) == (0, 1) else counted * step + start, dtype)
+
+
+@function()
+def range_(*bounds: Operand) -> Shape:
+    if not 1 <= len(bounds) <= 3 or bounds[2:] == (0,):
+        raise SpecError("range takes 1 to 3 arguments, with a step that is not 0")
+    if (numbers := range(*wholes(bounds, "a bound of range")))[limits.LIST_ITEMS :]:
+        raise SpecError(f"a list is limited to {limits.LIST_ITEMS:,} items; use arange")
+    return tuple(numbers)
 
 
 @function()

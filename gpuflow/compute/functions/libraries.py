@@ -39,7 +39,18 @@ def _matrices(build: Builder, x: Value, dtype: DType) -> tuple[Region, bool]:
 
 
 def matmul(build: Builder, left: Operand, right: Operand) -> Value:
-    dtype, given = common(left, right), (as_value(left), as_value(right))
+    dtype, a, b = common(left, right), as_value(left), as_value(right)
+    product = _product(build, a.uncounted(), b.uncounted(), dtype)
+    stacks = product.rank - (a.rank > 1) - (b.rank > 1)
+    for side, axis, place in ((a, a.rank - 2, stacks), (b, b.rank - 1, product.rank - 1)):
+        if side.rank > 1:
+            leading = dict(enumerate(range(stacks - side.rank + 2, stacks)))
+            product = product.with_counts_of(side, leading | {axis: place})
+    return product
+
+
+def _product(build: Builder, left: Value, right: Value, dtype: DType) -> Value:
+    given = left, right
     if not (given[0].rank and given[1].rank):
         raise SpecError(f"@ needs vectors or matrices, not {given[0]} and {given[1]}; scale with *")
     a, b = as_value(left, dtype), as_value(right, dtype)
@@ -113,10 +124,11 @@ def _fourier(build: Builder, name: str, x: Value, axes: Shape, given: Shape | No
         raise SpecError(f"{x} is too short for {name}")
     norm = choice("backward" if norm is None else norm, "norm", ("backward", "ortho", "forward"))
     if inverse and half and len(axes) > 1:
-        x = _transform(build, x, axes[:1], lengths[:1], inverse, half=False)
-        result = _transform(build, x, axes[1:], lengths[1:], inverse, half)
+        result = _transform(build, x, axes[:1], lengths[:1], inverse, half=False)
+        result = _transform(build, result, axes[1:], lengths[1:], inverse, half)
     else:
         result = _transform(build, x, axes, lengths, inverse, half)
+    result = result.with_counts_of(x, x.other_axes(*axes))
     if norm == "ortho":
         return result * (1 / math.sqrt(math.prod(lengths)))
     return result * (1 / math.prod(lengths)) if inverse == (norm == "backward") else result

@@ -5,8 +5,9 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable
+from dataclasses import replace
 
-from gpuflow.compute import dtypes, expr, indexes, values
+from gpuflow.compute import dtypes, expr, values
 from gpuflow.compute.builder import Builder
 from gpuflow.compute.functions.elementwise import astype, imag, real
 from gpuflow.compute.functions.layout import along, moved, padded, reshape, transpose
@@ -63,41 +64,39 @@ def _middle(build: Builder, name: str, x: Value, start: Operand, may_split: bool
     return _middle(build, name, reshape(partial, outer, chunks, inner), start, may_split=False)
 
 
-def _reduce(build: Builder, name: str, x: Value, axes: Shape, mask: Operand = None) -> Value:
+def _reduce(build: Builder, name: str, x: Value, axes: Shape, mask: Value | None = None) -> Value:
     """The axes stay, with length 1."""
     start = False if name == "add" else dtypes.extreme(x.dtype, highest=name == "minimum")
     if mask is not None:
-        x = values.where(_mask(mask, x), x, start)
+        x = values.where(mask, x, start)
     last = max(axes, default=-1)
     before = [axis for axis in range(last) if axis not in axes]
     groups = before, sorted(axes), list(range(last + 1, x.rank))
     lengths = tuple(math.prod(x.shape[axis] for axis in group) for group in groups)
-    ordered = reshape(transpose(x, tuple(axis for group in groups for axis in group)), lengths)
+    ordered = reshape(transpose(x.uncounted(), tuple(axis for group in groups for axis in group)), lengths)
     shape = tuple(1 if axis in axes else length for axis, length in enumerate(x.shape))
-    return reshape(_middle(build, name, ordered, start), shape)
+    return reshape(_middle(build, name, ordered, start), shape).with_counts_of(x, x.other_axes(*axes))
 
 
-def _mask(mask: Operand, x: Value) -> Value:
-    if values.kind_of(mask) != dtypes.BOOLEAN:
-        raise SpecError(f"'where' needs booleans, not {values.spell(mask)}; compare it, as in mask != 0")
-    return broadcast(as_value(mask), x.shape)
-
-
-def _operand(build: Builder, x: Operand, axis: Operand, mask: Operand) -> tuple[Value, Shape]:
+def _operand(x: Operand, axis: Operand, mask: Operand) -> tuple[Value, Shape, Value | None]:
+    """Also gives the elements that take part, unless all do: those that are real, and that the mask takes."""
     value = as_value(x)
     axes = axes_of(value, axis)
-    names = {indexes.axis_name(own, value.rank) for own in axes}
-    for load in expr.find("load", [value.element]) if mask is None else ():
-        for own, index in enumerate(load.args):
-            if index.free & names and (load.param, own) in build.padded:
-                build.hint(build.padded[load.param, own])
-    return value, axes
+    if mask is None:
+        return value, axes, value.real_part(axes)
+    if values.kind_of(mask) != dtypes.BOOLEAN:
+        raise SpecError(f"'where' needs booleans, not {values.spell(mask)}; compare it, as in mask != 0")
+    taken = broadcast(as_value(mask), value.shape)
+    value = value.with_counts_of(taken, taken.other_axes())
+    return value, axes, taken & inside if (inside := value.real_part(axes)) else taken
 
 
 def _shaped(result: Value, axes: Shape, keepdims: Operand) -> Value:
     if number(keepdims, "keepdims"):
         return result
-    return reshape(result, tuple(length for axis, length in enumerate(result.shape) if axis not in axes))
+    left = list(result.other_axes(*axes))
+    smaller = reshape(result.uncounted(), tuple(result.shape[axis] for axis in left))
+    return smaller.with_counts_of(result, {axis: place for place, axis in enumerate(left)})
 
 
 def _for_sum(x: Value, dtype: Operand) -> Value:
@@ -120,16 +119,16 @@ def sum_(
     keepdims: Operand = False,
     where: Operand = None,
 ) -> Value:
-    value, axes = _operand(build, x, axis, where)
+    value, axes, where = _operand(x, axis, where)
     return _shaped(_reduce(build, "add", _for_sum(value, dtype), axes, where), axes, keepdims)
 
 
-def _mean(build: Builder, x: Value, axes: Shape, mask: Operand, fewer: float = 0) -> Value:
+def _mean(build: Builder, x: Value, axes: Shape, mask: Value | None, fewer: float = 0) -> Value:
     dtype = dtypes.inexact(x.dtype)
     exact = _for_sum(x, None) if x.dtype.itemsize < 8 else as_value(x, dtype)
     count: Operand = math.prod(x.shape[axis] for axis in axes)
     if mask is not None:
-        count = as_value(_reduce(build, "add", _for_sum(_mask(mask, x), None), axes), dtypes.real(dtype))
+        count = as_value(_reduce(build, "add", _for_sum(mask, None), axes), dtypes.real(dtype))
     total = as_value(_reduce(build, "add", exact, axes, mask), dtype)
     return as_value(total / (apply("maximum", count - fewer, 0) if fewer else count))
 
@@ -150,7 +149,7 @@ def mean(
     keepdims: Operand = False,
     where: Operand = None,
 ) -> Value:
-    value, axes = _operand(build, x, axis, where)
+    value, axes, where = _operand(x, axis, where)
     return _shaped(_mean(build, _floats(value, dtype), axes, where), axes, keepdims)
 
 
@@ -165,7 +164,7 @@ def _spread(root: bool) -> Callable[..., Value]:
         keepdims: Operand = False,
         where: Operand = None,
     ) -> Value:
-        value, axes = _operand(build, x, axis, where)
+        value, axes, where = _operand(x, axis, where)
         value = _floats(value, dtype)
         off = value - _mean(build, value, axes, where)
         squares = real(off) * real(off) + imag(off) * imag(off) if off.dtype.kind == "c" else off * off
@@ -196,7 +195,7 @@ def _extreme(name: str) -> Callable[..., Operand]:
             if keepdims is not False or any(it is not None for it in (axis, where, initial)):
                 raise SpecError("with two arguments it compares them, and takes no keywords; write axis=")
             return functools.reduce(functools.partial(apply, name), others, x)
-        value, axes = _operand(build, x, axis, where)
+        value, axes, where = _operand(x, axis, where)
         require_order(value, axes, initial is not None)
         result = _shaped(_reduce(build, name, value, axes, where), axes, keepdims)
         return (
@@ -212,7 +211,7 @@ def _truth(name: str) -> Callable[..., Value]:
     def truth(
         build: Builder, x: Operand, axis: Operand = None, *, keepdims: Operand = False, where: Operand = None
     ) -> Value:
-        value, axes = _operand(build, x, axis, where)
+        value, axes, where = _operand(x, axis, where)
         return _shaped(_reduce(build, name, as_value(value, expr.BOOL), axes, where), axes, keepdims)
 
     return truth
@@ -222,13 +221,13 @@ def _place_of(name: str) -> Callable[..., Value]:
     def place(
         build: Builder, x: Operand, axis: Operand = None, *, keepdims: Operand = False, where: Operand = None
     ) -> Value:
-        value, axes = _operand(build, x, axis if axis is None else axis_of(as_value(x), axis), where)
+        value, axes, where = _operand(x, axis if axis is None else axis_of(as_value(x), axis), where)
         require_order(value, axes)
         shape = tuple(length if own in axes else 1 for own, length in enumerate(value.shape))
         count = math.prod(shape)
         order = reshape(positions(count, dtype=dtypes.INT32 if count < 2**31 else dtypes.INT64), shape)
         hits = apply("equal", value, _reduce(build, name, value, axes, where)) | apply("isnan", value)
-        hits = hits if where is None else hits & _mask(where, value)
+        hits = hits if where is None else hits & where
         first = _reduce(build, "minimum", broadcast(order, value.shape), axes, hits)
         return _shaped(as_value(values.where(first < count, first, 0), dtypes.INT64), axes, keepdims)
 
@@ -246,12 +245,12 @@ for _name, _function in {
 
 @function()
 def softmax(build: Builder, x: Operand, axis: Operand = -1, *, where: Operand = None) -> Value:
-    value, axes = _operand(build, x, axis, where)
+    value, axes, where = _operand(x, axis, where)
     value = as_value(value, dtypes.inexact(value.dtype))
     require_order(value, axes, may_be_empty=True)
     powers = apply("exp", value - _reduce(build, "maximum", value, axes, where))
     shares: Value = powers / _reduce(build, "add", powers, axes, where)
-    return shares if where is None else as_value(values.where(_mask(where, value), shares, 0))
+    return shares if where is None else as_value(values.where(where, shares, 0))
 
 
 def running_sum(build: Builder, x: Value) -> Value:
@@ -277,9 +276,8 @@ def running_sum(build: Builder, x: Value) -> Value:
 def cumsum(
     build: Builder, x: Operand, axis: Operand = None, dtype: Operand = None, *, where: Operand = None
 ) -> Value:
-    value = _for_sum(as_value(x), dtype)
-    value = value if where is None else values.where(_mask(where, value), value, False)
-    if axis is None:
-        return running_sum(build, reshape(value, value.size))
-    axis = axis_of(value, axis)
-    return moved(running_sum(build, moved(value, axis, -1)), -1, axis)
+    value, axes, where = _operand(x, axis if axis is None else axis_of(as_value(x), axis), where)
+    value = _for_sum(value if where is None else values.where(where, value, False), dtype)
+    rows = reshape(value, value.size) if axis is None else moved(value, axes[0], -1)
+    sums = replace(running_sum(build, rows.uncounted()), counts=rows.counts)
+    return sums if axis is None else moved(sums, -1, axes[0])

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
-from gpuflow.compute import dtypes, expr
+from gpuflow.compute import counts, dtypes, expr
 from gpuflow.compute.builder import Builder
 from gpuflow.compute.dtypes import INT32
 from gpuflow.compute.functions.indexing import gather, gather_along, integers
@@ -22,6 +23,7 @@ _ENOUGH_ROWS, _CHUNK = 128, 2**13
 #: Up to so many of a row this short are taken one by one.
 _FEW, _SHORT_ROW = 8, 2048
 _LONGEST = 2**30
+_USUAL_BOXES = 100
 
 
 def _rows(x: Operand) -> Value:
@@ -40,10 +42,19 @@ def _most(most: Operand) -> int:
 @function()
 def topk(build: Builder, x: Operand, k: Operand) -> tuple[Value, Value]:
     value = _rows(x)
-    *rows, length = value.shape
     require_order(value, ())
-    if whole(k, "k", 0) > length:
-        raise SpecError(f"k is {k}, but the last axis of {value} has only {length} elements")
+    if whole(k, "k", 0) > value.shape[-1]:
+        raise SpecError(f"k is {k}, but the last axis of {value} has only {value.shape[-1]} elements")
+    own = dict(value.counts)
+    if real := value.real_part([value.rank - 1]):  # the rest comes later, so it loses every tie
+        value = where(real, value, dtypes.extreme(value.dtype, highest=False))
+        own[-1] = counts.at_most(own[-1], k)
+    best, places = _best(build, value.uncounted(), k)
+    return replace(best, counts=own), replace(places, counts=own)
+
+
+def _best(build: Builder, value: Value, k: int) -> tuple[Value, Value]:
+    *rows, length = value.shape
     if not value.size * k:
         return zeros((*rows, k), value.dtype), zeros((*rows, k), INT32)
     dtype, count, room = value.element.dtype, math.prod(rows), power_of_two(k)
@@ -68,8 +79,8 @@ def _best_of_chunks(build: Builder, x: Value, k: int, chunk: int) -> tuple[Value
     *rows, length = x.shape
     lowest = dtypes.extreme(x.dtype, highest=False)
     chunks = reshape(padded(x, len(rows), 0, -length % chunk, (lowest, lowest)), *rows, -1, chunk)
-    candidates, within = topk(build, chunks, k)
-    best, chosen = topk(build, reshape(candidates, *rows, -1), k)
+    candidates, within = _best(build, chunks, k)
+    best, chosen = _best(build, reshape(candidates, *rows, -1), k)
     places = reshape(within + positions(chunks.shape[-2], 1) * chunk, *rows, -1)
     return best, gather_along(places, chosen, len(rows))
 
@@ -80,7 +91,7 @@ def find(build: Builder, mask: Operand, most: Operand) -> tuple[Value, Value]:
     *rows, length = given.shape
     if not given.size:
         return zeros((*rows, most), INT32), zeros(tuple(rows), INT32)
-    flags = build.keep(reshape(as_value(given, INT32), -1, length))
+    flags = build.keep(reshape(as_value(given.uncounted(), INT32), -1, length))
     so_far, count = running_sum(build, flags), math.prod(rows)
     found = reshape(along(so_far, 1, 1, length - 1), tuple(rows))
     build.fail_if(found > most, found, "find found ", f" elements, but 'most' is {most}")
@@ -88,7 +99,13 @@ def find(build: Builder, mask: Operand, most: Operand) -> tuple[Value, Value]:
     if most:
         target = gather(places, [positions(count, 1, dtypes.INT64), so_far - 1])
         build.store(target, positions(length), ((flags > 0) & (so_far <= most)).element)
-    return reshape(places, (*rows, most)), found
+    return _by_rows(given, reshape(places, (*rows, most)), found)
+
+
+def _by_rows(source: Value, places: Value, found: Value) -> tuple[Value, Value]:
+    """With the counts of the source's leading axes."""
+    kept = source.other_axes(source.rank - 1)
+    return places.with_counts_of(source, kept), found.with_counts_of(source, kept)
 
 
 def as_boxes(boxes: Operand) -> Value:
@@ -105,9 +122,16 @@ def nms(
     scores: Operand,
     iou: Operand = 0.5,
     least: Operand = -math.inf,
-    most: Operand = 100,
+    most: Operand = None,
     classes: Operand = None,
 ) -> tuple[Value, Value]:
+    if most is None:
+        places, total = nms(build, boxes, scores, iou, least, _USUAL_BOXES + 1, classes)
+        problem = (
+            f"nms has more than {_USUAL_BOXES} boxes left; raise 'least', or give 'most' to keep the best"
+        )
+        build.fail_if(total > _USUAL_BOXES, total, problem, "")
+        return along(places, total.rank, _USUAL_BOXES), apply("minimum", total, _USUAL_BOXES)
     corners, scores, most = as_boxes(boxes), _rows(scores), _most(most)
     *images, count = shape = corners.shape[:-1]
     classes = zeros(shape, dtypes.INT64) if classes is None else integers(classes, "a class")
@@ -116,7 +140,8 @@ def nms(
             raise SpecError(f"the boxes {corners} need scores and classes of {list(shape)}, not {each}")
     if not corners.size * most:
         return zeros((*images, most), INT32), zeros(tuple(images), INT32)
-    best, order = topk(build, scores, count)
+    require_order(scores, ())
+    best, order = _best(build, scores.uncounted(), count)
     order = where(broadcast(apply("greater", best, least), shape), order, -1)
     limit = broadcast(as_value(iou, dtypes.FLOAT32), ())
     inputs = [build.dense(it, it.dtype) for it in (corners, order, as_value(classes, dtypes.INT64), limit)]
@@ -125,4 +150,4 @@ def nms(
     spare = build.temporary((room, 4), dtypes.FLOAT32), build.temporary((room,), dtypes.INT64)
     work = Template("nms.cu", f"nms<{count}, {most}>", math.prod(images), 1024, math.prod(images))
     build.run(work, inputs, [kept, found, *spare])
-    return stored(kept), stored(found)
+    return _by_rows(scores, stored(kept), stored(found))

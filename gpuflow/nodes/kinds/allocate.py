@@ -7,6 +7,7 @@ import math
 from gpuflow.errors import SpecError, format_bytes, suggest
 from gpuflow.nodes.kinds import contents
 from gpuflow.nodes.kinds.initial import form_of_file, initial_data
+from gpuflow.nodes.rounding import unknown_width
 from gpuflow.nodes.scope import OpFields, Scope, Symbol, Unaddressable
 from gpuflow.ops import Op
 from gpuflow.spec import limits
@@ -44,6 +45,9 @@ def lower(node: Allocate, where: Cursor, scope: Scope, fields: OpFields) -> list
         _MEMORY[memory],
         location=where.location,
     )
+    if early := scope.awaited.pop(name, None):  # statements above read it already
+        vars(early).update(vars(buffer))
+        buffer = early
     if math.prod(filter(None, buffer.storage_shape)) * dtype.itemsize > limits.BUFFER_BYTES:
         found, most = describe(buffer.storage_shape, dtype), format_bytes(limits.BUFFER_BYTES)
         raise SpecError(f"{found} is over the limit of {most}", where["shape"].location)
@@ -104,6 +108,8 @@ def _view(node: Allocate, where: Cursor, scope: Scope, name: str) -> Region:
 
     shape, dtype = _shape_and_dtype(node, where, scope)
     dtype = parent.dtype if dtype is None else dtype
+    if parent.buffer.width == "weak" and dtype != parent.dtype:
+        raise SpecError(unknown_width(parent, f"a view as {dtype.name}"), where["dtype"].location)
     if shape is None:
         shape = parent.shape
         if dtype.itemsize != parent.dtype.itemsize:

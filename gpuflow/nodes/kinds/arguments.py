@@ -12,11 +12,12 @@ from gpuflow.compute import dtypes
 from gpuflow.errors import SpecError
 from gpuflow.kernels.arguments import accepts, pack_scalar
 from gpuflow.kernels.model import CType, Module
+from gpuflow.nodes.rounding import Rounding, can_round, unknown_width
 from gpuflow.nodes.scope import Scope, require_addressable, require_visible
 from gpuflow.spec import expressions
 from gpuflow.spec.cursor import Cursor
 from gpuflow.spec.models import Texture
-from gpuflow.tensor import Access, DType, Region, describe
+from gpuflow.tensor import DTYPES, Access, DType, Region, describe
 
 _TEXEL_DTYPES = ("uint8", "int8", "uint16", "int16", "uint32", "int32", "float16", "float32")
 _FETCHES = re.compile(r"\btex\.1d\.v4\.\w+\.s32")
@@ -59,6 +60,7 @@ class Packer:
     module: Module
     #: Gives a scalar's value in another dtype.
     convert: Callable[[Region, DType], Region]
+    rounding: Rounding
     uses: list[ops.Use] = field(default_factory=list)
 
     def pack(self, argument: Argument, ctype: CType, position: int) -> ops.Packed | ops.Sampled:
@@ -115,20 +117,27 @@ class Packer:
     def _pointer(self, value: Any, pointee: CType, what: str) -> Region:
         if not isinstance(value, Region):
             raise SpecError(f"{what} is a pointer, so it takes a buffer or null, not {_spelled(value)}")
-        if not accepts(pointee, value.dtype):
+        region = self._rounded(value, pointee, what) if value.buffer.width == "weak" else value
+        if not accepts(pointee, region.dtype):
             wanted = pointee.name if pointee.dtype is None else pointee.dtype.name
             raise SpecError(
-                f"{what} needs {wanted}, but '{value.label}' is {value.dtype.name}; "
+                f"{what} needs {wanted}, but '{region.label}' is {region.dtype.name}; "
                 "change its dtype, or pass a 'view' of it to use the same bytes"
             )
-        require_addressable(value, max(pointee.alignment, 1), what)
-        self.uses.append(ops.Use(value, Access.READ if pointee.const else Access.BOTH))
-        return value
+        require_addressable(region, max(pointee.alignment, 1), what)
+        self.uses.append(ops.Use(region, Access.READ if pointee.const else Access.BOTH))
+        return region
+
+    def _rounded(self, region: Region, pointee: CType, what: str) -> Region:
+        if pointee.dtype is None and pointee.kind != "pointer":
+            raise SpecError(unknown_width(region, what))
+        taken = (it for it in DTYPES.values() if can_round(region, it) and accepts(pointee, it))
+        return self.rounding.region(region, next(taken, region.dtype))
 
     def _texture(self, region: Region, settings: Texture, ctype: CType, what: str) -> ops.Sampled:
         if ctype.kind != "scalar" or ctype.size != 8 or ctype.dtype != "uint64":
             raise SpecError(f"{what} is {ctype.name}, not cudaTextureObject_t")
-        require_visible(region, "a texture")
+        require_visible(region := self.rounding.region(region, dtypes.FLOAT32), "a texture")
         found = f"'{region.label}' is {describe(region.shape, region.dtype)}"
         sampler = ops.Sampler(**settings.model_dump(exclude={"texture"}))
         axes = len(sampler.sizes(region.shape))

@@ -5,8 +5,10 @@ from __future__ import annotations
 from dataclasses import replace
 
 from gpuflow import ops
+from gpuflow.compute.stages import Statement
 from gpuflow.errors import SpecError
 from gpuflow.nodes.kinds.initial import element
+from gpuflow.nodes.rounding import Rounding
 from gpuflow.nodes.scope import OpFields, Scope, Unaddressable
 from gpuflow.overlap import RegionIndex
 from gpuflow.spec.cursor import Cursor
@@ -14,7 +16,7 @@ from gpuflow.spec.models import Copy, CopyOptions
 from gpuflow.tensor import Access, Region, describe
 
 
-def lower(node: Copy, where: Cursor, scope: Scope, fields: OpFields) -> list[ops.Op]:
+def lower(node: Copy, where: Cursor, scope: Scope, fields: OpFields) -> list[ops.Op | Statement]:
     given = sum(value is not None for value in (node.source, node.fill, node.items))
     if given != 1 or (node.to is None) == (node.items is None):
         raise SpecError("a copy has 'from' and 'to', or 'fill' and 'to', or 'items'")
@@ -25,8 +27,9 @@ def lower(node: Copy, where: Cursor, scope: Scope, fields: OpFields) -> list[ops
         fill = ops.Fill(**fields, uses=(ops.Use(region, Access.WRITE),), destination=region, value=value)
         return [fill] if region.size else []
 
+    rounding = Rounding(scope, fields, "copy")
     if node.items is None:
-        located = [(_pair(node.source or "", node.to or "", node.options, where, scope), where)]
+        located = [(_pair(node.source or "", node.to or "", node.options, where, scope, rounding), where)]
     else:
         located = []
         for position, item in enumerate(node.items):
@@ -34,11 +37,12 @@ def lower(node: Copy, where: Cursor, scope: Scope, fields: OpFields) -> list[ops
             if own := item.options.model_fields_set:
                 options = options.model_copy(update=item.options.model_dump(include=own))
             place = where["items"][position]
-            located.append((_pair(item.source, item.to, options, place, scope), place))
+            located.append((_pair(item.source, item.to, options, place, scope, rounding), place))
     located = [(pair, place) for pair, place in located if pair.source.size]
     _refuse_overlap(located)
     pairs = tuple(pair for pair, _ in located)
-    return [ops.Copy(**fields, uses=uses_of(pairs), pairs=pairs)] if pairs else []
+    before, after = rounding.around(uses := uses_of(pairs))
+    return [*before, ops.Copy(**fields, uses=uses, pairs=pairs), *after] if pairs else []
 
 
 def uses_of(pairs: tuple[ops.Pair, ...]) -> tuple[ops.Use, ...]:
@@ -54,8 +58,12 @@ def _squeezed(region: Region) -> Region:
     return replace(region, shape=shape, strides=strides)
 
 
-def _pair(origin: str, to: str, options: CopyOptions, where: Cursor, scope: Scope) -> ops.Pair:
+def _pair(
+    origin: str, to: str, options: CopyOptions, where: Cursor, scope: Scope, rounding: Rounding
+) -> ops.Pair:
     source, destination = scope.region(origin, where["from"]), scope.region(to, where["to"])
+    source = rounding.region(source, destination.dtype)
+    destination = rounding.region(destination, source.dtype)
     pair = ops.Pair(_squeezed(source), _squeezed(destination), ops.CopyOptions(**vars(options)))
     if source.dtype != destination.dtype or pair.source.shape != pair.destination.shape:
         remedy = "a kernel converts" if source.dtype != destination.dtype else "a view reshapes"

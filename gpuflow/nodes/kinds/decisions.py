@@ -10,6 +10,8 @@ from gpuflow.compute.dtypes import INT32
 from gpuflow.compute.expr import BOOL
 from gpuflow.compute.values import Value, apply, as_value, stored, where
 from gpuflow.errors import SpecError
+from gpuflow.nodes import counts
+from gpuflow.nodes.findings import Form
 from gpuflow.nodes.pending import Block, Pending
 from gpuflow.nodes.scope import OpFields, Scope, Unaddressable, require_visible
 from gpuflow.nodes.statements import StatementMaker
@@ -45,6 +47,13 @@ def repeat(node: models.Repeat, place: Cursor, scope: Scope, fields: OpFields, b
     swaps = _swaps(node, place["swap"], scope)
     if swaps and _swap_depth(nodes) >= limits.NESTED_SWAPS:
         raise SpecError(f"loops with 'swap' nest {limits.NESTED_SWAPS} deep at most", place["swap"].location)
+    around, scope.blocks = scope.blocks, (*scope.blocks, fields["name"])
+    with place["swap"] as listed:
+        names = [tuple(scope.text(it, listed).partition("[")[0].strip() for it in pair) for pair in node.swap]
+        counts.exchange(
+            [(one, other) for one, other in names], [it for pair in swaps for it in pair], each.build, scope
+        )
+    scope.blocks = around
     # These statements end the pass, but see the names as the exchange leaves them.
     each.exchanged = dict(swaps) | {second: first for first, second in swaps}
     if index:
@@ -75,7 +84,7 @@ def _index(template: str, place: Cursor, scope: Scope) -> Region:
         if name in scope.buffers and scope.buffers[name].region in scope.indexes:
             raise SpecError(f"'{name}' is the index of a loop around this one; choose another name")
         if name not in scope.created or not scope.is_from_outside(name):
-            scope.create(name, (), INT32, place, place.location)
+            scope.create(name, Form((), INT32), place, place.location)
         return scope.int32_scalar(name, place)
 
 
@@ -95,6 +104,7 @@ def _swaps(node: models.Repeat, place: Cursor, scope: Scope) -> tuple[tuple[Buff
 
     pairs = []
     for position, (one, other) in enumerate(node.swap):
+        _settle(scope.text(one, place), scope.text(other, place), scope)
         pairs.append(pair := (whole(one, place[position][0]), whole(other, place[position][1])))
         if len({(it.shape, it.storage_shape, it.dtype, it.memory) for it in pair}) > 1:
             forms = (
@@ -104,6 +114,16 @@ def _swaps(node: models.Repeat, place: Cursor, scope: Scope) -> tuple[tuple[Buff
             message = f"'swap' needs two buffers alike, but {' and '.join(forms)}"
             raise Unaddressable(lent, message, place[position].location)
     return tuple(pairs)
+
+
+def _settle(one: str, other: str, scope: Scope) -> None:
+    """A name whose type is still open takes that of its partner."""
+    for name, partner in ((one, other), (other, one)):
+        if {name, partner} <= scope.buffers.keys() and (own := scope.buffers[name].provisional):
+            own.write()
+            old, other_value = (stored(scope.buffers[it].region) for it in (name, partner))
+            if form := own.revise(old, other_value, rebinds=True):
+                scope.reform(name, form)
 
 
 def _swap_depth(items: Sequence[Pending]) -> int:
@@ -119,7 +139,7 @@ def _swap_depth(items: Sequence[Pending]) -> int:
 def _report_exhaustion(op: ops.Repeat, how: str, end: StatementMaker, place: Cursor) -> None:
     if not (op.while_ or op.until) and "exhausted" in place:
         raise SpecError("'exhausted' needs 'while' or 'until'", place["exhausted"].key_location)
-    if how == "ok":
+    if not (op.while_ or op.until) or (how == "ok" and op.until and op.until.buffer.memory == "host"):
         return
     goes_on = as_value(True)
     if op.while_:
@@ -129,4 +149,4 @@ def _report_exhaustion(op: ops.Repeat, how: str, end: StatementMaker, place: Cur
         goes_on &= as_value(apply("equal", stored(op.until), 0))
     message = f"it has run all of its {op.times:,} passes, and its condition has not ended it"
     remedy = "; allow more" + ", or set 'exhausted' to ok or error" * (how == "notice")
-    end.build.fail_if(goes_on, as_value(1), message + remedy, "", fatal=how == "error")
+    end.build.fail_if(goes_on, as_value(1), (message + remedy) * (how != "ok"), "", fatal=how == "error")

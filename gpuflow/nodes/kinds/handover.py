@@ -5,19 +5,33 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from types import MappingProxyType
 from typing import NamedTuple
 
 from gpuflow import ops
-from gpuflow.compute.values import Operand, Value, apply, as_length, as_value, positions, stored, where
+from gpuflow.compute.counts import Counts, at_most
+from gpuflow.compute.values import (
+    Operand,
+    Value,
+    apply,
+    as_length,
+    as_value,
+    new_buffer,
+    positions,
+    stored,
+    where,
+)
 from gpuflow.errors import SpecError
 from gpuflow.nodes.axes import Length
+from gpuflow.nodes.counts import follow, leading
 from gpuflow.nodes.kinds.copy import uses_of
 from gpuflow.nodes.pending import Pending
+from gpuflow.nodes.rounding import can_round
 from gpuflow.nodes.scope import OpFields, Scope, Symbol, require_visible
 from gpuflow.nodes.statements import StatementMaker, reshaped
 from gpuflow.spec import regions
 from gpuflow.spec.cursor import Cursor
-from gpuflow.tensor import Buffer, Region, describe
+from gpuflow.tensor import Region, describe
 
 
 class Bound(NamedTuple):
@@ -29,15 +43,21 @@ class Bound(NamedTuple):
     length: Length | None
     #: None for the input's own default.
     where: Cursor | None
+    counts: Counts = MappingProxyType({})
 
     @classmethod
     def of(cls, template: str, place: Cursor, scope: Scope, maker: StatementMaker) -> Bound:
-        name, region, length = maker.slice(template, place)
-        return cls(region, scope.named(name), length, place)
+        part = maker.slice(template, place)
+        with place:
+            return cls(part.region, scope.named(part.name), part.length, place, maker.counts_of(part))
 
-    def companion(self, name: str | None, axes: int, scope: Scope, pair: bool = False) -> Value | None:
-        table = self.companion_region(name, axes, scope, pair)
-        return stored(table) if table else None
+    def count_along(self, axis: int) -> Value | None:
+        """One for each place along the axes before it."""
+        if self.length and self.length.axis == axis:
+            return stored(self.length.scalar)
+        shape = self.region.shape
+        count = self.counts.get(axis - len(shape))
+        return leading(at_most(count, shape[axis]), shape, axis) if count else None
 
     def companion_region(
         self, name: str | None, axes: int, scope: Scope, pair: bool = False
@@ -65,7 +85,8 @@ def sized_for(bound: Bound, name: str, own: Symbol) -> Symbol:
     free = (first, first + 1) if own.fit else (first,) if own.count else ()
     differ = [axis for axis, pair in enumerate(zip(given, wanted, strict=False)) if pair[0] != pair[1]]
     too_long = not own.fit and any(given[axis] > wanted[axis] for axis in differ)
-    if bound.region.dtype != buffer.dtype or len(given) != len(wanted) or too_long or set(differ) - set(free):
+    fits = bound.region.dtype == buffer.dtype or can_round(bound.region, buffer.dtype)
+    if not fits or len(given) != len(wanted) or too_long or set(differ) - set(free):
         found, takes = describe(given, bound.region.dtype), describe(wanted, buffer.dtype)
         raise SpecError(f"'{bound.region.label}' is {found}, but the input '{name}' is {takes}")
     if own.fit != "pad":
@@ -95,6 +116,10 @@ class Handover:
         else:
             self._maker.assign(target, stored(source))
 
+    def follow(self, name: str, region: Region, value: Value, scope: Scope) -> None:
+        build = self._maker.build
+        follow(name, region, build.keep_counts(value), build, scope, is_new=name not in scope.buffers)
+
     def count(self, source: Region, target: Region) -> None:
         if (source.size, source.dtype) != (target.size, target.dtype):
             found, wanted = (describe(it.shape, it.dtype) for it in (target, source))
@@ -110,9 +135,7 @@ class Handover:
             and region == buffer.storage()
         ):
             return replace(region, label=name)
-        target = Buffer(
-            name, region.shape, region.dtype, region.shape, location=self._fields["location"]
-        ).region()
+        target = new_buffer(name, region.shape, stored(region).dtype, self._fields["location"]).region()
         self.copy(region, target)
         return target
 
@@ -121,15 +144,13 @@ class Handover:
         axes = len(region.shape) - first
         # With ``pad``, a size tells how much of the buffer is filled, and a resized image fills all of it.
         carries = own.fit and (own.fit != "pad" or bound.named.fit == "pad")
-        size = bound.companion(bound.named.size, axes, caller, pair=True) if carries else None
+        sizes = bound.companion_region(bound.named.size, axes, caller, pair=True) if carries else None
+        size = stored(sizes) if sizes else None
         if own.size:
             given = () if bound.where else own.region.buffer.original_size
             self._set(child.named(own.size).region, size or given or region.shape[first:][:2])
         if own.count:
-            count = bound.companion(bound.named.count, axes, caller)
-            if bound.length and bound.length.axis == first:
-                count = stored(bound.length.scalar)
-            self._set(child.named(own.count).region, count or region.shape[first])
+            self._set(child.named(own.count).region, bound.count_along(first) or region.shape[first])
         if region == own.region:
             return
         if region.shape == own.storage.shape and not bound.length:
@@ -154,10 +175,7 @@ class Handover:
         """For ``batch: {count: BUF}``."""
         count: Operand = rows
         for bound in inputs[:1]:
-            own = bound.companion(bound.named.count, len(bound.region.shape), caller)
-            if bound.length and not bound.length.axis:
-                count = stored(bound.length.scalar)
-            elif own and own.size == 1:
+            if own := bound.count_along(0):
                 count = own
             elif (
                 caller.batch_count in caller.buffers

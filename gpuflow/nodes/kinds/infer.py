@@ -13,11 +13,12 @@ from gpuflow.errors import SpecError, abridged, did_you_mean
 from gpuflow.nodes.kinds.lengths import Key, Lengths
 from gpuflow.nodes.kinds.model_outputs import ModelOutputs, checked
 from gpuflow.nodes.pending import Pending
+from gpuflow.nodes.rounding import Rounding
 from gpuflow.nodes.scope import OpFields, Scope
 from gpuflow.spec import expressions
 from gpuflow.spec.cursor import Cursor
 from gpuflow.spec.models import Infer
-from gpuflow.tensor import Region, Shape
+from gpuflow.tensor import Access, Region, Shape
 
 
 def lower(node: Infer, where: Cursor, scope: Scope, fields: OpFields) -> list[Pending]:
@@ -34,13 +35,14 @@ def lower(node: Infer, where: Cursor, scope: Scope, fields: OpFields) -> list[Pe
             f"{where.location}: {path.name}'s tensor names, dtypes and shapes are unchecked until it runs"
         )
 
-    lengths = Lengths(scope, fields)
+    lengths, rounding = Lengths(scope, fields), Rounding(scope, fields, "infer")
     inputs: dict[Key, Region] = {}
     for key, text, place, tensor in _bindings(
         node.inputs, info.inputs if info else None, where["inputs"], "input"
     ):
         with place:
-            inputs[key] = checked(lengths.input(key, text, place, tensor), tensor)
+            region = lengths.input(key, text, place, tensor)
+            inputs[key] = checked(rounding.region(region, tensor.dtype) if tensor else region, tensor)
     if info:
         _check_inputs(info, inputs, where["inputs"], scope)
     if node.buckets is not None:
@@ -78,7 +80,8 @@ def lower(node: Infer, where: Cursor, scope: Scope, fields: OpFields) -> list[Pe
         counts=outputs.counts,
         weight_bytes=size,
     )
-    return lengths.pending(whole, outputs.follow)
+    before, _ = rounding.around(ops.Use(region, Access.READ) for region in inputs.values())
+    return [*before, *lengths.pending(whole, outputs.follow)]
 
 
 def _option(value: Any, scope: Scope) -> Any:

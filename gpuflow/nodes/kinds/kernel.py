@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -47,6 +48,16 @@ class Draft:
     declared: list[ops.Use]
     block_candidates: tuple[tuple[int, ...], ...]
     define_candidates: dict[str, tuple[str, ...]]
+
+    def regions(self) -> Iterator[Region]:
+        """Its arguments, and what it declares."""
+        yield from (use.region for use in self.declared)
+        pending = list(self.arguments)
+        while pending:
+            if isinstance(value := pending.pop().value, list):
+                pending += value
+            elif isinstance(value, Region):
+                yield value
 
 
 def lower(node: Kernel, where: Cursor, scope: Scope, fields: OpFields) -> list[Draft]:

@@ -46,7 +46,7 @@ class Lengths:
 
     def input(self, key: Key, template: str, place: Cursor, tensor: TensorInfo | None) -> Region:
         """The region of one of the model's inputs, at its full length."""
-        _, region, cut = self._before.slice(template, place)
+        _, region, cut, _ = self._before.slice(template, place)
         self._whole[key] = region
         declared = (tensor and tensor.shape) or ()
         if not cut:

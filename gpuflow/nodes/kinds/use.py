@@ -6,12 +6,13 @@ import os
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from gpuflow.compute.values import leaves
+from gpuflow.compute.values import leaves, stored
 from gpuflow.errors import SpecError, UsageError, UseSite, suggest
-from gpuflow.nodes import axes, interface
+from gpuflow.nodes import axes, counts, interface
 from gpuflow.nodes.kinds import handover
 from gpuflow.nodes.kinds.handover import Bound
 from gpuflow.nodes.pending import Pending
+from gpuflow.nodes.rounding import can_round
 from gpuflow.nodes.scope import Alias, OpFields, Scope, Symbol
 from gpuflow.nodes.statements import StatementMaker
 from gpuflow.spec import document, expressions, validation
@@ -117,6 +118,8 @@ class Inlining:
         output, buffer = self._outputs.get(name), own.region.buffer
         if not (output and (region := output.region)) or own.view or name in self.child.buffers:
             return own
+        if own.provisional:
+            return own
         alike = region.dtype == buffer.dtype and region.shape == buffer.shape == buffer.storage_shape
         return self._aliased(name, own, region) if alike and buffer.role == "scratch" else own
 
@@ -136,6 +139,8 @@ class Inlining:
         buffer.role, bound = "scratch", self._inputs[name]
         with bound.where or own.where:
             own = handover.sized_for(bound, name, own)
+        value = replace(stored(bound.region), counts=bound.counts)
+        counts.follow(name, own.region, value, self._before.build, self.child, is_new=True)
         written = (output.region for output in self._outputs.values() if output.region)
         if bound.length or any(map(bound.region.overlaps, written)) or own.storage != own.region:
             return own
@@ -143,7 +148,7 @@ class Inlining:
 
     def _aliased(self, name: str, own: Symbol, region: Region) -> Symbol:
         alias = Alias(self._site, name, region, name in self._inputs)
-        if not self._scope.unaliased.isdisjoint(alias.keys):
+        if region.buffer.width == "weak" or not self._scope.findings.unaliased.isdisjoint(alias.keys):
             return own
         self._scope.aliases.append(alias)
         return replace(own, region=region, storage=region)
@@ -181,13 +186,17 @@ class Inlining:
         if output.region is None:
             source = after.private(own.region, output.name)
             counter = axes.count_name(output.name) if count else None
+            after.follow(output.name, source, counts.counted(name, self.child), scope)
             scope.introduce(output.name, Symbol(source, source, output.where, names=own.names))
         else:
-            if (own.region.shape, own.region.dtype) != (output.region.shape, output.region.dtype):
+            sides = (own.region, output.region.dtype), (output.region, own.region.dtype)
+            fits = own.region.dtype == output.region.dtype or any(can_round(*it) for it in sides)
+            if own.region.shape != output.region.shape or not fits:
                 found, wanted = (describe(it.shape, it.dtype) for it in (output.region, own.region))
                 raise SpecError(f"'{output.region.label}' is {found}, but the output '{name}' is {wanted}")
             after.copy(own.region, output.region)
-            named = scope.buffers.get(output.name)
+            if named := scope.buffers.get(output.name):
+                after.follow(output.name, output.region, counts.counted(name, self.child), scope)
             counter = (named.count or axes.count_name(output.name)) if named else None
             if count and not named:
                 self._count_part(output, len(own.region.shape) - len(count.shape), count, after)

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 from gpuflow import ops
+from gpuflow.compute import dtypes
 from gpuflow.compute.stages import Statement
 from gpuflow.compute.values import stored
 from gpuflow.errors import SpecError, suggest
@@ -16,6 +17,7 @@ from gpuflow.kernels.model import Module, Source, Variable
 from gpuflow.nodes.kinds.arguments import Packer
 from gpuflow.nodes.kinds.copy import uses_of
 from gpuflow.nodes.kinds.kernel import Draft, check_limits
+from gpuflow.nodes.rounding import Rounding, unknown_width
 from gpuflow.nodes.scope import Scope, Unaddressable
 from gpuflow.nodes.statements import StatementMaker
 from gpuflow.tensor import DTYPES, Access, Buffer, DType, Region, describe
@@ -49,7 +51,7 @@ class Linker:
                 raise
 
     def link(self, draft: Draft) -> list[ops.Op | Statement]:
-        """The launch, after any statement that converts its scalars."""
+        """The launch, between any statements that convert its arguments."""
         module = self.modules[draft.source]
         if module.variables and draft.prefix:
             module = self._own_modules.setdefault((draft.source, draft.prefix), replace(module))
@@ -68,14 +70,18 @@ class Linker:
             makers.append(maker := StatementMaker.beside(self._scope, draft.fields, "kernel", "arguments"))
             return maker.assign(maker.build.temporary(region.shape, dtype), stored(region))
 
-        packer = Packer(draft.function, module, convert)
+        packer = Packer(
+            draft.function, module, convert, rounding := Rounding(self._scope, draft.fields, "kernel")
+        )
         arguments = tuple(map(packer.pack, draft.arguments, kernel.parameters, range(len(draft.arguments))))
-        uses, assumed = _with_declared(packer.uses, draft.declared)
+        uses, assumed = _with_declared(
+            packer.uses, [it for use in draft.declared for it in rounding.as_taken(use)]
+        )
 
         symbols = []
         for name, region, where in draft.symbols:
             with where:
-                symbols.append(self._symbol(module, name, region))
+                symbols.append(self._symbol(module, name, region, rounding))
         pairs = tuple(pair for pair in symbols if pair.source.size)
         uses += uses_of(pairs)
         for name in sorted(kernel.uses):
@@ -103,7 +109,8 @@ class Linker:
             block_candidates=draft.block_candidates,
             define_candidates=draft.define_candidates,
         )
-        return [*(maker.statement() for maker in makers), launch]
+        before, after = rounding.around(launch.uses)
+        return [*(maker.statement() for maker in makers), *before, launch, *after]
 
     def _buffer(self, module: Module, name: str) -> Buffer:
         if (module, name) not in self._buffers:
@@ -113,12 +120,16 @@ class Linker:
             self.variables[buffer] = module, variable
         return self._buffers[module, name]
 
-    def _symbol(self, module: Module, name: str, region: Region) -> ops.Pair:
+    def _symbol(self, module: Module, name: str, region: Region, rounding: Rounding) -> ops.Pair:
         if name not in module.variables:
             raise SpecError(
                 f"there is no __constant__ or __device__ variable '{name}'{suggest(name, module.variables)}"
             )
         variable, buffer = module.variables[name], self._buffer(module, name)
+        if region.buffer.width == "weak":
+            if variable.dtype is None:
+                raise SpecError(unknown_width(region, f"'{name}'"))
+            region = rounding.region(region, dtypes.promote([variable.dtype], dtypes.kind(region.dtype)))
         found = f"'{region.label}' is {describe(region.shape, region.dtype)}"
         lanes = region.dtype.type(0).real.dtype if region.dtype.kind == "c" else region.dtype
         if variable.dtype is not None and variable.dtype not in (region.dtype, lanes):

@@ -141,6 +141,8 @@ class BatchLane(SlotLane):
     def _pieces(self, verdict: _Verdict, rows: int) -> list[Piece]:
         pieces: list[Piece] = []
         start = 0
+        if self._program.exhaustions:
+            self._unpacker.count_exhausted(verdict.fetched[ops.FAILURES], rows - len(verdict.failed))
         for row in sorted(verdict.failed):
             pieces += (*self._unpacker.rows(verdict.fetched, start, row), verdict.failed[row])
             start = row + 1

@@ -46,6 +46,10 @@ class LocalLanes(Lanes):
     def fault(self) -> GpuflowError | None:
         return self._context.fault
 
+    @property
+    def exhausted(self) -> int:
+        return self._context.unpacker.exhausted
+
     def read(self, name: str) -> Array:
         machine, endpoints = self._machine, self.plan.program.endpoints
         endpoint, count = endpoints[name], None

@@ -74,6 +74,11 @@ class Lanes(ABC):
         """How many rows of a block a lane takes at a time."""
         return self.group_size or self.plan.program.rows
 
+    @property
+    @abstractmethod
+    def exhausted(self) -> int:
+        """As `Executor.exhausted`."""
+
     @abstractmethod
     def read(self, name: str) -> Array:
         """A copy of a state buffer. No item is in flight."""

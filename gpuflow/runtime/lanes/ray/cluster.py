@@ -92,6 +92,10 @@ class RayLanes(Lanes):
         """For the `Assignment`s of one job."""
         return [self._ray.put(delegate)]
 
+    @property
+    def exhausted(self) -> int:
+        return self._pool.exhausted
+
     def read(self, name: str) -> Array:
         self._pool.submit(task := Task(name))
         (state,) = self._pool.wait(task)

@@ -91,6 +91,7 @@ class Pool:
         self._thread = JobThread("ray")
         #: How many tasks a chunk may have now.
         self.chunk_tasks = 1
+        self.exhausted = 0
 
     def start(self, count: int) -> list[Facts]:
         """Gives the facts of the workers that are ready. Late ones join when they are."""
@@ -215,6 +216,7 @@ class Pool:
     def _deliver(self, tasks: list[Task], reply: Reply) -> None:
         for processor, number in reply.decoded.items():
             self._count_decoded(processor, number)
+        self.exhausted += reply.exhausted
         values = Cutter(reply.values)
         for task in tasks:
             own = values.take(task.items)

@@ -96,6 +96,7 @@ class Reply:
     seconds: float = 0.0
     #: The images that were decoded for it, by processor.
     decoded: Counter[str] = field(default_factory=Counter)
+    exhausted: int = 0
 
 
 class _Notices(logging.Handler):
@@ -144,8 +145,14 @@ class Worker:
                 self._delegate: Delegate = ray.get(chunk.delegate[0])
                 self._delegate.start()
                 self._reference = chunk.delegate
-            executor, before = self._executor, Counter(self._executor.decoded)
-            cleanup.callback(lambda: reply.decoded.update(Counter(executor.decoded) - before))
+            executor = self._executor
+            decoded, exhausted = Counter(executor.decoded), executor.exhausted
+
+            @cleanup.callback
+            def count() -> None:
+                reply.decoded = Counter(executor.decoded) - decoded
+                reply.exhausted = executor.exhausted - exhausted
+
             for piece in (
                 self._delegate.run(executor, chunk.records, chunk.send_back)
                 if chunk.delegate

@@ -1,0 +1,123 @@
+"""What later nodes tell about earlier ones. When it changes, the nodes are gone through again."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from gpuflow.compute import dtypes
+from gpuflow.compute.values import Operand, Value, common, joint_shape, kind_of
+from gpuflow.tensor import DType, Shape
+
+
+class Creation(NamedTuple):
+    """A name, and the statement that gave it a buffer."""
+
+    node: str
+    number: int
+    name: str
+
+
+class Form(NamedTuple):
+    shape: Shape
+    dtype: DType
+
+
+class CountedAxis(NamedTuple):
+    name: str
+    shape: Shape
+    axis: int
+
+
+@dataclass
+class Findings:
+    #: A key of each `Alias` that must be a copy instead.
+    unaliased: set[tuple[object, str]] = field(default_factory=set)
+    #: Named numbers that are written again, and so are buffers; and those that are tried as buffers.
+    rewritten: set[Creation] = field(default_factory=set)
+    suspects: set[Creation] = field(default_factory=set)
+    #: Where a later write has changed it.
+    forms: dict[Creation, Form] = field(default_factory=dict)
+    #: For each block, the axes that get a count in it, each with the shape of that count.
+    counted: dict[str, dict[CountedAxis, Shape]] = field(default_factory=dict)
+    #: Something was found that the nodes above had needed to know.
+    are_new: bool = False
+    #: The numbers that other nodes than their own have taken as plain, the latest last.
+    relied_on: dict[Creation, None] = field(default_factory=dict)
+
+    def start(self, suspects: set[Creation]) -> None:
+        self.suspects, self.are_new, self.relied_on = suspects, False, {}
+
+    def add_count(self, block: str, axis: CountedAxis, shape: Shape) -> None:
+        known = self.counted.setdefault(block, {})
+        joint = np.broadcast_shapes(shape, known.get(axis, ()))
+        self.are_new |= known.get(axis) != joint
+        known[axis] = joint
+
+
+@dataclass(eq=False)
+class Provisional:
+    """A name that was created from a plain number or list, or from a weak float."""
+
+    creation: Creation
+    findings: Findings
+    #: That number or list.
+    first: Operand = None
+    is_written: bool = False
+    #: As a plain number, which no op shows.
+    is_read: bool = False
+
+    @property
+    def is_number(self) -> bool:
+        return isinstance(self.first, int | float | complex)
+
+    def plain(self, node: str = "") -> Operand:
+        """What it stands for in that node, or None where it is a buffer."""
+        if self.is_written or self.first is None:
+            return None
+        if node != self.creation.node:
+            as_buffer = self.creation in self.findings.rewritten or self.creation in self.findings.suspects
+            if as_buffer or not self.is_number:
+                return None
+            self.findings.relied_on[self.creation] = self.findings.relied_on.pop(self.creation, None)
+        self.is_read = True
+        return self.first
+
+    def write(self) -> None:
+        findings, self.is_written = self.findings, True
+        if self.creation not in findings.rewritten:
+            findings.are_new |= self.creation in findings.relied_on or self.creation in findings.suspects
+            findings.rewritten.add(self.creation)
+
+    def revise(self, old: Value, result: Operand, rebinds: bool) -> Form | None:
+        """The form that it needs from its start, if a write changes that. ``rebinds``: by a bare ``=``."""
+        dtype, shape = common(result), old.shape
+        if not rebinds:
+            dtype = dtypes.bare(old.dtype) if dtypes.is_double(dtype) else old.dtype
+        else:
+            dtype = self._joint(old.dtype, result)
+            if self.is_number and isinstance(result, Value):
+                shape = joint_shape(old, result)
+        if (shape, dtype, dtypes.is_weak(dtype)) == (old.shape, old.dtype, dtypes.is_weak(old.dtype)):
+            return None
+        self.findings.are_new = True
+        form = self.findings.forms[self.creation] = Form(shape, dtype)
+        return form
+
+    def _joint(self, old: DType, result: Operand) -> DType:
+        """A plain integer takes the type of what it meets, as long as that holds it."""
+        new = common(result)
+        if (kinds := (dtypes.kind(old), dtypes.kind(new)))[0] != kinds[1] and min(kinds) < dtypes.FLOAT:
+            return max(old, new, key=dtypes.kind)
+        if kind_of(result) == dtypes.INTEGER:
+            if isinstance(result, int):
+                return old if _holds(old, result) else dtypes.INT64
+            if self.is_number and self.creation not in self.findings.forms:
+                return new if _holds(new, self.first) else old
+        return dtypes.promote([old, new])
+
+
+def _holds(dtype: DType, number: int) -> bool:
+    return bool(np.iinfo(dtype).min <= number <= np.iinfo(dtype).max)
