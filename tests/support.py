@@ -44,6 +44,13 @@ def fold(name, a, total, n=8, delay=0, **keys):
     return {"kernel": name, **launch, "args": [a, total, n, delay], **keys}
 
 
+def halving(batch=False):
+    """A spec whose loop ends at its bound for an ``x`` of 16 or more."""
+    loop = {"repeat": 3, "until": "all(x <= 1)", "nodes": [{"compute": "halve", "do": "x //= 2"}]}
+    nodes = [buffer("x", (1, 1) if batch else (1,), "int32"), loop]
+    return {"version": 1, "batch": batch, "inputs": ["x"], "outputs": ["x"], "nodes": nodes}
+
+
 def load(*nodes, params=None, **top):
     return gpuflow.load({"version": 1, "nodes": list(nodes), "params": params or {}, **top})
 

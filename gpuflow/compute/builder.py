@@ -40,6 +40,8 @@ class PipelineTables:
         #: The number of the failure that each region of ``flags`` stands for.
         self.checks: dict[Region, int] = {}
         self.temporaries: set[Buffer] = set()
+        #: Those of them that hold a count.
+        self.counts: set[Buffer] = set()
 
 
 class Builder:
@@ -59,6 +61,11 @@ class Builder:
         buffer = new_buffer(name, shape, dtype, self.location)
         self._tables.temporaries.add(buffer)
         return buffer.region()
+
+    def new_count(self, shape: Shape) -> Region:
+        """A temporary that is never written unless a result depends on it."""
+        self._tables.counts.add((region := self.temporary(shape, dtypes.INT32)).buffer)
+        return region
 
     def store(self, target: Value, value: Value, guard: Expr = expr.TRUE) -> None:
         """The target is stored data, or a part of it. Its indexes and the whole value are read first."""
@@ -99,10 +106,11 @@ class Builder:
 
     def keep_counts(self, value: Value) -> Value:
         """With the counts that it has now, whatever is written from now on."""
-        kept = {
-            axis: self.keep(Value(counts.shape_of(count, value.shape), count.dtype, count)).element
-            for axis, count in value.counts.items()
-        }
+        kept = {}
+        for axis, count in value.counts.items():
+            place = stored(self.new_count(counts.shape_of(count, value.shape)))
+            self.store(place, replace(place, element=count))
+            kept[axis] = place.element
         return replace(value, counts=kept)
 
     def bounded(self, value: Value) -> Value:

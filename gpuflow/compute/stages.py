@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple, TypeAlias
 
@@ -126,6 +126,13 @@ class Statement(ops.BaseOp):
     stages: tuple[Stage, ...]
     #: Each name that it writes and that would be a view in NumPy, with what else would change then.
     views: tuple[tuple[str, tuple[Region, ...]], ...] = ()
+
+    def with_stages(self, change: Callable[[Stage], list[Stage]]) -> Statement:
+        stages = tuple(new for stage in self.stages for new in change(stage))
+        reads, writes = (
+            [it for stage in stages for it in getattr(stage, side)] for side in ("reads", "writes")
+        )
+        return replace(self, stages=stages, uses=uses_of(reads, writes))
 
 
 def reach(load: Expr) -> Region:

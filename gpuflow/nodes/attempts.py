@@ -13,6 +13,7 @@ from gpuflow.errors import Location, SpecError
 from gpuflow.nodes import counts, interface
 from gpuflow.nodes.findings import Creation
 from gpuflow.nodes.kinds.kernel import Draft
+from gpuflow.nodes.passes.idle_counts import without_idle_counts
 from gpuflow.nodes.passes.linking import Linker
 from gpuflow.nodes.pending import Block, Linked, Pending, leaves, outline
 from gpuflow.nodes.scope import Alias, OpFields, Scope, Unaddressable
@@ -91,7 +92,8 @@ def _attempt(spec: Spec, where: Cursor, scope: Scope) -> Attempt | None:
     scope.buffers = scope.inner | scope.buffers
     lists = _interface(spec, where, scope)
     linker = Linker([it for it in leaves([*scope.setup, *pending]) if isinstance(it, Draft)], scope)
-    setup, program = (_link(part, linker, scope) for part in (scope.setup, pending))
+    linked = [_link(part, linker, scope) for part in (scope.setup, pending)]
+    setup, program = without_idle_counts(linked, scope.computed.counts)
     if scope.provisional:
         writes = collections.Counter(it for op in outline([*setup, *program]) for it in _written(op))
         for buffer, own in scope.provisional.items():

@@ -47,7 +47,7 @@ def follow(name: str, region: Region, value: Value, build: Builder, scope: Scope
         old = hidden.get(axis)
         shape = np.broadcast_shapes(counts.shape_of(count, region.shape), old.shape if old else ())
         if not old or old.shape != shape:
-            hidden[axis] = build.temporary(shape, INT32)
+            hidden[axis] = build.new_count(shape)
             for block in () if is_new else scope.blocks:
                 scope.findings.add_count(
                     block.removeprefix("else of "), CountedAxis(name, region.shape, axis), shape
@@ -67,7 +67,7 @@ def enter(block: str, build: Builder, scope: Scope) -> None:
         hidden, count = dict(_hidden(name, shape, scope)), _followed(name, shape, scope).get(axis, ABSENT)
         wanted = np.broadcast_shapes(wanted, counts.shape_of(count, shape))
         if axis not in hidden or hidden[axis].shape != wanted:
-            hidden[axis] = _set(build.temporary(wanted, INT32), count, build)
+            hidden[axis] = _set(build.new_count(wanted), count, build)
             scope.followed[name] = Followed(shape, hidden)
 
 

@@ -65,7 +65,8 @@ class Provisional:
     findings: Findings
     #: That number or list.
     first: Operand = None
-    is_written: bool = False
+    #: From here on: something has written it, or it exists on only some paths.
+    is_buffer: bool = False
     #: As a plain number, which no op shows.
     is_read: bool = False
 
@@ -75,7 +76,7 @@ class Provisional:
 
     def plain(self, node: str = "") -> Operand:
         """What it stands for in that node, or None where it is a buffer."""
-        if self.is_written or self.first is None:
+        if self.is_buffer or self.first is None:
             return None
         if node != self.creation.node:
             as_buffer = self.creation in self.findings.rewritten or self.creation in self.findings.suspects
@@ -86,7 +87,7 @@ class Provisional:
         return self.first
 
     def write(self) -> None:
-        findings, self.is_written = self.findings, True
+        findings, self.is_buffer = self.findings, True
         if self.creation not in findings.rewritten:
             findings.are_new |= self.creation in findings.relied_on or self.creation in findings.suspects
             findings.rewritten.add(self.creation)

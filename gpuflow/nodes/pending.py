@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeAlias, TypeVar
 
 from gpuflow import ops
-from gpuflow.compute.stages import Statement
+from gpuflow.compute.stages import Stage, Statement
 from gpuflow.nodes.kinds.kernel import Draft
 from gpuflow.tensor import Buffer
 
@@ -51,6 +51,18 @@ def controls(items: Iterable[Pending]) -> Iterator[ops.Control]:
             yield item.op
             for body in item.bodies:
                 yield from controls(body)
+
+
+def with_stages(items: Iterable[Linked], change: Callable[[Stage], list[Stage]]) -> list[Linked]:
+    """With what ``change`` gives in place of each stage."""
+    return [
+        Block(it.op, [with_stages(body, change) for body in it.bodies])
+        if isinstance(it, Block)
+        else it.with_stages(change)
+        if isinstance(it, Statement)
+        else it
+        for it in items
+    ]
 
 
 def outline(items: Iterable[Linked]) -> Iterator[ops.BaseOp]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -142,7 +143,11 @@ class Walker:
 
         def body(key: str, idle: bool) -> list[Pending]:
             outer, scope.blocks = scope.blocks, (*scope.blocks, name if key == "nodes" else f"else of {name}")
+            older = len(scope.provisional)
             pending = self._walk(node.bodies[key], where[key], replace(own, idle=own.idle or idle))
+            if not isinstance(node, models.Repeat) or node.while_ is not None or idle:
+                for created in itertools.islice(scope.provisional.values(), older, None):
+                    created.is_buffer = True
             scope.blocks = outer
             return pending
 

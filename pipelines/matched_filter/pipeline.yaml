@@ -22,7 +22,7 @@ nodes:
 
   - compute: design
     do: |
-      chirp = exp(1j * pi / length * arange(length) ** 2)
+      chirp = complex64(exp(1j * pi / length * arange(length) ** 2))
       response = conj(fft(chirp, n=samples))
 
   - compute: correlate

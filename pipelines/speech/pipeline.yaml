@@ -28,9 +28,7 @@ nodes:
 
   - compute: normalise
     do: |
-      heard = arange(audio.size) < samples
-      centred = audio - mean(audio, where=heard)
-      wave = centred / sqrt(mean(centred ** 2, where=heard) + 1e-7)
+      wave = (audio - mean(audio)) / sqrt(var(audio) + 1e-7)  # both take only the real samples
 
   - infer: wav2vec2
     model: "{model}"

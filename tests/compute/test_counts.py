@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from gpuflow.errors import SpecError
+from gpuflow.ops import Generated
 from tests.compute.harness import assert_same, integers, step
 from tests.support import buffer, load, write
 
@@ -96,6 +97,14 @@ def test_a_sum_after_random_steps_is_that_of_the_real_part(backend, seed, batch)
             exec("\n".join(lines), vars(np).copy(), expected := {"x": sample})
             for name in names:
                 assert_same(got[name], expected[name], "\n".join(lines))
+
+
+def test_a_count_that_nothing_needs_costs_no_step():
+    kernel = {"kernel": "set", "code": SET, "grid": 1, "block": 6, "args": ["a", "b"]}
+    nodes = step("f", "a = x + 1; b = a * 2"), kernel, {"if": "n", "nodes": [step("g", "a = b + a")]}
+    plain = buffer("n", (), "int32", init=1), buffer("x", (6,), "float32")
+    steps = [len(load(*it, *nodes, inputs=["x"], outputs=["a"]).program.find(Generated)) for it in (X, plain)]
+    assert steps[0] == steps[1]
 
 
 def test_it_keeps_the_count_that_it_was_made_with(backend):

@@ -92,6 +92,14 @@ def test_a_mistake_beside_a_named_number_is_told_as_it_is():
         load(start, {"repeat": 2, "nodes": [step("f", "y = zeros(w)\nw += 1")]})
 
 
+def test_a_number_that_one_branch_names_is_not_known_after_it(backend):
+    start, use = step("start", "c = ones(()) > 2"), step("use", "y = ones(()) * k")
+    branch = {"if": "c", "nodes": [step("yes", "k = 1")]}
+    with pytest.raises(SpecError, match="written on only some paths"):
+        load(start, branch, use)
+    assert run(backend, start, branch | {"else": [step("no", "k = 2.5")]}, use, outputs=["y"])["y"] == 2.5
+
+
 def test_types_that_do_not_settle_are_refused():
     names = [f"a{n}" for n in range(40)]
     body = "\n".join(f"{one} = {other}" for one, other in zip(names, [*names[1:], "ones(())"], strict=True))

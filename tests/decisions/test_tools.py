@@ -11,7 +11,7 @@ from gpuflow.tools.profile.measure import measure
 from gpuflow.tools.profile.verdict import judge
 from gpuflow.tools.verify.checks import verify
 from gpuflow.tools.why import why
-from tests.support import command, write
+from tests.support import command, halving, write
 from tests.tools.support import N, floats, kernel, spec, workload
 
 
@@ -78,3 +78,11 @@ def test_a_used_pipelines_values_can_be_dumped(mixed, tmp_path):
     mixed["nodes"][-1] = mixed["nodes"][-1]["nodes"][0]["nodes"][0]
     done = command("run", write(tmp_path, mixed), "--backend=cpu", f"--dump=part.length={tmp_path / 'n.npy'}")
     assert not done.returncode and np.load(tmp_path / "n.npy") == N
+
+
+@pytest.mark.parametrize("batch", [False, True])
+def test_the_summary_counts_the_items_whose_loop_ended_at_its_bound(backend, batch, tmp_path):
+    np.save(tmp_path / "x.npy", np.int32([[2], [99], [8], [50], [3]] * 40))
+    path = write(tmp_path, halving(batch))
+    done = command("run", path, "--backend", backend, "-i", tmp_path / "x.npy")
+    assert "exhausted: 80 items" in done.stdout and not done.stderr

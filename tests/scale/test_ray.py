@@ -30,6 +30,7 @@ from tests.failures.support import (
 )
 from tests.media import support as media
 from tests.scale import project, promises
+from tests.support import halving
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -127,6 +128,12 @@ def test_workers_that_lack_the_files_fail_and_die(address, caplog, monkeypatch):
     assert "a worker died while running item" in caplog.text
     with pytest.raises(gpuflow.UsageError, match="closed"):
         executor.run({"x": items[0]})
+
+
+def test_the_workers_loops_that_end_at_their_bound_are_counted(address, backend):
+    with gpuflow.load(halving()).compile(backend, ray=address) as executor:
+        executor.map({"x": np.int32([[2], [99], [8], [50]] * 5)})
+        assert executor.exhausted == 10
 
 
 def test_workers_decode_photos_and_skip_the_damaged(address, backend):

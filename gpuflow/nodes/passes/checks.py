@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from gpuflow import ops
@@ -11,11 +11,11 @@ from gpuflow.compute import expr, indexes
 from gpuflow.compute.builder import PipelineTables
 from gpuflow.compute.dtypes import INT32
 from gpuflow.compute.expr import Expr
-from gpuflow.compute.stages import Stage, Statement, Store, uses_of
+from gpuflow.compute.stages import Stage, Statement, Store
 from gpuflow.compute.values import apply, stored
 from gpuflow.errors import Location
 from gpuflow.nodes.passes.samples.holdings import Layout
-from gpuflow.nodes.pending import Block, Linked, leaves
+from gpuflow.nodes.pending import Block, Linked, leaves, with_stages
 from gpuflow.tensor import Access, Buffer, Region
 
 
@@ -41,12 +41,7 @@ def flag_each_sample(
         sample = indexes.divide(indexes.scaled(row, layout.step, layout.first), batch)[1]
         return [replace(stage, target=expr.load(region, [sample]))]
 
-    def rewritten(item: Linked) -> Linked:
-        if isinstance(item, Block):
-            return Block(item.op, [list(map(rewritten, body)) for body in item.bodies])
-        return _with_stages(item, change) if isinstance(item, Statement) else item
-
-    return list(map(rewritten, linked))
+    return with_stages(linked, change)
 
 
 @dataclass(frozen=True)
@@ -175,7 +170,7 @@ class StateGuard:
             guard = expr.both(stage.guard, self._is_real(stage.target))
             return [stage, replace(stage, target=failed.element, value=expr.constant(1, INT32), guard=guard)]
 
-        return _with_stages(statement, change), past
+        return statement.with_stages(change), past
 
     def _is_real(self, flag: Expr) -> Expr:
         if not (flag.args and self._samples):
@@ -211,9 +206,3 @@ class StateGuard:
 
 def _parts(op: ops.BaseOp) -> Sequence[ops.BaseOp | Stage]:
     return op.stages if isinstance(op, Statement) else [op]
-
-
-def _with_stages(statement: Statement, change: Callable[[Stage], list[Stage]]) -> Statement:
-    stages = tuple(new for stage in statement.stages for new in change(stage))
-    reads, writes = ([it for stage in stages for it in getattr(stage, side)] for side in ("reads", "writes"))
-    return replace(statement, stages=stages, uses=uses_of(reads, writes))
