@@ -94,7 +94,8 @@ def exchange(
         count = before[other].counts.get(axis)
         if count and counter.buffer not in done and _may_take(name, partners, scope):
             done.add(counter.buffer)
-            own = before[name].counts.get(axis, expr.constant(region.shape[axis], INT32))
+            is_set = _is_set(scope.named(name).count, counter, scope)
+            own = _element(counter, region.shape) if is_set else expr.constant(region.shape[axis], INT32)
             if new := leading(counts.otherwise(count, own), region.shape, axis + len(region.shape)):
                 build.store(stored(counter), replace(new, shape=counter.shape))
 

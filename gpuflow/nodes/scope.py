@@ -35,7 +35,7 @@ class Symbol:
     size: str | None = None
     fill: float = 0
     sample_rate: int | None = None
-    names: tuple[str, ...] = ()
+    names: tuple[str | None, ...] = ()
     #: It is an input whose leading axis holds samples.
     batched: bool = False
     provisional: Provisional | None = None

@@ -131,8 +131,9 @@ def test_it_follows_the_path_that_is_taken(backend, test, expected):
     assert results(backend, *nodes, step("g", "y = stack([sum(a), sum(b), sum(c)])")) == [expected]
 
 
-def test_it_reaches_the_start_of_the_next_pass(backend):
-    loop = {"repeat": 3, "index": "i", "nodes": [step("g", "y[i] = sum(z)\nz = x + 1")]}
+@pytest.mark.parametrize("value", ["x + 1", "(roll(x, 6) + 1)[:n]"])
+def test_it_reaches_the_start_of_the_next_pass(backend, value):
+    loop = {"repeat": 3, "index": "i", "nodes": [step("g", f"y[i] = sum(z)\nz = {value}")]}
     assert results(backend, step("f", "z = ones(6)\ny = zeros(3)"), loop) == [[6, 8, 8]]
 
 

@@ -113,8 +113,10 @@ def _cut(build: Builder, x: Value, items: list[Operand]) -> Cut | None:
                 raise SpecError(f"the end of this slice of {x} must be {wanted}, not {item.stop}{hint}")
             count = length_within(build, item.stop, x.shape[axis], "the end of the slice")
             after = x.rank - axis - 1
-            kept = positions(x.shape[axis], after) < reshape(count, (*count.shape, *[1] * (after + 1)))
-            return Cut(where(kept, x, False), axis, count)
+            end = reshape(count, (*count.shape, *[1] * (after + 1)))
+            value = where(positions(x.shape[axis], after) < end, x, False)
+            own = counts.smaller(value.counts, {axis - x.rank: end.element})
+            return Cut(replace(value, counts=own), axis, count)
     return None
 
 

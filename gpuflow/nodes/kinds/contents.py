@@ -35,7 +35,7 @@ def described(node: Allocate, buffer: Buffer, where: Cursor, scope: Scope) -> di
     return found
 
 
-def names(node: Allocate, dtype: DType, where: Cursor, scope: Scope) -> tuple[Any, ...]:
+def names(node: Allocate, dtype: DType, where: Cursor, scope: Scope) -> tuple[str | None, ...]:
     """A param that is empty text stands for no file."""
     if node.names is None or not scope.text(node.names, where["names"]):
         return ()

@@ -27,7 +27,7 @@ _DELIMITERS = (re.compile("\t"), re.compile(",(?! )"), re.compile(";"), re.compi
 _MOST_NUMBER = 1 << 22
 
 
-def read_names(path: Path) -> tuple[Any, ...]:
+def read_names(path: Path) -> tuple[str | None, ...]:
     """By number. A number that has none has None."""
     try:
         text = path.read_text("utf-8-sig")
