@@ -201,8 +201,10 @@ class Assignment(StatementMaker):
             if not scope.buffers[name].provisional and isinstance(result, Value):
                 self._require_room(name, place.elements, result, source)
             self._write(target, place, result, rebinds=True)
-        if scope.views or viewed:
-            views.bind(name, viewed if name in scope.created else (), scope)
+            views.detach(name, scope)
+        if viewed and name in scope.created:
+            buffer = scope.buffers[name].region.buffer
+            scope.views[name] = tuple(it for it in viewed if it.buffer is not buffer)
         if cut and count:
             self._set_count(name, cut, count)
 

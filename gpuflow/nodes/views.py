@@ -30,14 +30,12 @@ def viewed(
     return (*map(reach, loads), *scope.views.get(name, ()))
 
 
-def bind(name: str, regions: tuple[Region, ...], scope: Scope) -> None:
-    """The name has been bound anew, so what was a view of it is one no longer."""
+def detach(name: str, scope: Scope) -> None:
+    """The name gets a new value in its old buffer, so it is no view now, and nothing is a view of it."""
     buffer = scope.buffers[name].region.buffer
-    for other, own in (scope.views | {name: regions}).items():
-        if left := tuple(it for it in own if it.buffer is not buffer):
-            scope.views[other] = left
-        else:
-            scope.views.pop(other, None)
+    scope.views.pop(name, None)
+    for other, regions in scope.views.items():
+        scope.views[other] = tuple(it for it in regions if it.buffer is not buffer)
 
 
 def changed_by(name: str, scope: Scope) -> tuple[Region, ...]:
