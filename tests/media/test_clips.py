@@ -90,11 +90,12 @@ def test_a_parameter_set_between_keyframes_reaches_the_next_packet(suffix):
         assert longer.removesuffix(bytes(first)).rstrip(b"\0") == sent and units.caught_up(first) is first
 
 
-def test_parameter_sets_that_the_container_changes(backend):
+def test_parameter_sets_that_the_container_changes(backend, shares):
     parts = [clip(f"{qp}.flv", 75, size=SIZE, bf="0", qp=qp) for qp in ("20", "32")]
     Path("a.flv").write_bytes(Path(parts[0]).read_bytes() + Path(parts[1]).read_bytes()[13:])
     assert [it.has_sidedata("new_extradata") for it in packets_in("a.flv")].index(True, 1) == 75
     got, said, _ = frames("a.flv", shape=SHAPE, backend=backend)
+    assert len(shares) == 3 or backend == "cuda"
     assert gap(got, np.concatenate([by_pyav(it)[0] for it in parts])) <= 3 * (backend == "cuda")
     assert [it["time"] for it in said] == pytest.approx(np.arange(150) / 25)
 
