@@ -31,7 +31,7 @@ def test_each_reduction_takes_the_real_part(backend):
         "cumsum(z)": [-2, -8, -8, -8, -8, -8], "mean(cumsum(z))": -5, "topk(z, 3)[1]": [0, 1, 2],
         "mean(topk(z, 3)[0])": -4, "mean(z + w)": -1, "mean(z[1:])": -6, "sum(z[2:])": 0,
         "mean(w[::2] + 1)": 5, "mean(z[:1])": -2, "len(z)": 6, "mean(arange(9)[int32(x)] + 1)": 4,
-        "mean((z[:, None] * ones(8)) @ ones((8, 2)))": -32, "z": [-2, -6, -1, -1, -1, -1], "z[-1]": -1,
+        "mean((z[:, None] * ones(4)) @ ones((4, 2)))": -16, "z": [-2, -6, -1, -1, -1, -1], "z[-1]": -1,
         "sum(z[::-1])": -12, "sum(roll(z, 1))": -12, "sum(z[arange(6)])": -12, "sum(pad(z, 1))": -12,
         "sum(z.reshape(2, 3))": -12, "sum(z[:1] + zeros(3))": -6,
     }  # fmt: skip

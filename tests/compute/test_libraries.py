@@ -7,14 +7,23 @@ from gpuflow import ops
 from gpuflow.engines import libraries
 from gpuflow.engines.math import routines
 from gpuflow.errors import UsageError
-from tests.compute.harness import assert_same, check, check_numpy, integers, normal, pipeline
-from tests.support import buffer, load
+from tests.compute.harness import assert_same, check, check_numpy, integers, normal, pipeline, step
+from tests.support import buffer, load, run
 
 
 @pytest.fixture(autouse=True)
 def math_extra(request):
     if request.node.get_closest_marker("gpu") and not libraries.installed("nvmath"):
         pytest.skip("needs the math extra")
+
+
+def test_a_weak_float_and_a_count_pass_through_the_libraries(backend):
+    nodes = buffer("n", (), "int32"), buffer("i", (5, 8), "int32", count="n")
+    text = "a = mean(abs(rfft(i + 1)), 0)\nb = mean((i / 7 + 1) @ (arange(16).reshape(8, 2) / 3), 0)"
+    i = integers(3, 8, high=2**30)
+    results = run(backend, *nodes, step("f", text), given={"i": i}, inputs=["i"], outputs=["a", "b"])
+    assert_same(results["a"], abs(np.fft.rfft(i + 1)).mean(0), tolerance=1e-12)
+    assert_same(results["b"], ((i / 7 + 1) @ (np.arange(16).reshape(8, 2) / 3)).mean(0), tolerance=1e-12)
 
 
 def test_products(backend):

@@ -32,7 +32,7 @@ def test_wide_integers_give_float64(backend):
         "t / 60", "t / i", "i * 0.1", "sqrt(t)", "mean(t)", "var(i)", "std(t)", "where(c, 0.1, 0.3)",
         "c * 0.1", "0.1 - c", "c / 3", "round(t / 60, 2)", "floor(t / 60) * 60", "arange(0, 1, 0.3)",
         "cumsum(i / 7)", "abs(exp(1j * i) * t)", "(i / 7) @ (t / 9)", "pad(t / 7, 1)", "stack([t / 7, i])",
-        "max(t / 7, initial=0)", "abs(rfft(i))", "t / c.astype(uint8).sum().astype(uint8)",
+        "max(t / 7, initial=0)", "t / c.astype(uint8).sum().astype(uint8)",
         "where(c, t, 0.5)", "t + 0.5 > t",
     ]  # fmt: skip
     check(backend, arrays, by_numpy(arrays, texts), tolerance=1e-13)
