@@ -133,7 +133,12 @@ class Builder:
         return as_value(result, value.dtype)
 
     def fail_if(self, wrong: Value, number: Value, before: str, after: str, fatal: bool = True) -> None:
-        """The item fails with a message that has the number between ``before`` and ``after``."""
+        """The item fails with a message that has the number between ``before`` and ``after``.
+
+        What lies past a count never fails.
+        """
+        if real := wrong.real_part(range(wrong.rank)):
+            wrong &= real
         flags, failures = self._tables.flags, self._tables.failures
         if 0 in (shape := joint_shape(wrong, number)) or wrong.element == expr.FALSE:
             return

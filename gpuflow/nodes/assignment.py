@@ -29,7 +29,7 @@ from gpuflow.nodes.findings import Creation, Form, Provisional
 from gpuflow.nodes.scope import OpFields, Scope, require_visible
 from gpuflow.nodes.statements import StatementMaker
 from gpuflow.spec.cursor import Cursor
-from gpuflow.tensor import DTYPES, Region, describe
+from gpuflow.tensor import DTYPES, Buffer, Region, describe
 
 _CASTS = ("astype", "int", "float", *DTYPES)
 
@@ -132,6 +132,7 @@ class Assignment(StatementMaker):
                 require_visible(symbol.region, "compute")
                 if symbol.provisional:
                     symbol.provisional.write()
+                    symbol.provisional.use(self._scope.blocks)
                 return _Place(name, counts.counted(name, self._scope))
             if not isinstance(target, ast.Subscript):
                 raise SpecError("the left side is a name, or a part of a buffer such as x[1:, 0]")
@@ -154,17 +155,29 @@ class Assignment(StatementMaker):
         scope, (name, elements, guard) = self._scope, place
         symbol = scope.buffers[name]
         whole = stored(symbol.region)
-        if symbol.provisional and (form := symbol.provisional.revise(whole, result, rebinds)):
+        if symbol.provisional and (form := symbol.provisional.revise(whole, result, rebinds, scope.blocks)):
             scope.reform(name, form)
             return
         value = self._fitted(self._text.source(target), elements, result)
         self.build.store(elements, value, guard)
         if not rebinds and (shared := views.changed_by(name, scope)):
             self._views.append((name, shared))
+            for other in (it.buffer.name for it in shared if it.buffer.role == "state"):
+                self._hint(f"'{name}' is a value and no view, so the state '{other}' does not change with it")
         # What builds up in state comes from many items, so no one count holds for it.
-        builds_up = symbol.region.buffer.role == "state" and name in self._seen
-        if (elements.shape, elements.element) == (whole.shape, whole.element) and not builds_up:
-            counts.follow(name, symbol.region, value, self.build, scope, is_new=False)
+        builds_up = symbol.region.buffer in (state := self._state_read())
+        scope.from_state.setdefault(symbol.region.buffer, set()).update(state)
+        if (elements.shape, elements.element) == (whole.shape, whole.element):
+            own = value.uncounted() if builds_up else value
+            counts.follow(name, symbol.region, own, self.build, scope, is_new=False)
+
+    def _state_read(self) -> set[Buffer]:
+        """By this statement, or by those that made what it reads."""
+        scope = self._scope
+        read = (scope.buffers[it].region.buffer for it in self._seen if it in scope.buffers)
+        return {
+            it for own in read for it in ([own] if own.role == "state" else scope.from_state.get(own, ()))
+        }
 
     def _fitted(self, shown: str, place: Value, result: Operand) -> Value:
         is_flag = place.dtype == expr.BOOL and type(result) is int and result in (0, 1)
@@ -213,9 +226,13 @@ class Assignment(StatementMaker):
         creation, provisional = Creation(self._fields["name"], self._number, name), None
         form = Form(value.shape, value.dtype)
         if not isinstance(result, Value) or dtypes.is_weak(value.dtype):
-            provisional = Provisional(creation, scope.findings, None if isinstance(result, Value) else result)
+            provisional = Provisional(
+                creation, scope.findings, scope.blocks, None if isinstance(result, Value) else result
+            )
             form = scope.findings.forms.get(creation, form)
+        state = self._state_read()
         scope.create(name, form, self._where, self.build.location, provisional)
+        scope.from_state[scope.buffers[name].region.buffer] = state
         require_visible(region := scope.buffers[name].region, "compute")
         self.build.store(stored(region), value := broadcast(value, form.shape))
         counts.follow(name, region, value, self.build, scope, is_new=True)

@@ -11,7 +11,7 @@ from gpuflow import ops
 from gpuflow.compute.stages import Statement
 from gpuflow.errors import Location, SpecError
 from gpuflow.nodes import counts, interface
-from gpuflow.nodes.findings import Creation
+from gpuflow.nodes.findings import Creation, Form
 from gpuflow.nodes.kinds.kernel import Draft
 from gpuflow.nodes.passes.idle_counts import without_idle_counts
 from gpuflow.nodes.passes.linking import Linker
@@ -87,6 +87,8 @@ def _suspects(numbers: list[Creation]) -> list[set[Creation]]:
 def _attempt(spec: Spec, where: Cursor, scope: Scope) -> Attempt | None:
     """None if it is outdated before its kernels are compiled."""
     pending = Walker(spec, where, scope).pipeline()
+    for own in scope.provisional.values():
+        own.finish()
     if scope.findings.are_new:
         return None
     scope.buffers = scope.inner | scope.buffers
@@ -99,7 +101,19 @@ def _attempt(spec: Spec, where: Cursor, scope: Scope) -> Attempt | None:
         for buffer, own in scope.provisional.items():
             if writes[buffer] > 1:
                 own.write()
+        for buffer in (it for op in outline([*setup, *program]) for it in _given_doubles(op)):
+            if buffer in scope.provisional:
+                scope.provisional[buffer].take(Form(buffer.shape, buffer.dtype))
     return Attempt(scope, lists, linker, setup, program)
+
+
+def _given_doubles(op: ops.BaseOp) -> list[Buffer]:
+    """The weak floats that a kernel or a copy fills with 64 bits of its own."""
+    if isinstance(op, ops.Copy) and op.node:
+        targets = {it.destination.buffer for it in op.pairs if it.source.buffer.width != "weak"}
+    else:
+        targets = _written(op) if isinstance(op, ops.Launch) else set()
+    return [it for it in targets if it.width == "weak"]
 
 
 def _written(op: ops.BaseOp) -> set[Buffer]:

@@ -42,16 +42,16 @@ def counted(name: str, scope: Scope) -> Value:
 def follow(name: str, region: Region, value: Value, build: Builder, scope: Scope, is_new: bool) -> None:
     """The name has got this value. Its counts must be safe from the writes that were made since."""
     wanted = joint_counts(region.shape, value)
-    hidden = dict(_hidden(name, region.shape, scope)) if scope.blocks else {}
+    lasts = region.buffer.role == "state" and not (scope.in_setup or is_new)
+    around = [_items(scope)] if lasts else [it.removeprefix("else of ") for it in scope.blocks]
+    hidden = dict(_hidden(name, region.shape, scope)) if around else {}
     for axis, count in wanted.items():
         old = hidden.get(axis)
         shape = np.broadcast_shapes(counts.shape_of(count, region.shape), old.shape if old else ())
         if not old or old.shape != shape:
             hidden[axis] = build.new_count(shape)
-            for block in () if is_new else scope.blocks:
-                scope.findings.add_count(
-                    block.removeprefix("else of "), CountedAxis(name, region.shape, axis), shape
-                )
+            for block in () if is_new else around:
+                scope.findings.add_count(block, CountedAxis(name, region.shape, axis), shape)
     for axis, own in hidden.items():
         _set(own, wanted.get(axis, ABSENT), build)
     if hidden:
@@ -69,6 +69,24 @@ def enter(block: str, build: Builder, scope: Scope) -> None:
         if axis not in hidden or hidden[axis].shape != wanted:
             hidden[axis] = _set(build.new_count(wanted), count, build)
             scope.followed[name] = Followed(shape, hidden)
+
+
+def carry_over(scope: Scope) -> None:
+    """State keeps its count from item to item."""
+    for (name, shape, axis), wanted in scope.findings.counted.get(_items(scope), {}).items():
+        hidden = dict(_hidden(name, shape, scope))
+        if axis not in hidden or np.broadcast_shapes(wanted, hidden[axis].shape) != hidden[axis].shape:
+            absent = np.full(wanted, ABSENT.param, INT32)
+            label = f"{scope.prefix}{name} (count {axis % len(shape)})"
+            scope.computed.counts.add(
+                buffer := Buffer(label, wanted, INT32, wanted, role="state", init=absent.copy)
+            )
+            scope.followed[name] = Followed(shape, hidden | {axis: buffer.region()})
+
+
+def _items(scope: Scope) -> str:
+    """Among the blocks, for the run of all items."""
+    return f"{scope.prefix}items"
 
 
 def end(buffers: Collection[Buffer], build: Builder, scope: Scope) -> None:

@@ -63,12 +63,18 @@ class Provisional:
 
     creation: Creation
     findings: Findings
+    #: Those around its creation.
+    blocks: tuple[str, ...]
     #: That number or list.
     first: Operand = None
     #: From here on: something has written it, or it exists on only some paths.
     is_buffer: bool = False
     #: As a plain number, which no op shows.
     is_read: bool = False
+    #: The blocks around its first use as a buffer.
+    first_use: tuple[str, ...] | None = None
+    #: For each write so far, a narrower form that it would do with, if it is the only one.
+    offers: list[Form | None] = field(default_factory=list)
 
     @property
     def is_number(self) -> bool:
@@ -92,20 +98,46 @@ class Provisional:
             findings.are_new |= self.creation in findings.relied_on or self.creation in findings.suspects
             findings.rewritten.add(self.creation)
 
-    def revise(self, old: Value, result: Operand, rebinds: bool) -> Form | None:
-        """The form that it needs from its start, if a write changes that. ``rebinds``: by a bare ``=``."""
-        dtype, shape = common(result), old.shape
+    def use(self, blocks: tuple[str, ...]) -> None:
+        self.first_use = blocks if self.first_use is None else self.first_use
+
+    def revise(self, old: Value, result: Operand, rebinds: bool, blocks: tuple[str, ...]) -> Form | None:
+        """The form that it needs from its start, if a write changes that. ``rebinds``: by a bare ``=``.
+
+        It gets narrower only where no statement above, and no path without this write, would lose by that.
+        """
+        self.use(blocks)
+        dtype, shape, offer = common(result), old.shape, None
         if not rebinds:
             dtype = dtypes.bare(old.dtype) if dtypes.is_double(dtype) else old.dtype
         else:
             dtype = self._joint(old.dtype, result)
             if self.is_number and isinstance(result, Value):
                 shape = joint_shape(old, result)
+        wide, depth = dtypes.DEFAULTS[dtypes.kind(dtype)], len(self.blocks)
+        is_wide = old.dtype == dtypes.DEFAULTS[dtypes.kind(old.dtype)]
+        if is_wide and dtype.itemsize < wide.itemsize:
+            was_used = (self.first_use or ())[depth:][:1] != blocks[depth:][:1]
+            if was_used or not all(it.startswith("repeat") for it in blocks[depth:]):
+                offer = (
+                    Form(shape, dtype)
+                    if not was_used and self.is_number and _holds(dtype, self.first)
+                    else None
+                )
+                dtype = wide
+        self.offers.append(offer)
         if (shape, dtype, dtypes.is_weak(dtype)) == (old.shape, old.dtype, dtypes.is_weak(old.dtype)):
             return None
-        self.findings.are_new = True
-        form = self.findings.forms[self.creation] = Form(shape, dtype)
+        return self.take(Form(shape, dtype))
+
+    def take(self, form: Form) -> Form:
+        self.findings.forms[self.creation], self.findings.are_new = form, True
         return form
+
+    def finish(self) -> None:
+        """After the last node."""
+        if len(self.offers) == 1 and self.offers[0]:
+            self.take(self.offers[0])
 
     def _joint(self, old: DType, result: Operand) -> DType:
         """A plain integer takes the type of what it meets, as long as that holds it."""
@@ -120,5 +152,8 @@ class Provisional:
         return dtypes.promote([old, new])
 
 
-def _holds(dtype: DType, number: int) -> bool:
-    return bool(np.iinfo(dtype).min <= number <= np.iinfo(dtype).max)
+def _holds(dtype: DType, number: Operand) -> bool:
+    if dtypes.kind(dtype) == dtypes.INTEGER:
+        return bool(np.iinfo(dtype).min <= number <= np.iinfo(dtype).max)
+    with np.errstate(over="ignore"):
+        return bool(np.array(number).astype(dtype).item() == number)

@@ -62,7 +62,7 @@ def lower(
     made = Dataflow(setup, lambda it: not it.init and it.memory != "module").written_state
     head = replace(head, written=tuple(outline(program)), written_state=flow.written_state)
     _check_results(head, flow, spec, where)
-    results = (name for name in head.outputs if name not in dumps)
+    results = (name for name in (*head.outputs, *head.final) if name not in dumps)
     refuse_lost_writes([*setup, *program], (head.endpoints[name].region for name in results))
     whole = _filled(*_with_checks(head, program, scope, made, dumps), scope)
     once = (

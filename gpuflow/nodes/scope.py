@@ -110,6 +110,8 @@ class Scope:
         self.provisional: dict[Buffer, Provisional] = {}
         #: For each buffer, all the counts that have followed a value into it.
         self.hidden_counts: dict[Buffer, dict[Region, None]] = {}
+        #: For each buffer, the state that statements have made it from.
+        self.from_state: dict[Buffer, set[Buffer]] = {}
         #: The buffers that the nodes so far may have written, and those that are still to be added.
         self._written: set[Buffer] = set()
         self.writers: list[Iterable[Buffer]] = []
@@ -148,6 +150,7 @@ class Scope:
         self.buffers: dict[str, Symbol] = {}
         self.inputs: Sequence[str] = ()
         self.outputs: Sequence[str] = ()
+        self.in_setup = True
         self.batched = False
         self.batch_count = ""
         self.left_out: set[str] = set()

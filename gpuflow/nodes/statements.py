@@ -31,6 +31,8 @@ class StatementMaker:
 
     def __init__(self, scope: Scope, fields: OpFields, number: int = 0) -> None:
         self._scope, self._fields = scope, fields
+        #: Around the statement.
+        self.blocks = scope.blocks
         #: Each key's name stands for the other buffer.
         self.exchanged: Mapping[Buffer, Buffer] = {}
         origin = StatementId(fields["name"], number, fields["location"])
@@ -131,18 +133,22 @@ class StatementMaker:
             number = document.scalar(value.strip()) if isinstance(value, str) else value
             return number if isinstance(number, int | float) else value
         named = scope.buffers[name]
-        if named.provisional and (plain := named.provisional.plain(self._fields["name"])) is not None:
-            return plain
+        if own := named.provisional:
+            plain = own.plain(node := self._fields["name"])
+            if plain is None or node != own.creation.node:
+                own.use(self.blocks)
+            if plain is not None:
+                return plain
         require_visible(named.region, "compute")
         value = counts.counted(name, scope)
         if not self.exchanged:
             return value
-        element, *own = indexes.rewrite(
+        element, *moved = indexes.rewrite(
             [value.element, *value.counts.values()],
             "load",
             lambda it: expr.load(self._in_effect(it.param), it.args),
         )
-        return replace(value, element=element, counts=dict(zip(value.counts, own, strict=True)))
+        return replace(value, element=element, counts=dict(zip(value.counts, moved, strict=True)))
 
 
 def reshaped(value: Value, shape: tuple[int, ...]) -> Value:

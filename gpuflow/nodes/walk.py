@@ -68,9 +68,13 @@ class Walker:
             if name in scope.inputs:
                 raise SpecError(f"'setup' has no inputs; allocate '{name}' in 'nodes'", named.where.location)
             named.region.buffer.role = "state"
+            if named.provisional and named.provisional.first_use is not None:
+                named.provisional.first_use = ("setup",)
         for region in (it for followed in scope.followed.values() for it in followed.counts.values()):
             region.buffer.role = "state"
         scope.created.clear()
+        scope.in_setup = False
+        counts.carry_over(scope)
 
         scope.bind = bind
         self._unroller.refuse_excess(spec.nodes, where["nodes"])

@@ -383,6 +383,8 @@ class _Walker:
         if name not in _FUNCTIONS:
             raise SpecError(f"unknown function '{name}'{suggest(name, _FUNCTIONS)}")
         function, fewest, most = _FUNCTIONS[name]
+        if name in ("min", "max") and len(arguments) == 1 and isinstance(arguments[0], tuple):
+            arguments = list(arguments[0] * 2)
         if not fewest <= len(arguments) <= most:
             wanted = (
                 f"{fewest}" if fewest == most else f"{fewest} or more" if most > 3 else f"{fewest} to {most}"

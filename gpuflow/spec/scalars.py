@@ -102,6 +102,6 @@ FUNCTIONS: dict[str, Function] = {
     "ceil_div": Function(lambda dividend, divisor: int(-(-dividend // divisor)), 2, 2),
     "arctan2": Function(math.atan2, 2, 2),
     "hypot": Function(math.hypot, 2, 2),
-    "sigmoid": Function(lambda x: 1 / (1 + math.exp(min(-x, 709)))),
+    "sigmoid": Function(lambda x: 0.0 if x < -709 else 1 / (1 + math.exp(-x))),
     "range": Function(_bitwise(range), 1, 3),  # type: ignore[arg-type]
 }

@@ -66,7 +66,7 @@ def missing_const(program: ops.Program) -> list[Hint]:
         assert isinstance(op, ops.Launch)
         message = (
             f"'{op.name}' never writes '{region.label}', but {op.kernel.function} takes it by a pointer "
-            f"that is not const, so {cost}; add const, or 'reads: [{region.buffer.name}]'"
+            f"that is not const, so {cost}; add const, or 'reads: [{region.label.partition('[')[0]}]'"
         )
         hints.setdefault((op.location, region.buffer.name), Hint(op.name, region.label, message, op.location))
     return list(hints.values())

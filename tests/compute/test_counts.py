@@ -32,8 +32,10 @@ def test_each_reduction_takes_the_real_part(backend):
         "mean(topk(z, 3)[0])": -4, "mean(z + w)": -1, "mean(z[1:])": -6, "sum(z[2:])": 0,
         "mean(w[::2] + 1)": 5, "mean(z[:1])": -2, "len(z)": 6, "mean(arange(9)[int32(x)] + 1)": 4,
         "mean((z[:, None] * ones(4)) @ ones((4, 2)))": -16, "z": [-2, -6, -1, -1, -1, -1], "z[-1]": -1,
-        "sum(z[::-1])": -12, "sum(roll(z, 1))": -12, "sum(z[arange(6)])": -12, "sum(pad(z, 1))": -12,
-        "sum(z.reshape(2, 3))": -12, "sum(z[:1] + zeros(3))": -6,
+         "mean(pad(z[:, None], ((0, 0), (1, 0)), 'edge'))": -4, "z @ z": 40,
+        "sum(arange(9)[int32(z * z) % 7 * int32(z == -1) * 99 + 1])": 2, "sum(z[::-1])": -12,
+        "sum(roll(z, 1))": -12, "sum(z[arange(6)])": -12, "sum(pad(z, 1))": -12, "sum(z.reshape(2, 3))": -12,
+        "sum(z[:1] + zeros(3))": -6,
     }  # fmt: skip
     text = "\n".join(f"y{at} = {it}" for at, it in enumerate(cases))
     nodes = step("first", "z = -1 - x"), step("second", text)
@@ -137,10 +139,12 @@ def test_it_reaches_the_start_of_the_next_pass(backend, value):
     assert results(backend, step("f", "z = ones(6)\ny = zeros(3)"), loop) == [[6, 8, 8]]
 
 
-def test_state_that_builds_up_has_no_count(backend):
+def test_state_keeps_it_for_the_next_item_unless_it_builds_up(backend):
     nodes = buffer("total", (6,), "float32", init=1), buffer("last", (6,), "float32", init=1)
-    text = "total += x\nlast = x + 1\ny = stack([sum(total), sum(last)])"
-    assert results(backend, *nodes, step("f", text)) == [[12, 8]]
+    text = "old = sum(last); a = total + x; total = a; last = x + 1; y = stack([sum(total), old, sum(last)])"
+    with load(*X, *nodes, step("f", text), inputs=["x"], outputs=["y"]).compile(backend) as executor:
+        found = [executor.run({"x": np.float32(x)})["y"].tolist() for x in ([1, 5], [2], [])]
+    assert found == [[12, 6, 8], [14, 8, 3], [14, 3, 0]]
 
 
 def test_a_kernel_that_writes_ends_it_and_one_that_reads_does_not(backend):

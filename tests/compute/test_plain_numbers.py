@@ -60,6 +60,12 @@ def test_a_clock_in_the_state_keeps_its_digits(backend):
         assert_same(executor.read("total"), np.float32(9))
 
 
+def test_what_setup_has_made_of_a_weak_float_keeps_its_digits(backend):
+    setup = [step("start", "s = arange(3) + 1.7e9; early = s - 1.7e9")]
+    result = run(backend, step("f", "s = ones(3); y = early.copy()"), setup=setup, outputs=["y"])
+    assert_same(result["y"], np.arange(3.0))
+
+
 def test_an_integer_stays_wide_enough_for_its_numbers(backend):
     nodes = [
         step("start", "a = -1; b = 0; p = uint8(7)"),
@@ -68,6 +74,22 @@ def test_an_integer_stays_wide_enough_for_its_numbers(backend):
     result = run(backend, *nodes, outputs=["a", "b"])
     assert_same(result["a"], np.int64(-1))
     assert_same(result["b"], np.int64(0))
+
+
+@pytest.mark.parametrize("late", [False, True])
+def test_a_branch_or_a_later_loop_takes_no_digits_from_what_comes_without_it(backend, late):
+    untaken = {"if": "f[0] > 5", "nodes": [step("never", "t = f[0]; n = uint8(f[0]); a = f; best = f[0]")]}
+    tick = step("tick", "t += 0.01; n += 1; since = t - 1e6")
+    nodes = [
+        step("start", "f = ones(3); t = 1e6; n = 0; best = -inf; a = arange(3) + 1.7e9; b = a.copy()"),
+        step("early", "before = b - 1.7e9"),
+        {"repeat": 300, "nodes": [untaken, tick][:: -1 if late else 1]},
+        {"repeat": 1, "nodes": [step("narrow", "b = f * 2")]},
+    ]
+    result = run(backend, *nodes, outputs=["since", "n", "a", "before", "best", "b"])
+    expected = 3.0, 300, np.arange(3) + 1.7e9, np.arange(3.0), np.float32(-np.inf), np.full(3, 2.0)
+    for got, wanted in zip(result.values(), expected, strict=True):
+        assert_same(got, wanted, tolerance=1e-7 if got.ndim == 0 else 0)
 
 
 def test_a_number_that_a_later_node_writes_is_no_constant(backend):
@@ -133,6 +155,7 @@ def test_an_expression_means_the_same_in_a_statement():
         "x.ndim", "x.nbytes", "x.stride[0]", "(x.shape[1:] + (7,) * 2)[1]", "len(range(1, 9, 3))",
         "round(2.567, 2)", "round(25, -1)", "round(-3.5)", "clip(7, 1, 2.5)", "where(n > 2, 1, 0.5)",
         "min(1, 2.0)", "max(3, 1, 2)",
+        "max(x.shape)", "sigmoid(-1000)",
     ]  # fmt: skip
     for name, function in scalars.FUNCTIONS.items():
         numbers = [("7", "2", "9"), ("0.75", "2", "9")][: 1 if name == "ceil_div" else 2]

@@ -73,3 +73,10 @@ def test_any_other_gives_numpys_result(text):
 )
 def test_a_reader_that_could_not_see_it_does_not_count(nodes):
     assert loaded(nodes).outputs == ("out",)
+
+
+def test_state_that_is_read_at_the_end_counts_as_an_output_and_other_state_gets_a_hint():
+    nodes = buffer("s", (2, 2), "float32", init=1), step("f", "row = s[0]\nrow += 1")
+    with pytest.raises(SpecError, match="would change 's' too"):
+        load(*nodes, outputs=["row"], final=["s"])
+    assert "the state 's' does not change with it" in load(*nodes, outputs=["row"]).program.hints[0]

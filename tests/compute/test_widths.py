@@ -88,6 +88,12 @@ def test_a_float64_that_is_written_into_one_makes_it_chosen(backend):
     assert_same(result["y"], np.array([0.1, *SECONDS[1:] / 60]))
 
 
+@pytest.mark.parametrize("writer", [{"copy": "c", "from": "d", "to": "m"}, kernel("exact", "d", "m")])
+def test_so_does_one_that_another_node_writes(backend, writer):
+    nodes = step("exact_one", "d = float64(ones(4)) + 1e-9"), writer, step("more", "y = m - ones(4)")
+    assert_same(minutes(backend, *nodes, outputs="y")["y"], np.full(4, 1 + 1e-9) - 1)
+
+
 def test_a_kernel_or_a_copy_gets_the_width_that_it_takes(backend):
     nodes = [
         *(buffer(name, (4,), "float32", init=0) for name in ("y", "copied", "looked")),
@@ -132,7 +138,9 @@ def test_a_model_gets_the_width_that_it_takes(backend, tmp_path):
         "inputs": ["m"],
         "outputs": ["y"],
     }
-    result = minutes(backend, model, outputs="m y")
+    again = model | {"infer": "g", "inputs": ["y"], "outputs": ["w"]}
+    result = minutes(backend, model, step("weak", "w = m * 0"), again, outputs="m y w")
+    assert_same(result["w"], np.float64(np.float32(SECONDS / 60)))
     assert_same(result["m"], SECONDS / 60)
     assert_same(result["y"], -np.float32(SECONDS / 60))
 

@@ -156,7 +156,9 @@ def pad(x: Operand, pad_width: Operand, mode: Operand = "constant", *, constant_
     for axis, widths in enumerate(_pairs(pad_width, value, "pad_width")):
         before, after = wholes(widths, "a width", 0)
         length = value.shape[axis]
-        if mode == "constant" or not before + after:
+        if not before + after:
+            continue
+        if mode == "constant":
             value = padded(value, axis, before, after, fills[axis])
         elif not length:
             raise SpecError(f"axis {axis} of {value} is empty, so it can only be padded with a constant")

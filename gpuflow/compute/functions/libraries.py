@@ -40,13 +40,18 @@ def _matrices(build: Builder, x: Value, dtype: DType) -> tuple[Region, bool]:
 
 def matmul(build: Builder, left: Operand, right: Operand) -> Value:
     dtype, a, b = common(left, right), as_value(left), as_value(right)
-    product = _product(build, a.uncounted(), b.uncounted(), dtype)
+    product = _product(build, _real_terms(a, a.rank - 1), _real_terms(b, max(b.rank - 2, 0)), dtype)
     stacks = product.rank - (a.rank > 1) - (b.rank > 1)
     for side, axis, place in ((a, a.rank - 2, stacks), (b, b.rank - 1, product.rank - 1)):
         if side.rank > 1:
             leading = dict(enumerate(range(stacks - side.rank + 2, stacks)))
             product = product.with_counts_of(side, leading | {axis: place})
     return product
+
+
+def _real_terms(x: Value, axis: int) -> Value:
+    real_part = x.real_part([axis]) if x.rank else None
+    return as_value(where(real_part, x, False) if real_part else x).uncounted()
 
 
 def _product(build: Builder, left: Value, right: Value, dtype: DType) -> Value:

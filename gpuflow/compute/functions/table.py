@@ -57,7 +57,7 @@ def whole(operand: Operand, what: str, least: int | None = None) -> int:
             f"{what} must be known before the run, but this is {operand}; use a number or a param"
         )
     if type(operand) is not int:
-        hint = "; divide with //" if isinstance(operand, float) else ""
+        hint = "; divide with //, or write int(...)" if isinstance(operand, float) else ""
         raise SpecError(f"{what} must be a whole number, not {spell(operand)}{hint}")
     if least is not None and operand < least:
         raise SpecError(f"{what} must be {least} or more, not {operand}")

@@ -38,14 +38,11 @@ def lower(node: Compute, where: Cursor, scope: Scope, fields: OpFields) -> list[
 
 
 def _assertion(tree: ast.Assert, text: Text, maker: StatementMaker) -> Statement:
-    """It holds for each element that is real."""
     reader = maker.reader(text)
     message = reader.read(tree.msg) if tree.msg else f"this does not hold: {text.source(tree.test)}"
     condition = reader.read(tree.test)
     if not isinstance(message, str) or isinstance(condition, tuple):
         raise SpecError('write it as in: assert x > 0, "x must be positive"')
     wrong: Value = apply("invert", as_value(as_value(condition), expr.BOOL))
-    if real := wrong.real_part(range(wrong.rank)):
-        wrong &= real
     maker.build.fail_if(wrong, as_value(1), " ".join(message.split()) or "an assert has failed", "")
     return maker.statement()

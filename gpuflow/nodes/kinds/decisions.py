@@ -35,6 +35,7 @@ def repeat(node: models.Repeat, place: Cursor, scope: Scope, fields: OpFields, b
     if times >= 2**31:
         raise SpecError(f"repeat is limited to {2**31 - 1} times", place["repeat"].location)
     start, each, end = (StatementMaker.beside(scope, fields, "repeat", it) for it in ("start", "next", "end"))
+    start.blocks = each.blocks = (*scope.blocks, fields["name"])
     index = while_ = until = None
     if node.index:
         index = start.assign(_index(node.index, place["index"], scope), 0)
@@ -44,10 +45,10 @@ def repeat(node: models.Repeat, place: Cursor, scope: Scope, fields: OpFields, b
     outer, scope.indexes = scope.indexes, (*scope.indexes, index)
     nodes = body("nodes", not times)
     scope.indexes = outer
+    around, scope.blocks = scope.blocks, each.blocks
     swaps = _swaps(node, place["swap"], scope)
     if swaps and _swap_depth(nodes) >= limits.NESTED_SWAPS:
         raise SpecError(f"loops with 'swap' nest {limits.NESTED_SWAPS} deep at most", place["swap"].location)
-    around, scope.blocks = scope.blocks, (*scope.blocks, fields["name"])
     with place["swap"] as listed:
         names = [tuple(scope.text(it, listed).partition("[")[0].strip() for it in pair) for pair in node.swap]
         counts.exchange(
@@ -122,7 +123,7 @@ def _settle(one: str, other: str, scope: Scope) -> None:
         if {name, partner} <= scope.buffers.keys() and (own := scope.buffers[name].provisional):
             own.write()
             old, other_value = (stored(scope.buffers[it].region) for it in (name, partner))
-            if form := own.revise(old, other_value, rebinds=True):
+            if form := own.revise(old, other_value, True, scope.blocks):
                 scope.reform(name, form)
 
 

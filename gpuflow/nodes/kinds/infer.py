@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from gpuflow import ops
+from gpuflow.compute.stages import uses_of
 from gpuflow.engines import registry
 from gpuflow.engines.protocol import ModelInfo, OutputShape, Request, TensorInfo
 from gpuflow.errors import SpecError, abridged, did_you_mean
@@ -18,7 +19,7 @@ from gpuflow.nodes.scope import OpFields, Scope
 from gpuflow.spec import expressions
 from gpuflow.spec.cursor import Cursor
 from gpuflow.spec.models import Infer
-from gpuflow.tensor import Access, Region, Shape
+from gpuflow.tensor import Region, Shape
 
 
 def lower(node: Infer, where: Cursor, scope: Scope, fields: OpFields) -> list[Pending]:
@@ -52,7 +53,7 @@ def lower(node: Infer, where: Cursor, scope: Scope, fields: OpFields) -> list[Pe
         return registry.output_shapes(path, info, {str(key): it for key, it in given.items()}) if info else {}
 
     with where["inputs"]:
-        outputs = ModelOutputs(scope, lengths, shapes_for, list(inputs.values()))
+        outputs = ModelOutputs(scope, lengths, shapes_for, list(inputs.values()), rounding)
     for key, text, place, tensor in _bindings(
         node.outputs, info.outputs if info else None, where["outputs"], "output"
     ):
@@ -80,8 +81,8 @@ def lower(node: Infer, where: Cursor, scope: Scope, fields: OpFields) -> list[Pe
         counts=outputs.counts,
         weight_bytes=size,
     )
-    before, _ = rounding.around(ops.Use(region, Access.READ) for region in inputs.values())
-    return [*before, *lengths.pending(whole, outputs.follow)]
+    before, after = rounding.around(uses_of(inputs.values(), outputs.regions.values()))
+    return [*before, *lengths.pending(whole, outputs.follow), *after]
 
 
 def _option(value: Any, scope: Scope) -> Any:

@@ -10,6 +10,7 @@ from gpuflow.engines.protocol import OutputShape, TensorInfo
 from gpuflow.errors import SpecError
 from gpuflow.nodes import axes
 from gpuflow.nodes.kinds.lengths import Key, Lengths, Shapes
+from gpuflow.nodes.rounding import Rounding
 from gpuflow.nodes.scope import Scope, Symbol, Unaddressable, require_addressable
 from gpuflow.spec import regions
 from gpuflow.spec.cursor import Cursor
@@ -17,7 +18,10 @@ from gpuflow.tensor import ALIGNMENT, Buffer, Region, describe
 
 
 class ModelOutputs:
-    def __init__(self, scope: Scope, lengths: Lengths, shapes: Shapes, inputs: Sequence[Region]) -> None:
+    def __init__(
+        self, scope: Scope, lengths: Lengths, shapes: Shapes, inputs: Sequence[Region], rounding: Rounding
+    ) -> None:
+        self._rounding = rounding
         self._scope, self._lengths, self._inputs = scope, lengths, inputs
         self._shapes = shapes(lengths.shapes())
         self._axes = lengths.following(self._shapes, shapes)
@@ -35,6 +39,7 @@ class ModelOutputs:
         if not scope.is_region(name) and "[" not in name:
             self._create(name, tensor and replace(tensor, shape=shape.likely), axis, place)
         region, named = scope.region(name, place), scope.buffers.get(name)
+        region = self._rounding.region(region, tensor.dtype) if tensor else region
         # A model gives one length for a whole output, so it cannot set a count for each sample.
         each = named and named.count and axes.axes_of(name, scope).counted and named.region.shape[0] > 1
         count = named.count if named and not each else None
