@@ -129,7 +129,7 @@ def as_array(value: Any, port: Port, what: str) -> Array:
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
         raise InputError(f"{what} cannot be read as an array: {error}") from None
     if not array.ndim and not casting.is_numeric(array.dtype):
-        files = ", a pathlib.Path, or an image file's bytes" * isinstance(value, str | io.IOBase)
+        files = ", a pathlib.Path, or a file's bytes" * isinstance(value, str | io.IOBase)
         raise InputError(f"{what} is of type {type(value).__name__}; expected {describe_port(port)}{files}")
     if array.shape == (0,) and port.counted:  # an empty list cannot show its other axes
         return array.reshape(0, *port.shape[1:])

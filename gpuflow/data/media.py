@@ -16,25 +16,10 @@ File: TypeAlias = Path | bytes
 #: FFmpeg goes by a file's content, and a playlist in disguise could make it open other files or hosts.
 #: These containers hold their own data.
 _CONTAINERS = (
-    *("mov", "matroska", "avi", "mpegts", "mpeg", "mpegvideo", "m4v", "flv", "live_flv", "asf", "ogg"),
-    *(
-        "wav",
-        "w64",
-        "aiff",
-        "caf",
-        "au",
-        "nistsphere",
-        "flac",
-        "wv",
-        "mp3",
-        "aac",
-        "loas",
-        "ac3",
-        "eac3",
-        "amr",
-    ),
+    "mov,matroska,avi,mpegts,mpeg,mpegvideo,m4v,flv,live_flv,asf,ogg,"
+    "wav,w64,aiff,caf,au,nistsphere,flac,wv,mp3,aac,loas,ac3,eac3,amr"
 )
-_ALLOWED = {"protocol_whitelist": "file,subfile", "format_whitelist": ",".join(_CONTAINERS)}
+_ALLOWED = {"protocol_whitelist": "file,subfile", "format_whitelist": _CONTAINERS}
 
 
 def pyav() -> Any:
@@ -61,7 +46,7 @@ def opened(
             _source(file, part), container_options=options | _ALLOWED, hwaccel=hwaccel, **tags
         )
     except av.PatchWelcomeError:
-        example = ", such as a big-endian WAV that is not plain PCM" * (kind == "audio")
+        example = ", such as some big-endian WAVs" * (kind == "audio")
         raise InputError(f"it is of a form that FFmpeg does not read{example}; convert it") from None
     except av.FFmpegError as error:
         if isinstance(error, OSError):
@@ -69,6 +54,8 @@ def opened(
         raise InputError(f"it is not {kind}, despite its name, or it is damaged or truncated") from None
     with container:
         stream = container.streams.best(kind)
+        if stream is not None and stream.disposition & (cover := av.stream.Disposition.attached_pic):
+            stream = next((it for it in container.streams.video if not it.disposition & cover), None)
         if stream is None or stream.codec_context is None:
             raise InputError(f"it holds no {kind} that can be decoded")
         stream.codec_context.options = {"err_detect": "crccheck+explode"}

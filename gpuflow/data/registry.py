@@ -45,7 +45,7 @@ TYPES: dict[str, FileType] = {
     ".avif": FileType("image", "formats.image:AVIF"),
     ".webp": FileType("image", "formats.image:WEBP"),
     **dict.fromkeys(
-        (".wav", ".flac", ".aiff", ".aif", ".mp3", ".m4a", ".aac", ".ogg", ".opus", ".wma"), _SOUND
+        (".wav", ".flac", ".aiff", ".aif", ".mp3", ".m4a", ".m4b", ".aac", ".ogg", ".opus", ".wma"), _SOUND
     ),
     ".jsonl": FileType("lines", source="", sink="sinks.lines:LinesSink"),
     **dict.fromkeys((".mp4", ".mkv"), _CLIP._replace(sink="sinks.video:VideoSink")),

@@ -230,6 +230,8 @@ class Preparer:
                 raise InputError(f"the pipeline has no input '{name}'{suggest(name, self._endpoints)}")
 
     def _checked(self, name: str, value: Any) -> Given:
+        if type(value) is memoryview and (value.format, value.ndim) == ("B", 1):
+            value = bytearray(value)
         if isinstance(value, bytes | bytearray) and is_sound(file := as_file(value, name), self._ports[name]):
             value = load_sound(file, self._ports[name])[0]
         if isinstance(value, bytearray) and len(self._ports[name].shape) > 1:

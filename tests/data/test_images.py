@@ -208,6 +208,13 @@ def test_a_pgm_of_another_range_is_scaled_with_a_notice(tmp_path, caplog, most, 
     assert ("runs from 0 to 1023" in caplog.text) == scaled
 
 
+def test_a_deep_ppm_does_not_lose_its_lower_bits_in_silence(caplog):
+    Path("a.ppm").write_bytes(b"P6 1 1 65535\n" + struct.pack(">3H", 0, 0x8080, 65535))
+    with pytest.raises(InputError, match="only 8 bits can be decoded"):
+        read("a.ppm", port([1, 1, 3], "uint16"))
+    assert read("a.ppm", port([1, 1, 3], "uint8"))[0].tolist() == [[[0, 128, 255]]] and "upper" in caplog.text
+
+
 def write_png(rows, width, depth, colour_type, *before, after=()):
     head = (b"IHDR", struct.pack(">IIBBBBB", width, len(rows), depth, colour_type, 0, 0, 0))
     pixels = (b"IDAT", zlib.compress(b"".join(b"\0" + row for row in rows)))

@@ -42,7 +42,14 @@ def test_a_number_that_an_object_leaves_out_stays_a_number(caplog):
     assert lines("y.jsonl")[0]["y"] == [0, "otter", 2, "", 4] and "0, which has no name" in caplog.text
 
 
-@pytest.mark.parametrize("text", [" otter \r\n\tgrey heron\xa0\r\npike", "otter\rgrey heron\rpike\r  \r"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        " otter \r\n\tgrey heron\xa0\r\npike",
+        "otter\rgrey heron\rpike\r  \r",
+        "otter\r\r\ngrey heron\r\r\npike",
+    ],
+)
 def test_spaces_around_a_name_are_dropped(text):
     assert names_in(text) == ANIMALS
 
@@ -54,6 +61,7 @@ def test_spaces_around_a_name_are_dropped(text):
         ("{", '"', "'", "[", "}"),
         ("tench, Tinca tinca", "goldfish, Carassius auratus"),
         ("0", "1", "2"),
+        ("#", "##ing", "-", "="),
         ("class 0", "class 1", "class 2"),
         ("1 star", "2 stars", "3 stars", "4 stars", "5 stars"),
         ("20 km/h", "30 km/h", "stop"),
@@ -77,6 +85,9 @@ def test_lines_that_only_look_like_more(names):
         ("a.txt", "n01\totter\nn07\theron\n", "is a table"),
         ("a.txt", "otter,heron,pike", "is a table"),
         ("a.CSV", "name\notter\nheron\n", "is a table"),
+        ("a.txt", "# animals\notter\nheron\n", "starts with a comment"),
+        ("a.txt", "names = [\n 'otter',\n 'heron'\n]", "is a program's text"),
+        ("a.txt", "names:\n  - otter\n  - heron\n", "is YAML"),
         ("a.yaml", "names:\n- otter\n", "is YAML"),
         ("a.txt", "{0: 'otter',\n 1: 'heron'}", "is not valid JSON"),
         ("a.txt", "['otter',\n 'heron']", "is not valid JSON"),

@@ -220,3 +220,39 @@ def test_a_clip_that_is_cut_between_two_frames(name, codec):
     left = len(packets_in(name)) / 25
     with pytest.raises(gpuflow.InputError, match=f"{name}: the clip is damaged or truncated at {left:.3f}"):
         frames(name)
+
+
+@pytest.mark.parametrize(("name", "codec"), [("a.ts", "libx264"), ("a.avi", "mjpeg")])
+def test_a_clip_that_has_lost_packets_is_refused_there(name, codec):
+    data = bytearray(Path(clip(name, 50, codec, form="yuvj420p", bf="0")).read_bytes())
+    with av.open(name) as container:
+        places = [it.pos for it in container.demux(video=0)]
+    head = 8 if name == "a.avi" else 0
+    data[places[30] - head : places[33] - head] = bytes(places[33] - places[30])
+    Path(name).write_bytes(data)
+    with pytest.raises(gpuflow.InputError, match=r"damaged or truncated at 1\.[12]\d+ s \(a packet is"):
+        frames(name)
+
+
+def test_an_avi_from_a_pipe_is_whole():
+    read_end, write_end = os.pipe()
+    with open(read_end, "rb") as source, open(write_end, "wb") as pipe:
+        clip(f"pipe:{pipe.fileno()}", 3, "mpeg4", size=(32, 32), container="avi")
+        pipe.close()
+        Path("a.avi").write_bytes(source.read())
+    assert len(frames("a.avi")[0]) == 3
+
+
+@pytest.mark.parametrize(("name", "codec"), [("a.mp4", "libx264"), ("a.flv", "flv"), ("a.wmv", "wmv2")])
+def test_files_end_to_end_of_which_ffmpeg_reads_the_first_are_refused(name, codec):
+    Path(name).write_bytes(2 * Path(clip(name, 5, codec, bf="0")).read_bytes())
+    with pytest.raises(gpuflow.InputError, match=f"{name}: it is several files"):
+        frames(name)
+
+
+def test_each_recording_keeps_its_own_shape_of_pixels():
+    tags = [{"sample_aspect_ratio": Fraction(it)} for it in (1, 2)]
+    parts = [Path(clip("a.ts", 26, g="12", tags=it)).read_bytes() for it in tags]
+    Path("a.ts").write_bytes(b"".join(parts))
+    found = frames("a.ts", fit="letterbox")[1]
+    assert [it["size"] for it in found] == [[96, 160]] * 26 + [[96, 320]] * 26

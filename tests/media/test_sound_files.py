@@ -311,3 +311,44 @@ def test_the_content_of_bytes_tells_an_image_from_a_sound():
     with gpuflow.load(passing([2048, 2], "float32", count="n")).compile("cpu") as executor:
         results = executor.map({"x": [photo(5, 2, mode="L"), encoded("mp4", "aac", 1024, frames=1)]})
     assert [it.shape for it in results["y"]] == [(5, 2), (1024, 2)]
+
+
+@pytest.mark.parametrize(
+    ("container", "codec"), [("wav", "pcm_s16le"), ("aiff", "pcm_s16be"), ("ipod", "aac"), ("asf", "wmav2")]
+)
+def test_files_end_to_end_of_which_ffmpeg_reads_the_first_are_refused(container, codec):
+    with pytest.raises(gpuflow.InputError, match="it is several files"):
+        hear(2 * encoded(container, codec))
+
+
+def test_a_cut_wma_is_refused():
+    data = encoded("asf", "wmav2", 3 * RATE)
+    with pytest.raises(gpuflow.InputError, match="damaged or truncated"):
+        hear(data[: len(data) - 5 * 3200], "a.wma")
+
+
+@pytest.mark.parametrize(
+    ("rest", "told"),
+    [(b"\x01\x80" * 9000, True), (b"JUNK" + (9000).to_bytes(4, "little") + bytes(9000), False)],
+    ids=["sound", "chunk"],
+)
+def test_what_a_wav_holds_past_its_length_gets_a_notice_unless_it_is_a_chunk(rest, told, caplog):
+    assert len(hear(wav(np.ones((800, 1), "<i2")) + rest)) == 800
+    assert ("18,000 bytes past the length" in caplog.text, bool(caplog.text)) == (told, told)
+
+
+def test_a_memoryview_is_a_files_bytes():
+    with gpuflow.load(passing([800], "float32")).compile("cpu") as executor:
+        heard = executor.run({"x": memoryview(wav(np.full((800, 1), 1 << 14, "<i2")))})["y"]
+    assert heard.tolist() == [0.5] * 800
+
+
+def test_a_cover_is_no_frame():
+    with av.open("a.mp4", "w") as out:
+        sound, cover = out.add_stream("aac", RATE), out.add_stream("png", width=8, height=8, pix_fmt="rgb24")
+        cover.disposition = av.stream.Disposition.attached_pic
+        frame = av.AudioFrame.from_ndarray(np.zeros((2, 4096), np.float32), "fltp", "stereo")
+        frame.sample_rate = RATE
+        out.mux([*cover.encode(av.VideoFrame(8, 8, "rgb24")), *sound.encode(frame), *sound.encode()])
+    with pytest.raises(gpuflow.InputError, match="holds no video"):
+        run(passing([8, 8, 3]), "-i", "a.mp4")

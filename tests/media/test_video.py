@@ -146,7 +146,7 @@ def test_clips_follow_each_other_thinned_and_limited(backend, caplog):
     assert len(frames("in/*.mp4", "--items", 11, backend=backend)[0]) == 11
     Path("in/still.jpg").write_bytes(photo(20, 20))
     assert [it["source"] for it in frames("in")[1]] == ["in/still.jpg"]
-    with pytest.raises(gpuflow.UsageError, match="no input is one"):
+    with pytest.raises(gpuflow.UsageError, match="no input takes those"):
         frames("in", "--every", 2)
 
 

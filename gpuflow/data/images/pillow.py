@@ -197,6 +197,8 @@ def orientation_of(image: Image.Image, port: Port, what: str) -> int:
 
 
 def _is_deep(tiles: list[Any]) -> bool:
+    if any(tile[0].startswith("ppm") and tile.args[-1] == 0xFFFF for tile in tiles):
+        return True
     return any(name in str(tile.args) for tile in tiles[:1] for name in _SIXTEEN_BIT_LAYOUTS)
 
 

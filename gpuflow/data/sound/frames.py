@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpuflow.data import media
+from gpuflow.data import containers, media
 from gpuflow.data.notices import notice_for_port
 from gpuflow.data.sound import ogg, transport
-from gpuflow.data.sound.lengths import Extent, ends_early, options_for
+from gpuflow.data.sound.lengths import Extent, bytes_left, ends_early, options_for
 from gpuflow.errors import InputError
 from gpuflow.ports import Port
 from gpuflow.tensor import Array
@@ -33,6 +33,7 @@ def blocks_of(file: media.File, name: str, port: Port) -> Generator[Block, None,
     av, seconds = media.pyav(), 0.0
     for part in ogg.parts_of(file):
         with media.opened(file, "audio", None, part, **options_for(file)) as stream:
+            containers.refuse_joined(file, media.container_of(stream))
             before, extent = seconds, Extent()
             try:
                 for block in _without_padding(_frames(file, stream, extent, name, port), stream):
@@ -41,7 +42,12 @@ def blocks_of(file: media.File, name: str, port: Port) -> Generator[Block, None,
             except av.FFmpegError as error:
                 raise _damaged(seconds, error.strerror) from None
             if ends_early(file, stream, extent, seconds - before):
-                raise _damaged(seconds, "it is shorter than it states")
+                raise _damaged(
+                    seconds, "it is shorter than it states; if it was cut on purpose, encode it anew"
+                )
+            if media.container_of(stream) == "wav" and (left := bytes_left(file, extent)):
+                message = f"{name} has {left:,} bytes past the length that it states; they are left out"
+                notice_for_port(port, "surplus", message)
             if media.container_of(stream) == "mpegts":
                 transport.require_one_recording(file, stream, extent.tracks)
 
@@ -73,9 +79,10 @@ def _frames(
         try:
             # FFmpeg would cut a Vorbis file of one page at the wrong place.
             frames = codec.decode(av.Packet(bytes(packet)) if is_vorbis else packet)
-        except av.InvalidDataError:
+        except av.FFmpegError as error:
             # MP3 files often have padding or tags among their frames.
-            if container != "mp3" and (begun or container not in _BROADCAST):
+            is_junk = container == "mp3" and isinstance(error, av.InvalidDataError)
+            if not is_junk and (begun or container not in _BROADCAST):
                 raise
             notice_for_port(port, "junk", f"{name} has parts that are not sound; they are left out")
             continue

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import math
 import os
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
-from gpuflow.data import media
+from gpuflow.data import containers, media
 from gpuflow.errors import InputError
 
 #: These state the number of their samples.
@@ -19,7 +20,8 @@ _MARKING = ("w64", "avi", "mov", "flv")
 _SLACK_SECONDS = 0.1
 #: A program that writes to a pipe promises about a multiple of one of these many bytes.
 _STAND_INS, _NEAR_BYTES = (10**9, 1 << 30, 0x7F000000), 1 << 17
-_HEAD_BYTES = 1 << 20
+_HEAD_BYTES, _PADDING_BYTES = 1 << 20, 4096
+_NAME = re.compile(rb"\0*[\w ]{3}")
 
 
 @dataclass
@@ -32,12 +34,15 @@ class Extent:
     end: float = 0
     step: float = 0
     is_cut: bool = False
+    #: Where the last packet ends in the file.
+    last_byte: int = 0
 
     def add(self, packet: Any) -> None:
         self.is_cut |= packet.is_corrupt
         if packet.pos is not None and (stream := packet.stream).type == "audio":
             earlier = self.tracks.get(stream.id)
             self.tracks[stream.id] = range(earlier.start if earlier else packet.pos, packet.pos + 1)
+            self.last_byte = packet.pos + packet.size
         if (start := packet.dts if packet.pts is None else packet.pts) is not None:
             unit, duration = float(packet.time_base), packet.duration or 0
             self.end, self.step = max(self.end, (start + duration) * unit), max(self.step, duration * unit)
@@ -50,6 +55,8 @@ def ends_early(file: media.File, stream: Any, extent: Extent, seconds: float) ->
     track = extent.tracks.get(stream.id, range(0))
     if name == "wav":
         return _is_cut_wav(file, track.start)
+    if name == "asf" and containers.is_cut_asf(file):
+        return True
     if name in _COUNTING:
         packed = stated * (codec.bit_rate or 0) / 8
         return round((stated - seconds) * codec.sample_rate) > 0 and not _is_stand_in(packed)
@@ -62,6 +69,15 @@ def ends_early(file: media.File, stream: Any, extent: Extent, seconds: float) ->
         return reached < stated
     is_short = name in _TIMING and reached < (stream.container.duration or 0) / 1e6
     return is_short and not _is_estimate(file, stream, track)
+
+
+def bytes_left(file: media.File, extent: Extent) -> int:
+    """Past a WAV's samples, unless they are a chunk or a tag. A recorder that crashes leaves sound there."""
+    with media.content(file) as stream:
+        stream.seek(extent.last_byte)
+        is_named = _NAME.match(stream.read(16))
+        left = stream.seek(0, os.SEEK_END) - extent.last_byte
+    return left if extent.last_byte and left > _PADDING_BYTES and not is_named else 0
 
 
 def options_for(file: media.File) -> dict[str, str]:

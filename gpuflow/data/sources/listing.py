@@ -14,6 +14,7 @@ from gpuflow.data.registry import (
     HEIC_SUFFIXES,
     IMAGE_SUFFIXES,
     INPUT_SUFFIXES,
+    TYPES,
     suffix_of,
     suffixes_of,
 )
@@ -95,7 +96,8 @@ def _suffixes(paths: list[str], folders: Collection[str]) -> list[str | None]:
     if (videos := set(suffixes_of("video"))).isdisjoint(suffixes):
         return suffixes
     stems = [path.rpartition(".")[0] for path in paths]
-    clips = {stem for stem, suffix in zip(stems, suffixes, strict=True) if suffix in videos}
+    each = zip(paths, stems, suffixes, strict=True)
+    clips = {name for path, stem, suffix in each if suffix in videos for name in (path, stem)}
     return [
         None if stem in clips and suffix in IMAGE_SUFFIXES else suffix
         for stem, suffix in zip(stems, suffixes, strict=True)
@@ -118,10 +120,14 @@ def _data_files(
     if not found and not strays:
         raise InputError(f"{when_empty}; expected one file an item")
     if not found:
-        known = " ".join(INPUT_SUFFIXES)
-        raise InputError(f"found only {shown}; expected files that end in {known}{nested}{heic}")
+        raise InputError(
+            f"found only {shown}; expected files that end in {' '.join(INPUT_SUFFIXES)}{nested}{heic}"
+        )
     if strays:
-        mixed = any(suffix_of(path) in INPUT_SUFFIXES for path in strays if path not in folders)
-        reason = "being thumbnails, or of another kind than the rest" if mixed else "not being data files"
+        known = {suffix_of(path) for path in strays if path not in folders}.intersection(INPUT_SUFFIXES)
+        reason = "not being data files"
+        if known:
+            reason = f"as it takes {TYPES[suffix_of(found[0])].kind} files"
+            reason += ", but no image with the stem of a clip" * bool(known.intersection(taken))
         notice(f"{source}: skipped {len(strays)} of {len(paths)} entries, {reason}: {shown}{nested}{heic}")
     return found

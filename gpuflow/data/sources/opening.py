@@ -45,7 +45,9 @@ def open_inputs(
     }
     inputs = Inputs(opened, limit)
     if every > 1 and not inputs.leader:
-        raise UsageError("--every keeps some frames of a video or pages of a TIFF stack, and no input is one")
+        raise UsageError(
+            "--every keeps some frames of a video or pages of a TIFF stack, and no input takes those"
+        )
     if recursive and not any(it.selection.listed for it in opened.values()):
         notice("--recursive has no effect here; it is for an input that is a folder")
     return inputs

@@ -9,7 +9,7 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from gpuflow.data import media, registry
+from gpuflow.data import containers, media, registry
 from gpuflow.data.background import Prefetched
 from gpuflow.data.decoding import decoding_threads
 from gpuflow.data.notices import notice_for_port
@@ -44,6 +44,7 @@ def frames_of(
     registry.require_file(path)
     with Recording(path).opened() as stream:
         form = media.container_of(stream)
+        containers.refuse_joined(path, form)
         whole = _Plan.of(Recording(path), stream, makers)
     recordings = recordings_in(path) if form == "mpegts" else [whole.recording]
     leap = _LONGEST_PAUSE if form in ("mpegts", "mpeg") else math.inf

@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import re
-import struct
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from gpuflow.data import containers
+
 #: Containers round their durations, and count the last frame's in or out.
 _SLACK_SECONDS = 0.25
 _SEARCHED_BYTES = 1 << 20
+#: What an AVI states that was written to a pipe.
+_STAND_IN_FRAMES = 1 << 30
 #: What an AVI has in place of a dropped frame.
 _DROPPED = re.compile(rb"\d\dd[bc]\0\0\0\0")
-_FLV_SIZE = re.compile(rb"\0\x08filesize\0(.{8})", re.DOTALL)
-#: Among an ASF file's properties: its size, and the flags whose lowest says that this is not known.
-_ASF_SIZE = re.compile(rb"\xa1\xdc\xab\x8c\x47\xa9\xcf\x11.{32}(.{8}).{40}(.)", re.DOTALL)
 
 
 def ends_early(stream: Any, packets: int, last: Sequence[Any]) -> bool:
@@ -27,16 +27,12 @@ def ends_early(stream: Any, packets: int, last: Sequence[Any]) -> bool:
         return packets < len(stream.index_entries)
     if form == "avi":
         dropped = _DROPPED.findall(_read(container, last[-1].pos + last[-1].size))
-        return bool(seconds < (stream.frames - len(dropped)) * unit)
-    if form == "flv" and (size := _FLV_SIZE.search(_read(container, 0))):
+        return bool(seconds < (stream.frames - len(dropped)) * unit and stream.frames < _STAND_IN_FRAMES)
+    if form == "flv" and (size := containers.stated_size(Path(container.name), form)):
         # The duration may be that of a longer sound.
-        return bool(
-            container.size < struct.unpack(">d", size[1])[0] and seconds < (container.duration or 0) / 1e6
-        )
-    if form == "asf" and (size := _ASF_SIZE.search(_read(container, 0))):
-        # An index may follow the last packet.
-        stated = 0 if size[2][0] & 1 else int.from_bytes(size[1], "little")
-        return bool(container.size < 0.99 * stated)
+        return bool(container.size < size and seconds < (container.duration or 0) / 1e6)
+    if form == "asf":
+        return containers.is_cut_asf(Path(container.name))
     if tag := re.fullmatch(r"(\d+):(\d+):(\d+\.?\d*)", stream.metadata.get("DURATION", "")):
         return bool(seconds < 3600 * int(tag[1]) + 60 * int(tag[2]) + float(tag[3]))
     return False

@@ -72,6 +72,8 @@ def _decoded(stream: Any, share: Share, crop: Crop, maker: FrameMaker) -> Iterat
     stated = stream.sample_aspect_ratio if stream.sample_aspect_ratio != own.sample_aspect_ratio else None
     packets, view, cause = packets_of(stream, share, strict=maker.on_gpu), None, ""
     number, units = 0, Units(own)
+    #: By the time of each keyframe that the codec holds. Its own may be that of a later one already.
+    aspects: dict[int | None, Any] = {}
     #: Each stretch that the codec has been given and has not ended, with the times of the frames to come.
     given: deque[tuple[Stretch, set[int]]] = deque()
 
@@ -85,7 +87,7 @@ def _decoded(stream: Any, share: Share, crop: Crop, maker: FrameMaker) -> Iterat
                 number = given[0][0].frame if share.step > 1 else number  # a lone one counts for itself
             given[0][1].discard(pixels.pts)
             if not view or pixels.key_frame:
-                aspect = float(stated or own.sample_aspect_ratio or 1)
+                aspect = float(stated or aspects.pop(pixels.pts, own.sample_aspect_ratio) or 1)
                 view = View(crop, aspect, view.orientation if view else turned or orientation_of(pixels))
                 report_guess(pixels, maker.port)
             aspect = view.aspect_in(pixels, maker.port)
@@ -107,7 +109,10 @@ def _decoded(stream: Any, share: Share, crop: Crop, maker: FrameMaker) -> Iterat
                 given.append((stretch, set()))
             if packet.pts is not None:
                 given[-1][1].add(packet.pts)
-            yield from numbered(codec.decode(packet))
+            found = codec.decode(packet)
+            if packet.is_keyframe and not stated:
+                aspects[packet.pts] = own.sample_aspect_ratio
+            yield from numbered(found)
     except av.FFmpegError as error:
         cause = error.strerror
     except Incomplete as error:

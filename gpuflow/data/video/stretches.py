@@ -41,14 +41,18 @@ class Share(NamedTuple):
 def packets_of(stream: Any, share: Share, strict: bool = False) -> Iterator[tuple[Stretch, Any]]:
     """From the first keyframe on, where a recording may join a stream. Each is taken to be one frame.
 
-    Where two .ts files are joined, a whole packet is marked as damaged too. Only ``strict`` believes that.
+    Where two .ts files are joined, a whole packet is marked as damaged too. ``strict`` believes even that.
     """
     units, timed = Units(stream.codec_context), has_times(stream)
     strict = strict or stream.container.format.name != "mpegts"
     stretch, length, frames = Stretch(), 0, 0
     packets, mine = 0, share.turn == share.start.ordinal == 0
     last: deque[Any] = deque(maxlen=_MOST_REORDERED)
-    for packet in stream.container.demux(stream):  # every session sees every packet, so this does little
+    source, ahead = stream.container.demux(stream), deque[Any]()
+    # Past damage, FFmpeg's reader of AVI goes on with the next chunk that it finds.
+    index = stream.index_entries if stream.container.format.name == "avi" else ()
+    # Every session sees every packet, so this does little.
+    while (packet := ahead.popleft() if ahead else next(source, None)) is not None:
         if not packet.size:
             if packet.pos is None:  # past its own last packet, PyAV trips over streams that began late
                 break
@@ -65,8 +69,10 @@ def packets_of(stream: Any, share: Share, strict: bool = False) -> Iterator[tupl
         elif not length:
             units.pass_over(packet)
             continue
-        if packet.is_corrupt and strict:
+        if packet.is_corrupt and (strict or not _is_at_join(packet, source, ahead)):
             raise Incomplete("a packet is incomplete")
+        if packets < len(index) and packet.pos >= index[packets].pos:
+            raise Incomplete("a packet is missing")
         length, frames = length + 1, frames + (not packet.is_discard)
         if not mine:
             units.pass_over(packet)
@@ -74,3 +80,12 @@ def packets_of(stream: Any, share: Share, strict: bool = False) -> Iterator[tupl
             yield stretch, units.caught_up(packet) if length == 1 else packet
     if last and ends_early(stream, packets, last):
         raise Incomplete("it ends early")
+
+
+def _is_at_join(packet: Any, source: Iterator[Any], ahead: deque[Any]) -> bool:
+    """Then the next recording soon begins: with a keyframe, or at an earlier time. So may the file's end."""
+    while len(ahead) < 2 and (not ahead or ahead[-1].size) and (following := next(source, None)) is not None:
+        ahead.append(following)
+    return not ahead or any(
+        it.is_keyframe or not it.size or (it.dts or 0) < (packet.dts or 0) for it in ahead
+    )

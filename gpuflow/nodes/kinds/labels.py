@@ -12,7 +12,10 @@ from gpuflow.errors import SpecError
 
 _EXPECTED = "expected one name a line, a JSON list of names, or a JSON object of names by number"
 _OTHER_FORMS = {
-    **dict.fromkeys((".csv", ".tsv"), "a table"),
+    **dict.fromkeys(
+        (".csv", ".tsv"),
+        "a table by its suffix, so its first row may be a heading (if it is a name, call the file .txt)",
+    ),
     **dict.fromkeys((".yaml", ".yml"), "YAML"),
     ".jsonl": "JSON lines",
     ".pbtxt": "a protocol buffer",
@@ -24,13 +27,21 @@ _NUMBER_FIRST = re.compile(r"\W?(?P<number>\d{1,9})(?:\W*\s|[:,;|=)\]])\s*(?P<na
 _NUMBER_LAST = re.compile(r"(?P<name>.*\S)[\s:,;|=](?P<number>\d{1,9})")
 #: A comma with a space after it parts synonyms.
 _DELIMITERS = (re.compile("\t"), re.compile(",(?! )"), re.compile(";"), re.compile(r"\|"))
+#: Python's csv module writes two returns on Windows.
+_LINE_END = re.compile(r"\r*\n|\r")
+#: First lines that are no names.
+_PREAMBLES = {
+    "starts with a comment": re.compile(r"(#|//) +\S"),
+    "is a program's text": re.compile(r"[\w.: \[\]]+= *[\[({]"),
+    "is YAML": re.compile(r"(---\n)?(\w+:\n)?(- .+\n)+- .+$"),
+}
 _MOST_NUMBER = 1 << 22
 
 
 def read_names(path: Path) -> tuple[str | None, ...]:
     """By number. A number that has none has None."""
     try:
-        text = path.read_text("utf-8-sig")
+        text = _LINE_END.sub("\n", path.read_bytes().decode("utf-8-sig"))
     except (OSError, UnicodeError) as error:
         raise SpecError(f"cannot read {path} as UTF-8 text: {error}") from None
     try:
@@ -73,6 +84,9 @@ def _from_lines(text: str) -> list[Any]:
     trimmed = "\n".join(line if len(line) == 1 else line.strip() for line in text.split("\n"))
     names = trimmed.rstrip("\n").split("\n")
     lines = [name for name in names if name.strip()]
+    for problem, form in _PREAMBLES.items():
+        if form.match("\n".join(lines)):
+            raise ValueError(problem)
     # The first may be a heading.
     if any(_are_numbered(lines[first:], form) for first in (0, 1) for form in (_NUMBER_FIRST, _NUMBER_LAST)):
         raise ValueError(f"has numbered lines, such as '{lines[-1]}'")
