@@ -103,6 +103,32 @@ def test_closing_finishes_what_was_submitted(held_decoder):
     assert [it.result(0)["size"][0] for it in futures] == list(range(16, 56))
 
 
+def test_an_item_that_joins_the_queue_as_the_executor_closes_gets_an_answer(held_decoder, monkeypatch):
+    (go, sizes), executor = held_decoder, sizing().compile("cpu")
+    batcher, closer = executor._batcher, threading.Thread(target=executor.close)
+    enqueue, put, shut_down = batcher._enqueue, batcher.intake.put, executor._core.shut_down
+    found_empty = threading.Event()
+
+    def late(request):
+        closer.start()
+        assert found_empty.wait(100)
+        enqueue(request)
+
+    def slowly():
+        found_empty.set()
+        eventually(lambda: sizes)
+        shut_down()
+
+    monkeypatch.setattr(batcher, "_enqueue", late)
+    monkeypatch.setattr(batcher.intake, "put", lambda job: (put(job), eventually(lambda: sizes)))
+    monkeypatch.setattr(executor._core, "shut_down", slowly)
+    future = executor.submit({"x": PHOTOS[0]})
+    eventually(lambda: executor._lifetime._ended)
+    go.set()
+    closer.join()
+    assert "closed" in str(future.exception(0))
+
+
 def test_an_array_behind_queued_files_may_be_refilled(held_decoder):
     nodes = [buffer("x", [2, 16, 16, 3], "uint8")]
     with load(*nodes, batch=True, inputs=["x"], outputs=["x"]).compile("cpu") as executor:

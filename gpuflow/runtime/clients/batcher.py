@@ -132,13 +132,14 @@ class Batcher:
 
     def close(self) -> None:
         self.relay.ended = lambda: None  # futures outlive the core, and must not keep it
-        self._resolver.put(None)
         for _ in self._threads:
             self.intake.put(None)
 
     def join(self) -> None:
-        for thread in (self._resolver, *self._threads):
+        """The resolver ends last: an item may have joined the queue while closing, and needs its refusal."""
+        for thread in self._threads:
             thread.join()
+        self._resolver.close()
 
     @property
     def _limit(self) -> int:
@@ -176,7 +177,8 @@ class Batcher:
         with self._taking:
             share, turn = self._take(), self._taken
             self._taken += bool(share)
-            if share and len(self._threads) < _THREADS and turn - self._admitted + 1 >= len(self._threads):
+            is_short = turn - self._admitted + 1 >= len(self._threads) < _THREADS
+            if share and is_short and not self._core.refusal:
                 self._threads.append(thread := JobThread("intake", self.intake.jobs))
                 self._core.finishing.add(thread.ident)
         if self._waiting and not self._called:
