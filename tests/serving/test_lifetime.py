@@ -149,3 +149,17 @@ def test_freeing_in_the_background_leaves_the_programs_own_capture_alone():
         x += 1
     graph.replay()
     assert x.tolist() == [2] * 4
+
+
+def test_closing_holds_though_it_comes_while_an_item_is_collected(monkeypatch):
+    executor = ledger().compile("cpu")
+
+    def fault(_):
+        """Asked by the thread that collects. The core's own has begun to shut down when it returns."""
+        executor.close()
+        eventually(lambda: not executor._core.finishing)
+
+    monkeypatch.setattr(type(executor.lanes), "fault", property(fault))
+    assert number_of(executor.run(item(1))) == 1
+    with pytest.raises(gpuflow.UsageError, match="closed"):
+        executor.submit(item(2))

@@ -359,7 +359,8 @@ class Core:
             if collecting := block or flight.lane.done():
                 flight.outcomes = flight.lane.collect(flight.rows, flight.failure)
                 self._ring[place], self._collected = None, self._collected + 1
-                self.refusal = self.refusal or self.lanes.fault
+                if (fault := self.lanes.fault) and not self.refusal:
+                    self.refusal = fault
         finally:
             if self._collector == me:
                 self._collector = 0
