@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Collection
 
 from gpuflow import ops
+from gpuflow.data.record import singly
 from gpuflow.errors import InputError, notice
 from gpuflow.jobs.summary import Summary
 from gpuflow.runtime.executor import Executor
@@ -44,9 +46,8 @@ def check_default_data(executor: Executor, summary: Summary) -> None:
         if name in program.final and summary.items > 1 and stateful:
             notice(f"'{name}' depends on all the items, so it is not checked; gpuflow verify does that")
             continue
-        results = (
-            [summary.final] if name in program.final else summary.kept[: 1 if stateful else program.rows]
-        )
+        first = itertools.islice(singly(summary.kept), 1 if stateful else program.rows)
+        results = [summary.final] if name in program.final else first
         for row, result in enumerate(results):
             expectations.check(name, result[name], functools.partial(lookup, row), row)
         summary.checked.append(name)

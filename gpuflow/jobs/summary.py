@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -32,7 +31,9 @@ class Summary:
     #: The items that an earlier run has done.
     resumed: int = 0
     seconds: float = 0.0
-    kept: list[Mapping[str, Array]] = field(default_factory=list)
+    #: The first results, singly or in blocks, and how many they are.
+    kept: list[Result | Rows] = field(default_factory=list)
+    kept_items: int = 0
     final: dict[str, Array] = field(default_factory=dict)
     checked: list[str] = field(default_factory=list)
     decoded: Mapping[str, int] = field(default_factory=dict)
@@ -43,14 +44,15 @@ class Summary:
 
     def has_room(self) -> bool:
         """Whether the next result would be looked at."""
-        return self._room > 0 and len(self.kept) < _KEPT_ITEMS
+        return self._room > 0 and self.kept_items < _KEPT_ITEMS
 
     def add(self, results: Result | Rows) -> None:
         arrays, count = (results.arrays, results.count) if isinstance(results, Rows) else (results, 1)
         if self.has_room():
             nbytes = sum(array.nbytes for array in arrays.values()) // count
-            taken = min(count, _KEPT_ITEMS - len(self.kept), -(-self._room // max(nbytes, 1)))
-            self.kept += itertools.islice(singly([results]), taken)
+            taken = min(count, _KEPT_ITEMS - self.kept_items, -(-self._room // max(nbytes, 1)))
+            self.kept.append(results.part(0, taken) if isinstance(results, Rows) else results)
+            self.kept_items += taken
             self._room -= taken * nbytes
         self.items += count
 
@@ -69,7 +71,7 @@ class Summary:
         notice(f"skipped item {origin.item}{source}: {error}")
 
     def as_json(self) -> dict[str, Any]:
-        names = self.kept[0] if self.kept else ()
+        names = next(singly(self.kept), ())
         return {
             "name": self.name,
             "backend": self.backend,
@@ -82,23 +84,32 @@ class Summary:
             "decoded": dict(self.decoded),
             "exhausted": self.exhausted,
             "skipped": self.skipped,
-            "outputs": {name: _described([result[name] for result in self.kept]) for name in names},
-            "items_in_ranges": len(self.kept),
-            "final": {name: _described([array]) for name, array in self.final.items()},
+            "outputs": {name: _described([_stacked(it, name) for it in self.kept]) for name in names},
+            "items_in_ranges": self.kept_items,
+            "final": {name: _described([array[None]]) for name, array in self.final.items()},
             "expect_passed": self.checked,
         }
 
 
+def _stacked(results: Result | Rows, name: str) -> Array:
+    stacked: Array = results.arrays[name] if isinstance(results, Rows) else results[name][None]
+    return stacked
+
+
 def _described(arrays: list[Array]) -> dict[str, Any]:
-    """Of complex numbers, the range is that of their magnitudes."""
-    first = arrays[0]
+    """Each has a row for each item. Of complex numbers, the range is that of their magnitudes."""
+    first = arrays[0][0, ...]
     values = np.concatenate(arrays, axis=None)
     if first.dtype.kind not in "iuf":
         values = np.abs(values) if first.dtype.kind == "c" else values.astype(np.float32)
     finite = values if (mask := np.isfinite(values)).all() else values[mask]
     low, high = (finite.min().item(), finite.max().item()) if finite.size else (None, None)
-    shown = len(arrays) == 1 and 1 < finite.size == first.size <= _SHOWN_ELEMENTS and first.dtype.kind != "c"
-    sizes = zip(*{array.shape for array in arrays}, strict=True)
+    shown = (
+        sum(map(len, arrays)) == 1
+        and 1 < finite.size == first.size <= _SHOWN_ELEMENTS
+        and first.dtype.kind != "c"
+    )
+    sizes = zip(*{array.shape[1:] for array in arrays}, strict=True)
     axes = [axis[0] if len(set(axis)) == 1 else f"{min(axis)} to {max(axis)}" for axis in sizes]
     return {
         **(

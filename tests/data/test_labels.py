@@ -7,7 +7,9 @@ import numpy as np
 import pytest
 
 import gpuflow
+from gpuflow.data.sinks.numbers import as_texts
 from gpuflow.nodes.kinds.labels import read_names
+from gpuflow.ports import Port
 from tests.media.support import lines, run
 from tests.support import buffer, write
 
@@ -103,3 +105,13 @@ def test_lines_that_only_look_like_more(names):
 def test_another_form_is_refused_by_name(name, text, cause):
     with pytest.raises(gpuflow.SpecError, match=f"{name} {cause}"):
         names_in(text, name)
+
+
+@pytest.mark.parametrize("shape", [(), (2,), (2, 3), (2, 0)])
+def test_names_keep_the_shape_of_their_numbers(shape):
+    names, values = (
+        ("100%s", 'a "b"', "\u00e9"),
+        np.arange(4 * np.prod(shape, dtype=int)).reshape(4, *shape) % 3,
+    )
+    texts = as_texts(values, Port("y", shape, values.dtype, names=names))
+    assert texts == [json.dumps(it, ensure_ascii=False) for it in np.array(names)[values].tolist()]

@@ -88,6 +88,14 @@ def test_refused_when_opened(bindings, limit, message):
         open_inputs(bindings, PORTS, limit)
 
 
+@pytest.mark.parametrize("names", [["a008", "a010", "a100"], ["a8", "a10", "B1"], ["1_9", "1_10", "10_1"]])
+def test_padded_and_plain_numbers_sort_by_value(names):
+    Path("in").mkdir()
+    for number, name in reversed(list(enumerate(names))):
+        np.save(f"in/{name}.npy", np.float32([number]))
+    assert [it.item() for it in read("in", port([1]))] == [0, 1, 2]
+
+
 def test_folders_are_in_natural_order_without_strays(caplog):
     stems = ["2", "10", "a", "a 1", "B2", "b10", "été ²"]
     save_each(*(f"mes données [1]/{stem}.{'NPY' if stem == 'a' else 'npy'}" for stem in stems))

@@ -22,14 +22,21 @@ def as_texts(arrays: Sequence[Array] | Array, port: Port) -> list[str]:
     if values.dtype.kind == "c":
         values = np.stack([values.real, values.imag], axis=-1)
     if port.names:
-        named = [_name_of(number, port) for number in values.ravel().tolist()]
-        values = np.array(named, object).reshape(values.shape)
-    elif values.dtype.kind not in "iub":
+        return _named(values, port)
+    if values.dtype.kind not in "iub":
         floats = _shortest(values if values.dtype.kind == "f" else values.astype(np.float32))
         finite = np.isfinite(floats)
         values = floats if finite.all() else np.where(finite, floats, None)  # type: ignore[call-overload]
     # Python writes lists of finite numbers just as JSON does, and sooner.
     return list(map(repr if values.dtype.kind in "iuf" else as_text, values.tolist()))
+
+
+def _named(values: Array, port: Port) -> list[str]:
+    """Each name is quoted once, however often it occurs."""
+    numbers, places = np.unique(values.ravel(), return_inverse=True)
+    quoted = np.array([as_text(_name_of(number, port)) for number in numbers.tolist()], object)
+    form = repr(np.zeros(values.shape[1:], int).tolist()).replace("0", "%s")
+    return [form % tuple(row) for row in quoted[places].reshape(len(values), values[:1].size).tolist()]
 
 
 def _name_of(number: int, port: Port) -> str | int:

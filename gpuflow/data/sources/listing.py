@@ -22,6 +22,7 @@ from gpuflow.errors import InputError, abridged, notice
 from gpuflow.ports import Port, is_for_sound
 
 _NUMBER = re.compile(r"0*([0-9]+)")
+_DIGITS_ALIKE = bytes.maketrans(b"123456789", b"0" * 9)
 
 
 def is_glob(text: str) -> bool:
@@ -31,7 +32,7 @@ def is_glob(text: str) -> bool:
 
 def list_folder(folder: str, port: Port, recursive: bool) -> list[str]:
     is_folder = dict(_entries(folder, recursive, ()))
-    paths = sorted(is_folder, key=lambda path: natural_key(path[len(folder) :]))
+    paths = _in_order(is_folder, len(folder))
     return _data_files(paths, set(filter(is_folder.get, paths)), port, folder, "the folder is empty")
 
 
@@ -49,7 +50,7 @@ def list_glob(root: str, pattern: str, port: Port, recursive: bool) -> list[str]
     for folder in [it for it in is_folder if is_folder[it]] if recursive or "**" in pattern else ():
         del is_folder[folder]
         is_folder.update(_entries(folder, True, ()) if recursive else ())
-    paths, source = sorted(is_folder, key=natural_key), os.path.join(root, pattern)
+    paths, source = _in_order(is_folder, 0), os.path.join(root, pattern)
     return _data_files(paths, set(filter(is_folder.get, paths)), port, source, "no file matches this pattern")
 
 
@@ -76,7 +77,14 @@ def _entries(folder: str, recursive: bool, above: tuple[str, ...]) -> Iterator[t
         yield from _entries(path, True, (*above, real)) if is_folder and recursive else [(path, is_folder)]
 
 
-def natural_key(path: str) -> str:
+def _in_order(paths: Collection[str], start: int) -> list[str]:
+    """Names that differ only in their digits, as most data sets have them, sort rightly as plain text."""
+    if len(set(os.fsencode("\0".join(paths)).translate(_DIGITS_ALIKE).split(b"\0"))) == 1:
+        return sorted(paths)
+    return sorted(paths, key=lambda path: _natural_key(path[start:]))
+
+
+def _natural_key(path: str) -> str:
     """Folder by folder, numbers by value and letters whatever their case. As text, it takes little memory."""
     stem = (path.rpartition(".")[0] or path).casefold().replace(os.sep, "\1")
     return _NUMBER.sub(lambda number: f"\2{chr(len(number[1]))}{number[1]}", stem) + "\0" + path
