@@ -97,11 +97,12 @@ def _attempt(spec: Spec, where: Cursor, scope: Scope) -> Attempt | None:
     linked = [_link(part, linker, scope) for part in (scope.setup, pending)]
     setup, program = without_idle_counts(linked, scope.computed.counts)
     if scope.provisional:
-        writes = collections.Counter(it for op in outline([*setup, *program]) for it in _written(op))
+        every_op = list(outline([*setup, *program]))
+        writes = collections.Counter(it for op in every_op for it in _written(op))
         for buffer, own in scope.provisional.items():
             if writes[buffer] > 1:
                 own.write()
-        for buffer in (it for op in outline([*setup, *program]) for it in _given_doubles(op)):
+        for buffer in (it for op in every_op for it in _given_doubles(op)):
             if buffer in scope.provisional:
                 scope.provisional[buffer].take(Form(buffer.shape, buffer.dtype))
     return Attempt(scope, lists, linker, setup, program)
@@ -152,7 +153,8 @@ def _link(pending: Sequence[Pending], linker: Linker, scope: Scope) -> list[Link
 
 def _ended_counts(linked: Sequence[ops.Op | Statement], scope: Scope) -> Iterator[Statement]:
     for op in (it for it in linked if not isinstance(it, Statement)):
-        if buffers := [it for it in scope.hidden_counts if it in _written(op)]:
+        written = _written(op) if scope.hidden_counts else set()
+        if buffers := [it for it in scope.hidden_counts if it in written]:
             assert op.location
             fields = OpFields(
                 name=op.name, node=op.node, location=op.location, after=(), stream=None, across_samples=False

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import itertools
 import struct
-import zlib
 from collections.abc import Iterator
 from typing import IO
 
-from gpuflow.data import media
+from gpuflow.data import checksums, media
 from gpuflow.errors import InputError
 
 _MARK = b"OggS"
@@ -16,7 +15,6 @@ _MARK = b"OggS"
 _HEAD, _HEAD_BYTES = struct.Struct("<5xBqII"), 27
 _BEGINS_STREAM = 2
 _MOST_PAGE_BYTES = 1 << 16
-_MIRRORED = bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))
 
 
 def parts_of(file: media.File) -> list[range | None]:
@@ -43,11 +41,8 @@ def _pages(content: IO[bytes]) -> Iterator[tuple[int, bytes]]:
     while (head := content.read(_HEAD_BYTES)).startswith(_MARK):
         sizes = content.read(head[-1])
         page = head + sizes + content.read(sum(sizes))
-        # Its checksum is zlib's, with the bits in the other order, and none of them inverted.
-        checksum = (
-            zlib.crc32((page[:22] + bytes(4) + page[26:]).translate(_MIRRORED), 0xFFFFFFFF) ^ 0xFFFFFFFF
-        )
-        if checksum.to_bytes(4).translate(_MIRRORED) != page[22:26]:
+        checksum = checksums.crc32(page[:22] + bytes(4) + page[26:], inverted_start=False)
+        if checksum.to_bytes(4, "little") != page[22:26]:
             raise _damaged("a page is not whole", place)
         yield place, page
         place += len(page)

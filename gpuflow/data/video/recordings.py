@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpuflow.data import media
+from gpuflow.data import checksums, media
 
 _SYNC, _PACKET_BYTES = 0x47, 188
 #: What is searched at a time, and how far beyond that a table may reach.
@@ -19,7 +18,6 @@ _CHUNK_BYTES, _REACH_BYTES = 4 << 20, 256 << 10
 #: The tables that list the programs, and a program's streams.
 _PAT, _PMT = 0, 2
 _VIDEO_TYPES = frozenset({0x01, 0x02, 0x10, 0x1B, 0x24, 0x33, 0x42, 0xD1, 0xD2, 0xD4, 0xEA})
-_MIRRORED = bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))
 
 
 class Recording(NamedTuple):
@@ -82,8 +80,8 @@ def _table(data: bytes, head: int, start: int) -> bytes:
 
 @functools.lru_cache(64)
 def _is_whole(table: bytes) -> bool:
-    """And in force. Its checksum is zlib's, with the bits in the other order."""
-    return len(table) >= 16 and table[5] & 1 == 1 and zlib.crc32(table.translate(_MIRRORED)) == 0xFFFFFFFF
+    """And in force. It ends in its checksum, which makes that of the whole 0."""
+    return len(table) >= 16 and table[5] & 1 == 1 and checksums.crc32(table, inverted_start=True) == 0
 
 
 @functools.lru_cache(64)
