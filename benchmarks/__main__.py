@@ -13,7 +13,12 @@ from gpuflow.driver import device
 from gpuflow.errors import GpuflowError
 
 WORKLOADS = {
-    "command": "jobs.command",
+    "hub": "models.uncompiled",
+    "hub-compiled": "models.compiled",
+    "command": "commands.bare",
+    "command-few": "commands.few",
+    "command-many": "commands.many",
+    "command-detect": "commands.detect",
     "detect": "jobs.detect",
     "generate": "jobs.generate",
     "stream": "streaming.run",

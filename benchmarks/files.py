@@ -140,5 +140,5 @@ def timed_job(
     places = dict.fromkeys(pipeline.outputs, str(results))
     job = Job(pipeline, {pipeline.inputs[0]: str(source)}, places, skipping=skipping)
     return seconds(
-        lambda: as_text(run_job(job, lambda _: contextlib.nullcontext(executor), watching).as_json())
+        lambda: as_text(run_job(job, lambda *_: contextlib.nullcontext(executor), watching).as_json())
     )

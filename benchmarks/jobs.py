@@ -1,4 +1,4 @@
-"""The examples ``detect`` and ``generate`` against the scripts that they replace, and a whole command."""
+"""The examples ``detect`` and ``generate`` against the scripts that they replace."""
 
 from __future__ import annotations
 
@@ -7,8 +7,6 @@ import functools
 import json
 import os
 import runpy
-import subprocess
-import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -42,12 +40,12 @@ def detect() -> Iterator[Comparison]:
     with files.scratch() as root, contextlib.ExitStack() as stack:
         paths = files.photos(folder := root / "photos", files.LARGE, ".jpg", PHOTOS, scene)
         loaders = [files.data_loader(batch) for batch in LOADER_BATCHES]
-        script = _Script(paths, pipelines[0].params, root / "theirs.jsonl")
+        script = Script(paths, pipelines[0].params, root / "theirs.jsonl")
         ours = {
             executor.engines["detr"]: functools.partial(run, folder, PHOTOS, "gpu")
             for run, executor in (stack.enter_context(files.running(it)) for it in pipelines)
         }
-        on_cpu = best(*(functools.partial(script, load, _by_torchvision) for load in loaders))
+        on_cpu = best(*(functools.partial(script, load, by_torchvision) for load in loaders))
         *own, decoding, reading = in_turns(
             *ours.values(), on_cpu, functools.partial(script, loaders[-1], _raw)
         )
@@ -66,7 +64,7 @@ def _labels(path: Path) -> list[list[str]]:
     return [sorted(json.loads(line)["labels"]) for line in path.read_text().splitlines()]
 
 
-def _by_torchvision(path: str) -> Any:
+def by_torchvision(path: str) -> Any:
     from torchvision import io
 
     return io.decode_image(path, "RGB")
@@ -76,7 +74,7 @@ def _raw(path: str) -> bytes:
     return Path(path).read_bytes()
 
 
-class _Script:
+class Script:
     """``detect`` in float16, with batch norms folded away. It gains from all photos being of one size."""
 
     def __init__(self, paths: list[str], params: Any, results: Path) -> None:
@@ -100,12 +98,12 @@ class _Script:
             with self.results.open("w") as results, torch.inference_mode():
                 sources = iter(self.paths)
                 for batch in load(self.paths, read):
-                    lines = ({"source": next(sources)} | it for it in self._objects(batch))
+                    lines = ({"source": next(sources)} | it for it in self.objects(batch))
                     results.writelines(json.dumps(line) + "\n" for line in lines)
 
         return seconds(all_files) / len(self.paths)
 
-    def _objects(self, batch: Any) -> Iterator[dict[str, Any]]:
+    def objects(self, batch: Any) -> Iterator[dict[str, Any]]:
         import torch
         from torchvision import io, ops
 
@@ -174,14 +172,3 @@ def generate() -> Iterator[Comparison]:
             yield compare(
                 "`generate`, a token", baseline, 3, ours, functools.partial(theirs, cache), len(tokens)
             )
-
-
-def command() -> Iterator[Comparison]:
-    bare = "import ctypes, numpy; cuda = ctypes.CDLL('libcuda.so.1'); context = ctypes.c_void_p(); "
-    bare += "assert not (cuda.cuInit(0) or cuda.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0))"
-    lines = ["-m", "gpuflow", "run", files.PIPELINES / "vector_add/pipeline.yaml"], ["-c", bare]
-    ours, theirs = (
-        functools.partial(subprocess.run, [sys.executable, *line], check=True, stdout=subprocess.DEVNULL)
-        for line in lines
-    )
-    yield compare("all of `gpuflow run vector_add`", "Python, NumPy and a CUDA context", 0.5, ours, theirs, 1)

@@ -24,14 +24,18 @@ class Comparison:
     def row(self) -> str:
         ratios = [theirs / ours for ours, theirs in zip(self.ours, self.theirs, strict=True)]
         ratio = statistics.median(ratios)
-        ours, theirs = (f"{1e6 * statistics.median(times):,.1f} µs" for times in (self.ours, self.theirs))
+        ours, theirs = (_spelled(statistics.median(times)) for times in (self.ours, self.theirs))
         verdict = (
             ""
             if self.target is None
-            else f"{self.target:.2g}x, {'met' if ratio >= self.target else 'MISSED'}"
+            else f"{self.target:.3g}x, {'met' if ratio >= self.target else 'MISSED'}"
         )
         spread = f"**{ratio:.2f}x** ({min(ratios):.2f} to {max(ratios):.2f})"
         return f"| {self.workload} | {ours} | {self.baseline} | {theirs} | {spread} | {verdict} |"
+
+
+def _spelled(time: float) -> str:
+    return f"{time:.2f} s" if time > 0.5 else f"{1e6 * time:,.1f} µs"
 
 
 HEADER = "| workload | gpuflow | baseline | its time | speed-up (range) | target |\n|---|---|---|---|---|---|"

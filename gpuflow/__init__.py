@@ -22,18 +22,20 @@ from gpuflow.version import __version__ as __version__
 if TYPE_CHECKING:
     from gpuflow.dlpack import DeviceArray
     from gpuflow.driver.memory import pinned_empty
+    from gpuflow.engines.modules.exporting import export_onnx
     from gpuflow.pipeline import Pipeline, load
     from gpuflow.runtime.executor import Executor
 
 __all__ = [
     "BusyError", "DeviceArray", "Executor", "GpuflowError", "InputError", "OutOfMemoryError", "Pipeline",
-    "RunError", "SpecError", "UsageError", "load", "pinned_empty",
+    "RunError", "SpecError", "UsageError", "export_onnx", "load", "pinned_empty",
 ]  # fmt: skip
 
 _HOMES = {
     "DeviceArray": "dlpack",
     "Executor": "runtime.executor",
     "Pipeline": "pipeline",
+    "export_onnx": "engines.modules.exporting",
     "load": "pipeline",
     "pinned_empty": "driver.memory",
 }

@@ -1,4 +1,4 @@
-"""The disk cache for compiled kernels and built engines.
+"""The disk cache for compiled kernels, built engines and exported models.
 
 Entries are named by a digest of all that they depend on, so none ever needs clearing. Each carries a
 checksum and appears by rename: a damaged entry is a miss, and processes may fill one cache together.
@@ -6,10 +6,14 @@ checksum and appears by rename: a damaged entry is a miss, and processes may fil
 
 from __future__ import annotations
 
+import atexit
 import contextlib
+import fcntl
 import functools
 import hashlib
+import json
 import os
+import shutil
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -82,6 +86,39 @@ def cached(kind: str, key: str, make: Callable[[], bytes]) -> bytes:
         data = make()
         put(kind, key, data)
     return data
+
+
+def folder(kind: str, key: str, fill: Callable[[Path], None]) -> Path:
+    """For files that are too large to hold in memory. While one process fills it, others wait."""
+    path = directory() / kind / f"{key}.files"
+
+    def is_whole() -> bool:
+        with contextlib.suppress(OSError):
+            listed = json.loads(get(kind, key) or "{}")
+            return bool(listed) and all(remembered_digest(path / name) == it for name, it in listed.items())
+        return False
+
+    if is_whole():
+        return path
+    with contextlib.ExitStack() as stack:
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            fcntl.flock(stack.enter_context(path.with_suffix(".lock").open("wb")), fcntl.LOCK_EX)
+        except OSError as error:
+            _report_unwritable(directory(), error.strerror)
+            atexit.register(shutil.rmtree, scratch := tempfile.mkdtemp(prefix="gpuflow-"), ignore_errors=True)
+            fill(Path(scratch))
+            return Path(scratch)
+        if not is_whole():
+            shutil.rmtree(path, ignore_errors=True)
+            try:
+                path.mkdir()
+                fill(path)
+            except BaseException:
+                shutil.rmtree(path, ignore_errors=True)
+                raise
+            put(kind, key, json.dumps({it.name: remembered_digest(it) for it in path.iterdir()}).encode())
+    return path
 
 
 @functools.cache

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import difflib
 import itertools
 import logging
-from collections.abc import Iterable
+import threading
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple, Self
 
 log = logging.getLogger("gpuflow")
+_TICK_SECONDS = 20
 
 
 @dataclass(frozen=True, slots=True)
@@ -138,6 +141,25 @@ def printable(text: str) -> str:
 def notice(message: str) -> None:
     """Tell the user of a choice made for them. Reaches stderr unless logging is set up otherwise."""
     log.warning("%s", printable(message))
+
+
+@contextlib.contextmanager
+def working(message: str) -> Iterator[None]:
+    """For long work that reports no progress of its own: it is announced, and then timed."""
+    ended = threading.Event()
+
+    def tick() -> None:
+        for seconds in itertools.count(_TICK_SECONDS, _TICK_SECONDS):
+            if ended.wait(_TICK_SECONDS):
+                return
+            notice(f"still {message.partition(';')[0]}, after {seconds} s")
+
+    notice(message)
+    threading.Thread(target=tick, name="gpuflow-progress", daemon=True).start()
+    try:
+        yield
+    finally:
+        ended.set()
 
 
 def format_bytes(count: float) -> str:

@@ -415,6 +415,12 @@ class Program:
     def find_with_setup(self, kind: type[_Kind]) -> list[_Kind]:
         return [*(self.setup.find(kind) if self.setup else ()), *self.find(kind)]
 
+    def functions(self) -> list[tuple[str, Path]]:
+        """Those that nodes call, or that build a model; each with the folder that it is found from."""
+        sources = filter(None, (op.request.source for op in self.find_with_setup(Infer)))
+        builders = [(it.function, it.folder) for it in sources if it.function]
+        return [*((op.function, op.folder) for op in self.find_with_setup(Call)), *builders]
+
     def failure_in(self, flags: Array, told: set[Failure]) -> RunError | None:
         """From the flags that stand for a whole item. Each notice is given once, and added to ``told``."""
         for position in flags[: len(self.failures)].nonzero()[0]:

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import inspect
 import math
 import numbers
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
 from gpuflow.backends.protocol import Machine
+from gpuflow.data.decoding import Decoder
 from gpuflow.errors import UsageError, notice, suggest
 from gpuflow.plan.options import Options
 from gpuflow.runtime import lifetime, machines
@@ -51,6 +54,7 @@ class Pipeline(Definition):
         items: int | None = None,
         max_wait: float = 0.0,
         decode: str = "auto",
+        _head_start: Callable[[Decoder], None] | None = None,
     ) -> Executor:
         """Allocates, loads the models and captures the graphs. The keywords are ``gpuflow run``'s flags.
 
@@ -81,11 +85,16 @@ class Pipeline(Definition):
         def build(ordinal: int) -> Machine:
             return self.machine(backend, options, ordinal, most_in_flight, shuffle)
 
-        if len(ordinals) == 1:
-            return Executor(build(ordinals[0]), max_wait, decode)
-        if shuffle is not None:
+        if shuffle is not None and len(ordinals) > 1:
             raise UsageError("shuffle is for one device")
-        return Executor(spread.SpreadMachine(build, ordinals), max_wait, decode)
+        with contextlib.ExitStack() as on_failure:
+            decoder = machines.decoder(decode, ordinals if backend == "cuda" else ())
+            on_failure.callback(decoder.close)
+            if _head_start:
+                _head_start(decoder)
+            machine = build(ordinals[0]) if len(ordinals) == 1 else spread.SpreadMachine(build, ordinals)
+            on_failure.pop_all()
+        return Executor(machine, max_wait, decoder)
 
     def process(self, sources: Places = None, destinations: Places = None, **flags: Any) -> dict[str, Any]:
         """``gpuflow run``: from files to results. Returns what ``--json`` prints.
@@ -94,7 +103,7 @@ class Pipeline(Definition):
         ``items``, ``resume``, ``on_error``, ``recursive``, ``every``, ``fps``, ``dump``, and `compile`'s.
         """
         known = {*inspect.signature(self.run_job).parameters, *inspect.signature(self.compile).parameters}
-        known -= {"sources", "destinations", "settings", "watcher", "quiet", "outputs_on"}
+        known -= {"sources", "destinations", "settings", "watcher", "quiet", "outputs_on", "_head_start"}
         for name in flags.keys() - known:
             hint = "; give them to load" if name == "params" else suggest(name, known)
             raise UsageError(f"process has no flag '{name}'{hint}")
@@ -131,9 +140,8 @@ class Pipeline(Definition):
             notice("--max-wait has no effect here; it is for a pipeline with 'batch' that reads stdin")
         pipeline, wait = self.with_dumps(dumped), math.inf if max_wait is None else max_wait
         job = Job(pipeline, given, places | dumped, items, resume, on_error == "skip", recursive, every, fps)
-        return run_job(
-            job, lambda count: pipeline.compile(**settings, max_wait=wait, items=count), watcher, quiet
-        )
+        start = functools.partial(pipeline.compile, **settings, max_wait=wait)
+        return run_job(job, lambda count, early: start(items=count, _head_start=early), watcher, quiet)
 
 
 def parse_devices(device: int | str | Sequence[int] | None) -> tuple[int, ...]:

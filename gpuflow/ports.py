@@ -6,10 +6,12 @@ import math
 from dataclasses import dataclass, field
 from typing import Literal, Protocol, TypeAlias
 
-from gpuflow.errors import InputError
+from gpuflow.errors import InputError, SpecError
 from gpuflow.tensor import Array, DType, Shape, describe, is_float
 
 FitMode: TypeAlias = Literal["stretch", "crop", "letterbox", "pad"]
+Filter: TypeAlias = Literal["bilinear", "bicubic", "nearest"]
+_MOST_ZOOM = 8
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,14 @@ class Port:
     sample_rate: int | None = None
     #: What JSON lines show in place of 0, 1, 2 and so on. None where a number has no name.
     names: tuple[str | None, ...] = field(default=(), repr=False)
+    filter: Filter = "bilinear"
+    #: A crop first scales the shorter side to this.
+    shortest: int | None = None
+
+    @property
+    def zooms(self) -> bool:
+        """Whether even a picture of the port's own shape is resized."""
+        return self.shortest is not None and self.shortest != min(self.shape[:2])
 
     @property
     def nbytes(self) -> int:
@@ -42,6 +52,14 @@ def subject(port: Port) -> str:
 
 def is_image_shape(shape: Shape) -> bool:
     return len(shape) >= 2 and shape[2:] in ((), (1,), (3,), (4,))
+
+
+def check_shortest(shortest: int, fit: object, shape: Shape) -> int:
+    if fit != "crop":
+        raise SpecError(f"'shortest' is for crop, not for {fit}")
+    if not (side := max(shape[:2])) <= shortest <= _MOST_ZOOM * side:
+        raise SpecError(f"'shortest' is {shortest}, but this crop needs {side} to {_MOST_ZOOM * side}")
+    return shortest
 
 
 def is_fitted(port: Port) -> bool:

@@ -80,7 +80,7 @@ def run(
 
 @app.command()
 def check(
-    pipelines: Annotated[list[Path], typer.Argument(metavar="PIPELINE...", show_default=False)],
+    pipelines: Annotated[list[str], typer.Argument(metavar="PIPELINE...", show_default=False)],
     params: flags.Params = None,
     arch: flags.Arch = None,
     json: flags.Json = False,
@@ -160,12 +160,17 @@ def tune(load: groups.Loader, seconds: flags.Seconds = 0.5, json: flags.Json = F
 
 @app.command()
 def new(
-    folder: Annotated[Path, typer.Argument(metavar="DIR", show_default=False)], json: flags.Json = False
+    folder: Annotated[Path, typer.Argument(metavar="DIR", show_default=False)],
+    model: Annotated[
+        str | None,
+        typer.Option("--from", metavar="MODEL", help="hf://OWNER/REPO, or a folder from save_pretrained."),
+    ] = None,
+    json: flags.Json = False,
 ) -> None:
-    """Write a starter pipeline that runs at once."""
+    """Write a pipeline that runs at once: a starter, or that of a model."""
     from gpuflow.tools.new import create
 
-    files = create(folder)
+    files = create(folder, model)
     if json:
         print_json({"files": list(map(str, files))})
     else:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from gpuflow.cli import flags
@@ -13,7 +12,7 @@ from gpuflow.errors import GpuflowError, notice
 from gpuflow.tools.hints import misread_textures, missing_const
 
 
-def check_all(paths: Sequence[Path], params: Sequence[str] | None, arch: str | None, json: bool) -> int:
+def check_all(paths: Sequence[str], params: Sequence[str] | None, arch: str | None, json: bool) -> int:
     """Goes on after a bad pipeline. Returns the exit status."""
     status = 0
     results: list[dict[str, Any]] = []
@@ -23,7 +22,7 @@ def check_all(paths: Sequence[Path], params: Sequence[str] | None, arch: str | N
         except GpuflowError as error:
             report(error)
             status = max(status, error.exit_status)
-            results.append({"pipeline": str(path), "ok": False, "error": str(error)})
+            results.append({"pipeline": path, "ok": False, "error": str(error)})
             continue
         for line in program.unchecked:
             notice(line)
@@ -31,7 +30,7 @@ def check_all(paths: Sequence[Path], params: Sequence[str] | None, arch: str | N
         for hint in hints:
             say(hint, sys.stderr)
         found = {"nodes": len(program.nodes), "unchecked": program.unchecked, "hints": hints}
-        results.append({"pipeline": str(path), "ok": True, **found})
+        results.append({"pipeline": path, "ok": True, **found})
         if not json:
             say(f"{path}: ok ({len(program.nodes)} nodes, for {program.target.arch})")
     if json:

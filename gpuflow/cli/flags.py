@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
@@ -17,7 +16,10 @@ if TYPE_CHECKING:
 _DATA, _SCHEDULE = "Data", "Schedule"
 
 PipelineFile = Annotated[
-    Path, Argument(metavar="PIPELINE", help="A pipeline's YAML file.", show_default=False)
+    str,
+    Argument(
+        metavar="PIPELINE", help="A YAML file, hf://OWNER/REPO, or a model's folder.", show_default=False
+    ),
 ]
 Params = Annotated[list[str] | None, Option("--param", "-p", metavar="NAME=VALUE", help="Set a param.")]
 Inputs = Annotated[
@@ -123,7 +125,7 @@ Seconds = Annotated[
 ]
 
 
-def load(path: Path, params: Sequence[str] | None, arch: str | None = None) -> Pipeline:
+def load(path: str, params: Sequence[str] | None, arch: str | None = None) -> Pipeline:
     from dataclasses import replace
 
     from gpuflow.kernels.limits import check_arch

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -43,7 +44,8 @@ def conform(value: Any, port: Port, what: str) -> Sample:
     if type(value) is np.ndarray and value.dtype == port.dtype and value.shape == port.shape and not port.fit:
         return Sample(value)
     if isinstance(value, Sample):
-        array, size = conform(value.array, port, what)
+        fitted = port.shortest and value.array.shape == port.shape
+        array, size = conform(value.array, replace(port, shortest=None) if fitted else port, what)
         return Sample(array, value.original_size or size)
     # Asking Pillow itself would import it for every array, or meet it half imported by another thread.
     kinds = () if isinstance(value, _NUMPY) else type(value).__mro__

@@ -45,7 +45,8 @@ class _Releases:
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
-        self._captures = 0
+        self._captures = self._starting = 0
+        self._changed = threading.Condition(self._lock)
         self._waiting: deque[tuple[device.Context, Job]] = deque()
 
     def add(self, context: device.Context, release: Job) -> None:
@@ -62,13 +63,28 @@ class _Releases:
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
         with self._lock:
+            self._changed.wait_for(lambda: not self._starting)
             self._captures += 1
         try:
             yield
         finally:
             with self._lock:
                 self._captures -= 1
+                self._changed.notify_all()
             self._flush()
+
+    @contextlib.contextmanager
+    def between_captures(self) -> Iterator[None]:
+        """For the start of a library, which may wait for the whole device too."""
+        with self._lock:
+            self._changed.wait_for(lambda: not self._captures)
+            self._starting += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._starting -= 1
+                self._changed.notify_all()
 
 
 releases = _Releases()

@@ -9,6 +9,7 @@ from typing import Any, Protocol
 
 from gpuflow.dlpack import DeviceArray
 from gpuflow.engines import libraries
+from gpuflow.engines.torch import workspaces
 from gpuflow.errors import UsageError
 from gpuflow.tensor import Tensor
 
@@ -52,6 +53,7 @@ class TorchArrays:
             self._stream = torch.cuda.ExternalStream(stream, device)
             with torch.cuda.device(device):
                 self._pool = torch.cuda.MemPool() if private else None
+            workspaces.users.add(self)
 
     def wrap(self, tensor: Tensor, writable: bool) -> Any:
         if not tensor.nbytes:
@@ -75,6 +77,9 @@ class TorchArrays:
             yield
 
     def close(self) -> None:
+        if self._stream is not None:
+            self._stream = None
+            workspaces.release(self._torch, self)
         self._pool = None
 
 

@@ -48,7 +48,7 @@ def by_name(
 
 def check_request(request: Request, info: ModelInfo) -> dict[str, Shape]:
     """Refuses what does not fit the model, and returns the shapes of the inputs by name."""
-    model = request.model.name
+    model = request.name
     inputs = by_name(request.inputs, info.inputs, "input", model)
     if missing := [tensor for tensor in info.inputs if tensor.name not in inputs and not tensor.optional]:
         raise SpecError(f"{model} also needs the input {_listed(missing)}: add it to 'inputs'")

@@ -8,6 +8,7 @@ import importlib.util
 import sys
 from typing import Any
 
+from gpuflow import garbage
 from gpuflow.driver.device import needs_cuda_12
 from gpuflow.errors import UsageError
 
@@ -20,6 +21,8 @@ _LIBRARIES = {
     "onnx": ("onnx", ("onnx",)),
     "cupy": ("cupy-cuda13x", ("cupy-cuda13x", "cupy-cuda12x")),
     "nvmath": ("'gpuflow[math]'", ("nvmath-python",)),
+    "transformers": ("'gpuflow[transformers]'", ("transformers",)),
+    "onnxscript": ("'gpuflow[export]'", ("onnxscript",)),
     "huggingface_hub": ("huggingface-hub", ("huggingface-hub",)),
 }
 _FOR_CUDA_12 = {
@@ -61,9 +64,18 @@ def require(module: str, purpose: str, on_gpu: bool = False) -> Any:
     if not installed(module):
         raise UsageError(f"{purpose} needs {module}, which is not installed: {remedy}")
     try:
-        return importlib.import_module(module)
+        with garbage.collection_paused():
+            return importlib.import_module(module)
     except (ImportError, OSError) as error:
         raise UsageError(f"{purpose} needs {module}, which fails to load ({error}): {remedy}") from error
+
+
+def require_transformers(purpose: str) -> None:
+    """Imports nothing."""
+    for module in ("transformers", "torch"):
+        if not installed(module):
+            remedy = f"pip install {package('transformers')}"
+            raise UsageError(f"{purpose} needs {module}, which is not installed: {remedy}")
 
 
 def require_torch(purpose: str, device: int | None) -> Any:

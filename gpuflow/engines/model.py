@@ -7,7 +7,7 @@ from typing import Protocol
 
 from gpuflow.driver.access import MemoryAccess, memory_access
 from gpuflow.engines.binding import Binding, by_name
-from gpuflow.engines.protocol import ModelInfo, Request, Runner, with_length
+from gpuflow.engines.protocol import FAILED, ModelInfo, Request, Runner, with_length
 from gpuflow.errors import RunError, SpecError
 from gpuflow.tensor import Tensor
 
@@ -34,7 +34,7 @@ class NamedModel:
     def __init__(self, loaded: EngineModel, request: Request, device: int | None, side_by_side: bool) -> None:
         self.engine, self.starts_side_by_side = loaded.engine, side_by_side
         self._loaded = loaded
-        self._name, self._varying = request.model.name, request.varying
+        self._name, self._varying = request.name, request.varying
         self._device = device
 
     def bind(
@@ -46,6 +46,9 @@ class NamedModel:
         lengths: Mapping[str | int, Tensor] | None = None,
     ) -> Runner:
         info = self._loaded.info
+        idle_flag = None
+        if FAILED in outputs and all(it.name != FAILED for it in info.outputs):
+            idle_flag, outputs = outputs[FAILED], {key: it for key, it in outputs.items() if key != FAILED}
         reads = by_name(inputs, info.inputs, "input", self._name)
         writes = by_name(outputs, info.outputs, "output", self._name)
         counters = by_name(counts, info.outputs, "output", self._name)
@@ -66,16 +69,17 @@ class NamedModel:
             raise
         cuts = {key: (self._varying[key], scalar) for key, scalar in (lengths or {}).items()}
         named = by_name(cuts, info.inputs, "input", self._name)
-        return _OwningRunner(_AtLength(runner, binding, named) if named else runner, memory)
+        return _OwningRunner(_AtLength(runner, binding, named) if named else runner, memory, idle_flag)
 
     def close(self) -> None:
         self._loaded.close()
 
 
 class _OwningRunner:
-    """A runner that owns the memory that it has allocated."""
+    """A runner that owns the memory that it has allocated. It clears a flag that its model cannot set."""
 
-    def __init__(self, runner: Runner, memory: MemoryAccess) -> None:
+    def __init__(self, runner: Runner, memory: MemoryAccess, idle_flag: Tensor | None) -> None:
+        self._idle_flag = idle_flag
         self.capturable = runner.capturable
         self._runner = runner
         self._memory = memory
@@ -85,6 +89,8 @@ class _OwningRunner:
         self.capturable = self._runner.capturable
 
     def enqueue(self) -> None:
+        if self._idle_flag:
+            self._memory.zero(self._idle_flag.address, self._idle_flag.nbytes)
         self._runner.enqueue()
 
     def close(self) -> None:

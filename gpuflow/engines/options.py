@@ -51,20 +51,38 @@ OPTIONS: dict[str, dict[str, _Option]] = {
         "session": _SETTINGS,
         "tf32": _SWITCH,
     },
-    "torch": {},
+    "torch": {"compile": _SWITCH, "tf32": _SWITCH},
+}
+_NAME = _Option("a name", lambda value: isinstance(value, str))
+_FLOATS = ("float16", "bfloat16", "float32", "float64")
+_DTYPE = _Option(f"one of {', '.join(_FLOATS)}", lambda value: value in _FLOATS)
+#: By kind of model, those that say what is exported, whichever engine runs it.
+OF_MODULES = {
+    "transformers": {"class": _NAME, "part": _NAME, "dtype": _DTYPE},
+    "function": {
+        "args": _Option("a mapping of keywords to values", lambda value: isinstance(value, Mapping)),
+        "part": _NAME,
+        "dtype": _DTYPE,
+    },
+}
+_OWNERS = {
+    **OPTIONS,
+    "a transformers model": OF_MODULES["transformers"],
+    "a function": OF_MODULES["function"],
 }
 BUILD_OPTIONS = ("workspace", "optimization_level", "tf32", "min_length")
 #: Settings of the CUDA provider that would take it off the node's stream.
 _RESERVED = ("device_id", "user_compute_stream", "has_user_compute_stream", "enable_cuda_graph")
 
 
-def check(options: Mapping[str, Any], engines: Sequence[str], *, serialized: bool) -> None:
-    """Each option must suit one of ``engines``."""
+def check(options: Mapping[str, Any], engines: Sequence[str], kind: str) -> None:
+    """Each option must suit one of ``engines``, or that kind of model."""
     known = {name: option for engine in engines for name, option in OPTIONS[engine].items()}
+    known, serialized = known | OF_MODULES.get(kind, {}), kind == "serialized"
     for name, value in options.items():
         if name not in known:
-            owner = next((engine for engine in OPTIONS if name in OPTIONS[engine]), None)
-            tail = f"; it is an option of {owner}" if owner else suggest(name, known) or "; it takes none"
+            owner = next((it for it in _OWNERS if name in _OWNERS[it]), None)
+            tail = f"; it is an option of {owner}" if owner else suggest(name, known)
             raise SpecError(f"{' or '.join(engines)} has no option '{name}'{tail}")
         if not known[name].accepts(value):
             raise SpecError(f"option '{name}' is {value!r}, but must be {known[name].expected}")

@@ -7,7 +7,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
+from gpuflow.engines.modules.source import Source
 from gpuflow.tensor import DType, Shape, Tensor, describe
+
+#: An output that gpuflow adds to a PyTorch model: an int32 scalar, which is 1 if an index was out of range.
+FAILED = "[failed]"
 
 
 @dataclass(frozen=True)
@@ -54,6 +58,11 @@ class OutputShape(NamedTuple):
     #: The inputs' shapes do not fix its first axis.
     length_varies: bool
 
+    @classmethod
+    def exactly(cls, shape: Any) -> OutputShape:
+        """Of an exported program, whose shapes follow from its inputs'."""
+        return cls(shape, shape, shape is None or shape[:1] == (None,))
+
 
 @dataclass(frozen=True)
 class ModelInfo:
@@ -82,6 +91,20 @@ class Request:
     varying: Mapping[str | int, int] = field(default_factory=dict)
     #: The lengths that they are bound at, each by a runner of its own. With none, one runner takes any.
     buckets: tuple[int, ...] = ()
+    #: For a model that is still to be exported. ``model`` is then its folder.
+    source: Source | None = None
+    #: The inputs that the model may change in place.
+    writes: tuple[str | int, ...] = ()
+
+    @property
+    def name(self) -> str:
+        return self.source.name if self.source else self.model.name
+
+    def open_shape(self, key: str | int) -> tuple[int | None, ...]:
+        """An input's, with None for an axis that is bound at several lengths."""
+        shape, axis = self.inputs[key][0], self.varying.get(key)
+        is_open = axis is not None and len(self.buckets) != 1 and shape[axis] > 1
+        return tuple(None if is_open and at == axis else size for at, size in enumerate(shape))
 
 
 def with_length(shape: Shape, axis: int, length: int) -> Shape:

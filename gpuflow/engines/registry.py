@@ -12,21 +12,10 @@ from typing import Any, NamedTuple
 from gpuflow.engines import libraries
 from gpuflow.engines import options as engine_options
 from gpuflow.engines.model import NamedModel
-from gpuflow.engines.protocol import Model, ModelInfo, OutputShape, Request
-from gpuflow.engines.resolve import Format, format_of, locate, model_files
+from gpuflow.engines.protocol import FAILED, Model, ModelInfo, OutputShape, Request
+from gpuflow.engines.resolve import Format, Located, format_of, model_files
 from gpuflow.errors import GpuflowError, SpecError, UsageError, notice, suggest
 from gpuflow.tensor import Shape
-
-__all__ = [
-    "check_engine",
-    "check_options",
-    "describe",
-    "load_model",
-    "locate",
-    "model_files",
-    "output_shapes",
-    "versions",
-]
 
 
 class _Engine(NamedTuple):
@@ -39,34 +28,46 @@ class _Engine(NamedTuple):
     starts_side_by_side: bool = False
 
 
-#: In order of preference. The engine NAME is in ``NAME_engine.py``.
+_MODULES: tuple[Format, ...] = ("transformers", "function")
+#: In order of preference. The engine NAME is in ``NAME/engine.py``.
 _ENGINES = {
+    "torch": _Engine(("pt2", *_MODULES), ("torch",), runs_on_cpu=True),
     "tensorrt": _Engine(
-        ("onnx", "serialized"), ("tensorrt", "tensorrt_rtx"), runs_on_cpu=False, extension="plugins"
+        ("onnx", "serialized", *_MODULES),
+        ("tensorrt", "tensorrt_rtx"),
+        runs_on_cpu=False,
+        extension="plugins",
     ),
     "onnxruntime": _Engine(
-        ("onnx",), ("onnxruntime",), runs_on_cpu=True, extension="custom_ops", starts_side_by_side=True
+        ("onnx", *_MODULES),
+        ("onnxruntime",),
+        runs_on_cpu=True,
+        extension="custom_ops",
+        starts_side_by_side=True,
     ),
-    "torch": _Engine(("pt2",), ("torch",), runs_on_cpu=True),
 }
 
 
 def describe(path: Path, engine: str) -> ModelInfo | None:
-    """The model's tensors, read with no GPU and without running anything in it. None where that cannot be."""
-    _candidates(path, engine)
+    """A file's tensors, read with no GPU and without running anything in it. None where that cannot be."""
+    candidates = _candidates(Located(path), engine)
     if format_of(path) == "serialized":
         return None
     model_files(path)
     info: ModelInfo = _reader(path).describe(path)
+    if [it for it in candidates if _is_installed(it)] == ["onnxruntime"]:
+        from gpuflow.engines.onnxruntime.versions import check_versions
+
+        check_versions(path)
     return info
 
 
 def output_shapes(path: Path, info: ModelInfo, input_shapes: Mapping[str, Shape]) -> dict[str, OutputShape]:
     """Each output's shape for these inputs."""
     reader = _reader(path)
-    if format_of(path) == "pt2":  # an exported program's shapes follow from its inputs'
+    if format_of(path) == "pt2":
         shapes = reader.output_shapes(path, info, input_shapes)
-        return {name: OutputShape(it, it, it is None or it[:1] == (None,)) for name, it in shapes.items()}
+        return {name: OutputShape.exactly(it) for name, it in shapes.items()}
     from gpuflow.engines.onnx.shapes import output_shapes as inferred
 
     return inferred(path, info, input_shapes)
@@ -77,23 +78,30 @@ def check_engine(engine: str) -> None:
         raise SpecError(f"unknown engine '{engine}'{suggest(engine, known)}")
 
 
-def check_options(path: Path, engine: str, options: Mapping[str, Any]) -> None:
-    engine_options.check(options, _candidates(path, engine), serialized=format_of(path) == "serialized")
+def check_options(model: Located, engine: str, options: Mapping[str, Any]) -> None:
+    engine_options.check(options, _candidates(model, engine), model.format)
 
 
 def load_model(request: Request, device: int | None) -> Model:
     """Loads the model on a GPU whose primary context is current, or with None on the CPU."""
-    check_options(request.model, request.engine, request.options)
+    check_options(Located(request.model, request.source), request.engine, request.options)
     first, *others = _choices(request, device)
     try:
         return _load(first, request, device)
     except GpuflowError as refusal:
-        for engine in others:
+        for engine in () if request.source else others:  # each would need the export that has failed
             with contextlib.suppress(GpuflowError):
                 model = _load(engine, request, device)
-                notice(f"{engine} runs {request.model.name}, because {refusal.message}")
+                notice(f"{engine} runs {request.name}, because {refusal.message}")
                 return model
         raise
+
+
+def installed_for(request: Request, device: int | None) -> list[str]:
+    """The engines that could run it, in order of preference."""
+    able = _candidates(Located(request.model, request.source), request.engine)
+    able = [it for it in able if _is_installed(it) and (device is not None or _ENGINES[it].runs_on_cpu)]
+    return [it for it in able if it == "torch" or not request.writes]
 
 
 def versions() -> dict[str, str]:
@@ -102,38 +110,57 @@ def versions() -> dict[str, str]:
     return {module: libraries.version(module) for module in modules if libraries.installed(module)}
 
 
-def _candidates(path: Path, engine: str) -> list[str]:
-    able = [name for name, entry in _ENGINES.items() if format_of(path) in entry.formats]
+def _is_installed(engine: str) -> bool:
+    return any(map(libraries.installed, _ENGINES[engine].modules))
+
+
+def _candidates(model: Located, engine: str) -> list[str]:
+    able = [name for name, entry in _ENGINES.items() if model.format in entry.formats]
     if engine == "auto":
         return able
     check_engine(engine)
     if engine not in able:
-        raise SpecError(f"{engine} cannot run '{path.name}': use engine {' or '.join(able)}")
+        raise SpecError(f"{engine} cannot run '{model.name}': use engine {' or '.join(able)}")
     return [engine]
 
 
 def _choices(request: Request, device: int | None) -> list[str]:
     """The engines to try, in order. When none is installed, the one to ask the user for."""
-    name = request.model.name
+    name, model = request.name, Located(request.model, request.source)
     if device is None:
-        able = [engine for engine in _candidates(request.model, "auto") if _ENGINES[engine].runs_on_cpu]
+        able = [engine for engine in _candidates(model, "auto") if _ENGINES[engine].runs_on_cpu]
         if not able:
             raise UsageError(f"{name} is a TensorRT engine, which runs only on a GPU: use its ONNX model")
-        if request.engine not in ("auto", able[0]):
-            notice(f"{request.engine} needs a GPU: on the CPU, {able[0]} runs {name}")
-        return able[:1]
-    able = _candidates(request.model, request.engine)
+        if request.engine not in ("auto", *able):
+            notice(f"{request.engine} needs a GPU: on the CPU, {able[-1]} runs {name}")
+        return able[:1] if request.engine in ("auto", able[0]) else able[-1:]
+    able = _candidates(model, request.engine)
     able = [engine for engine in able if _ENGINES[engine].extension in request.options] or able
-    return [engine for engine in able if any(map(libraries.installed, _ENGINES[engine].modules))] or able[-1:]
+    return list(filter(_is_installed, able)) or able[-1:]
 
 
 def _load(engine: str, request: Request, device: int | None) -> Model:
+    known = {*engine_options.OPTIONS[engine], *(request.source.options if request.source else ())}
+    unused = [name for name in request.options if name not in known]
     own = {name: value for name, value in request.options.items() if name in engine_options.OPTIONS[engine]}
+    if request.source and engine != "torch":
+        if not _is_installed(engine):
+            libraries.require(engine, f"running {request.name}", device is not None)
+        request = _as_onnx(request, device)
     module = importlib.import_module(f"gpuflow.engines.{engine}.engine")
     loaded = module.load(dataclasses.replace(request, options=own), device)
-    if unused := [name for name in request.options if name not in own]:
-        notice(f"{engine} runs {request.model.name}, and has no use for the option {', '.join(unused)}")
+    if unused:
+        notice(f"{engine} runs {request.name}, and has no use for the option {', '.join(unused)}")
     return NamedModel(loaded, request, device, _ENGINES[engine].starts_side_by_side)
+
+
+def _as_onnx(request: Request, device: int | None) -> Request:
+    from gpuflow.engines.torch.cached import onnx_file
+
+    path = onnx_file(request, device is not None)
+    can_fail = any(it.name == FAILED for it in _reader(path).describe(path).outputs)
+    outputs = {key: it for key, it in request.outputs.items() if can_fail or key != FAILED}
+    return dataclasses.replace(request, model=path, source=None, outputs=outputs)
 
 
 def _reader(path: Path) -> Any:

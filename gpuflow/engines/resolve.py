@@ -4,38 +4,91 @@ from __future__ import annotations
 
 import os
 import posixpath
+from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
-from typing import Literal, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
-from gpuflow.engines import libraries
+from gpuflow.engines import hub, libraries
+from gpuflow.engines.modules.source import Repository, Source
+from gpuflow.engines.options import OF_MODULES
+from gpuflow.engines.python.functions import check_function, function_file
 from gpuflow.errors import SpecError, suggest
 
-Format: TypeAlias = Literal["onnx", "serialized", "pt2"]
+Format: TypeAlias = Literal["onnx", "serialized", "pt2", "transformers", "function"]
 
 _FORMATS: dict[str, Format] = {
     ".onnx": "onnx", ".engine": "serialized", ".plan": "serialized", ".trt": "serialized", ".pt2": "pt2",
 }  # fmt: skip
-_HUB = "hf://"
 _LFS_POINTER = b"version https://git-lfs"
+
+
+class Located(NamedTuple):
+    path: Path
+    source: Source | None = None
+
+    @property
+    def name(self) -> str:
+        return self.source.name if self.source else self.path.name
+
+    @property
+    def format(self) -> Format:
+        if self.source:
+            return "function" if self.source.function else "transformers"
+        return format_of(self.path)
+
+    def files(self) -> list[Path]:
+        return list(self.source.files) if self.source else model_files(self.path)
+
+
+def is_repository(name: str, folder: Path) -> bool:
+    """Whether it names a whole model, on the hub or in a folder."""
+    if name.startswith(hub.PREFIX):
+        return not hub.parse(name).file and Path(name).suffix.lower() not in _FORMATS
+    return os.path.isdir(folder / os.path.expanduser(name))
+
+
+def resolve(model: str, folder: Path, options: Mapping[str, Any]) -> Located:
+    if is_repository(model, folder):
+        libraries.require_transformers(f"the model {model}")
+        source = Repository(model, folder).source("class" in options)
+    elif ":" in model and "://" not in model and Path(model).suffix.lower() not in _FORMATS:
+        check_function(model, folder)
+        # Its arguments may name files of weights.
+        given = options["args"].values() if isinstance(options.get("args"), Mapping) else ()
+        named = ((it / text).absolute() for text in given if isinstance(text, str) for it in (folder, Path()))
+        files = filter(os.path.isfile, filter(None, (function_file(model, folder), *named)))
+        source = Source(model, folder, tuple(dict.fromkeys(files)), model)
+    else:
+        return Located(locate(model, folder))
+    known = OF_MODULES[Located(folder, source).format]
+    return Located(source.folder, replace(source, options={it: options[it] for it in known if it in options}))
 
 
 def format_of(path: Path) -> Format:
     suffix = path.suffix.lower()
     if suffix not in _FORMATS:
-        weights_only = suffix in (".pt", ".pth", ".ckpt", ".safetensors", ".bin")
-        remedy = "; export it with torch.export.save or torch.onnx.export" if weights_only else ""
+        remedy = ", a folder from save_pretrained, or hf://OWNER/REPO"
+        if suffix in (".pt", ".pth", ".ckpt", ".safetensors", ".bin"):
+            remedy += (
+                '; for weights, name a function that builds the module, "net.py:build", or export it with '
+            )
+            remedy += "torch.export.save"
         raise SpecError(f"'{path.name}' is not a kind of model that runs: use {', '.join(_FORMATS)}{remedy}")
     return _FORMATS[suffix]
 
 
 def locate(model: str, folder: Path) -> Path:
     """The file that ``model`` names. Links are kept: a hub file's suffix and neighbours are the link's."""
-    format_of(Path(model))
-    if model.startswith(_HUB):
+    path = (folder / os.path.expanduser(model)).absolute()
+    if not (path.suffix or "://" in model or os.path.exists(path)):
+        on_hub = f"; for one on the hub, write hf://{model}" * (model.count("/") == 1)
+        raise SpecError(f"there is no folder {path}{export_hint(path) or on_hub}")
+    format_of(path)
+    if model.startswith(hub.PREFIX):
         return _download(model)
     if "://" in model:
-        raise SpecError(f"cannot fetch '{model}': give a file, or hf://OWNER/REPO/FILE")
-    path = (folder / os.path.expanduser(model)).absolute()
+        raise SpecError(f"cannot fetch '{model}': give a file, a folder, or hf://OWNER/REPO")
     try:
         with path.open("rb") as file:
             start = file.read(len(_LFS_POINTER))
@@ -77,24 +130,7 @@ def export_hint(missing: Path) -> str:
 
 
 def _download(model: str) -> Path:
-    parts = model.removeprefix(_HUB).split("/", 2)
-    if len(parts) < 3 or not all(parts):
-        raise SpecError(f"'{model}' does not name a file: write hf://OWNER/REPO/FILE")
-    owner, repository, name = parts
-    repository, _, revision = repository.partition("@")
-    hub = libraries.require("huggingface_hub", f"fetching {model}")
-
-    def fetch(file: str) -> Path:
-        try:
-            return Path(hub.hf_hub_download(f"{owner}/{repository}", file, revision=revision or None))
-        except Exception as error:  # the hub's errors share no base with those of its HTTP client
-            reason = " ".join(str(error).split())
-            raise SpecError(
-                f"cannot fetch '{file}' from {owner}/{repository}: check the name and the network, and "
-                f"for a private model `hf auth login` ({reason})"
-            ) from error
-
-    path = fetch(name)
+    address, path = hub.parse(model), hub.fetch(model)
     for external in _external_files(path):
-        fetch(posixpath.normpath(posixpath.join(posixpath.dirname(name), external)))
+        address.fetch(posixpath.normpath(posixpath.join(posixpath.dirname(address.file), external)))
     return path

@@ -26,7 +26,7 @@ def of_pipeline(pipeline: Definition) -> Identity:
     """It reads every file that the pipeline uses."""
     program, document = pipeline.program, pipeline.document.value
     used = [it for it in program.files if it not in program.reference_files]
-    calls = [(op.function, op.folder) for op in program.find_with_setup(ops.Call)]
+    calls = program.functions()
     files: dict[str, list[str]] = {}
     for path in dict.fromkeys([*used, *sorted(python_files(used, calls)), *programs_modules(calls)]):
         files.setdefault(path.name, []).append(cache.remembered_digest(path))

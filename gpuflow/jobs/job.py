@@ -5,13 +5,13 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-import itertools
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeAlias, cast
 
 from gpuflow import tracing
+from gpuflow.data.decoding import Decoder
 from gpuflow.data.record import Origin, Record
 from gpuflow.data.sinks import destinations
 from gpuflow.data.sinks.folder import FolderSink
@@ -30,6 +30,7 @@ from gpuflow.errors import (
 )
 from gpuflow.jobs import refusals
 from gpuflow.jobs.defaults import check_default_data, require_defaults
+from gpuflow.jobs.head_start import HeadStart
 from gpuflow.jobs.outputs import Outputs
 from gpuflow.jobs.pairing import Pairing
 from gpuflow.jobs.piped import stream_piped
@@ -62,11 +63,14 @@ class Job:
 
 def run_job(
     job: Job,
-    start: Callable[[int | None], contextlib.AbstractContextManager[Executor]],
+    start: Callable[[int | None, Callable[[Decoder], None]], contextlib.AbstractContextManager[Executor]],
     watcher: Watcher | None = None,
     quiet: bool = False,
 ) -> Summary:
-    """``start`` gives the executor, for a number of items. With ``quiet``, nodes print to stderr."""
+    """``start`` gives the executor, for a number of items. It may hand its decoder over before it is ready.
+
+    With ``quiet``, nodes print to stderr.
+    """
     program, summary = job.pipeline.program, Summary(job.pipeline.name)
     if job.resume and program.written_state:
         raise UsageError(
@@ -88,9 +92,10 @@ def run_job(
         if quiet or outputs.uses_stdout:
             stack.enter_context(stdout_to_stderr())
         total = None if inputs.count is None else sum(map(len, spans))
-        executor = stack.enter_context(start(None if total is None else max(total, 1)))
+        with contextlib.closing(HeadStart(program, inputs, spans)) as early:
+            executor = stack.enter_context(start(None if total is None else max(total, 1), early.begin))
         with watcher(total) if watcher and inputs.many else contextlib.nullcontext(None) as progress:
-            _Run(executor, inputs, outputs, summary, job.skipping).stream(spans, progress)
+            _Run(executor, inputs, outputs, summary, job.skipping, early).stream(spans, progress)
         if summary.skipped and not (summary.items or summary.resumed):
             outputs.leave_as_found()
             raise RunError(
@@ -137,6 +142,7 @@ class _Run:
     outputs: Outputs
     summary: Summary
     skipping: bool
+    early: HeadStart
 
     def stream(self, spans: Sequence[range], progress: Callable[[int], None] | None) -> None:
         outputs, summary, pairing = self.outputs, self.summary, Pairing()
@@ -177,8 +183,7 @@ class _Run:
         for name in lanes.plan.program.inputs:
             if name not in inputs.opened:
                 self.executor.defaults.sample(name)
-        records = inputs.records(spans, lanes.decoder, lanes.unit)
-        return itertools.chain(list(itertools.islice(records, 1)), records)
+        return self.early.records(lanes.decoder, lanes.unit)
 
     def _pieces(self, pairing: Pairing, records: Iterable[Record]) -> Iterator[Piece]:
         program, items = self.executor.plan.program, pairing.items(records)

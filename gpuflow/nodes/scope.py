@@ -12,11 +12,12 @@ from typing import Any, NamedTuple, TypedDict
 
 from gpuflow.compute.builder import PipelineTables
 from gpuflow.compute.values import new_buffer
+from gpuflow.engines import hub
 from gpuflow.engines.resolve import export_hint
 from gpuflow.errors import Location, SpecError, UseSite, did_you_mean
 from gpuflow.nodes.findings import Findings, Form, Provisional
 from gpuflow.ops import NodeInfo, Target
-from gpuflow.ports import ArrayFiles, FitMode, Port
+from gpuflow.ports import ArrayFiles, Filter, FitMode, Port
 from gpuflow.spec import expressions, limits, regions
 from gpuflow.spec.cursor import Cursor
 from gpuflow.tensor import DTYPES, Buffer, Region, Shape, describe
@@ -34,6 +35,8 @@ class Symbol:
     fit: FitMode | None = None
     size: str | None = None
     fill: float = 0
+    filter: Filter = "bilinear"
+    shortest: int | None = None
     sample_rate: int | None = None
     names: tuple[str | None, ...] = ()
     #: It is an input whose leading axis holds samples.
@@ -42,7 +45,8 @@ class Symbol:
 
     def port(self, name: str, shape: Shape, counted: bool) -> Port:
         dtype = self.region.dtype
-        return Port(name, shape, dtype, counted, self.fit, self.fill, self.sample_rate, self.names)
+        described = self.fit, self.fill, self.sample_rate, self.names, self.filter, self.shortest
+        return Port(name, shape, dtype, counted, *described)
 
 
 class Followed(NamedTuple):
@@ -65,10 +69,13 @@ class OpFields(TypedDict):
 
 @dataclass(frozen=True)
 class Tuning:
-    """Settings that replace a kernel node's own."""
+    """Settings that replace a node's own."""
 
     block: tuple[int, ...] | None = None
     defines: tuple[tuple[str, str], ...] = ()
+    #: For ``infer``.
+    engine: str | None = None
+    compile: bool = False
 
 
 class Unaddressable(SpecError):
@@ -207,6 +214,10 @@ class Scope:
 
     def path(self, template: str, where: Cursor, folder: bool = False) -> Path:
         text = self.text(template, where)
+        if (text, folder) not in self.memo and text.startswith(hub.PREFIX) and not folder:
+            with where:
+                self.memo[text, folder] = path = hub.fetch(text)
+            self.files[path] = None
         if (text, folder) not in self.memo:
             path = Path(os.path.abspath(self.folder / os.path.expanduser(text)))
             if not (os.path.isdir if folder else os.path.isfile)(path):

@@ -13,12 +13,14 @@ from gpuflow.backends.protocol import Machine
 from gpuflow.compute.values import leaves
 from gpuflow.data import arrays
 from gpuflow.driver.device import why_no_gpu
+from gpuflow.engines import hub
 from gpuflow.errors import SpecError, UsageError, suggest
 from gpuflow.nodes.lower import lower
 from gpuflow.nodes.scope import Tuning
 from gpuflow.plan.model import Plan
 from gpuflow.plan.options import Options
 from gpuflow.plan.planner import make_plan
+from gpuflow.recipes.writing import file_of, is_model
 from gpuflow.runtime import machines, tuned
 from gpuflow.spec import document, validation
 from gpuflow.spec.cursor import Cursor
@@ -40,12 +42,15 @@ class Definition:
         self.dumps: tuple[str, ...] = ()
         if not isinstance(params, Mapping | None):
             raise UsageError(f"params is a mapping of names to values, not {type(params).__name__}")
-        with tracing.span("read"):
+        self._commits: hub.Commits = {}
+        with tracing.span("read"), hub.pinning(self._commits):
             if isinstance(source, Mapping):
                 self.document = Cursor(validation.from_python(source), "<pipeline>")
             elif isinstance(source, str | os.PathLike):
-                self.document = document.read(Path(source))
-                self.path = Path(os.path.abspath(source))
+                path, shown = Path(source), None
+                if is_model(name := os.fspath(source), Path()):
+                    path, shown = file_of(name, Path()), name
+                self.document, self.path = document.read(path, shown), Path(os.path.abspath(path))
             else:
                 raise UsageError(f"a pipeline is a path or a mapping, not {type(source).__name__}")
         self._check(self.path.parent if self.path else Path.cwd(), params or {}, target)
@@ -64,6 +69,7 @@ class Definition:
         """A pipeline that another process has read, with its locations."""
         pipeline = cls.__new__(cls)
         pipeline.document, pipeline.path, pipeline.dumps = read, path, tuple(dumps)
+        pipeline._commits = {}
         pipeline._check(folder, params, target)
         return pipeline
 
@@ -137,7 +143,7 @@ class Definition:
         return graph_of(self.program)
 
     def lower(self, target: ops.Target, tuning: Mapping[str, Tuning] | None = None) -> ops.Program:
-        with tracing.span("compile kernels"):
+        with tracing.span("compile kernels"), hub.pinning(self._commits):
             return lower(
                 self.spec,
                 self.document,

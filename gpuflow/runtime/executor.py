@@ -7,6 +7,7 @@ from concurrent.futures import Future
 from typing import Any, Literal, Self, overload
 
 from gpuflow.backends.protocol import Machine
+from gpuflow.data.decoding import Decoder
 from gpuflow.data.record import Item, Rows
 from gpuflow.data.sources.sounds import with_one_rate
 from gpuflow.errors import UsageError, suggest
@@ -27,7 +28,7 @@ _NO_INPUTS: Item = {}
 class Executor:
     """It owns its memory, streams and models until ``close``. Any thread may use it."""
 
-    def __init__(self, on: Machine | Lanes, max_wait: float = 0.0, decode: str = "auto") -> None:
+    def __init__(self, on: Machine | Lanes, max_wait: float = 0.0, decode: str | Decoder = "auto") -> None:
         self.lanes = lanes = on if isinstance(on, Lanes) else LocalLanes(on, decode)
         self.plan, self.defaults = lanes.plan, lanes.preparer.defaults
         #: ``cuda`` or ``cpu``; the same with the hardware; and the engine of each ``infer`` node.

@@ -101,7 +101,8 @@ class Preparer:
             for name, end in self._endpoints.items()
         ]
         simple = all(
-            end.storage is end.region and not (end.count or end.size) for end in self._endpoints.values()
+            end.storage is end.region and not (end.count or end.size or end.port.zooms)
+            for end in self._endpoints.values()
         )
         self._plain_length = len(self._plain) if simple else -1
 
@@ -254,7 +255,7 @@ class Preparer:
             borrowed = value if isinstance(value, Borrowed) else self._borrow(name, value)
             check_shape(borrowed.shape, borrowed.dtype, port, what)
             if borrowed.dtype != port.dtype or (
-                port.fit not in (None, "pad") and borrowed.shape != port.shape
+                port.fit not in (None, "pad") and (borrowed.shape != port.shape or port.zooms)
             ):
                 raise InputError(
                     f"{what} is {borrowed!r}, where it is not converted or resized; it must match exactly"

@@ -12,6 +12,7 @@ import pydantic
 
 from gpuflow import cache, ops
 from gpuflow.driver import device
+from gpuflow.engines import registry
 from gpuflow.errors import GpuflowError, SpecError, notice
 from gpuflow.nodes.scope import Tuning
 from gpuflow.plan.options import Options
@@ -29,17 +30,26 @@ class KernelSettings(_Model):
     defines: dict[str, str] = {}
 
 
+class ModelSettings(_Model):
+    engine: str
+    compile: bool = False
+
+
 class Settings(_Model):
     """What differs from the pipeline as written, and from the default schedule."""
 
     kernels: dict[str, KernelSettings] = {}
+    models: dict[str, ModelSettings] = {}
     streams: int | None = None
     in_flight: int | None = None
     graph: bool = True
     disable: tuple[str, ...] = ()
 
     def tuning(self) -> dict[str, Tuning]:
-        return {name: Tuning(own.block, tuple(own.defines.items())) for name, own in self.kernels.items()}
+        kernels = {name: Tuning(own.block, tuple(own.defines.items())) for name, own in self.kernels.items()}
+        return kernels | {
+            name: Tuning(engine=it.engine, compile=it.compile) for name, it in self.models.items()
+        }
 
     def under(self, given: Options) -> Options:
         """Whatever ``given`` sets wins."""
@@ -95,7 +105,7 @@ def apply(
     try:
         settings = _read(file, path, program, ordinal)
         tuned_options = settings.under(options)
-        tuned_program = lower(program.target, settings.tuning()) if settings.kernels else program
+        tuned_program = lower(program.target, settings.tuning()) if settings.tuning() else program
     except (GpuflowError, OSError) as error:
         reason = error.message if isinstance(error, GpuflowError) else f"it cannot be checked ({error})"
         notice(f"ignoring {file.name}: {reason}; run gpuflow tune again, or delete it")
@@ -120,6 +130,10 @@ def _read(file: Path, path: Path, program: ops.Program, ordinal: int | None) -> 
     for name, own in record.settings.kernels.items():
         if name not in launches or not _is_candidate(own, launches[name]):
             raise SpecError(f"its settings for {name!r} are not among the pipeline's 'tune' candidates")
+    requests = {op.node or op.name: op.request for op in program.find(ops.Infer)}
+    for name, chosen in record.settings.models.items():
+        if name not in requests or chosen.engine not in registry.installed_for(requests[name], ordinal):
+            raise SpecError(f"it gives {name!r} the engine {chosen.engine!r}, which cannot run it here")
     return record.settings
 
 

@@ -67,6 +67,12 @@ def read(path: Path, shown: str | None = None) -> Cursor:
             if isinstance(error, IsADirectoryError)
             else ""
         )
+        if (
+            isinstance(error, FileNotFoundError)
+            and len(path.parts) == 2
+            and not (path.suffix or path.parent.exists())
+        ):
+            hint = f"; for a model on the hub, write hf://{path}"
         raise SpecError(f"cannot read the pipeline: {error.strerror}{hint}", Location(name)) from None
     if len(data) > limits.FILE_BYTES:
         message = (

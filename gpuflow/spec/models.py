@@ -21,7 +21,7 @@ from pydantic import (
 from pydantic.json_schema import WithJsonSchema
 
 from gpuflow.errors import did_you_mean
-from gpuflow.ports import FitMode
+from gpuflow.ports import Filter, FitMode
 
 T = TypeVar("T")
 KINDS = ("allocate", "copy", "compute", "kernel", "infer", "call", "use", "for", "repeat", "if")
@@ -47,6 +47,10 @@ def _text(value: Any) -> str:
     if not isinstance(value, str) or not value.strip():
         raise ValueError("text is needed" + ("; put it in quotes" if isinstance(value, int | float) else ""))
     return value
+
+
+def _names(value: Any) -> Any:
+    return value if value is None else list(map(_text, value)) if isinstance(value, list) else _text(value)
 
 
 def _symbol_source(value: Any) -> str:
@@ -168,6 +172,10 @@ class Fit(Model):
     """An int32 buffer that receives the original height and width."""
     fill: Expression = None
     """The value of a letterbox's border; 0 by default."""
+    filter: Filter = "bilinear"
+    """As in Pillow."""
+    shortest: Expression = None
+    """For crop: the shorter side is scaled to this, and the centre is cut out on whole pixels."""
 
 
 class Allocate(Node):
@@ -192,8 +200,8 @@ class Allocate(Node):
     """How images of other sizes are made to fit this input."""
     sample_rate: Expression = None
     """Audio files are resampled to this many samples a second."""
-    names: Text | None = None
-    """A file with one name a line, which JSON lines show in place of this buffer's numbers."""
+    names: Annotated[Any, PlainValidator(_names), WithJsonSchema({"type": ["string", "array"]})] = None
+    """A list of names, or a file of them, which JSON lines show in place of this buffer's numbers."""
 
 
 class CopyOptions(Model):
@@ -285,7 +293,7 @@ class Infer(Node):
 
     infer: Text
     model: Text
-    """An .onnx, .engine, .plan or .pt2 file, or hf://OWNER/REPO/FILE."""
+    """hf://OWNER/REPO, a folder from save_pretrained, "net.py:build", or an .onnx, .engine or .pt2 file."""
     engine: Text = Field("auto", examples=["auto", "tensorrt", "onnxruntime", "torch"])
     inputs: Bindings
     """Model tensor: region. A list binds by position."""
@@ -293,6 +301,8 @@ class Infer(Node):
     """As inputs. A name that is not a buffer yet creates one."""
     buckets: Expressions | None = None
     """The lengths that an input such as "x[:found]" is rounded up to, for a model with independent rows."""
+    writes: Texts = []
+    """The inputs that a PyTorch model may change in place."""
     options: dict[str, Any] = {}
 
 

@@ -9,10 +9,11 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
 from gpuflow import ops
+from gpuflow.engines import registry
 from gpuflow.errors import Location
 from gpuflow.plan.model import Plan
 from gpuflow.plan.render import rewrites_of
-from gpuflow.runtime.tuned import KernelSettings, Settings
+from gpuflow.runtime.tuned import KernelSettings, ModelSettings, Settings
 from gpuflow.tools.workload import Workload
 
 #: What was changed, for people; and the settings with that change.
@@ -53,6 +54,18 @@ def for_kernels(program: ops.Program, best: Callable[[], Settings]) -> Iterator[
                 )
                 kernels = best().kernels | {op.name: own for op in group}
                 yield f"{title}: {describe(own)}", best().model_copy(update={"kernels": kernels})
+
+
+def for_models(workload: Workload, best: Callable[[], Settings]) -> Iterator[Candidate]:
+    """The other engines that are installed, where the node leaves the choice open; and ``compile``."""
+    requests = {op.node or op.name: op.request for op in workload.program.find(ops.Infer)}
+    for name, request in requests.items():
+        engines = registry.installed_for(request, workload.ordinal)
+        choices = {it: ModelSettings(engine=it) for it in engines[1:] if "compile" not in request.options}
+        if "torch" in engines and "compile" not in request.options:
+            choices["torch, compiled"] = ModelSettings(engine="torch", compile=True)
+        for title, own in choices.items():
+            yield f"{name}: {title}", best().model_copy(update={"models": best().models | {name: own}})
 
 
 def describe(settings: KernelSettings) -> str:

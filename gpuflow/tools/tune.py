@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+import numpy as np
+
 from gpuflow import ops
 from gpuflow.data.record import Item
 from gpuflow.driver.api import CudaError
@@ -24,6 +26,8 @@ _ROUNDS = 7
 #: A smaller gain is not worth a setting, however steady.
 _LEAST_GAIN = 1.03
 _CHECKED_ITEMS = 3
+#: For another engine: the relative error of a float result, and the share of integers that may differ.
+_MOST_ERROR, _MOST_CHANGED = 0.01, 0.05
 
 
 class Trial(NamedTuple):
@@ -55,6 +59,7 @@ def tune(
     """``seconds`` is the time for which each candidate runs. An existing ``.tuned.json`` plays no part."""
     with workload.endless() as items, contextlib.closing(_Search(workload, items, seconds)) as search:
         changes = itertools.chain(
+            candidates.for_models(workload, lambda: search.settings),
             candidates.for_kernels(workload.program, lambda: search.settings),
             candidates.for_schedule(workload, lambda: search.settings, lambda: search.best.plan),
         )
@@ -72,9 +77,9 @@ class _Search:
         self._checked = [list(itertools.islice(items, program.rows)) for _ in range(_CHECKED_ITEMS)]
         self._agreement = Agreement(program)
         self._expected, problem = self._guarded(program)
-        if problem := problem or self._wrong(self._guarded(program, other_poison=True)[0]):
+        if problem := problem or self._wrong(self._guarded(program, other_poison=True)[0], self._expected):
             raise RunError(f"the pipeline as written cannot be tuned, since {problem}; run gpuflow verify")
-        self.settings = Settings()
+        self.settings, self._as_written = Settings(), self._expected
         self.best = Executor(workload.machine(program, workload.options))
         pace.warm_up(self.best, items, seconds / 2)
 
@@ -84,15 +89,17 @@ class _Search:
     def attempt(self, change: str, settings: Settings) -> Trial:
         with contextlib.ExitStack() as stack:
             try:
-                program = self.best.plan.program
-                if settings.kernels != self.settings.kernels:
+                program, expected = self.best.plan.program, self._expected
+                if settings.tuning() != self.settings.tuning():
                     program = self._workload.pipeline.lower(program.target, settings.tuning())
                     results, problem = self._guarded(program)
-                    if problem := problem or self._wrong(results):
+                    if not problem and settings.models != self.settings.models:
+                        problem, expected = _too_far(results, self._as_written), results
+                    if problem := problem or self._wrong(results, expected):
                         return Trial(change, "rejected", reason=problem)
                 machine = self._workload.machine(program, settings.under(self._workload.options))
                 executor = stack.enter_context(Executor(machine))
-                if problem := self._wrong(self._as_scheduled(executor)):
+                if problem := self._wrong(self._as_scheduled(executor), expected):
                     return Trial(change, "rejected", reason=problem)
                 rates, others = self._race(executor, self.best, give_up=True)
             except GpuflowError as error:
@@ -107,7 +114,7 @@ class _Search:
                 return Trial(change, "not clearly faster", ratio)
             stack.pop_all()
             self.best.close()
-            self.best, self.settings = executor, settings
+            self.best, self.settings, self._expected = executor, settings, expected
             return Trial(change, "kept", ratio)
 
     def confirm(self) -> tuple[Settings, float, float]:
@@ -156,8 +163,26 @@ class _Search:
         batch = len(self._checked[0])
         return [flat[start : start + batch] for start in range(0, len(flat), batch)]
 
-    def _wrong(self, results: list[Results]) -> str | None:
-        for got, expected in zip(results, self._expected, strict=False):
+    def _wrong(self, results: list[Results], wanted: list[Results]) -> str | None:
+        for got, expected in zip(results, wanted, strict=False):
             for mismatch in self._agreement.mismatches(got, expected, loosely=True):
                 return f"'{mismatch.name}' changes: {mismatch.problem}"
         return None
+
+
+def _too_far(results: list[Results], wanted: list[Results]) -> str | None:
+    """Engines round differently, so their results are judged as a whole."""
+    rows, others = (list(itertools.chain.from_iterable(it)) for it in (results, wanted))
+    for name in others[0]:
+        got, expected = (np.concatenate([np.ravel(row[name]) for row in it]) for it in (rows, others))
+        if got.shape != expected.shape:
+            return f"'{name}' changes its length"
+        if got.dtype.kind in "iub":
+            if (share := np.count_nonzero(got != expected) / max(got.size, 1)) > _MOST_CHANGED:
+                return f"{share:.0%} of '{name}' changes"
+            continue
+        got, expected, finite = got.astype(complex), expected.astype(complex), np.isfinite(expected)
+        error, size = np.linalg.norm(got[finite] - expected[finite]), np.linalg.norm(expected[finite])
+        if not error <= _MOST_ERROR * size:
+            return f"'{name}' changes by more than {_MOST_ERROR:.0%}"
+    return None

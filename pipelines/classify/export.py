@@ -2,154 +2,58 @@
 
 Both take `pixels`, normalised float16 [batch, 3, 224, 224], and give `logits`, float16 [batch, 1000].
 Where it fetches the weights, it also writes labels.txt, with the name of each of ImageNet's classes.
-Needs onnx and huggingface-hub; --pt2 also needs torch.
+Needs the extras `transformers` and `export`.
 """
 
 import argparse
-import importlib.util
-import json
+import re
 from pathlib import Path
 
-import numpy as np
-import onnx
-from onnx import helper, numpy_helper
+import torch
+from huggingface_hub import hf_hub_download
 from safetensors import SafetensorError
-from safetensors.numpy import load_file
+from safetensors.torch import load_file
+from transformers import ResNetConfig, ResNetForImageClassification
+
+import gpuflow
 
 REPOSITORY = "timm/resnet18.a1_in1k"
-NAMES_REPOSITORY = "microsoft/resnet-50"
-EPSILON = 1e-5
-SIZE = 224
-CLASSES = 1000
+#: From timm's names for a ResNet's weights to those of transformers, which then needs no timm.
+RENAMED = {
+    r"layer(\d)\.(\d)": lambda stage, block: f"encoder.stages.{stage - 1}.layers.{block}",
+    r"(?<=\d\.)conv(\d)": lambda number: f"layer.{number - 1}.convolution",
+    r"(?<=\d\.)bn(\d)": lambda number: f"layer.{number - 1}.normalization",
+    r"downsample\.(\d)": lambda number: f"shortcut.{('convolution', 'normalization')[number]}",
+    r"conv1": lambda: "embedder.embedder.convolution",
+    r"bn1": lambda: "embedder.embedder.normalization",
+}
 
 
-def folded(weights, convolution, norm):
-    """The weight and bias of one convolution that does the batch norm after it as well."""
-    gain, shift, mean, variance = (
-        weights[f"{norm}.{part}"].astype(np.float64)
-        for part in ("weight", "bias", "running_mean", "running_var")
+def weights(file):
+    def renamed(key):
+        for old, new in RENAMED.items():
+            key = re.sub(old, lambda match, new=new: new(*map(int, match.groups())), key)
+        return key
+
+    return {renamed(key): it for key, it in load_file(file).items() if "num_batches" not in key}
+
+
+def resnet18(file=None):
+    stored = weights(file or hf_hub_download(REPOSITORY, "model.safetensors"))
+    widths = [
+        len(stored[f"encoder.stages.{stage}.layers.0.layer.0.convolution.weight"]) for stage in range(4)
+    ]
+    sizes = {"depths": [2] * 4, "embedding_size": widths[0], "hidden_sizes": widths, "num_labels": 1000}
+    model = ResNetForImageClassification(ResNetConfig(layer_type="basic", **sizes))
+    model.load_state_dict(
+        {f"resnet.{key}".replace("resnet.fc", "classifier.1"): stored[key] for key in stored}
     )
-    scale = gain / np.sqrt(variance + EPSILON)
-    weight = weights[f"{convolution}.weight"] * scale[:, None, None, None]
-    return weight.astype(np.float16), (shift - mean * scale).astype(np.float16)
+    return model.eval()
 
 
-def half_precision_layers(weights, prefix=""):
-    """Of the ResNet whose names start with the prefix."""
-    weights = {key.removeprefix(prefix): value for key, value in weights.items() if key.startswith(prefix)}
-    layers = {}
-    for key, weight in weights.items():
-        name = key.removesuffix(".weight")
-        if weight.ndim == 4:
-            norm = name.replace("conv", "bn").replace("downsample.0", "downsample.1")
-            layers[name] = folded(weights, name, norm)
-        elif weight.ndim == 2:
-            layers[name] = weight.astype(np.float16), weights[f"{name}.bias"].astype(np.float16)
-    return layers
-
-
-def resnet18(operators, pixels):
-    """The network, in terms of either set of operators below."""
-    x = operators.max_pool(operators.relu(operators.convolve("conv1", pixels, stride=2)))
-    for stage in (1, 2, 3, 4):
-        for block in (0, 1):
-            name = f"layer{stage}.{block}"
-            stride = 2 if stage > 1 and block == 0 else 1
-            y = operators.relu(operators.convolve(f"{name}.conv1", x, stride))
-            y = operators.convolve(f"{name}.conv2", y, stride=1)
-            if stride == 2:
-                x = operators.convolve(f"{name}.downsample.0", x, stride)
-            x = operators.relu(operators.add(y, x))
-    return operators.classify("fc", x)
-
-
-class OnnxOperators:
-    """Each call appends a node, and returns the name of its result."""
-
-    def __init__(self, layers):
-        self.layers = layers
-        self.nodes = []
-        self.initializers = []
-
-    def node(self, operator, *inputs, output=None, **attributes):
-        output = output or f"{operator}_{len(self.nodes)}"
-        self.nodes.append(helper.make_node(operator, inputs, [output], name=output, **attributes))
-        return output
-
-    def parameters(self, layer):
-        names = f"{layer}.weight", f"{layer}.bias"
-        self.initializers += map(numpy_helper.from_array, self.layers[layer], names)
-        return names
-
-    def convolve(self, layer, x, stride):
-        side = self.layers[layer][0].shape[-1]
-        geometry = {"kernel_shape": [side] * 2, "strides": [stride] * 2, "pads": [side // 2] * 4}
-        return self.node("Conv", x, *self.parameters(layer), **geometry)
-
-    def relu(self, x):
-        return self.node("Relu", x)
-
-    def add(self, x, y):
-        return self.node("Add", x, y)
-
-    def max_pool(self, x):
-        return self.node("MaxPool", x, kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4)
-
-    def classify(self, layer, x):
-        features = self.node("Flatten", self.node("GlobalAveragePool", x))
-        return self.node("Gemm", features, *self.parameters(layer), transB=1, output="logits")
-
-    def model(self, name, shapes):
-        """The first of the shapes is the input's. None has the batch axis yet."""
-        first, *others = (
-            helper.make_tensor_value_info(tensor, onnx.TensorProto.FLOAT16, ["batch", *shape])
-            for tensor, shape in shapes.items()
-        )
-        graph = helper.make_graph(self.nodes, name, [first], others, self.initializers)
-        model = helper.make_model(graph, ir_version=9, opset_imports=[helper.make_opsetid("", 17)])
-        onnx.checker.check_model(model, full_check=True)
-        return model
-
-
-def write_onnx(layers, path):
-    operators = OnnxOperators(layers)
-    resnet18(operators, "pixels")
-    onnx.save(operators.model("resnet18", {"pixels": [3, SIZE, SIZE], "logits": [CLASSES]}), path)
-
-
-def write_pt2(layers, path):
-    import torch
-    from torch.nn import functional
-
-    class TorchOperators(torch.nn.Module):
-        relu = staticmethod(torch.relu)
-        add = staticmethod(torch.add)
-
-        def __init__(self):
-            super().__init__()
-            for layer, arrays in layers.items():
-                for part, array in zip(("weight", "bias"), arrays, strict=True):
-                    self.register_buffer(f"{layer.replace('.', '_')}_{part}", torch.from_numpy(array))
-
-        def weight_and_bias(self, layer):
-            return [getattr(self, f"{layer.replace('.', '_')}_{part}") for part in ("weight", "bias")]
-
-        def convolve(self, layer, x, stride):
-            weight, bias = self.weight_and_bias(layer)
-            return functional.conv2d(x, weight, bias, stride, padding=weight.shape[-1] // 2)
-
-        def max_pool(self, x):
-            return functional.max_pool2d(x, kernel_size=3, stride=2, padding=1)
-
-        def classify(self, layer, x):
-            return functional.linear(x.mean((2, 3)), *self.weight_and_bias(layer))
-
-        def forward(self, pixels):
-            return {"logits": resnet18(self, pixels)}
-
-    example = torch.zeros(2, 3, SIZE, SIZE, dtype=torch.float16)
-    batch = {"pixels": {0: torch.export.Dim.DYNAMIC}}
-    torch.export.save(torch.export.export(TorchOperators(), (example,), dynamic_shapes=batch), path)
+class Logits(torch.nn.Sequential):
+    def forward(self, pixels):
+        return {"logits": self[0](pixels).logits}
 
 
 def main(flags=None):
@@ -160,32 +64,23 @@ def main(flags=None):
         "--out", type=Path, metavar="DIR", default=Path(__file__).parent, help="where to write"
     )
     arguments = parser.parse_args(flags)
-    if arguments.pt2 and not importlib.util.find_spec("torch"):
-        parser.error("--pt2 needs PyTorch: pip install torch")
-    if not arguments.weights:
-        if not importlib.util.find_spec("huggingface_hub"):
-            parser.error("fetching the weights needs the hub's client: pip install huggingface-hub")
-        from huggingface_hub import hf_hub_download
-
-        arguments.weights = hf_hub_download(REPOSITORY, "model.safetensors")
-        config = json.loads(Path(hf_hub_download(NAMES_REPOSITORY, "config.json")).read_bytes())
-        names = (config["id2label"][str(number)].partition(",")[0] for number in range(CLASSES))
-        arguments.out.mkdir(parents=True, exist_ok=True)
-        (labels := arguments.out / "labels.txt").write_text("".join(f"{name}\n" for name in names), "utf-8")
-        print(f"wrote {labels}")
     try:
-        layers = half_precision_layers(load_file(arguments.weights))
-    except (OSError, KeyError, SafetensorError) as error:
-        parser.error(f"cannot read a ResNet-18 from {arguments.weights}: {error!r}")
+        model = Logits(resnet18(arguments.weights)).half().eval()
+    except (OSError, KeyError, RuntimeError, SafetensorError) as error:
+        parser.error(f"cannot read a ResNet-18 from {arguments.weights or REPOSITORY}: {error!r}")
 
-    arguments.out.mkdir(parents=True, exist_ok=True)
-    writers = {"onnx": write_onnx, "pt2": write_pt2} if arguments.pt2 else {"onnx": write_onnx}
-    for suffix, write in writers.items():
-        path = arguments.out / f"resnet18.{suffix}"
-        unfinished = path.with_stem("resnet18-unfinished")
-        write(layers, unfinished)
-        unfinished.replace(path)
-        print(f"wrote {path} ({path.stat().st_size / 1e6:.1f} MB)")
+    (out := arguments.out).mkdir(parents=True, exist_ok=True)
+    if not arguments.weights:
+        names = ResNetConfig.from_pretrained("microsoft/resnet-50").id2label
+        (out / "labels.txt").write_text(
+            "".join(f"{names[n].partition(',')[0]}\n" for n in range(1000)), "utf-8"
+        )
+    pixels = torch.zeros(2, 3, 224, 224, dtype=torch.float16)
+    gpuflow.export_onnx(model, {"pixels": pixels}, out / "resnet18.onnx")
+    if arguments.pt2:
+        program = torch.export.export(model, (pixels,), dynamic_shapes=[{0: torch.export.Dim.DYNAMIC}])
+        torch.export.save(program, out / "resnet18.pt2")
+    print(f"wrote ResNet-18 in {out}")
 
 
 if __name__ == "__main__":

@@ -1,58 +1,31 @@
 """The same job in plain PyTorch, in float32 and one photo at a time. Needs torch and transformers."""
 
 import functools
-import re
+import runpy
 from collections import namedtuple
+from pathlib import Path
 
 import numpy as np
 import torch
 from huggingface_hub import hf_hub_download
-from safetensors.torch import load_file
 from torch.nn import functional
-from transformers import DetrConfig, DetrForObjectDetection, ResNetConfig, ResNetForImageClassification
+from transformers import DetrConfig, DetrForObjectDetection, ResNetConfig
 
 MEAN, DEVIATION = 255 * torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]
 #: The models run in float16, so a score may differ by this, and a box by this share of the photo.
 SCORE_ERROR, BOX_ERROR = 0.03, 0.01
-#: Both ResNets are stored under timm's names. With these, transformers needs no timm to run them.
-RENAMED = {
-    r"layer(\d)\.(\d)\.conv(\d)": lambda s, b, n: (
-        f"encoder.stages.{s - 1}.layers.{b}.layer.{n - 1}.convolution"
-    ),
-    r"layer(\d)\.(\d)\.bn(\d)": lambda s, b, n: (
-        f"encoder.stages.{s - 1}.layers.{b}.layer.{n - 1}.normalization"
-    ),
-    r"layer(\d)\.0\.downsample\.0": lambda s: f"encoder.stages.{s - 1}.layers.0.shortcut.convolution",
-    r"layer(\d)\.0\.downsample\.1": lambda s: f"encoder.stages.{s - 1}.layers.0.shortcut.normalization",
-    r"conv1": lambda: "embedder.embedder.convolution",
-    r"bn1": lambda: "embedder.embedder.normalization",
-}
 #: One that is not `sure` is so near a limit that the pipeline may leave it out.
 Object = namedtuple("Object", "label score box kinds sure")
 
 
-def weights(repository):
-    def renamed(key):
-        for old, new in RENAMED.items():
-            key = re.sub(old, lambda match, new=new: new(*map(int, match.groups())), key)
-        return key
-
-    stored = load_file(hf_hub_download(repository, "model.safetensors"))
-    return {renamed(key): it for key, it in stored.items() if "num_batches" not in key}
-
-
 @functools.cache
 def models():
+    """DETR's backbone is stored under timm's names, as ResNet-18 is."""
+    classify = runpy.run_path(str(Path(__file__).parents[1] / "classify" / "export.py"))
     config = DetrConfig(backbone_config=ResNetConfig(out_features=["stage4"]), num_labels=91)
-    stored = weights("facebook/detr-resnet-50")
+    stored = classify["weights"](hf_hub_download("facebook/detr-resnet-50", "model.safetensors"))
     detr = DetrForObjectDetection.from_pretrained(None, config=config, state_dict=stored, dtype=torch.float32)
-    sizes = {"depths": [2] * 4, "hidden_sizes": [64, 128, 256, 512], "num_labels": 1000}
-    resnet = ResNetForImageClassification(ResNetConfig(layer_type="basic", **sizes))
-    stored = weights("timm/resnet18.a1_in1k")
-    resnet.load_state_dict(
-        {f"resnet.{key}".replace("resnet.fc", "classifier.1"): stored[key] for key in stored}
-    )
-    return detr.eval(), resnet.eval()
+    return detr.eval(), classify["resnet18"]()
 
 
 def cut(photo, box):

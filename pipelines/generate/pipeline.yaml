@@ -33,10 +33,9 @@ nodes:
     index: step
     until: step >= given and (token == end or step - given + 1 == new)
     nodes:
-      - {infer: gpt2, model: step.pt2, inputs: [token, step, past], outputs: [logits, fresh]}
+      - {infer: gpt2, model: step.pt2, inputs: [token, step, past], outputs: [logits], writes: [past]}
       - compute: next
         do: |
-          past[..., step, :] = fresh
           token = text[step + 1] if step + 1 < given else int32(argmax(logits))
           text[step + 1] = token
 

@@ -1,6 +1,6 @@
 """Writes wav2vec2.pt2, which takes float32 [1, samples] of any length, and letters.txt.
 
-Needs torch and transformers.
+Needs the extra `transformers`.
 """
 
 import argparse

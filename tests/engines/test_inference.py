@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from gpuflow.driver.api import call, cu
-from gpuflow.engines import registry
+from gpuflow.engines import resolve
 from gpuflow.errors import RunError, SpecError
 from gpuflow.tensor import ALIGNMENT, DTYPES, Tensor
 from tests import models
@@ -61,7 +61,7 @@ def test_positions_bind_regions_inside_buffers_and_without_a_graph(bench, engine
 def test_files_that_are_links_as_in_the_hubs_cache(bench, engine, model_path):
     blobs = model_path.with_name("blobs")
     blobs.mkdir()
-    for index, file in enumerate(registry.model_files(models.mlp(model_path, external=True))):
+    for index, file in enumerate(resolve.model_files(models.mlp(model_path, external=True))):
         file.symlink_to(file.rename(blobs / str(index)))
     x, y = bench.tensor((3, 16)), bench.tensor((3, 4))
     launch = bench.infer(model_path, engine, {"x": x}, {"y": y})

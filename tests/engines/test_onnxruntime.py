@@ -1,6 +1,8 @@
 import numpy as np
 import pytest
 
+from gpuflow.engines import registry
+from gpuflow.engines.onnx import reading
 from gpuflow.errors import RunError, SpecError, UsageError
 from gpuflow.tensor import DTYPES
 from tests import models
@@ -151,3 +153,23 @@ def test_a_build_for_the_cpu_never_stands_in_for_the_gpu(bench, engine, model_pa
     bench.device = 0
     with pytest.raises(UsageError, match=r"pip install .gpuflow\[onnx-gpu"):
         bench.load(models.mlp(model_path), engine, inputs, outputs)
+
+
+@pytest.mark.parametrize(("mode", "draws"), [("", False), (", half, no", False), (", half, yes", True)])
+def test_dropout_is_replayed_only_if_it_draws_nothing(bench, engine, tmp_path, mode, draws):
+    graph = "(float[256] x) => (float[256] y) <float half = {0.5}, bool no = {0}, bool yes = {1}>"
+    graph += f"{{ y = Dropout(x{mode}) }}"
+    path, (x, y) = models.onnx_model(tmp_path / "m.onnx", graph), (bench.tensor((256,)) for _ in "xy")
+    assert reading.is_repeatable(path) != draws
+    launch, seen = bench.infer(path, engine, {0: x}, {0: y}), set()
+    bench.write(x, 1)
+    for _ in range(4):
+        launch()
+        seen.add(bench.read(y).tobytes())
+    assert len(seen) == (4 if draws else 1)
+
+
+def test_check_refuses_an_opset_that_is_too_new(engine, tmp_path):
+    path = models.onnx_model(tmp_path / "m.onnx", "(float[2] x) => (float[2] y) { y = Neg(x) }", opset=99)
+    with pytest.raises(SpecError, match="opset 99, which is too new for onnxruntime"):
+        registry.describe(path, engine)

@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 import pytest
 
-from gpuflow.engines import registry
+from gpuflow.engines import registry, resolve
 from gpuflow.engines.protocol import ModelInfo, Request, TensorInfo
 from gpuflow.errors import SpecError, UsageError
 from gpuflow.tensor import DTYPES
@@ -21,10 +21,10 @@ def request_for(path, engine="auto", **options):
 
 def test_describes_an_onnx_model_with_its_external_weights(tmp_path):
     models.mlp(tmp_path / "m.onnx", external=True)
-    path = registry.locate("m.onnx", tmp_path)
+    path = resolve.locate("m.onnx", tmp_path)
     inputs, outputs = TensorInfo("x", FLOAT, ("batch", 16)), TensorInfo("y", FLOAT, ("batch", 4))
     assert registry.describe(path, "auto") == ModelInfo((inputs,), (outputs,), loose_shapes=True)
-    assert registry.model_files(path) == [path, tmp_path / "m.onnx.data"]
+    assert resolve.model_files(path) == [path, tmp_path / "m.onnx.data"]
     (tmp_path / "m.onnx.data").write_bytes(b"short")
     with pytest.raises(SpecError, match=r"m\.onnx\.data is too short"):
         registry.describe(path, "auto")
@@ -39,7 +39,7 @@ def test_weights_outside_the_models_folder_are_refused(tmp_path):
     model.graph.initializer[0].external_data[0].value = "../m.onnx.data"
     path.write_bytes(model.SerializeToString())
     with pytest.raises(SpecError, match="outside its folder"):
-        registry.model_files(path)
+        resolve.model_files(path)
 
 
 @pytest.mark.parametrize(
@@ -90,7 +90,7 @@ def test_weights_are_optional_inputs_and_text_is_no_tensor(tmp_path):
 def test_a_file_that_is_no_model(tmp_path, name, content, message):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(SpecError, match=message):
-        registry.describe(registry.locate(name, tmp_path), "auto")
+        registry.describe(resolve.locate(name, tmp_path), "auto")
 
 
 @pytest.mark.parametrize(
@@ -104,7 +104,7 @@ def test_a_file_that_is_no_model(tmp_path, name, content, message):
 def test_a_name_that_is_no_file(tmp_path, name, message):
     (tmp_path / "model.onnx").touch()
     with pytest.raises(SpecError, match=message):
-        registry.locate(name, tmp_path)
+        resolve.locate(name, tmp_path)
 
 
 def test_a_hub_model_comes_with_its_weights(tmp_path, monkeypatch):
@@ -116,15 +116,15 @@ def test_a_hub_model_comes_with_its_weights(tmp_path, monkeypatch):
     for directory in (folder, repository / "refs", repository / "blobs"):
         directory.mkdir(parents=True)
     (repository / "refs" / "main").write_text(commit)
-    for index, file in enumerate(registry.model_files(models.mlp(folder / "m.onnx", external=True))):
+    for index, file in enumerate(resolve.model_files(models.mlp(folder / "m.onnx", external=True))):
         file.rename(repository / "blobs" / str(index))
         file.symlink_to(f"../../../blobs/{index}")
-    path = registry.locate("hf://owner/repo/onnx/m.onnx", tmp_path)
+    path = resolve.locate("hf://owner/repo/onnx/m.onnx", tmp_path)
     assert path == folder / "m.onnx"
     assert registry.load_model(request_for(path), None).engine.startswith("onnxruntime")
     (folder / "m.onnx.data").unlink()
-    with pytest.raises(SpecError, match=r"cannot fetch 'onnx/m\.onnx\.data' from owner/repo"):
-        registry.locate(f"hf://owner/repo@{commit}/onnx/m.onnx", tmp_path)
+    with pytest.raises(SpecError, match=r"cannot fetch 'onnx/m\.onnx\.data' from hf://owner/repo"):
+        resolve.locate(f"hf://owner/repo@{commit}/onnx/m.onnx", tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -140,12 +140,12 @@ def test_a_hub_model_comes_with_its_weights(tmp_path, monkeypatch):
         ("m.onnx", "auto", {"trust_host_code": True}, "is for a serialized engine"),
         ("m.engine", "auto", {"trust_host_code": "yes"}, "must be true or false"),
         ("m.plan", "auto", {"tf32": False}, "built already"),
-        ("m.pt2", "auto", {"fast": True}, "it takes none"),
+        ("m.pt2", "auto", {"fast": True}, "choose from compile, tf32"),
     ],
 )
 def test_engines_and_options_that_do_not_fit(tmp_path, name, engine, options, message):
     with pytest.raises(SpecError, match=re.escape(message)):
-        registry.check_options(tmp_path / name, engine, options)
+        registry.check_options(resolve.Located(tmp_path / name), engine, options)
 
 
 def test_tensorrt_on_the_cpu(tmp_path, caplog):

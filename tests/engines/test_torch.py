@@ -74,7 +74,7 @@ def test_a_program_with_state_of_its_own_is_refused(bench, tmp_path):
     path = models.pt2_model(
         tmp_path / "m.pt2", lambda self, x: x + self.seen.add_(1), [EXAMPLE], {"seen": 0.0}
     )
-    with pytest.raises(SpecError, match="changes its own 'b_seen'"):
+    with pytest.raises(SpecError, match="changes its own 'seen'"):
         bench.load(path, "auto", {0: bench.tensor((2, 3))}, {0: bench.tensor((2, 3))})
 
 

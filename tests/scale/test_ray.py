@@ -181,7 +181,7 @@ def test_files_that_are_not_shared_are_reported(batched, caplog, monkeypatch):
     pipeline = gpuflow.load(quadrupling())
 
     def process(before_the_run):
-        def start(items):
+        def start(items, head_start):
             before_the_run()
             return contextlib.nullcontext(batched)
 

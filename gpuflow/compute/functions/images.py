@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, get_args
 
 from gpuflow.compute.builder import Builder
-from gpuflow.compute.dtypes import FLOAT32, INT32, INT64
+from gpuflow.compute.dtypes import FLOAT32, FLOAT64, INT32, INT64
 from gpuflow.compute.functions.elementwise import astype, clip
 from gpuflow.compute.functions.indexing import gather, integers, length_within
 from gpuflow.compute.functions.layout import along, reshape, zeros
@@ -14,6 +14,7 @@ from gpuflow.compute.functions.selection import as_boxes
 from gpuflow.compute.functions.table import choice, function, number, whole, wholes
 from gpuflow.compute.values import Operand, Value, apply, as_value, broadcast, positions, spell, where
 from gpuflow.errors import SpecError
+from gpuflow.ports import Filter, check_shortest
 from gpuflow.tensor import Shape
 
 _FITS = ("stretch", "crop", "letterbox")
@@ -29,10 +30,10 @@ class _Axis(NamedTuple):
     start: Operand
     count: Operand
 
-    def original(self, position: Operand) -> Operand:
-        scale = _float(self.source) / _float(self.result)
-        cut_off = _float(self.length * self.result - self.count * self.source) / _float(2 * self.result)
-        return (position - self.start) * scale + cut_off
+    def original(self, position: Operand, float_of: Callable[[Operand], Operand] | None = None) -> Operand:
+        real = float_of or _float
+        cut_off = real(self.length * self.result - self.count * self.source) / real(2 * self.result)
+        return (position - self.start) * (real(self.source) / real(self.result)) + cut_off
 
     def shows(self, position: Value) -> Operand:
         return (position >= self.start) & (position < self.start + self.count)
@@ -43,14 +44,18 @@ def _float(x: Operand) -> Operand:
     return as_value(x, FLOAT32) if isinstance(x, Value) else x
 
 
-def _place(height: Operand, width: Operand, shape: Shape, fit: str) -> list[_Axis]:
+def _place(height: Operand, width: Operand, shape: Shape, fit: str, shortest: Operand) -> list[_Axis]:
     """The geometry of ``data/images/fit.py``."""
     wider = width * shape[0] > height * shape[1]
     source, result = where(wider, height, width), where(wider, shape[0], shape[1])
     longest, room = where(wider, width, height), where(wider, shape[1], shape[0])
     axes = []
     for length, new in zip((height, width), shape, strict=True):
-        if fit == "letterbox":
+        if shortest is not None:
+            side = check_shortest(whole(shortest, "shortest", 1), fit, shape)
+            count = apply("maximum", side * length // apply("maximum", apply("minimum", height, width), 1), 1)
+            axes.append(_Axis(length, length, count, 0 - (count - new) // 2, count))
+        elif fit == "letterbox":
             count = apply("maximum", (2 * length * room + longest) // apply("maximum", 2 * longest, 1), 1)
             axes.append(_Axis(length, length, count, (new - count) // 2, count))
         elif fit == "pad":
@@ -124,25 +129,32 @@ def _floor(x: Operand) -> Value:
 
 
 class _Filter:
-    """Pillow's triangle along one axis."""
+    """Pillow's triangle or cubic along one axis."""
 
-    def __init__(self, axis: _Axis, position: Value) -> None:
+    def __init__(self, axis: _Axis, position: Value, is_cubic: bool) -> None:
         self.length, self.centre = axis.length, axis.original(_float(position) + 0.5)
-        self.reach = apply("maximum", _float(axis.source) / _float(axis.result), 1.0)
-        self.taps = apply("maximum", (2 * axis.source + axis.result - 1) // axis.result, 2)
-        self.first = _floor(self.centre - self.reach + 0.5)
+        self.step, self.reach = apply("maximum", _float(axis.source) / _float(axis.result), 1.0), 1 + is_cubic
+        across = 2 * self.reach
+        self.taps = apply("maximum", (across * axis.source + axis.result - 1) // axis.result, across)
+        self.first = _floor(self.centre - self.reach * self.step + 0.5)
 
     def weight(self, tap: Operand) -> Value:
         at = self.first + tap
-        share = 1 - apply("absolute", _float(at) + 0.5 - self.centre) * (1 / self.reach)
-        return as_value(where((at >= 0) & (at < self.length), apply("maximum", share, 0), 0))
+        x = apply("absolute", _float(at) + 0.5 - self.centre) * (1 / self.step)
+        if self.reach == 1:
+            share = apply("maximum", 1 - x, 0)
+        else:
+            share = where(x < 1, (1.5 * x - 2.5) * x * x + 1, where(x < 2, 2 - ((x - 5) * x + 8) * x / 2, 0))
+        return as_value(where((at >= 0) & (at < self.length), share, 0))
 
     def mean(self, build: Builder, most: int, pixel: Operand) -> Value:
         def weighted(tap: Operand) -> Value:
             weight = self.weight(tap)
-            return as_value(where(weight > 0, weight * pixel(self.first + tap), 0))
+            return as_value(where(apply("not_equal", weight, 0), weight * pixel(self.first + tap), 0))
 
-        total, weights = (build.loop("add", self.taps, 2 * most + 2, it) for it in (weighted, self.weight))
+        total, weights = (
+            build.loop("add", self.taps, 2 * self.reach * (most + 1), it) for it in (weighted, self.weight)
+        )
         return total * as_value(where(weights > 0, 1 / weights, 0))
 
 
@@ -156,6 +168,18 @@ def _two_pixels(axis: _Axis, position: Value, finite: bool, pixel: Operand) -> V
     return as_value(where(axis.length > 0, mixed if finite else where(share > 0, mixed, near), 0))
 
 
+def _nearest(build: Builder, axis: _Axis, position: Value) -> Value:
+    """Pillow adds its steps up in float64, which decides where a centre falls on an edge."""
+
+    def double(x: Operand) -> Value:
+        return as_value(x, FLOAT64)
+
+    step, first = double(axis.source) / double(axis.result), axis.original(double(axis.start) + 0.5, double)
+    steps = as_value(apply("maximum", position - axis.start + 1, 0), INT32)
+    centre = build.loop("add", steps, _LONGEST, lambda turn: as_value(where(turn > 0, step, first)))
+    return build.keep(as_value(clip(_floor(centre), 0, axis.length - 1), INT32))
+
+
 @function()
 def resize(
     build: Builder,
@@ -165,11 +189,33 @@ def resize(
     fill: Operand = 0,
     antialias: Operand = True,
     size: Operand = None,
+    filter: Operand = "bilinear",
+    shortest: Operand = None,
 ) -> Value:
-    source, shape = build.keep(_image(image)), _shape(shape)
+    method = choice(filter, "filter", get_args(Filter))
+    if not number(antialias, "antialias") and method != "nearest":
+        if method == "bicubic":
+            raise SpecError("the bicubic filter is Pillow's, which always antialiases")
+        method = "two pixels"
+    return resized(build, image, _shape(shape), choice(fit, "fit", _FITS), fill, size, method, shortest)
+
+
+def resized(
+    build: Builder,
+    image: Operand,
+    shape: Shape,
+    fit: str,
+    fill: Operand,
+    size: Operand,
+    method: str,
+    shortest: Operand,
+    limits: tuple[float, float] | None = None,
+) -> Value:
+    """Whole numbers are held to ``limits`` after each direction, as Pillow holds bytes."""
+    source = build.keep(_image(image))
     *batch, height, width, channels = source.shape
     lengths = [as_value(it, INT64) if isinstance(it, Value) else it for it in _corner(build, source, size, 3)]
-    axes = _place(lengths[0], lengths[1], shape, choice(fit, "fit", _FITS))
+    axes = _place(lengths[0], lengths[1], shape, fit, shortest)
     (down, across), y, x = (
         (_kept(build, axis) for axis in axes),
         positions(shape[0], 2),
@@ -177,17 +223,21 @@ def resize(
     )
 
     def mean(axis: _Axis, position: Value, most: int, pixel: Operand) -> Value:
-        if number(antialias, "antialias"):
-            return _Filter(axis, position).mean(build, most, pixel)
-        return _two_pixels(axis, position, source.dtype.kind in "biu", pixel)
+        if method == "two pixels":
+            return _two_pixels(axis, position, source.dtype.kind in "biu", pixel)
+        if method == "nearest":
+            return as_value(where(axis.length > 0, pixel(_nearest(build, axis, position)), 0))
+        mixed = _Filter(axis, position, method == "bicubic").mean(build, most, pixel)
+        return as_value(clip(mixed, *limits)) if limits else mixed
 
     result = mean(
         down, y, height, lambda row: mean(across, x, width, lambda column: _pixel(source, 3, row, column))
     )
     if fit == "letterbox":
         result = where(down.shows(y) & across.shows(x), result, as_value(fill, FLOAT32))
-    resized = broadcast(result.uncounted(), (*batch, *shape, channels))
-    return build.keep(resized).with_counts_of(source, source.other_axes(len(batch), len(batch) + 1))
+    return build.keep(broadcast(result.uncounted(), (*batch, *shape, channels))).with_counts_of(
+        source, source.other_axes(len(batch), len(batch) + 1)
+    )
 
 
 def _kept(build: Builder, axis: _Axis) -> _Axis:
@@ -196,10 +246,12 @@ def _kept(build: Builder, axis: _Axis) -> _Axis:
 
 
 @function()
-def unfit(boxes: Operand, size: Operand, shape: Operand, fit: Operand = "stretch") -> Value:
+def unfit(
+    boxes: Operand, size: Operand, shape: Operand, fit: Operand = "stretch", shortest: Operand = None
+) -> Value:
     corners = as_boxes(boxes)
     height, width = (as_value(it, INT64) for it in _sizes(size, corners.shape[:-2], 2))
-    axes = _place(height, width, _shape(shape), choice(fit, "fit", (*_FITS, "pad")))
+    axes = _place(height, width, _shape(shape), choice(fit, "fit", (*_FITS, "pad")), shortest)
     y, x = (clip(axis.original(corners), 0, axis.length) for axis in axes)
     return as_value(where((True, False, True, False), x, y))
 

@@ -58,7 +58,21 @@ def element_types(path: Path) -> dict[str, int]:
 
 def is_repeatable(path: Path) -> bool:
     """False when an operator rules out replaying one recording of the model."""
-    return not any(node.op_type in _UNREPEATABLE for node in nodes(outline(path)))
+    model = outline(path)
+    return not any(node.op_type in _UNREPEATABLE or _may_drop(node, model) for node in nodes(model))
+
+
+def _may_drop(node: Any, model: Any) -> bool:
+    """Dropout draws a mask unless its ``training_mode``, the last input, is left out or a constant false."""
+    modes = node.input[
+        {"Dropout": 2, "BiasDropout": 4}.get(node.op_type.replace("Bitmask", ""), len(node.input)) :
+    ]
+    if not any(modes):
+        return False
+    constants = {it.name: it for it in model.graph.initializer}
+    constants |= {it.output[0]: it.attribute[0].t for it in model.graph.node if it.op_type == "Constant"}
+    is_fixed = modes[0] in constants and all(it.name != modes[0] for it in model.graph.input)
+    return not is_fixed or bool(onnx.numpy_helper.to_array(constants[modes[0]]).any())
 
 
 def selects_by_data(path: Path) -> bool:

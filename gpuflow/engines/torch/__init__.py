@@ -1,1 +1,1 @@
-"""PyTorch programs."""
+"""PyTorch programs. A start from the cache imports only `engine`, `cached`, `script` and `reading`."""

@@ -1,20 +1,29 @@
-"""PyTorch programs from ``torch.export.save``. Runners share the weights, but no temporaries."""
+"""PyTorch programs and modules. Runners share the weights, but no temporaries."""
 
 from __future__ import annotations
 
-import importlib
-import warnings
-from collections.abc import Mapping
-from typing import Any
+import contextlib
+import functools
+import platform
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
+from gpuflow.driver import device as devices
 from gpuflow.engines import libraries
 from gpuflow.engines.arrays import TorchArrays
-from gpuflow.engines.binding import Binding, check_request
+from gpuflow.engines.binding import Binding, by_name, check_request
 from gpuflow.engines.capture import can_replay
-from gpuflow.engines.protocol import Request
-from gpuflow.engines.torch import reading
-from gpuflow.errors import OutOfMemoryError, RunError, SpecError
+from gpuflow.engines.protocol import FAILED, Request
+from gpuflow.engines.torch import cached, reading
+from gpuflow.errors import OutOfMemoryError, RunError, format_bytes
 from gpuflow.tensor import Tensor
+
+if TYPE_CHECKING:
+    from gpuflow.engines.torch.script import Script
+
+#: PyTorch has one setting of TF32 for the process, and a compiled package takes one caller at a time.
+_queueing = threading.RLock()
 
 
 def load(request: Request, device: int | None) -> TorchModel:
@@ -23,80 +32,92 @@ def load(request: Request, device: int | None) -> TorchModel:
 
 class TorchModel:
     def __init__(self, request: Request, device: int | None) -> None:
-        path = request.model
-        self.torch = torch = libraries.require_torch(f"running {path.name}", device)
-        self.engine = f"torch {torch.__version__}"
-        self.info = reading.describe(path)
-        reading.output_shapes(path, self.info, check_request(request, self.info))
-        outline = reading.read(path)
-        self._positions = outline.output_positions
-        self._pytree = importlib.import_module("torch.utils._pytree")
-        passes = importlib.import_module("torch.export.passes")
+        self.torch = torch = libraries.require_torch(f"running {request.name}", device)
+        self._request, self._ordinal = request, device
+        self._device = torch.device("cpu" if device is None else f"cuda:{device}")
+        compiles = request.options.get("compile", False)
+        self.engine = f"torch {torch.__version__}{', compiled' * compiles}"
+        self.info = cached.tensors_of(request)
+        shapes = check_request(request, self.info)
+        if not request.source:
+            reading.output_shapes(request.model, self.info, shapes)
         try:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")  # of PyTorch's own loader, and nothing that a user can mend
-                program = torch.export.load(path)
-                program = passes.move_to_device_pass(program, "cpu" if device is None else f"cuda:{device}")
-                self._module = program.module()
-        except Exception as error:
-            raise SpecError(f"{self.engine} cannot load {path.name}: {error}") from error
+            self._run: Callable[..., Sequence[Any]] | None
+            self.script, self._run = self._compiled() if compiles else self._interpreted()
+        except torch.OutOfMemoryError as error:
+            raise self._too_large("more") from error
         if device is not None:
             torch.cuda.current_stream(device).synchronize()
-        signature = program.graph_signature
-        self._layout = program.call_spec.in_spec
-        self._arguments = [spec.arg for spec in signature.input_specs if spec.kind.name == "USER_INPUT"]
-        self._changed_inputs = _changed_placeholders(program.graph) | set(
-            signature.user_inputs_to_mutate.values()
+        names = by_name(request.outputs, self.info.outputs, "output", request.name)
+        self._outputs = [*(it for it in names if it != FAILED), *[FAILED] * self.script.flags_failures]
+
+    def _interpreted(self) -> tuple[Script, Callable[..., Sequence[Any]]]:
+        from gpuflow.engines.torch.script import Script
+
+        request, on_gpu = self._request, self._ordinal is not None
+        if request.source and request.source.function:
+            script = cached.maker(request, self._device.type, on_gpu).script
+        else:
+            write = lambda made, path: made.write_script(path)  # noqa: E731
+            script = Script.load(cached.file(request, self._device.type, on_gpu, "script.pt", write))
+        if self._ordinal is not None:
+            if script.nbytes > devices.context(self._ordinal).free_bytes() + self._spare_bytes():
+                raise self._too_large(format_bytes(script.nbytes))
+            script = script.to(self._device)
+        return script, functools.partial(script.function(), script.constants, self._device)
+
+    def _compiled(self) -> tuple[Script, Callable[..., Sequence[Any]]]:
+        from gpuflow.engines.torch.script import Script
+
+        torch, ordinal = self.torch, self._ordinal
+        processor = platform.machine(), torch.backends.cpu.get_cpu_capability()
+        gpu = None if ordinal is None else (devices.device(ordinal).name, torch.version.cuda, ordinal)
+        write = lambda made, path: made.write_package(path, self._device)  # noqa: E731
+        tf32 = self._request.options.get("tf32")
+        path = cached.file(
+            self._request, "inductor", gpu is not None, "script.pt", write, processor, gpu, tf32
         )
-        state = self._changed_inputs - {argument.name for argument in self._arguments}
-        if changed := sorted(state | set(signature.buffers_to_mutate.values())):
-            raise SpecError(
-                f"{path.name} changes its own '{changed[0]}' as it runs: call .eval() before exporting it, "
-                "and pass any state in and out as tensors"
-            )
-        self.repeatable = not outline.depends_on_data and not _draws_random_numbers(program)
+        # Only a loader that is told of a single thread can be captured.
+        package = torch._C._aoti.AOTIModelPackageLoader(
+            str(path.with_suffix(".pt2")), "model", True, 1, -1 if ordinal is None else ordinal
+        )
+        return Script.load(path), lambda *inputs: package.boxed_run(list(inputs))
+
+    def _spare_bytes(self) -> int:
+        cuda = self.torch.cuda
+        return int(cuda.memory_reserved(self._device) - cuda.memory_allocated(self._device))
+
+    def _too_large(self, needed: str) -> OutOfMemoryError:
+        free = format_bytes(devices.context(self._ordinal or 0).free_bytes())
+        return OutOfMemoryError(
+            f"{self._request.name} is too large for the GPU: its weights need {needed}, and {free} are free; "
+            "take a narrower dtype or a smaller model, or use --backend cpu"
+        )
 
     def open(self, binding: Binding) -> _Runner:
         return _Runner(self, binding)
 
     def close(self) -> None:
-        self._module = None
+        self._run = None
+        self.script.constants.clear()
+        if self._ordinal is not None:
+            self.torch.cuda.empty_cache()
 
-    def run(self, inputs: dict[str, Any]) -> dict[str, Any]:
-        given = {
-            name: array.clone() if name in self._changed_inputs else array for name, array in inputs.items()
-        }
-        flat = [item.value if hasattr(item, "value") else given[item.name] for item in self._arguments]
-        positional, keywords = self._pytree.tree_unflatten(flat, self._layout)
-        results = self._pytree.tree_leaves(self._module(*positional, **keywords))
-        return {name: results[position] for name, position in self._positions.items()}
+    def run(self, inputs: Sequence[Any]) -> dict[str, Any]:
+        assert self._run
+        with self._precision():
+            return dict(zip(self._outputs, self._run(*inputs), strict=True))
 
-
-def _changed_placeholders(graph: Any) -> set[str]:
-    """The inputs and weights that an in-place operator writes, directly or through a view."""
-    roots: dict[Any, str] = {node: node.name for node in graph.nodes if node.op == "placeholder"}
-    changed = set()
-    for node in graph.nodes:
-        schema = getattr(node.target, "_schema", None)
-        if schema is None:
-            if getattr(node.target, "__name__", "") == "getitem" and node.args[0] in roots:
-                roots[node] = roots[node.args[0]]
-            continue
-        for index, parameter in enumerate(schema.arguments):
-            value = node.args[index] if index < len(node.args) else node.kwargs.get(parameter.name)
-            if parameter.alias_info and hasattr(value, "op") and value in roots:
-                roots[node] = roots[value]
-                if parameter.alias_info.is_write:
-                    changed.add(roots[value])
-    return changed
-
-
-def _draws_random_numbers(program: Any) -> bool:
-    """Only the plain generators: dropout and attention carry the same tag even when they draw nothing."""
-    names = (str(node.target) for node in program.graph.nodes if node.op == "call_function")
-    return any(
-        name.startswith(("aten.rand", "aten.normal", "aten.bernoulli", "aten.multinomial")) for name in names
-    )
+    @contextlib.contextmanager
+    def _precision(self) -> Iterator[None]:
+        backends, tf32 = self.torch.backends, self._request.options.get("tf32")
+        settings = () if tf32 is None else (backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn)
+        is_shared = self._ordinal is not None or not self.script.source
+        with _queueing if is_shared else contextlib.nullcontext(), contextlib.ExitStack() as stack:
+            for it in settings if self._ordinal is not None else ():
+                stack.callback(setattr, it, "fp32_precision", it.fp32_precision)
+                it.fp32_precision = "tf32" if tf32 else "ieee"
+            yield
 
 
 class _Runner:
@@ -105,7 +126,7 @@ class _Runner:
         self._model = model
         self._binding = binding
         memory = binding.memory
-        self._may_record = memory.device is not None and model.repeatable and not binding.counts
+        self._may_record = memory.device is not None and model.script.repeatable and not binding.counts
         self._arrays = TorchArrays(
             f"running {binding.model}", memory.device, memory.stream, private=self._may_record
         )
@@ -113,17 +134,24 @@ class _Runner:
         self._outputs = {name: self._arrays.wrap(tensor, True) for name, tensor in binding.outputs.items()}
 
     def take(self, inputs: Mapping[str, Tensor]) -> None:
-        self._inputs = {name: self._arrays.wrap(tensor, False) for name, tensor in inputs.items()}
+        self._inputs = [self._arrays.wrap(inputs[it.name], False) for it in self._model.info.inputs]
+        self._broken = self._model.script.broken_guard(self._inputs)
 
     def warm_up(self) -> None:
         if self._may_record:
             self.capturable = can_replay(self.enqueue, self._binding.memory.stream, self._binding.tensors)
 
     def enqueue(self) -> None:
+        if self._broken:
+            shapes = ", ".join(str(list(it.shape)) for it in self._inputs)
+            raise RunError(f"{self._binding.model} was exported for {self._broken}, and is given {shapes}")
         try:
             with self._arrays.active():
-                results = self._model.run(self._inputs)
+                results = self._model.run([it.detach() for it in self._inputs])
                 for name, output in self._outputs.items():
+                    if name not in results:  # a flag for a model that cannot fail
+                        output.zero_()
+                        continue
                     shape = tuple(results[name].shape)
                     self._binding.check_output(name, shape)
                     output.view(-1)[: results[name].numel()].view(shape).copy_(results[name])
@@ -131,8 +159,10 @@ class _Runner:
         except RunError:
             raise
         except Exception as error:
-            kind = OutOfMemoryError if isinstance(error, self._model.torch.OutOfMemoryError) else RunError
-            raise kind(f"{self._model.engine} failed on {self._binding.model}: {error}") from error
+            message = f"{self._model.engine} failed on {self._binding.model}: {error}"
+            if isinstance(error, self._model.torch.OutOfMemoryError):
+                raise OutOfMemoryError(f"{message.partition('. GPU ')[0]}; lower the batch's size") from error
+            raise RunError(message) from error
 
     def close(self) -> None:
         self._inputs.clear()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import functools
 import json
 import math
 import operator
@@ -32,6 +33,17 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "IntTrueDiv": operator.truediv, "FloatTrueDiv": operator.truediv, "TruncToInt": math.trunc,
     "FloorToInt": math.floor, "CeilToInt": math.ceil,
 }  # fmt: skip
+#: The operators that end all use of a GPU if an index is out of range: the argument that holds the indexes,
+#: and whether a negative one counts from the end.
+INDEXING = {
+    **dict.fromkeys(("gather", "index_select", "index_copy", "index_add", "index_reduce"), ("index", False)),
+    **dict.fromkeys(("scatter", "scatter_add", "scatter_reduce"), ("index", False)),
+    **dict.fromkeys(("embedding", "embedding_bag"), ("indices", False)),
+    **dict.fromkeys(("index", "index_put", "take_along_dim"), ("indices", True)),
+    **dict.fromkeys(("take", "put", "index_fill"), ("index", True)),
+    "one_hot": ("self", False),
+}
+ASSERTING = "_assert_async"
 
 
 @dataclass(frozen=True)
@@ -42,14 +54,20 @@ class Program:
     #: Each tensor output's place among everything that the program returns.
     output_positions: Mapping[str, int]
     ranges: Mapping[str, tuple[int | None, int | None]]
-
-    @property
-    def depends_on_data(self) -> bool:
-        """PyTorch names the sizes and scalars that it reads from tensors u0, u1 and so on."""
-        return any(symbol.startswith(("u", "zu")) for symbol in self.ranges)
+    #: It indexes by a tensor, or asserts something of one.
+    can_fail: bool
 
 
 def read(path: Path) -> Program:
+    try:
+        status = path.stat()
+        return _read(path, status.st_ino, status.st_ctime_ns, status.st_size)
+    except OSError as error:
+        raise SpecError(f"cannot read the model {path}: {error.strerror}") from None
+
+
+@functools.lru_cache(16)
+def _read(path: Path, *_stamp: int) -> Program:
     try:
         with zipfile.ZipFile(path) as archive:
             names = archive.namelist()
@@ -59,8 +77,6 @@ def read(path: Path) -> Program:
                     f"{path.name} is an AOTInductor package: save the program with torch.export.save"
                 )
             return _program(json.loads(archive.read(found[0])), path.name)
-    except OSError as error:
-        raise SpecError(f"cannot read the model {path}: {error.strerror}") from None
     except (zipfile.BadZipFile, zlib.error, LookupError, TypeError, ValueError):
         raise SpecError(
             f"{path} is not a whole program from torch.export.save in PyTorch 2.9 or later: export it again"
@@ -109,16 +125,24 @@ def _program(document: Any, name: str) -> Program:
         )
         return TensorInfo(label, DTYPES[_DTYPE_NAMES[value["dtype"]]], tuple(axes))
 
-    inputs = []
-    for argument in (spec["user_input"]["arg"] for spec in signature["input_specs"] if "user_input" in spec):
-        if "as_tensor" not in argument:
+    inputs, call = [], module["module_call_graph"][0]["signature"]
+    namedtuples = module.get("treespec_namedtuple_fields", {})
+    given = [spec for spec in signature["input_specs"] if spec.keys() & {"user_input", "constant_input"}]
+    for (side, first, *inner), spec in zip(
+        _leaf_paths(json.loads(call["in_spec"])[1], namedtuples, ()), given, strict=True
+    ):
+        if "constant_input" in spec:
+            continue
+        if "as_tensor" not in (argument := spec["user_input"]["arg"]):
             raise SpecError(
                 f"{name} takes an argument that is no tensor: export it as a tensor or a constant"
             )
-        inputs.append(tensor_info(argument["as_tensor"]["name"], argument))
+        # The graph's own name is in lower case, and may have a number added.
+        own, names = argument["as_tensor"]["name"], call.get("forward_arg_names") or []
+        label = "_".join(map(str, [first if side or first >= len(names) else names[first], *inner]))
+        inputs.append(tensor_info(label if own.startswith(label.lower()) else own, argument))
     returned = [spec["user_output"]["arg"] for spec in signature["output_specs"] if "user_output" in spec]
-    _, layout = json.loads(module["module_call_graph"][0]["signature"]["out_spec"])
-    paths = _leaf_paths(layout, module.get("treespec_namedtuple_fields", {}), ())
+    paths = _leaf_paths(json.loads(call["out_spec"])[1], namedtuples, ())
     outputs, positions = [], {}
     for position, (keys, argument) in enumerate(zip(paths, returned, strict=True)):
         if "as_tensor" in argument:
@@ -126,7 +150,16 @@ def _program(document: Any, name: str) -> Program:
             outputs.append(tensor_info(label, argument))
             positions[label] = position
     ranges = {key: (span["min_val"], span["max_val"]) for key, span in document["range_constraints"].items()}
-    return Program(ModelInfo(tuple(inputs), tuple(outputs)), positions, ranges)
+    can_fail = not {*INDEXING, ASSERTING}.isdisjoint(_operators(module["graph"]))
+    return Program(ModelInfo(tuple(inputs), tuple(outputs)), positions, ranges, can_fail)
+
+
+def _operators(graph: Any) -> Iterator[str]:
+    for node in graph["nodes"]:
+        yield node["target"].removeprefix("torch.ops.aten.").partition(".")[0].rstrip("_")
+        for argument in node["inputs"]:
+            if body := argument["arg"].get("as_graph"):
+                yield from _operators(body["graph"])
 
 
 def _leaf_paths(layout: Any, namedtuples: Any, keys: tuple[Any, ...]) -> Iterator[tuple[Any, ...]]:

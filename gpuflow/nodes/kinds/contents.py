@@ -8,7 +8,7 @@ from gpuflow.errors import SpecError
 from gpuflow.nodes.kinds.initial import element
 from gpuflow.nodes.kinds.labels import read_names
 from gpuflow.nodes.scope import Scope
-from gpuflow.ports import is_image_shape
+from gpuflow.ports import check_shortest, is_image_shape
 from gpuflow.spec.cursor import Cursor
 from gpuflow.spec.models import Allocate, Fit
 from gpuflow.tensor import Buffer, DType
@@ -37,12 +37,13 @@ def described(node: Allocate, buffer: Buffer, where: Cursor, scope: Scope) -> di
 
 def names(node: Allocate, dtype: DType, where: Cursor, scope: Scope) -> tuple[str | None, ...]:
     """A param that is empty text stands for no file."""
-    if node.names is None or not scope.text(node.names, where["names"]):
+    is_listed = isinstance(node.names, list)
+    if node.names is None or not (is_listed or scope.text(node.names, where["names"])):
         return ()
     with where["names"] as place:
         if dtype.kind not in "iu":
             raise SpecError(f"'names' is for a buffer of integers, not of {dtype.name}")
-        return read_names(scope.path(node.names, place))
+        return tuple(node.names) if is_listed else read_names(scope.path(node.names, place))
 
 
 def _fit(fit: Fit, buffer: Buffer, where: Cursor, scope: Scope) -> dict[str, Any]:
@@ -50,9 +51,18 @@ def _fit(fit: Fit, buffer: Buffer, where: Cursor, scope: Scope) -> dict[str, Any
     if not is_image_shape(image):
         message = f"'fit' needs height x width, or height x width x 1, 3 or 4 channels, not {list(image)}"
         raise SpecError(message, where.location)
-    found: dict[str, Any] = {"fit": fit.mode, "size": fit.size and scope.text(fit.size, where)}
+    found: dict[str, Any] = {
+        "fit": fit.mode,
+        "filter": fit.filter,
+        "size": fit.size and scope.text(fit.size, where),
+    }
     if fit.fill is not None:
         if fit.mode != "letterbox":
             raise SpecError(f"'fill' is for letterbox, not for {fit.mode}", where["fill"].key_location)
         found["fill"] = element(fit.fill, buffer.dtype, where["fill"], scope).item()
+    if "filter" in fit.model_fields_set and fit.mode == "pad":
+        raise SpecError("'pad' does not resize, so it takes no 'filter'", where["filter"].key_location)
+    if fit.shortest is not None:
+        with where["shortest"] as place:
+            found["shortest"] = check_shortest(scope.integer(fit.shortest, place), fit.mode, image)
     return found

@@ -8,6 +8,8 @@ from dataclasses import replace
 from types import MappingProxyType
 from typing import NamedTuple
 
+import numpy as np
+
 from gpuflow import ops
 from gpuflow.compute.counts import Counts, at_most
 from gpuflow.compute.values import (
@@ -95,6 +97,15 @@ def sized_for(bound: Bound, name: str, own: Symbol) -> Symbol:
     return replace(own, region=buffer.region(), storage=buffer.region())
 
 
+def is_resized(bound: Bound, own: Symbol) -> bool:
+    """With ``shortest``, so is a picture of the input's own shape, unless it has been fitted in that way."""
+    if own.fit in (None, "pad"):
+        return False
+    zooms = own.port("", own.region.shape[own.batched :], False).zooms
+    is_fitted = not bound.where or bound.named.shortest == own.shortest
+    return bound.region.shape != own.region.shape or (zooms and not is_fitted)
+
+
 class Handover:
     """All values are statements, which fuse with their neighbours; only pageable memory needs a copy."""
 
@@ -151,9 +162,10 @@ class Handover:
             self._set(child.named(own.size).region, size or given or region.shape[first:][:2])
         if own.count:
             self._set(child.named(own.count).region, bound.count_along(first) or region.shape[first])
+        resizes = is_resized(bound, own)
         if region == own.region:
             return
-        if region.shape == own.storage.shape and not bound.length:
+        if region.shape == own.storage.shape and not (bound.length or resizes):
             self.copy(region, own.region)
             return
         require_visible(region, "'use'")
@@ -164,7 +176,7 @@ class Handover:
             value = as_value(
                 where(rows < as_length(reshaped(stored(length), ())), value, as_value(False, value.dtype))
             )
-        if own.fit not in (None, "pad") and region.shape != target.shape:
+        if resizes:
             value = self._fitted(value, own, size if bound.named.fit == "pad" else None)
         if value.shape != own.storage.shape:
             self._maker.assign(own.storage, False)
@@ -189,10 +201,13 @@ class Handover:
         self._maker.assign(target, reshaped(value, target.shape) if fits else value)
 
     def _fitted(self, image: Value, own: Symbol, size: Value | None) -> Value:
-        from gpuflow.compute.functions.images import resize
+        from gpuflow.compute.functions.images import resized
 
         first, shape = int(own.batched), own.region.shape
         image = reshaped(image, (*image.shape[: first + 2], math.prod(shape[first + 2 :])))
         size = size and reshaped(size, (*shape[:first], 2) if size.size > 2 else (2,))
-        result = resize(self._maker.build, image, shape[first:][:2], own.fit, own.fill, size=size)
+        whole = np.iinfo(image.dtype) if image.dtype.kind in "iu" and own.filter == "bicubic" else None
+        limits = (float(whole.min), float(whole.max)) if whole else None
+        sides, build = shape[first:][:2], self._maker.build
+        result = resized(build, image, sides, own.fit or "", own.fill, size, own.filter, own.shortest, limits)
         return reshaped(as_value(apply("rint", result)) if image.dtype.kind in "iu" else result, shape)

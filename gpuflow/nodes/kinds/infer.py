@@ -3,67 +3,100 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from gpuflow import ops
+from gpuflow.compute.dtypes import FLOAT32, INT32
 from gpuflow.compute.stages import uses_of
+from gpuflow.compute.values import stored
 from gpuflow.engines import registry
-from gpuflow.engines.protocol import ModelInfo, OutputShape, Request, TensorInfo
-from gpuflow.errors import SpecError, abridged, did_you_mean
+from gpuflow.engines.modules.shapes import outputs_of
+from gpuflow.engines.protocol import FAILED, ModelInfo, OutputShape, Request, TensorInfo
+from gpuflow.engines.resolve import Located, resolve
+from gpuflow.engines.torch import reading
+from gpuflow.errors import SpecError, abridged, did_you_mean, suggest
 from gpuflow.nodes.kinds.lengths import Key, Lengths
 from gpuflow.nodes.kinds.model_outputs import ModelOutputs, checked
 from gpuflow.nodes.pending import Pending
 from gpuflow.nodes.rounding import Rounding
-from gpuflow.nodes.scope import OpFields, Scope
+from gpuflow.nodes.scope import OpFields, Scope, Tuning
+from gpuflow.nodes.statements import StatementMaker
 from gpuflow.spec import expressions
 from gpuflow.spec.cursor import Cursor
 from gpuflow.spec.models import Infer
-from gpuflow.tensor import Region, Shape
+from gpuflow.tensor import DTYPES, Buffer, Region, Shape, is_float
 
 
 def lower(node: Infer, where: Cursor, scope: Scope, fields: OpFields) -> list[Pending]:
-    engine = scope.text(node.engine, where["engine"])
+    tuning = scope.tuning.get(fields["name"], Tuning())
+    engine = tuning.engine or scope.text(node.engine, where["engine"])
     with where["engine"]:
         registry.check_engine(engine)
-    with where["model"]:
-        path, info, size = _model(scope.text(node.model, where["model"]), engine, scope)
     with where["options"]:
         options = {key: _option(value, scope) for key, value in node.options.items()}
-        registry.check_options(path, engine, options)
-    if info is None:
+        # False is left out, so that no other engine remarks on it.
+        if (compiles := options.pop("compile", False) or tuning.compile) is not False:
+            options["compile"] = compiles
+    with where["model"]:
+        model, info, size = _model(scope.text(node.model, where["model"]), engine, options, scope)
+    with where["options"]:
+        registry.check_options(model, engine, options)
+    if info is None and model.format != "transformers":
         scope.unchecked.append(
-            f"{where.location}: {path.name}'s tensor names, dtypes and shapes are unchecked until it runs"
+            f"{where.location}: {model.name}'s tensor names, dtypes and shapes are unchecked until it runs"
         )
 
     lengths, rounding = Lengths(scope, fields), Rounding(scope, fields, "infer")
     inputs: dict[Key, Region] = {}
+    texts: dict[str, Key] = {}
     for key, text, place, tensor in _bindings(
         node.inputs, info.inputs if info else None, where["inputs"], "input"
     ):
         with place:
             region = lengths.input(key, text, place, tensor)
-            inputs[key] = checked(rounding.region(region, tensor.dtype) if tensor else region, tensor)
+            if tensor or model.source:
+                wide = DTYPES["float64"] if options.get("dtype") == "float64" else FLOAT32
+                region = rounding.region(region, tensor.dtype if tensor else wide)
+            inputs[key], texts[scope.text(text, place).strip()] = checked(region, tensor), key
     if info:
         _check_inputs(info, inputs, where["inputs"], scope)
     if node.buckets is not None:
         lengths.set_buckets(scope.sizes(node.buckets, where["buckets"], least=1), where["buckets"])
+    with where["writes"] as place:
+        if node.writes and (model.format in ("onnx", "serialized") or engine not in ("auto", "torch")):
+            raise SpecError(
+                "only a model on PyTorch can write its inputs; bind an output, and copy that back"
+            )
+        writes = _written([scope.text(it, place) for it in node.writes], inputs, texts)
+
+    def traced(given: Mapping[Key, Shape]) -> tuple[TensorInfo, ...]:
+        assert model.source
+        return outputs_of(model.source, {key: (it, inputs[key].dtype) for key, it in given.items()})
 
     def shapes_for(given: Mapping[Key, Shape]) -> dict[str, OutputShape]:
-        return registry.output_shapes(path, info, {str(key): it for key, it in given.items()}) if info else {}
+        if model.format == "transformers":
+            return {it.name: OutputShape.exactly(it.shape) for it in traced(given)}
+        named = {str(key): it for key, it in given.items()}
+        return registry.output_shapes(model.path, info, named) if info else {}
 
     with where["inputs"]:
+        described = info.outputs if info else None
+        offered = traced(lengths.shapes()) if model.format == "transformers" else described
         outputs = ModelOutputs(scope, lengths, shapes_for, list(inputs.values()), rounding)
-    for key, text, place, tensor in _bindings(
-        node.outputs, info.outputs if info else None, where["outputs"], "output"
-    ):
+    for key, text, place, tensor in _bindings(node.outputs, offered, where["outputs"], "output"):
         with place:
             outputs.bind(key, scope.text(text, place).strip(), place, tensor)
     if not outputs.regions:
         raise SpecError("bind at least one of the model's outputs", where["outputs"].location)
 
+    failure = StatementMaker.beside(scope, fields, "infer", "check")
+    if _can_fail(model, inputs):
+        flag = outputs.regions[FAILED] = Buffer(f"{fields['name']} {FAILED}", (), INT32, ()).region()
+        message = f"an index in {model.name} is out of range, or an assertion of its own has failed"
+        failure.build.fail_if(stored(flag) > 0, stored(flag), message, "")
+
     request = Request(
-        path,
+        model.path,
         engine,
         {key: (shape, inputs[key].dtype) for key, shape in lengths.shapes().items()},
         {key: (region.shape, region.dtype) for key, region in outputs.regions.items()},
@@ -72,6 +105,8 @@ def lower(node: Infer, where: Cursor, scope: Scope, fields: OpFields) -> list[Pe
         scope.folder,
         lengths.axes,
         lengths.buckets,
+        model.source,
+        writes,
     )
     whole = ops.Infer(
         **fields,
@@ -81,12 +116,15 @@ def lower(node: Infer, where: Cursor, scope: Scope, fields: OpFields) -> list[Pe
         counts=outputs.counts,
         weight_bytes=size,
     )
-    before, after = rounding.around(uses_of(inputs.values(), outputs.regions.values()))
-    return [*before, *lengths.pending(whole, outputs.follow), *after]
+    written = (*outputs.regions.values(), *(inputs[key] for key in writes))
+    before, after = rounding.around(uses_of(inputs.values(), written))
+    return [*before, *lengths.pending(whole, outputs.follow), *failure.statements(), *after]
 
 
 def _option(value: Any, scope: Scope) -> Any:
     """Text is an expression if it gives a number, and otherwise a word or a path."""
+    if isinstance(value, dict):
+        return {key: _option(it, scope) for key, it in value.items()}
     if not isinstance(value, str):
         return value
     try:
@@ -95,15 +133,39 @@ def _option(value: Any, scope: Scope) -> Any:
         return expressions.fill_in(value, scope.names)
 
 
-def _model(model: str, engine: str, scope: Scope) -> tuple[Path, ModelInfo | None, int]:
-    key = "model", model, engine
+def _model(
+    name: str, engine: str, options: Mapping[str, Any], scope: Scope
+) -> tuple[Located, ModelInfo | None, int]:
+    key = "model", name, engine, repr(options)
     if key not in scope.memo:
-        path = registry.locate(model, scope.folder)
-        info, files = registry.describe(path, engine), registry.model_files(path)
-        scope.memo[key] = path, info, sum(file.stat().st_size for file in files)
+        model = resolve(name, scope.folder, options)
+        info, files = None if model.source else registry.describe(model.path, engine), model.files()
+        scope.memo[key] = model, info, sum(file.stat().st_size for file in files)
         scope.files.update(dict.fromkeys(files))
-    found: tuple[Path, ModelInfo | None, int] = scope.memo[key]
+    found: tuple[Located, ModelInfo | None, int] = scope.memo[key]
     return found
+
+
+def _written(
+    listed: Sequence[str], inputs: Mapping[Key, Region], texts: Mapping[str, Key]
+) -> tuple[Key, ...]:
+    """Each is named as the model knows it, or by what is bound to it."""
+    known = {key: key for key in inputs if isinstance(key, str)} | dict(texts)
+    for name in listed:
+        if name not in known:
+            raise SpecError(f"'{name}' is none of this node's inputs{suggest(name, known)}")
+        own = inputs[known[name]]
+        for key, other in inputs.items():
+            if key != known[name] and other.overlaps(own):
+                raise SpecError(f"'{own.label}' is written, and overlaps the input '{other.label}'")
+    return tuple(dict.fromkeys(known[name] for name in listed))
+
+
+def _can_fail(model: Located, inputs: Mapping[Key, Region]) -> bool:
+    """Indexes that a transformers model takes from floats, by ``argmax`` or the like, are in range."""
+    if model.format == "transformers":
+        return not all(is_float(it.dtype) for it in inputs.values())
+    return model.format == "function" or (model.format == "pt2" and reading.read(model.path).can_fail)
 
 
 def _offer(tensors: Sequence[TensorInfo]) -> str:

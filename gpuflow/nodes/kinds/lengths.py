@@ -163,4 +163,4 @@ class Lengths:
 
 def _with_uses(op: ops.Infer) -> ops.Infer:
     reads, writes = (*op.inputs.values(), *op.lengths.values()), (*op.outputs.values(), *op.counts.values())
-    return replace(op, uses=uses_of(reads, writes))
+    return replace(op, uses=uses_of(reads, (*writes, *(op.inputs[key] for key in op.request.writes))))

@@ -112,7 +112,7 @@ class ModelOutputs:
         scope = self._scope
         if tensor is None:
             raise SpecError(
-                f"allocate '{name}' first: a serialized engine's shapes cannot be read without a GPU"
+                f"allocate '{name}' first: a function's or a serialized engine's shapes show only in a run"
             )
         shape = tuple(length for length in tensor.shape or () if isinstance(length, int))
         if shape != tensor.shape:

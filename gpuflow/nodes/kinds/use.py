@@ -15,6 +15,7 @@ from gpuflow.nodes.pending import Pending
 from gpuflow.nodes.rounding import can_round
 from gpuflow.nodes.scope import Alias, OpFields, Scope, Symbol
 from gpuflow.nodes.statements import StatementMaker
+from gpuflow.recipes.writing import file_of, is_model
 from gpuflow.spec import document, expressions, validation
 from gpuflow.spec.cursor import Cursor
 from gpuflow.spec.models import Batch, Spec, Use
@@ -53,7 +54,11 @@ class Inlining:
 
     def _read(self, template: str, where: Cursor) -> None:
         scope = self._scope
-        path = scope.path(template, where)
+        if is_recipe := is_model(name := scope.text(template, where), scope.folder):
+            with where:
+                scope.files[path := file_of(name, scope.folder)] = None
+        else:
+            path = scope.path(template, where)
         chain = [where.file, *(site.location.file for site in where.location.uses)]
         if any(os.path.isfile(file) and path.samefile(file) for file in chain):
             names = (os.path.basename(file) for file in (*reversed(chain), str(path)))
@@ -61,6 +66,7 @@ class Inlining:
         shown = os.path.normpath(
             os.path.join(os.path.dirname(where.file), os.path.relpath(path, scope.folder))
         )
+        shown = name if is_recipe else shown
         with Cursor(None, shown, use=self._site):
             if ("pipeline", path) not in scope.memo:
                 read = document.read(path, shown)
@@ -144,7 +150,8 @@ class Inlining:
         written = (output.region for output in self._outputs.values() if output.region)
         if bound.length or any(map(bound.region.overlaps, written)) or own.storage != own.region:
             return own
-        return self._aliased(name, own, bound.region) if bound.region.shape == own.region.shape else own
+        is_alike = bound.region.shape == own.region.shape and not handover.is_resized(bound, own)
+        return self._aliased(name, own, bound.region) if is_alike else own
 
     def _aliased(self, name: str, own: Symbol, region: Region) -> Symbol:
         alias = Alias(self._site, name, region, name in self._inputs)

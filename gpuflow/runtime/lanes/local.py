@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from gpuflow import tracing
 from gpuflow.backends.protocol import Machine
+from gpuflow.data.decoding import Decoder
 from gpuflow.data.record import Rows
 from gpuflow.errors import GpuflowError
 from gpuflow.runtime import machines
@@ -19,10 +20,10 @@ from gpuflow.tensor import Array
 class LocalLanes(Lanes):
     """It owns ``machine``."""
 
-    def __init__(self, machine: Machine, decode: str) -> None:
+    def __init__(self, machine: Machine, decode: str | Decoder) -> None:
         self._machine = machine
         ordinals = machine.ordinals if isinstance(machine, SpreadMachine) else [machine.ordinal]
-        self.decoder = machines.decoder(decode, ordinals)
+        self.decoder = machines.decoder(decode, ordinals) if isinstance(decode, str) else decode
         self.plan = plan = machine.plan
         self.backend, self.description, self.engines = machine.backend, machine.description, machine.engines
         self.preparer = Preparer(plan.program, machine.borrow, self.decoder)

@@ -94,7 +94,11 @@ def _advice_on_model(profile: Profile, op: ops.Infer) -> list[str]:
     if profile.backend == "cuda" and profile.engines.get(op.node or op.name, "").startswith("onnxruntime"):
         advice.append("Try TensorRT, which is often faster: install the extra 'tensorrt'.")
     if profile.backend == "cuda" and any(dtype == "float32" for _, dtype in request.inputs.values()):
-        advice.append(f"Export {request.model.name} in float16.")
+        advice.append(
+            "Give the option 'dtype: float16'." if request.source else f"Export {request.name} in float16."
+        )
+    if profile.engines.get(op.node or op.name, "").startswith("torch") and "compile" not in request.options:
+        advice.append("Try the option 'compile: true'.")
     if profile.plan.program.batch:
         advice.append("Try a larger batch.")
     return [*advice, "Take a smaller model, or give it a smaller input."]

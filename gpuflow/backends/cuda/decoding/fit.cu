@@ -1,10 +1,12 @@
-// Turns decoded pixels upright and fits them to a port. The arithmetic is that of Pillow's bilinear filter
+// Turns decoded pixels upright and fits them to a port. The arithmetic is that of Pillow's filters
 // on bytes: weights of 22 bits, and a rounding to bytes after each direction.
 #include <cuda_fp16.h>
 
 enum Layout { GREY = 1, NV12 = 2, RGB = 3, RGBX = 4 };
+enum Filter { NEAREST = 0, BILINEAR = 1, BICUBIC = 2 };  // how far each reaches
 
 // One direction of the upright image, whose part from `first` to `last` becomes `count` pixels from `start`.
+// Those may reach past the port's edges.
 struct Axis {
     float first, last;
     int length, start, count, flipped;
@@ -57,23 +59,35 @@ __global__ void gpuflow_unfilter(const Job* jobs) {
 }
 
 // Products are rounded by themselves, as on the host; a fused multiply-add could move a weight.
-__device__ double weight_at(int position, double centre, double narrowing) {
-    return fmax(1.0 - fabs(__dmul_rn(position - centre + 0.5, narrowing)), 0.0);
+__device__ double weight_at(int filter, int position, double centre, double narrowing) {
+    double x = fabs(__dmul_rn(position - centre + 0.5, narrowing));
+    if (filter == BILINEAR) return fmax(1.0 - x, 0.0);
+    if (x < 1) return __dmul_rn(__dmul_rn(__dmul_rn(1.5, x) - 2.5, x), x) + 1;
+    return x < 2 ? (__dmul_rn(__dmul_rn(x - 5, x) + 8, x) - 4) * -0.5 : 0.0;
 }
 
-__global__ void gpuflow_weigh(Job* jobs) {
+__global__ void gpuflow_weigh(Job* jobs, int filter) {
     const Job& job = jobs[blockIdx.z];
     const Axis& axis = job.axes[blockIdx.y];
-    int index = blockIdx.x * blockDim.x + threadIdx.x;
-    if (index >= axis.count) return;
-    double scale = double(axis.last - axis.first) / axis.count, reach = fmax(scale, 1.0), narrowing = 1.0 / reach;
-    double centre = axis.first + __dmul_rn(index + 0.5, scale), total = 0;
-    int from = max(int(centre - reach + 0.5), 0), number = min(int(centre + reach + 0.5), axis.length) - from;
-    int* entry = (int*)jobs + job.table + axis.table + index * axis.entry;
-    entry[0] = from, entry[1] = number;
-    for (int tap = 0; tap < number; ++tap) total += weight_at(from + tap, centre, narrowing);
-    for (int tap = 0; tap < number; ++tap)
-        entry[2 + tap] = int(0.5 + weight_at(from + tap, centre, narrowing) / total * (1 << BITS));
+    double scale = double(axis.last - axis.first) / axis.count, step = fmax(scale, 1.0), narrowing = 1.0 / step;
+    for (int index = blockIdx.x * blockDim.x + threadIdx.x; index < axis.count; index += gridDim.x * blockDim.x) {
+        int* entry = (int*)jobs + job.table + axis.table + index * axis.entry;
+        if (filter == NEAREST) {
+            // Pillow adds its steps up, which decides where a centre falls on an edge.
+            double centre = axis.first + scale * 0.5;
+            for (int passed = 0; passed < index; ++passed) centre += scale;
+            entry[0] = min(int(centre), axis.length - 1), entry[1] = 1, entry[2] = 1 << BITS;
+            continue;
+        }
+        double centre = axis.first + __dmul_rn(index + 0.5, scale), reach = filter * step, total = 0;
+        int from = max(int(centre - reach + 0.5), 0), number = min(int(centre + reach + 0.5), axis.length) - from;
+        entry[0] = from, entry[1] = number;
+        for (int tap = 0; tap < number; ++tap) total += weight_at(filter, from + tap, centre, narrowing);
+        for (int tap = 0; tap < number; ++tap) {
+            double weight = weight_at(filter, from + tap, centre, narrowing) / total * (1 << BITS);
+            entry[2 + tap] = int(weight < 0 ? weight - 0.5 : weight + 0.5);
+        }
+    }
 }
 
 __device__ int level(float value) { return min(max(int(value + 0.5f), 0), 255); }
@@ -103,9 +117,9 @@ __device__ void add(int3& sum, int3 pixel, int weight) {
     sum.x += pixel.x * weight, sum.y += pixel.y * weight, sum.z += pixel.z * weight;
 }
 
-__device__ int3 rounded(int3 sum) {
-    return make_int3(min(sum.x >> BITS, 255), min(sum.y >> BITS, 255), min(sum.z >> BITS, 255));
-}
+__device__ int rounded(int sum) { return min(max(sum >> BITS, 0), 255); }
+
+__device__ int3 rounded(int3 sum) { return make_int3(rounded(sum.x), rounded(sum.y), rounded(sum.z)); }
 
 template <typename T>
 __global__ void gpuflow_fit(const Job* __restrict__ jobs, T* images, int height, int width, int channels, float fill) {

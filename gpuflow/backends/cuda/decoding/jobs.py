@@ -32,6 +32,8 @@ LUMA_SHARES = {1: (0.2126, 0.0722), **dict.fromkeys((2, 5, 6), (0.299, 0.114)), 
 _LONGEST_SIDE, _MOST_PIXELS = 1 << 14, 1 << 26
 #: From 13 on, Pillow resizes the height first where that shrinks much more. The order moves roundings.
 _PILLOW_CHOOSES = int(PIL.__version__.partition(".")[0]) >= 13
+#: In pixels of the result.
+_REACH = {"nearest": 0, "bilinear": 1, "bicubic": 2}
 _UNFILTER_THREADS, _WEIGH_THREADS, _FIT_THREADS = 512, 128, (32, 8, 1)
 
 
@@ -107,7 +109,12 @@ class Fitting:
         unfilter = Launch("gpuflow_unfilter", (count, 1, 1), (_UNFILTER_THREADS, 1, 1), [pointer(jobs)])
         return [
             *[unfilter] * any(it.filtered for it in rasters),
-            Launch("gpuflow_weigh", lines, (_WEIGH_THREADS, 1, 1), [pointer(jobs)]),
+            Launch(
+                "gpuflow_weigh",
+                lines,
+                (_WEIGH_THREADS, 1, 1),
+                [pointer(jobs), struct.pack("<i", _REACH[port.filter])],
+            ),
             Launch(fit, tiles, _FIT_THREADS, [pointer(jobs), pointer(images), *sizes]),
         ]
 
@@ -127,7 +134,7 @@ class Fitting:
         words = 0
         for axis, flipped in zip(axes, _FLIPS[orientation], strict=True):
             first, last, _, _, count = axis
-            entry = 2 + 2 * math.ceil((last - first) / count) + 2
+            entry = 2 + 2 * _REACH[self.port.filter] * math.ceil((last - first) / count) + 2
             fields += *axis, flipped, words, entry
             words += count * entry
         down_first = _PILLOW_CHOOSES and size[0] - height > max(2 * (size[1] - width), 0)

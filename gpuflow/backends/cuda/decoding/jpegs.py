@@ -8,6 +8,7 @@ from typing import NamedTuple
 from gpuflow.backends.cuda.decoding.jobs import Raster
 from gpuflow.backends.cuda.decoding.nvjpeg import BatchDecoder
 from gpuflow.backends.cuda.decoding.station import Station
+from gpuflow.driver.memory import releases
 
 
 class Jpeg(NamedTuple):
@@ -21,7 +22,7 @@ class JpegStation(Station):
     jpeg: BatchDecoder | None = None
 
     def use_nvjpeg(self) -> None:
-        with self.working():
+        with releases.between_captures(), self.working():
             self.jpeg = BatchDecoder(self.context.device.ordinal)
         self.resources.cleanup.callback(self.jpeg.close)
 

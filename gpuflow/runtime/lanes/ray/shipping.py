@@ -16,6 +16,7 @@ from typing import Any
 
 from gpuflow import cache, ops
 from gpuflow.data.atomic import PendingFile
+from gpuflow.engines.modules.source import CONFIG
 from gpuflow.engines.python.imports import python_files
 from gpuflow.errors import Location, RunError, SpecError, notice
 from gpuflow.runtime import tuned
@@ -89,6 +90,9 @@ class Shipment:
                     pending.file.write(data)
                     pending.publish()
 
+    def _is_model(self, folder: Path) -> bool:
+        return self.links.get(config := folder / CONFIG, config) in self.files
+
     def _rerooted(self, value: Any, root: Path) -> Any:
         """With the absolute paths of shipped files moved below ``root``. Containers keep their places."""
         if isinstance(value, dict | list):
@@ -98,7 +102,8 @@ class Shipment:
         elif isinstance(value, str) and value.startswith(("/", "~/")):
             text = self.home + value[1:] if value[0] == "~" else value
             for path in (text, text.rpartition(":")[0]):
-                if path and _below(_ROOT, os.path.realpath(_below(root, path)), root) in self.files:
+                real = _below(_ROOT, os.path.realpath(_below(root, path)), root)
+                if path and (real in self.files or self._is_model(real)):
                     return str(_below(root, text))
         return value
 
@@ -155,7 +160,7 @@ def _engine_files(program: ops.Program) -> Iterator[Path]:
 
 def _python_files(program: ops.Program) -> set[Path]:
     """The user's modules beside the pipeline, and whatever they import from beside themselves."""
-    references = [(op.function, op.folder) for op in program.find_with_setup(ops.Call)]
+    references = program.functions()
     checks = (name for it in program.expect.values() for name in (it.reference, it.compare))
     references += ((name, program.folder) for name in checks if name)
     return python_files(program.files, references)

@@ -1,0 +1,180 @@
+"""Exports a module at one node's shapes, with the tensors that the node binds."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import inspect
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+from gpuflow.engines.modules import pretrained
+from gpuflow.engines.modules.source import Source
+from gpuflow.engines.protocol import FAILED, Request
+from gpuflow.engines.python.functions import load_function, summary
+from gpuflow.engines.torch import converting
+from gpuflow.engines.torch.preparing import Usage, prepare
+from gpuflow.errors import SpecError, abridged, did_you_mean, suggest
+from gpuflow.tensor import DType, Shape
+
+_HALVES = (torch.float16, torch.bfloat16)
+_REMEDY = "check the shapes and dtypes of its inputs, and that it takes no branch by their values"
+
+
+class Bound(torch.nn.Module):  # type: ignore[misc]
+    """Calls a module by a node's keys. With a ``dtype``, that is what it makes of floating inputs."""
+
+    def __init__(self, name: str, module: Any, inputs: Sequence[str | int], dtype: Any) -> None:
+        super().__init__()
+        self.module, self._name, self._inputs, self._dtype = module, name, inputs, dtype
+        #: The dtype of each output that is wanted; and whether a float of another width is made into that.
+        self.outputs: dict[str | int, Any] = {}
+        self.converts = False
+        self.writes: Sequence[str | int] = ()
+        parameters = inspect.signature(module.forward).parameters.values()
+        names = [it.name for it in parameters if it.kind not in (it.VAR_POSITIONAL, it.VAR_KEYWORD)]
+        for key in inputs:
+            # transformers' models take any keyword, and would ignore a misspelt one.
+            if isinstance(key, str) and key not in names:
+                raise SpecError(f"{name} has no input '{key}'{suggest(key, names)}")
+
+    def results(self, tensors: Sequence[Any]) -> dict[str, Any]:
+        given = {
+            key: it.to(self._dtype) if self._dtype and it.is_floating_point() else it
+            for key, it in zip(self._inputs, tensors, strict=True)
+        }
+        positional = [it for key, it in given.items() if isinstance(key, int)]
+        returned = self.module(*positional, **{key: it for key, it in given.items() if isinstance(key, str)})
+        for key, own in zip(self._inputs, tensors, strict=True):
+            if key in self.writes and given[key].dtype != own.dtype:
+                own.copy_(given[key])
+        return {
+            ".".join(map(str, keys)) if keys and isinstance(keys[0], str) else f"output_{position}": it
+            for position, (keys, it) in enumerate(_leaves(returned, ()))
+            if isinstance(it, torch.Tensor)
+        }
+
+    def forward(self, inputs: list[Any]) -> Any:
+        results, picked = self.results(inputs), []
+        if not self.outputs:
+            return results
+        names = list(results)
+        for key, dtype in self.outputs.items():
+            name = names[key] if isinstance(key, int) and key < len(names) else key
+            if name not in results:
+                hint = did_you_mean(key, names)
+                raise SpecError(f"{self._name} has no output {key!r}; it has {abridged(names, 16)}{hint}")
+            result = results[name]
+            if result.dtype != dtype and not (
+                self.converts and dtype.is_floating_point and result.is_floating_point()
+            ):
+                found, wanted = (str(it).removeprefix("torch.") for it in (result.dtype, dtype))
+                raise SpecError(f"output '{name}' of {self._name} is {found}, but its buffer is {wanted}")
+            picked.append(result.to(dtype))
+        return tuple(picked)
+
+
+def _leaves(value: Any, keys: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], Any]]:
+    if hasattr(value, "_asdict"):
+        value = value._asdict()
+    elif dataclasses.is_dataclass(value) and not isinstance(value, Mapping):
+        value = {it.name: getattr(value, it.name) for it in dataclasses.fields(value)}
+    if not isinstance(value, Mapping | list | tuple):
+        yield keys, value
+        return
+    for key, part in value.items() if isinstance(value, Mapping) else enumerate(value):
+        yield from _leaves(part, (*keys, key))
+
+
+def export(
+    request: Request, examples: Sequence[Any], shapes: Sequence[Sequence[int | None]], on_gpu: bool
+) -> tuple[Any, set[str]]:
+    """The program, and the names of its weights that have no values. The CPU computes halves as float32."""
+    source = request.source
+    assert source
+    config = None if source.function else pretrained.read_config(source)
+    asked = source.options.get("dtype")
+    dtype = pretrained.dtype_of(source, config) if config else asked and getattr(torch, asked)
+    widens = dtype in _HALVES and not on_gpu
+    dtype, missing = torch.float32 if widens else dtype, set[str]()
+    if config:
+        model, missing = pretrained.load(source, config, dtype)
+    else:
+        model = _built(source, dtype)
+    part = source.options.get("part", "")
+    bound = Bound(source.name, _part(source, model), list(request.inputs), dtype)
+    bound.outputs = {key: getattr(torch, it[1].name) for key, it in request.outputs.items() if key != FAILED}
+    bound.converts, bound.writes = widens, request.writes
+    with converting.attempting(f"{source.name} cannot be exported", _REMEDY):
+        program = converting.export(bound, examples, shapes)
+    return program, {f"module.{it.removeprefix(part + '.' * bool(part))}" for it in missing}
+
+
+def _built(source: Source, dtype: Any) -> Any:
+    assert source.function
+    build = load_function(source.function, source.folder)
+    try:
+        model = build(**source.options.get("args", {}))
+    except (Exception, SystemExit) as error:
+        raise SpecError(f"{source.function} raised {summary(error)}") from error
+    if not isinstance(model, torch.nn.Module):
+        raise SpecError(f"{source.function} returned {type(model).__name__}, not a torch.nn.Module")
+    tensors = [*model.parameters(), *model.buffers()]
+    if any(not it.is_cpu or (dtype and it.is_floating_point() and it.dtype != dtype) for it in tensors):
+        model = copy.deepcopy(model).to("cpu", dtype or None)  # the program may go on using its own
+    return model.eval()
+
+
+def _part(source: Source, model: Any) -> Any:
+    name = source.options.get("part", "")
+    try:
+        return model.get_submodule(name)
+    except AttributeError:
+        parts = [it for it, _ in model.named_modules() if it and it.count(".") <= name.count(".")]
+        raise SpecError(f"{source.name} has no part '{name}'{suggest(name, parts)}") from None
+
+
+def trace(
+    source: Source, inputs: Mapping[str | int, tuple[Shape, DType]]
+) -> list[tuple[str, str, list[Any]]]:
+    """The name, dtype and shape of each output of a transformers model. It reads no weights."""
+    config = pretrained.read_config(source)
+    dtype = pretrained.dtype_of(source, config)
+    bound = Bound(source.name, _part(source, pretrained.outline(source, config, dtype)), list(inputs), dtype)
+    with (
+        converting.attempting(f"{source.name} does not take these inputs", _REMEDY),
+        FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv()),
+        torch.device("meta"),
+    ):
+        results = bound.results(
+            [torch.empty(shape, dtype=getattr(torch, it.name)) for shape, it in inputs.values()]
+        )
+    return [
+        (
+            name,
+            str(it.dtype).removeprefix("torch."),
+            [size if isinstance(size, int) else None for size in it.shape],
+        )
+        for name, it in results.items()
+    ]
+
+
+def export_onnx(module: Any, inputs: Mapping[str, Any], path: str | os.PathLike[str]) -> None:
+    """Writes a module as ONNX, with the rewrites that ``infer`` makes.
+
+    ``inputs`` has an example for each argument, whose first axis is a batch of two or more. In the file, that
+    axis may have any length. Outputs are named as for a ``.pt2``.
+    """
+    path, shapes = Path(path), [(None, *it.shape[1:]) for it in inputs.values()]
+    bound = Bound(path.name, module.eval(), list(inputs), None)
+    with converting.attempting(f"{path.name} cannot be exported", _REMEDY):
+        program = converting.export(bound, list(inputs.values()), shapes)
+        names = list(program.module_call_graph[0].signature.out_spec.context)
+        script = prepare(program, Usage(path.name, shapes, range(len(names))), "onnx")
+        converting.write_onnx(script, dict(inputs), shapes, names, path)

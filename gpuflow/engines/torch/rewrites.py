@@ -1,0 +1,222 @@
+"""Makes any exported graph quicker. Each rewrite keeps its results, but for the order of roundings."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from gpuflow.engines.torch.aliases import Aliases
+from gpuflow.engines.torch.graph import (
+    Graph,
+    arguments,
+    constant_of,
+    example,
+    name_of,
+    only_user,
+    set_argument,
+)
+
+aten = torch.ops.aten
+_GEOMETRY = ("stride", "padding", "dilation", "groups")
+_HALVES = (torch.float16, torch.bfloat16)
+_PURE_FORMS = {
+    aten.add_.Tensor: aten.add.Tensor, aten.mul_.Tensor: aten.mul.Tensor,
+    aten.relu_.default: aten.relu.default,
+}  # fmt: skip
+_MAKE_NEW_TENSORS = ("conv2d", "linear", "batch_norm", "add", "mul")
+_SEE_STRIDES = ("as_strided", "as_strided_", "as_strided_scatter", "sym_stride", "view_as_complex")
+
+
+def use_one_spelling(graph: Graph) -> None:
+    """So that the other rewrites need to know only one."""
+    for node in graph.calls():
+        if node.target is aten.convolution.default and len(node.args[3]) == 2 and not node.args[6]:
+            node.target, node.args = aten.conv2d.default, (*node.args[:6], node.args[8])
+        elif name_of(node) == "_native_batch_norm_legit_no_training":
+            user: Any = only_user(node)
+            if user is not None and user.target is operator.getitem and user.args[1] == 0:
+                node.target, node.args = (
+                    aten.batch_norm.default,
+                    (*node.args[:5], False, *node.args[5:], True),
+                )
+                node.meta["val"] = example(user)
+                graph.replace(user, node)
+        elif node.target in _PURE_FORMS and name_of(written := node.args[0]) in _MAKE_NEW_TENSORS:
+            dtypes = {getattr(example(it), "dtype", None) for it in (node, *node.all_input_nodes)}
+            if len(written.users) == 1 and len(dtypes) == 1:
+                node.target = _PURE_FORMS[node.target]
+
+
+def drop_idle_masks(graph: Graph) -> None:
+    """Under export, transformers makes a mask that hides nothing. The quick kernels take none."""
+    for node in graph.calls("scaled_dot_product_attention"):
+        mask = arguments(node)["attn_mask"]
+        while name_of(mask) == "expand":
+            mask = mask.args[0]
+        values = constant_of(mask)
+        if values is not None and (values.all() if values.dtype == torch.bool else not values.any()):
+            set_argument(node, "attn_mask", None)
+    graph.drop_unused()
+
+
+def fold_scales(graph: Graph) -> None:
+    """A batch norm, or a factor or term for each channel, goes into the weights of the layer before it."""
+    for layer in graph.calls("conv2d", "linear"):
+        while (weights := _weights(layer)) and (user := only_user(layer)) and (step := _affine(layer, user)):
+            (weight, bias), (scale, shift) = weights, step
+            exact = weight.double() * scale.reshape(-1, *[1] * (weight.ndim - 1))
+            bias = ((0 if bias is None else bias.double()) * scale + shift).to(weight.dtype)
+            # Too small a factor would leave half-precision weights with no digits.
+            lost = (exact.to(weight.dtype).double() - exact).norm() / exact.norm()
+            if not (lost <= torch.finfo(weight.dtype).eps and bias.isfinite().all()):
+                break
+            set_argument(layer, "weight", graph.constant(exact.to(weight.dtype)))
+            set_argument(layer, "bias", graph.constant(bias))
+            graph.replace(user, layer)
+    graph.drop_unused()
+
+
+def _weights(layer: Node) -> tuple[Any, Any] | None:
+    """The weight and the bias, if they are constants."""
+    given = arguments(layer)
+    weight, bias = constant_of(given["weight"]), constant_of(given["bias"])
+    if weight is None or weight.ndim < 2 or not weight.is_floating_point():
+        return None
+    return (weight, bias) if bias is not None or given["bias"] is None else None
+
+
+def _affine(layer: Node, user: Node) -> tuple[Any, Any] | None:
+    """The factors and terms by which ``user`` changes each channel, if that is all that it does."""
+    result, after = example(layer), 2 * (name_of(layer) == "conv2d")
+    others = [constant_of(it) for it in user.all_input_nodes if it is not layer]
+    if not others or any(it is None for it in others) or result is None:
+        return None
+    if getattr(example(user), "dtype", None) != result.dtype:
+        return None
+    channels = len(constant_of(arguments(layer)["weight"]))
+    ones = torch.ones(channels, dtype=torch.float64)
+    if user.target is aten.batch_norm.default and result.ndim == after + 2:
+        given = arguments(user)
+        if given["training"]:
+            return None
+        gain, shift, mean, variance = (
+            ones * default if given[name] is None else constant_of(given[name]).double()
+            for name, default in (("weight", 1), ("bias", 0), ("running_mean", 0), ("running_var", 1))
+        )
+        scale = gain / (variance + given["eps"]).sqrt()
+        return scale, shift - mean * scale
+    if user.target not in (aten.mul.Tensor, aten.add.Tensor) or user.kwargs or others[0].ndim > result.ndim:
+        return None
+    if others[0].numel() != channels or others[0].shape[-after - 1 :] != (channels, *[1] * after):
+        return None
+    values = others[0].double().flatten()
+    return (values, 0 * ones) if user.target is aten.mul.Tensor else (ones, values)
+
+
+def free_the_layout(graph: Graph) -> bool:
+    """Lets every ``view`` copy where it must. False if the results could then depend on the layout."""
+    aliases = Aliases(graph.fx)
+    for node in graph.calls():
+        if name_of(node) in _SEE_STRIDES or node.target is aten.view.dtype:
+            return False
+        may_copy = ("view", "_unsafe_view", "view_as", "reshape", "reshape_as", "flatten", "contiguous", "to")
+        if name_of(node) in may_copy and aliases.is_written_after(node, node):
+            return False
+    for node in graph.calls("view", "_unsafe_view", "view_as"):
+        node.target = aten.reshape_as.default if name_of(node) == "view_as" else aten.reshape.default
+    return True
+
+
+def multiply_patches(graph: Graph) -> None:
+    """A convolution of a picture's patches is one matrix product, which is quicker with so few channels."""
+    for node in graph.calls("conv2d"):
+        if node.target is not aten.conv2d.default or not (weights := _weights(node)):
+            continue
+        given, (weight, _) = arguments(node), weights
+        height, width = sides = list(weight.shape[2:])
+        is_tiling = [_both(given[it]) for it in _GEOMETRY[:3]] == [sides, [0, 0], [1, 1]] and height > 1
+        if is_tiling and given["groups"] == 1 and weight.shape[1] <= 4 and example(node).ndim == 4:
+            rows = graph.add(node, aten.unfold.default, given["input"], 2, height, height)
+            patches = graph.add(node, aten.unfold.default, rows, 3, width, width)
+            patches = graph.add(node, aten.permute.default, patches, [0, 2, 3, 1, 4, 5])
+            patches = graph.add(node, aten.flatten.using_ints, patches, 3)
+            matrix = graph.constant(weight.flatten(1))
+            product = graph.add(node, aten.linear.default, patches, matrix, given["bias"])
+            graph.replace(node, graph.add(node, aten.permute.default, product, [0, 3, 1, 2], like=node))
+
+
+def _both(sizes: Any) -> list[int]:
+    return (list(sizes) * 2)[:2]
+
+
+def merge_projections(graph: Graph) -> None:
+    """Attention's queries, keys and values come from one product."""
+    aliases = Aliases(graph.fx)
+    for first in graph.calls("linear"):
+        source = first.args[0]
+        layers = sorted(it for it in source.users if name_of(it) == "linear" and it.args[0] is source)
+        weights = [found for it in layers if (found := _weights(it)) and name_of(only_user(it)) == "reshape"]
+        if not len(layers) == len(weights) == 3 or aliases.is_written(source):
+            continue
+        weight = torch.cat([it for it, _ in weights])
+        bias = torch.cat([own.new_zeros(len(own)) if it is None else it for own, it in weights])
+        product = graph.add(layers[0], aten.linear.default, source, *map(graph.constant, (weight, bias)))
+        start = 0
+        for layer, (own, _) in zip(layers, weights, strict=True):
+            part = graph.add(layer, aten.slice.Tensor, product, -1, start, start + len(own), like=layer)
+            aliases.share(part, layer)
+            graph.replace(layer, part)
+            start += len(own)
+
+
+def put_channels_last(graph: Graph) -> None:
+    """A convolution's result takes the layout of its weights, and what follows keeps it."""
+    for node in graph.calls("conv2d", "conv_transpose2d"):
+        if (weight := constant_of(node.args[1])) is not None and weight.ndim == 4:
+            node.args[1].meta["constant"] = weight.to(memory_format=torch.channels_last)
+
+
+def fuse_activations(graph: Graph) -> None:
+    """cuDNN adds the bias and the residual, and rectifies, in the time that it takes to convolve."""
+    aliases = Aliases(graph.fx)
+
+    def fusable(node: Any, user: Node) -> bool:
+        if getattr(node, "target", None) is not aten.conv2d.default or only_user(node) is not user:
+            return False
+        if not (weights := _weights(node)) or aliases.is_written(node.args[0]) or example(node).ndim != 4:
+            return False
+        # With groups, cuDNN's fused kernels are many times slower.
+        is_plain = arguments(node)["groups"] == 1 and len(weights[0]) % 8 == 0
+        return is_plain and weights[0].dtype == example(user).dtype in (*_HALVES, torch.float32)
+
+    for relu in graph.calls("relu"):
+        layer, residual = relu.args[0], None
+        if layer.target is aten.add.Tensor and only_user(layer) is relu and not layer.kwargs:
+            total = layer
+            layer, residual = sorted(total.args, key=lambda it: not fusable(it, total))
+            shapes = {str(getattr(example(it), "shape", None)) for it in (layer, residual)}
+            if len(shapes) > 1 or layer is residual or not fusable(layer, total):
+                continue
+            if example(residual).dtype != example(layer).dtype or aliases.is_written(residual):
+                continue
+        elif not fusable(layer, relu):
+            continue
+        given, bias = arguments(layer), _bias(layer)
+        if residual is not None and fusable(residual, total):
+            bias = (bias.double() + _bias(residual).double()).to(bias.dtype)
+            set_argument(residual, "bias", None)
+        operands = given["input"], given["weight"], *(() if residual is None else (residual, 1))
+        target = aten.cudnn_convolution_relu if residual is None else aten.cudnn_convolution_add_relu
+        geometry = *(_both(given[it]) for it in _GEOMETRY[:3]), given["groups"]
+        fused = graph.add(relu, target.default, *operands, graph.constant(bias), *geometry, like=relu)
+        aliases.share(fused, relu)
+        graph.replace(relu, fused)
+    graph.drop_unused()
+
+
+def _bias(layer: Node) -> Any:
+    weight, bias = (constant_of(arguments(layer)[name]) for name in ("weight", "bias"))
+    return weight.new_zeros(len(weight)) if bias is None else bias

@@ -1,0 +1,64 @@
+"""Fills a template in. What transformers says of a model is cached, so a second time imports nothing."""
+
+from __future__ import annotations
+
+import json
+import os
+from pathlib import Path
+from string import Template
+
+from gpuflow import cache
+from gpuflow.driver.device import why_no_gpu
+from gpuflow.engines import hub, libraries
+from gpuflow.engines.modules.source import CONFIG, Repository
+from gpuflow.errors import SpecError, working
+
+_HERE = Path(__file__).parent
+_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
+
+
+def is_model(name: str, folder: Path) -> bool:
+    """Whether what stands for a pipeline is a repository, or a folder from ``save_pretrained``."""
+    if name.startswith(hub.PREFIX):
+        return True
+    return os.path.isfile(folder / os.path.expanduser(name) / CONFIG)
+
+
+def text_of(model: str, folder: Path, home: Path | None = None) -> str:
+    """The model's pipeline. Kept in ``home``, it names a folder by a relative path."""
+    if model.startswith(hub.PREFIX) and hub.parse(model).file:
+        raise SpecError(f"{model} is a file; name the repository, as in {hub.parse(model)}")
+    libraries.require_transformers(f"the model {model}")
+    repository = Repository(model, folder)
+    repository.refuse_custom_code()
+    settings = list(filter(None, map(repository.find, (CONFIG, *_PROCESSOR_FILES))))
+
+    def read() -> bytes:
+        with working(f"reading {repository.name}"):
+            from gpuflow.recipes import reading
+
+            return json.dumps(reading.read(repository, settings[1:])).encode()
+
+    sources = map(Path.read_bytes, (*settings, *sorted(_HERE.glob("*.py"))))
+    key = cache.digest(libraries.version("transformers"), libraries.version("torch"), *sources)
+    kind, values = json.loads(cache.cached("recipes", key, read))
+    place = repository.shown
+    if home and not place.startswith(hub.PREFIX):
+        place = os.path.relpath(repository.folder.resolve(), home.resolve())
+    if "{" in place:
+        raise SpecError(f"a pipeline would take the braces in {place} for an expression; rename the folder")
+    quoted = {"name": repository.name, "model": place, "names": values.pop("names", f"{place}/{CONFIG}")}
+    values |= {name: json.dumps(it, ensure_ascii=False) for name, it in quoted.items()}
+    # The CPU computes a batch's padding too.
+    values["batch"] = "4 # on a GPU, take 64" if why_no_gpu() else "64"
+    return Template((_HERE / f"{kind}.yaml").read_text()).substitute(values)
+
+
+def file_of(model: str, folder: Path) -> Path:
+    """In the cache, where it is a pipeline's file like any other: ``tune`` keeps its settings beside it."""
+    text = text_of(model, folder).encode()
+
+    def write(home: Path) -> None:
+        (home / "pipeline.yaml").write_bytes(text)
+
+    return cache.folder("recipes", cache.digest(text), write) / "pipeline.yaml"
