@@ -77,7 +77,10 @@ def _check(name: str, model: Any, photo: str, results: Any) -> None:
     found = model(processor(photo, return_tensors="pt")["pixel_values"].cuda().half())
     line = json.loads(results.read_text().partition("\n")[0])
     if "scores" in line:
-        got, expected = line["scores"], found.logits[0].float().softmax(0).topk(5).values.cpu().numpy()
+        got, expected = (
+            np.log(line["scores"]),
+            found.logits[0].float().log_softmax(0).topk(5)[0].cpu().numpy(),
+        )
     else:
         got, expected = line["embedding"], found.pooler_output[0].float().cpu().numpy()
     assert np.linalg.norm(got - expected) < 0.05 * np.linalg.norm(expected), (name, got, expected)

@@ -11,6 +11,7 @@ import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
+from gpuflow import ops
 from gpuflow.backends.protocol import Machine
 from gpuflow.data.decoding import Decoder
 from gpuflow.errors import UsageError, notice, suggest
@@ -24,6 +25,8 @@ if TYPE_CHECKING:
     from gpuflow.jobs.bindings import Places
     from gpuflow.jobs.job import Watcher
     from gpuflow.jobs.summary import Summary
+
+_BATCHES_FOR_A_SLOT = 8
 
 
 def load(
@@ -80,7 +83,9 @@ class Pipeline(Definition):
         if backend == "cuda" and shuffle is not None:
             raise UsageError("shuffle is for the cpu back end")
         machines.check_decode(decode, backend)
-        most_in_flight = items and -(-items // (self.program.rows * len(ordinals)))
+        # A model's start in one more slot takes longer than that saves on a few batches.
+        each = _BATCHES_FOR_A_SLOT if self.program.find(ops.Infer) else 1
+        most_in_flight = items and -(-items // (each * self.program.rows * len(ordinals)))
 
         def build(ordinal: int) -> Machine:
             return self.machine(backend, options, ordinal, most_in_flight, shuffle)

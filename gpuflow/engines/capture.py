@@ -6,6 +6,7 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from gpuflow import garbage
 from gpuflow.driver import compat
 from gpuflow.driver.api import call, cu
 from gpuflow.driver.memory import RELAXED, releases
@@ -22,7 +23,7 @@ def can_replay(enqueue: Callable[[], None], stream: int, bound: Sequence[Tensor]
     if not succeeds(enqueue):
         return False
     call(cu.cuStreamSynchronize, stream)
-    with releases.held():
+    with releases.held(), garbage.collection_paused():  # a finaliser could wait for the device
         call(cu.cuStreamBeginCapture, stream, RELAXED)
         try:
             recorded = succeeds(enqueue)

@@ -84,6 +84,13 @@ def scaled(self, x):
     )
 
 
+def pooled(self, x):
+    tokens = x[:, 0]
+    y = functional.layer_norm(tokens + self.q(tokens).relu() * tokens[:1], [8]) + tokens
+    z = functional.layer_norm(tokens, [8, 8]) * self.q.bias
+    return self.k(y)[:, -1] + self.v(z + tokens.sum(2, keepdim=True))[:, 2] + y[:, -1]
+
+
 def unseen_write(self, x):
     with torch.no_grad():
         y = x.type_as(x).mul_(2) * 1
@@ -104,7 +111,7 @@ PARTS = {
     "patches": lambda: nn.Conv2d(3, 8, (3, 2), (3, 2)),
 }
 FORWARDS = [residual, write_through_a_view, input_written_between, constant_that_is_written, attention]
-FORWARDS += [scaled, unseen_write, branch, lambda self, x: self.patches(x).view(2, -1)]
+FORWARDS += [pooled, scaled, unseen_write, branch, lambda self, x: self.patches(x).view(2, -1)]
 
 
 @pytest.mark.parametrize(

@@ -6,12 +6,14 @@ import json
 from collections.abc import Sequence
 
 import numpy as np
+from pydantic_core import to_json
 
 from gpuflow.data.notices import notice_for_port
 from gpuflow.ports import Port
 from gpuflow.tensor import Array
 
 as_text = json.JSONEncoder(ensure_ascii=False, allow_nan=False, check_circular=False).encode
+_POWERS_OF_TEN = np.array([float(10**it) for it in range(23)])
 
 
 def as_texts(arrays: Sequence[Array] | Array, port: Port) -> list[str]:
@@ -24,11 +26,9 @@ def as_texts(arrays: Sequence[Array] | Array, port: Port) -> list[str]:
     if port.names:
         return _named(values, port)
     if values.dtype.kind not in "iub":
-        floats = _shortest(values if values.dtype.kind == "f" else values.astype(np.float32))
-        finite = np.isfinite(floats)
-        values = floats if finite.all() else np.where(finite, floats, None)  # type: ignore[call-overload]
-    # Python writes lists of finite numbers just as JSON does, and sooner.
-    return list(map(repr if values.dtype.kind in "iuf" else as_text, values.tolist()))
+        values = _shortest(values if values.dtype.kind == "f" else values.astype(np.float32))
+    # It writes a float ten times as quickly as Python does.
+    return [to_json(it, inf_nan_mode="null").decode().replace(",", ", ") for it in values.tolist()]
 
 
 def _named(values: Array, port: Port) -> list[str]:
@@ -57,9 +57,9 @@ def _shortest(values: Array) -> Array:
         places = (form := np.finfo(values.dtype)).precision - 1 - np.floor(np.log10(np.abs(wide)))
         # Powers of ten are exact only so far, and tiny values have fewer digits. Text is slow, but right.
         rest = np.isfinite(places) & ((places < 0) | (places > 19) | (np.abs(wide) < form.tiny))
-        result = wide.copy()
+        result, least = wide, _POWERS_OF_TEN.take(places.astype(np.intp), mode="clip")
         for more in (3, 2, 1, 0):
-            rounded = np.rint(wide * (scale := 10 ** (places + more))) / scale
-            np.copyto(result, rounded, where=rounded.astype(values.dtype) == values)
+            rounded = np.rint(wide * (scale := least * 10**more)) / scale
+            result = np.where(rounded.astype(values.dtype) == values, rounded, result)
     result[rest] = values[rest].astype(str).astype(np.float64)
     return result

@@ -45,7 +45,9 @@ def prepare(program: Any, usage: Usage, runtime: Runtime) -> script.Script:
     fold_constants(graph)
     rewrites.drop_idle_masks(graph)
     rewrites.fold_scales(graph)
-    if runtime != "onnx" and rewrites.free_the_layout(graph):
+    if any_layout := rewrites.free_the_layout(graph):
+        rewrites.select_early(graph)
+    if any_layout and runtime != "onnx":
         rewrites.multiply_patches(graph)
         rewrites.merge_projections(graph)
         rewrites.put_channels_last(graph)

@@ -27,6 +27,7 @@ _PURE_FORMS = {
     aten.relu_.default: aten.relu.default,
 }  # fmt: skip
 _MAKE_NEW_TENSORS = ("conv2d", "linear", "batch_norm", "add", "mul")
+_TOKEN_BY_TOKEN = ("linear", "layer_norm", "add", "mul", "gelu", "relu", "silu", "tanh")
 _SEE_STRIDES = ("as_strided", "as_strided_", "as_strided_scatter", "sym_stride", "view_as_complex")
 
 
@@ -128,6 +129,38 @@ def free_the_layout(graph: Graph) -> bool:
     for node in graph.calls("view", "_unsafe_view", "view_as"):
         node.target = aten.reshape_as.default if name_of(node) == "view_as" else aten.reshape.default
     return True
+
+
+def select_early(graph: Graph) -> None:
+    """Where only one token is pooled, the steps that treat each token by itself are taken for that alone."""
+    aliases = Aliases(graph.fx)
+    for node in reversed(list(graph.calls(*_TOKEN_BY_TOKEN))):
+        picks = {it.args[1:] if it.target is aten.select.int else None for it in node.users}
+        if len(picks) != 1 or not (pick := picks.pop()) or pick[0] != 1 or not isinstance(pick[1], int):
+            continue
+        if getattr(example(node), "ndim", 0) != 3 or any(
+            map(aliases.is_written, (node, *node.all_input_nodes))
+        ):
+            continue
+        if name_of(node) == "layer_norm" and len(node.args[1]) != 1:
+            continue
+        # Any other operand must be the same for every token.
+        by_token = [it for it in node.all_input_nodes if _sizes(it)[:-1] == _sizes(node)[:-1]]
+        others = () if name_of(node) == "linear" else set(node.all_input_nodes) - set(by_token)
+        if not by_token or any(len(_sizes(it)) > 1 for it in others):
+            continue
+        for operand in by_token:
+            node.replace_input_with(operand, one := graph.add(node, aten.select.int, operand, *pick))
+            one.meta["val"] = example(operand)[:, 0]
+            aliases.share(one, operand)
+        for user in list(node.users):
+            node.meta["val"] = example(user)
+            graph.replace(user, node)
+
+
+def _sizes(node: Node) -> list[str]:
+    """As text, since comparing symbols would add guards."""
+    return list(map(str, getattr(example(node), "shape", ())))
 
 
 def multiply_patches(graph: Graph) -> None:
