@@ -35,7 +35,7 @@ def scene(size: tuple[int, int], seed: int) -> Image.Image:
 
 def detect() -> Iterator[Comparison]:
     """On each engine that is installed."""
-    engines = dict.fromkeys(name.partition("_")[0] for name in registry.versions() if name != "torch")
+    engines = dict.fromkeys(name.partition("_")[0] for name in registry.versions())
     pipelines = [gpuflow.load(files.PIPELINES / "detect/pipeline.yaml", {"engine": it}) for it in engines]
     with files.scratch() as root, contextlib.ExitStack() as stack:
         paths = files.photos(folder := root / "photos", files.LARGE, ".jpg", PHOTOS, scene)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 import importlib.metadata
 import importlib.util
+import os
 import sys
 from typing import Any
 
@@ -78,7 +79,14 @@ def require_transformers(purpose: str) -> None:
             raise UsageError(f"{purpose} needs {module}, which is not installed: {remedy}")
 
 
+def give_cublas_a_workspace() -> None:
+    """Else ONNX Runtime's allocates inside a recording, which no conditional node may hold. Read once."""
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+
+
 def require_torch(purpose: str, device: int | None) -> Any:
+    if device is not None and installed("onnxruntime"):
+        give_cublas_a_workspace()
     torch = require("torch", purpose)
     if device is not None and not torch.cuda.is_available():
         raise UsageError(

@@ -51,19 +51,26 @@ def resnet18(file=None):
     return model.eval()
 
 
+def write_labels(folder):
+    names = ResNetConfig.from_pretrained("microsoft/resnet-50").id2label
+    (folder / "labels.txt").write_text(
+        "".join(f"{names[n].partition(',')[0]}\n" for n in range(1000)), "utf-8"
+    )
+
+
 class Logits(torch.nn.Sequential):
     def forward(self, pixels):
         return {"logits": self[0](pixels).logits}
 
 
-def main(flags=None):
+def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--pt2", action="store_true", help="also write resnet18.pt2")
     parser.add_argument("--weights", type=Path, metavar="FILE", help=f"safetensors, instead of {REPOSITORY}")
     parser.add_argument(
         "--out", type=Path, metavar="DIR", default=Path(__file__).parent, help="where to write"
     )
-    arguments = parser.parse_args(flags)
+    arguments = parser.parse_args()
     try:
         model = Logits(resnet18(arguments.weights)).half().eval()
     except (OSError, KeyError, RuntimeError, SafetensorError) as error:
@@ -71,10 +78,7 @@ def main(flags=None):
 
     (out := arguments.out).mkdir(parents=True, exist_ok=True)
     if not arguments.weights:
-        names = ResNetConfig.from_pretrained("microsoft/resnet-50").id2label
-        (out / "labels.txt").write_text(
-            "".join(f"{names[n].partition(',')[0]}\n" for n in range(1000)), "utf-8"
-        )
+        write_labels(out)
     pixels = torch.zeros(2, 3, 224, 224, dtype=torch.float16)
     gpuflow.export_onnx(model, {"pixels": pixels}, out / "resnet18.onnx")
     if arguments.pt2:

@@ -1,8 +1,6 @@
-"""Writes what pipeline.yaml runs: detr.onnx and resnet18.onnx in float16, their names, and sample.jpg.
+"""Writes what pipeline.yaml runs: the stock models detr/ and resnet18/, their names, and sample.jpg.
 
-detr.onnx takes `pixels`, normalised [batch, 3, side, side]. For each of its 100 queries it gives `logits`,
-whose last class is "nothing", and `places`: a box's centre and size, as shares of the picture.
-Needs the extras `transformers` and `export`, and the example `classify` beside this one.
+Needs the extra `transformers`, and the example `classify` beside this one.
 """
 
 import argparse
@@ -11,22 +9,12 @@ import runpy
 from pathlib import Path
 
 import numpy as np
-import torch
 from huggingface_hub import hf_hub_download
 from PIL import Image, ImageDraw
-from transformers import AttentionInterface
 
 import gpuflow
 
 HERE = Path(__file__).parent
-
-
-class Detections(torch.nn.Sequential):
-    """No picture is padded, so one mask serves a batch, and attention needs none."""
-
-    def forward(self, pixels):
-        found = self[0](pixels, pixel_mask=torch.ones(1, *pixels.shape[2:]))
-        return {"logits": found.logits, "places": found.pred_boxes}
 
 
 def sample():
@@ -46,24 +34,20 @@ def sample():
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--side", type=int, default=640, help="of what DETR sees; give the param `side` the same"
-    )
+    parser.add_argument("--side", type=int, default=640, help="of what DETR sees, to check the pipeline with")
     side = parser.parse_args().side
-    runpy.run_path(str(HERE.parent / "classify" / "export.py"))["main"](["--out", str(HERE)])
-
+    for name, model in zip(
+        ("detr", "resnet18"), runpy.run_path(str(HERE / "reference.py"))["models"](), strict=True
+    ):
+        model.half().save_pretrained(HERE / name)
+    runpy.run_path(str(HERE.parent / "classify" / "export.py"))["write_labels"](HERE)
     names = json.loads(Path(hf_hub_download("facebook/detr-resnet-50", "config.json")).read_bytes())[
         "id2label"
     ]
     (HERE / "objects.txt").write_text("".join(f"{names[str(n)]}\n" for n in range(len(names))), "utf-8")
     sample().save(HERE / "sample.jpg", quality=95)
-    detr, _ = runpy.run_path(str(HERE / "reference.py"))["models"]()
-    # transformers makes no masks for a kind of attention that it does not know.
-    AttentionInterface.register("unmasked", AttentionInterface()["sdpa"])
-    detr.config._attn_implementation = {"": "unmasked"}
-    pixels = torch.zeros(2, 3, side, side, dtype=torch.float16)
-    gpuflow.export_onnx(Detections(detr).half(), {"pixels": pixels}, HERE / "detr.onnx")
-    print(f"wrote detr.onnx, objects.txt and sample.jpg in {HERE}")
+    gpuflow.load(HERE / "pipeline.yaml", {"side": side})
+    print(f"wrote both models, their names and sample.jpg in {HERE}")
 
 
 if __name__ == "__main__":

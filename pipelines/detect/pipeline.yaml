@@ -9,10 +9,10 @@ name: detect
 params:
   batch: 8
   largest: 4096 # side of a photo; raise it for larger ones
-  side: 640 # of what DETR sees; give export.py the same as --side
+  side: 640 # of what DETR sees
   least: 0.9 # score of an object
   most: 16 # objects in a photo: the likeliest are kept
-  engine: auto
+  engine: auto # or torch, onnxruntime, tensorrt
   mean: [123.675, 116.28, 103.53]
   deviation: [58.395, 57.12, 57.375]
 batch: true
@@ -27,7 +27,7 @@ nodes:
   - {allocate: kinds, like: labels, count: count, names: labels.txt}
   - compute: prepare
     do: pixels = float16((resize(photos, (side, side), size=size) - mean) / deviation).transpose(0, 3, 1, 2)
-  - {infer: detr, model: detr.onnx, engine: "{engine}", inputs: [pixels], outputs: [logits, places]}
+  - {infer: detr, model: detr, engine: "{engine}", inputs: [pixels], outputs: {logits: logits, pred_boxes: places}}
   - compute: select
     do: |
       odds = softmax(float32(logits))[..., :-1]
@@ -43,7 +43,7 @@ nodes:
       rows, total = find(best.reshape(-1) > least, best.size)
       cuts = crop(photos, corners, (224, 224), size=size, found=found).reshape(-1, 224, 224, 3)[rows]
       crops = float16((cuts - mean) / deviation).transpose(0, 3, 1, 2)[:total]
-  - {infer: resnet, model: resnet18.onnx, engine: "{engine}", inputs: ["crops[:total]"], outputs: [votes],
+  - {infer: resnet, model: resnet18, engine: "{engine}", inputs: ["crops[:total]"], outputs: [votes],
      buckets: [batch, 2 * batch, 4 * batch, 8 * batch, 100 * batch]}
   - compute: name
     do: kinds = argmax(votes, 1)[(cumsum(found) - found)[:, None] + arange(most)][:, :found]

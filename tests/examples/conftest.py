@@ -36,7 +36,9 @@ def resnet(resnet_weights, tmp_path_factory):
 def exported(tmp_path_factory, name, *flags):
     """The pipeline in a copy of the examples, with its models."""
     root = tmp_path_factory.mktemp(name) / "pipelines"
-    shutil.copytree(PIPELINES, root, ignore=shutil.ignore_patterns("*.onnx", "*.pt2", "*.txt"))
+    shutil.copytree(
+        PIPELINES, root, ignore=shutil.ignore_patterns("*.onnx", "*.pt2", "*.txt", "detr", "resnet18")
+    )
     python(root / name / "export.py", *flags)
     return root / name / "pipeline.yaml"
 

@@ -2,22 +2,27 @@
 
 from __future__ import annotations
 
+import functools
 import json
 from collections.abc import Sequence
 
 import numpy as np
-from pydantic_core import to_json
+import orjson
 
 from gpuflow.data.notices import notice_for_port
 from gpuflow.ports import Port
 from gpuflow.tensor import Array
 
 as_text = json.JSONEncoder(ensure_ascii=False, allow_nan=False, check_circular=False).encode
-_POWERS_OF_TEN = np.array([float(10**it) for it in range(23)])
+#: Longer arrays are not for reading, and spaces after their commas would double the time.
+_MOST_SPACED = 64
 
 
 def as_texts(arrays: Sequence[Array] | Array, port: Port) -> list[str]:
-    """The JSON of each. Arrays of one shape are converted together, which is many times quicker."""
+    """The JSON of each, with the fewest digits that give a float back.
+
+    Arrays of one shape are converted together, which is many times quicker.
+    """
     if not isinstance(arrays, np.ndarray) and len({array.shape for array in arrays}) > 1:
         return [as_texts([array], port)[0] for array in arrays]
     values = np.asarray(arrays)
@@ -25,10 +30,19 @@ def as_texts(arrays: Sequence[Array] | Array, port: Port) -> list[str]:
         values = np.stack([values.real, values.imag], axis=-1)
     if port.names:
         return _named(values, port)
-    if values.dtype.kind not in "iub":
-        values = _shortest(values if values.dtype.kind == "f" else values.astype(np.float32))
-    # It writes a float ten times as quickly as Python does.
-    return [to_json(it, inf_nan_mode="null").decode().replace(",", ", ") for it in values.tolist()]
+    if not values.size:
+        return list(map(repr, values.tolist()))
+    if values.dtype == np.float16:
+        values = _halves()[values.view(np.uint16)]
+    elif values.dtype.kind not in "iub" and values.itemsize < 4:
+        values = values.astype(np.float32)
+    # Python's own takes longer over a vector than a small model does.
+    dump = functools.partial(orjson.dumps, option=orjson.OPT_SERIALIZE_NUMPY)
+    if (values := np.ascontiguousarray(values))[0].size > _MOST_SPACED:
+        return [dump(row).decode() for row in values]
+    text = dump(values).decode()[1:-1]
+    end, start = "]" * (values.ndim - 1), "[" * (values.ndim - 1)
+    return text.replace(f"{end},{start}", f"{end}\n{start}").replace(",", ", ").split("\n")
 
 
 def _named(values: Array, port: Port) -> list[str]:
@@ -48,18 +62,7 @@ def _name_of(number: int, port: Port) -> str | int:
     return number
 
 
-def _shortest(values: Array) -> Array:
-    """As float64, each with the fewest digits that give it back in its own precision."""
-    wide = values.astype(np.float64)
-    if values.dtype == wide.dtype:
-        return wide
-    with np.errstate(all="ignore"):
-        places = (form := np.finfo(values.dtype)).precision - 1 - np.floor(np.log10(np.abs(wide)))
-        # Powers of ten are exact only so far, and tiny values have fewer digits. Text is slow, but right.
-        rest = np.isfinite(places) & ((places < 0) | (places > 19) | (np.abs(wide) < form.tiny))
-        result, least = wide, _POWERS_OF_TEN.take(places.astype(np.intp), mode="clip")
-        for more in (3, 2, 1, 0):
-            rounded = np.rint(wide * (scale := least * 10**more)) / scale
-            result = np.where(rounded.astype(values.dtype) == values, rounded, result)
-    result[rest] = values[rest].astype(str).astype(np.float64)
-    return result
+@functools.cache
+def _halves() -> Array:
+    """By its bits, the shortest number that stands for each."""
+    return np.arange(1 << 16, dtype=np.uint16).view(np.float16).astype(str).astype(np.float64)

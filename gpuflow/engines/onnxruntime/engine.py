@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import io
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -121,8 +120,7 @@ class OnnxRuntimeModel:
             )
         if not hasattr(self.ort.InferenceSession, "get_provider_graph_assignment_info"):
             raise UsageError(f"{self.engine} is older than 1.24: pip install --upgrade {_gpu_package()}")
-        # Else cuBLAS allocates its workspace inside a recording, and no conditional node may hold that.
-        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        libraries.give_cublas_a_workspace()
         self.ort.set_default_logger_severity(_ERRORS_ONLY)
         # It prints its complaints, and stdout is for results.
         with contextlib.redirect_stdout(io.StringIO()) as complaints:
