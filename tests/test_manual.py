@@ -56,7 +56,9 @@ def shell(*scripts):
 def check_out():
     for folder in ("gpuflow", "pipelines"):
         shutil.copytree(
-            ROOT / folder, folder, ignore=shutil.ignore_patterns("*.onnx", "*.pt2", "__pycache__")
+            ROOT / folder,
+            folder,
+            ignore=shutil.ignore_patterns("*.onnx", "*.pt2", "detr", "resnet18", "__pycache__"),
         )
     for file in ("pyproject.toml", "README.md"):
         shutil.copy(ROOT / file, file)
@@ -95,18 +97,36 @@ def test_each_page_with_an_example_has_a_test():
     ] == []
 
 
-def test_readme(resnet, photos):  # noqa: F811
-    pipeline, install, tests = blocks("README")
+def test_readme(photos):  # noqa: F811
+    first, pipeline, tests = blocks("README")
+    for repository in ("google/vit-base-patch16-224", "microsoft/resnet-50"):
+        from_hub(repository, "model.safetensors")
     check_out()
-    assert "as expected" in shell(install) and Path(".venv/bin/gpuflow").exists()
+    shutil.copytree(ROOT / "docs/images", "docs/images")
+    assert json.loads(shell(first).splitlines()[-1])["labels"][0].startswith("web site")
+    assert Path(".venv/bin/gpuflow").exists()
     assert tests.split(" && ")[1] in (ROOT / ".ci/run").read_text()
 
     write(Path.cwd(), pipeline, "classify.yaml")
-    shutil.copy(resnet("onnx"), ".")
-    Path("labels.txt").write_text("other\n" * 967 + "espresso\n" + "other\n" * 32)
     folder_of({"cup.png": (photos / "coffee.png").read_bytes()}, "photos")
     shell(re.search(r"`(gpuflow run classify.*?)`", PAGES["README"].read_text())[1])
     assert lines("found.jsonl")[0]["classes"][0] == "espresso"
+
+
+def test_models(photos):  # noqa: F811
+    run, new, stock, function, node = blocks("models")
+    for repository in ("facebook/dinov2-small", "microsoft/resnet-50"):
+        from_hub(repository, "model.safetensors")
+    folder_of({"cup.png": (photos / "coffee.png").read_bytes()}, "photos")
+    for commands in (run, new):
+        shell("rm -f found.jsonl", commands)
+        assert lines("found.jsonl")[0]["labels"][0] == "espresso"
+    spec = {"version": 1, "batch": True, "inputs": ["image"], "outputs": ["tokens"]}
+    with gpuflow.load(spec | {"nodes": yaml.safe_load(stock)}).compile("cpu") as executor:
+        tokens = executor.run({"image": Path("photos/cup.png")})["tokens"]
+    np.testing.assert_allclose(tokens[0], np.load("vectors.npy")[0], atol=0.01)
+    Path("net.py").write_text(function)
+    np.testing.assert_allclose(results(node, [floats("rows", [8, 16], 1)], "odds")[0].sum(1), 1, atol=1e-6)
 
 
 def test_examples():

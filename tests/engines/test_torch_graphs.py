@@ -1,8 +1,10 @@
 """What is done to an exported graph leaves its results as PyTorch gives them."""
 
+import contextlib
 import gc
 import json
 import os
+import struct
 import zipfile
 
 import numpy as np
@@ -91,6 +93,12 @@ def pooled(self, x):
     return self.k(y)[:, -1] + self.v(z + tokens.sum(2, keepdim=True))[:, 2] + y[:, -1]
 
 
+def normed(self, x):
+    first = x + self.q(x)
+    second = self.layer(self.layer(first) + first) + self.layer(x[:1] + x)
+    return self.layer(second.transpose(2, 3)) + self.layer(x.flatten()[1:9]) + self.layer(first).relu_()
+
+
 def unseen_write(self, x):
     with torch.no_grad():
         y = x.type_as(x).mul_(2) * 1
@@ -108,10 +116,11 @@ PARTS = {
     **{name: lambda: nn.Conv2d(8, 8, 1, bias=False) for name in ("second", "third")},
     **{name: lambda name=name: nn.Linear(8, 8, bias=name != "plain") for name in ("q", "k", "v")},
     "norm": lambda: nn.BatchNorm2d(8),
+    "layer": lambda: nn.LayerNorm(8),
     "patches": lambda: nn.Conv2d(3, 8, (3, 2), (3, 2)),
 }
 FORWARDS = [residual, write_through_a_view, input_written_between, constant_that_is_written, attention]
-FORWARDS += [pooled, scaled, unseen_write, branch, lambda self, x: self.patches(x).view(2, -1)]
+FORWARDS += [normed, pooled, scaled, unseen_write, branch, lambda self, x: self.patches(x).view(2, -1)]
 
 
 @pytest.mark.parametrize(
@@ -144,6 +153,27 @@ def test_a_residual_network_is_left_with_fused_convolutions(decompose):
     ]
     assert counts == [0, 1, 1, 2]
     assert all(it.is_contiguous(memory_format=torch.channels_last) for it in script.constants if it.ndim == 4)
+
+
+@pytest.mark.parametrize(("dtype", "width"), [("float32", 4), ("float16", 388), ("bfloat16", 2048)])
+def test_the_kernel_for_layer_norms(backend, dtype, width):
+    from gpuflow.backends.cpu.host import HostModule
+    from gpuflow.engines.torch import norms
+
+    x, residual, gain, shift = (
+        (torch.randn(*it, width) + 3).to(backend, getattr(torch, dtype)) for it in ([7], [7], [], [])
+    )
+    if backend == "cuda":
+        total, found = norms.layer_norm(x, residual, gain, shift, 1e-3, True)
+    else:
+        total, found, (compiled, name) = x * 0, x * 0, norms.module_for(x.dtype, width, "sm_90")
+        values = [struct.pack("Q", it.data_ptr()) for it in (x, residual, gain, shift, total, found)]
+        values += map(struct.pack, "qif", (7, width // 4, 1e-3))
+        with contextlib.closing(HostModule(compiled)) as host:
+            host.prepare(name, (2, 1, 1), (128, 1, 1), 0, values)()
+    assert torch.equal(total, x + residual)
+    expected = functional.layer_norm(total.double(), [width], gain.double(), shift.double(), 1e-3)
+    torch.testing.assert_close(found, expected.to(x.dtype))
 
 
 def test_a_stock_export_runs_without_its_class_or_its_idle_mask(tmp_path, backend):

@@ -20,14 +20,15 @@ def resnet_weights():
 @pytest.fixture(scope="session")
 def resnet(resnet_weights, tmp_path_factory):
     """Gives the path of resnet18.onnx or resnet18.pt2, exported on first use."""
-    pytest.importorskip("onnx")
+    pytest.importorskip("onnxscript"), pytest.importorskip("torch")
     folder = tmp_path_factory.mktemp("resnet")
 
     def exported(suffix):
         path = folder / f"resnet18.{suffix}"
         if not path.exists():
-            flags = ["--pt2"] if suffix == "pt2" else []
-            python(PIPELINES / "classify" / "export.py", "--weights", resnet_weights, "--out", folder, *flags)
+            python(
+                PIPELINES / "classify" / "export.py", "--weights", resnet_weights, "--out", folder, "--pt2"
+            )
         return path
 
     return exported
@@ -51,7 +52,7 @@ def two_models(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def detect(tmp_path_factory):
-    pytest.importorskip("onnx")
+    pytest.importorskip("torch")
     from_hub("facebook/detr-resnet-50", "model.safetensors")
     return exported(tmp_path_factory, "detect", "--side", SMALL_SIDE)
 

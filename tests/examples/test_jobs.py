@@ -8,7 +8,7 @@ import pytest
 from PIL import Image, ImageOps
 
 import gpuflow
-from tests.examples.support import SMALL_SIDE, python, require_onnx_engine, run_command
+from tests.examples.support import SMALL_SIDE, python, run_command
 from tests.media.support import by_pyav, lines
 
 
@@ -19,7 +19,6 @@ def reference(detect):
 
 
 def test_detect_agrees_with_pytorch_on_photos_of_any_size(detect, reference, photos, backend, tmp_path):
-    require_onnx_engine(backend)
     (folder := tmp_path / "photos").mkdir()
     shutil.copy(photos / "astronaut.png", folder)
     shutil.copy(photos / "chelsea.png", folder)
@@ -62,7 +61,6 @@ def test_the_check_of_detect_refuses_what_is_missing_added_or_moved(reference):
 
 def test_watch_looks_only_at_frames_with_motion(detect, photos, backend, tmp_path):
     av = pytest.importorskip("av")
-    require_onnx_engine(backend)
     cat, cup = (Image.open(photos / f"{name}.png").resize((480, 320)) for name in ("chelsea", "coffee"))
     scenes = [cat, cat, cat, cup, cup, Image.new("RGB", cat.size), cat, cat]
     with av.open(clip := str(tmp_path / "clip.mp4"), "w") as container:

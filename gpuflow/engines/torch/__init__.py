@@ -1,1 +1,1 @@
-"""PyTorch programs. A start from the cache imports only `engine`, `cached`, `script` and `reading`."""
+"""PyTorch programs. `preparing` turns one into a `script`, which `cached` keeps and `engine` runs."""

@@ -10,7 +10,7 @@ from typing import Any, Literal, TypeAlias
 import torch
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
-from gpuflow.engines.torch import rewrites, script
+from gpuflow.engines.torch import fusions, rewrites, script
 from gpuflow.engines.torch.aliases import Aliases
 from gpuflow.engines.torch.folding import fold_constants
 from gpuflow.engines.torch.graph import Graph, draws, example
@@ -52,7 +52,8 @@ def prepare(program: Any, usage: Usage, runtime: Runtime) -> script.Script:
         rewrites.merge_projections(graph)
         rewrites.put_channels_last(graph)
         if runtime == "cuda":
-            rewrites.fuse_activations(graph)
+            fusions.fuse_activations(graph)
+            fusions.fuse_norms(graph)
     flags_failures = usage.is_checked and flag_failures(graph)
     graph.drop_unused()
     repeatable = not any(draws(it) or free_unbacked_symbols(example(it)) for it in _calls(graph.fx))

@@ -20,8 +20,7 @@ from gpuflow.engines.torch.graph import (
 )
 
 aten = torch.ops.aten
-_GEOMETRY = ("stride", "padding", "dilation", "groups")
-_HALVES = (torch.float16, torch.bfloat16)
+GEOMETRY = ("stride", "padding", "dilation", "groups")
 _PURE_FORMS = {
     aten.add_.Tensor: aten.add.Tensor, aten.mul_.Tensor: aten.mul.Tensor,
     aten.relu_.default: aten.relu.default,
@@ -66,7 +65,9 @@ def drop_idle_masks(graph: Graph) -> None:
 def fold_scales(graph: Graph) -> None:
     """A batch norm, or a factor or term for each channel, goes into the weights of the layer before it."""
     for layer in graph.calls("conv2d", "linear"):
-        while (weights := _weights(layer)) and (user := only_user(layer)) and (step := _affine(layer, user)):
+        while (
+            (weights := weights_of(layer)) and (user := only_user(layer)) and (step := _affine(layer, user))
+        ):
             (weight, bias), (scale, shift) = weights, step
             exact = weight.double() * scale.reshape(-1, *[1] * (weight.ndim - 1))
             bias = ((0 if bias is None else bias.double()) * scale + shift).to(weight.dtype)
@@ -80,7 +81,7 @@ def fold_scales(graph: Graph) -> None:
     graph.drop_unused()
 
 
-def _weights(layer: Node) -> tuple[Any, Any] | None:
+def weights_of(layer: Node) -> tuple[Any, Any] | None:
     """The weight and the bias, if they are constants."""
     given = arguments(layer)
     weight, bias = constant_of(given["weight"]), constant_of(given["bias"])
@@ -145,9 +146,9 @@ def select_early(graph: Graph) -> None:
         if name_of(node) == "layer_norm" and len(node.args[1]) != 1:
             continue
         # Any other operand must be the same for every token.
-        by_token = [it for it in node.all_input_nodes if _sizes(it)[:-1] == _sizes(node)[:-1]]
+        by_token = [it for it in node.all_input_nodes if sizes_of(it)[:-1] == sizes_of(node)[:-1]]
         others = () if name_of(node) == "linear" else set(node.all_input_nodes) - set(by_token)
-        if not by_token or any(len(_sizes(it)) > 1 for it in others):
+        if not by_token or any(len(sizes_of(it)) > 1 for it in others):
             continue
         for operand in by_token:
             node.replace_input_with(operand, one := graph.add(node, aten.select.int, operand, *pick))
@@ -158,7 +159,7 @@ def select_early(graph: Graph) -> None:
             graph.replace(user, node)
 
 
-def _sizes(node: Node) -> list[str]:
+def sizes_of(node: Node) -> list[str]:
     """As text, since comparing symbols would add guards."""
     return list(map(str, getattr(example(node), "shape", ())))
 
@@ -166,11 +167,11 @@ def _sizes(node: Node) -> list[str]:
 def multiply_patches(graph: Graph) -> None:
     """A convolution of a picture's patches is one matrix product, which is quicker with so few channels."""
     for node in graph.calls("conv2d"):
-        if node.target is not aten.conv2d.default or not (weights := _weights(node)):
+        if node.target is not aten.conv2d.default or not (weights := weights_of(node)):
             continue
         given, (weight, _) = arguments(node), weights
         height, width = sides = list(weight.shape[2:])
-        is_tiling = [_both(given[it]) for it in _GEOMETRY[:3]] == [sides, [0, 0], [1, 1]] and height > 1
+        is_tiling = [both_sides(given[it]) for it in GEOMETRY[:3]] == [sides, [0, 0], [1, 1]] and height > 1
         if is_tiling and given["groups"] == 1 and weight.shape[1] <= 4 and example(node).ndim == 4:
             rows = graph.add(node, aten.unfold.default, given["input"], 2, height, height)
             patches = graph.add(node, aten.unfold.default, rows, 3, width, width)
@@ -181,7 +182,7 @@ def multiply_patches(graph: Graph) -> None:
             graph.replace(node, graph.add(node, aten.permute.default, product, [0, 3, 1, 2], like=node))
 
 
-def _both(sizes: Any) -> list[int]:
+def both_sides(sizes: Any) -> list[int]:
     return (list(sizes) * 2)[:2]
 
 
@@ -191,7 +192,9 @@ def merge_projections(graph: Graph) -> None:
     for first in graph.calls("linear"):
         source = first.args[0]
         layers = sorted(it for it in source.users if name_of(it) == "linear" and it.args[0] is source)
-        weights = [found for it in layers if (found := _weights(it)) and name_of(only_user(it)) == "reshape"]
+        weights = [
+            found for it in layers if (found := weights_of(it)) and name_of(only_user(it)) == "reshape"
+        ]
         if not len(layers) == len(weights) == 3 or aliases.is_written(source):
             continue
         weight = torch.cat([it for it, _ in weights])
@@ -210,46 +213,3 @@ def put_channels_last(graph: Graph) -> None:
     for node in graph.calls("conv2d", "conv_transpose2d"):
         if (weight := constant_of(node.args[1])) is not None and weight.ndim == 4:
             node.args[1].meta["constant"] = weight.to(memory_format=torch.channels_last)
-
-
-def fuse_activations(graph: Graph) -> None:
-    """cuDNN adds the bias and the residual, and rectifies, in the time that it takes to convolve."""
-    aliases = Aliases(graph.fx)
-
-    def fusable(node: Any, user: Node) -> bool:
-        if getattr(node, "target", None) is not aten.conv2d.default or only_user(node) is not user:
-            return False
-        if not (weights := _weights(node)) or aliases.is_written(node.args[0]) or example(node).ndim != 4:
-            return False
-        # With groups, cuDNN's fused kernels are many times slower.
-        is_plain = arguments(node)["groups"] == 1 and len(weights[0]) % 8 == 0
-        return is_plain and weights[0].dtype == example(user).dtype in (*_HALVES, torch.float32)
-
-    for relu in graph.calls("relu"):
-        layer, residual = relu.args[0], None
-        if layer.target is aten.add.Tensor and only_user(layer) is relu and not layer.kwargs:
-            total = layer
-            layer, residual = sorted(total.args, key=lambda it: not fusable(it, total))
-            shapes = {str(getattr(example(it), "shape", None)) for it in (layer, residual)}
-            if len(shapes) > 1 or layer is residual or not fusable(layer, total):
-                continue
-            if example(residual).dtype != example(layer).dtype or aliases.is_written(residual):
-                continue
-        elif not fusable(layer, relu):
-            continue
-        given, bias = arguments(layer), _bias(layer)
-        if residual is not None and fusable(residual, total):
-            bias = (bias.double() + _bias(residual).double()).to(bias.dtype)
-            set_argument(residual, "bias", None)
-        operands = given["input"], given["weight"], *(() if residual is None else (residual, 1))
-        target = aten.cudnn_convolution_relu if residual is None else aten.cudnn_convolution_add_relu
-        geometry = *(_both(given[it]) for it in _GEOMETRY[:3]), given["groups"]
-        fused = graph.add(relu, target.default, *operands, graph.constant(bias), *geometry, like=relu)
-        aliases.share(fused, relu)
-        graph.replace(relu, fused)
-    graph.drop_unused()
-
-
-def _bias(layer: Node) -> Any:
-    weight, bias = (constant_of(arguments(layer)[name]) for name in ("weight", "bias"))
-    return weight.new_zeros(len(weight)) if bias is None else bias

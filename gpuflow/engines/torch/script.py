@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from gpuflow.engines.torch import norms
 from gpuflow.errors import SpecError
 
 
@@ -65,7 +66,14 @@ class Script:
 
 
 def _names() -> dict[str, Any]:
-    return {"torch": torch, "math": math, "_operator": operator, "inf": math.inf, "nan": math.nan}
+    return {
+        "torch": torch,
+        "math": math,
+        "_operator": operator,
+        "inf": math.inf,
+        "nan": math.nan,
+        "norms": norms,
+    }
 
 
 @functools.lru_cache(1024)
@@ -139,6 +147,8 @@ class _Writer:
                 return f"complex({value.real!r}, {value.imag!r})"
             case None | int() | float() | str():
                 return repr(value)
+        if value is norms.layer_norm:
+            return "norms.layer_norm"
         if callable(value) and value.__module__ in ("_operator", "math", "torch", "builtins"):
             return f"{value.__module__}.{value.__name__}".removeprefix("builtins.")
         raise SpecError(f"its graph holds {value!r}, which cannot be stored; convert it to ONNX")

@@ -105,9 +105,10 @@ __device__ int3 stored_pixel(const Job& job, int row, int column) {
         level(y + job.red_v * v), level(y - job.green_u * u - job.green_v * v), level(y + job.blue_u * u));
 }
 
+__device__ int stored(const Axis& axis, int position) { return axis.flipped ? axis.length - 1 - position : position; }
+
 __device__ int3 upright_pixel(const Job& job, int y, int x, bool grey) {
-    if (job.axes[0].flipped) y = job.axes[0].length - 1 - y;
-    if (job.axes[1].flipped) x = job.axes[1].length - 1 - x;
+    y = stored(job.axes[0], y), x = stored(job.axes[1], x);
     int3 pixel = stored_pixel(job, job.transposed ? x : y, job.transposed ? y : x);
     if (grey) pixel.x = (pixel.x * 19595 + pixel.y * 38470 + pixel.z * 7471 + 0x8000) >> 16;
     return pixel;
@@ -137,9 +138,20 @@ __global__ void gpuflow_fit(const Job* __restrict__ jobs, T* images, int height,
     const int* across = table + job.axes[1].table + x * job.axes[1].entry;
     const int *inner = job.down_first ? down : across, *outer = job.down_first ? across : down;
     int3 sum = make_int3(HALF, HALF, HALF);
+    // Photos in colour take a quicker way, by the bytes from one upright pixel to the next.
+    bool is_plain = job.layout >= RGB && channels > 1;
+    int by_row = job.transposed ? job.layout : job.pitch, by_column = job.transposed ? job.pitch : job.layout;
+    const unsigned char* corner = job.pixels + (long long)stored(job.axes[0], down[0]) * by_row +
+                                  (long long)stored(job.axes[1], across[0]) * by_column;
+    if (job.axes[0].flipped) by_row = -by_row;
+    if (job.axes[1].flipped) by_column = -by_column;
+    int by_line = job.down_first ? by_column : by_row, by_tap = job.down_first ? by_row : by_column;
     for (int line = 0; line < outer[1]; ++line) {
         int3 part = make_int3(HALF, HALF, HALF);
-        for (int tap = 0; tap < inner[1]; ++tap) {
+        const unsigned char* pixel = corner + (long long)line * by_line;
+        for (int tap = 0; is_plain && tap < inner[1]; ++tap, pixel += by_tap)
+            add(part, make_int3(pixel[0], pixel[1], pixel[2]), inner[2 + tap]);
+        for (int tap = 0; !is_plain && tap < inner[1]; ++tap) {
             int row = down[0] + (job.down_first ? tap : line), column = across[0] + (job.down_first ? line : tap);
             add(part, upright_pixel(job, row, column, channels == 1), inner[2 + tap]);
         }
