@@ -7,8 +7,9 @@ from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from gpuflow.driver.access import MemoryAccess
+from gpuflow.driver.device import context
 from gpuflow.engines.protocol import ModelInfo, Request, TensorInfo
-from gpuflow.errors import RunError, SpecError, suggest
+from gpuflow.errors import OutOfMemoryError, RunError, SpecError, format_bytes, suggest
 from gpuflow.tensor import DTYPES, DType, Shape, Tensor, describe
 
 Value = TypeVar("Value")
@@ -63,6 +64,15 @@ def check_request(request: Request, info: ModelInfo) -> dict[str, Shape]:
             stated = replace(tensor, shape=None) if info.loose_shapes else tensor
             _check_tensor(stated, *outputs[tensor.name], what, counted=tensor.name in counted)
     return {name: shape for name, (shape, _) in inputs.items()}
+
+
+def require_room(model: str, nbytes: int, device: int | None, spare: int = 0) -> None:
+    """``spare`` is what the engine holds already, and does not use."""
+    if device is not None and nbytes > (free := context(device).free_bytes() + spare):
+        raise OutOfMemoryError(
+            f"{model} is too large for the GPU: its weights need {format_bytes(nbytes)}, and "
+            f"{format_bytes(free)} are free; take a narrower dtype or a smaller model, or use --backend cpu"
+        )
 
 
 def _check_tensor(tensor: TensorInfo, shape: Shape, dtype: DType, what: str, *, counted: bool) -> None:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from gpuflow.engines import libraries
 from gpuflow.engines import options as engine_options
+from gpuflow.engines.binding import require_room
 from gpuflow.engines.model import NamedModel
 from gpuflow.engines.protocol import FAILED, Model, ModelInfo, OutputShape, Request
 from gpuflow.engines.resolve import Format, Located, format_of, model_files
@@ -158,6 +159,7 @@ def _as_onnx(request: Request, device: int | None) -> Request:
     from gpuflow.engines.torch.cached import onnx_file
 
     path = onnx_file(request, device is not None)
+    require_room(request.name, sum(it.stat().st_size for it in model_files(path)), device)
     can_fail = any(it.name == FAILED for it in _reader(path).describe(path).outputs)
     outputs = {key: it for key, it in request.outputs.items() if can_fail or key != FAILED}
     return dataclasses.replace(request, model=path, source=None, outputs=outputs)

@@ -107,6 +107,12 @@ def unseen_write(self, x):
     return x + y
 
 
+def copies_of_weights(self, x):
+    y = torch.einsum("bchw,vw->bchv", x, self.q.weight).add_(1)
+    z = self.k.weight.T.contiguous().add_(x[0, 0]) + self.v.weight.double().mul_(x[0, 1]).float()
+    return y + z + (x * 2).type_as(self.q.bias).add_(1)
+
+
 def branch(self, x):
     return torch.cond(x.sum() > 0, lambda it: self.q(it), lambda it: it.cos(), [x]).clamp(-torch.inf, 9)
 
@@ -120,7 +126,15 @@ PARTS = {
     "patches": lambda: nn.Conv2d(3, 8, (3, 2), (3, 2)),
 }
 FORWARDS = [residual, write_through_a_view, input_written_between, constant_that_is_written, attention]
-FORWARDS += [normed, pooled, scaled, unseen_write, branch, lambda self, x: self.patches(x).view(2, -1)]
+FORWARDS += [
+    copies_of_weights,
+    normed,
+    pooled,
+    scaled,
+    unseen_write,
+    branch,
+    lambda self, x: self.patches(x).view(2, -1),
+]
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,7 @@ each_example = pytest.mark.parametrize("name", NAMES)
 @pytest.fixture
 def example(name, backend, request):
     """The file to run, and the params that point it at its model."""
-    if name in ("classify", "two_models", "embeddings", "detect", "watch"):
+    if name in ("classify", "two_models", "embeddings"):
         require_onnx_engine(backend)
     if name in ("matched_filter", "spectrometer") and backend == "cuda":
         pytest.importorskip("nvmath")

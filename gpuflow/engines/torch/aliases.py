@@ -10,7 +10,7 @@ import networkx as nx
 import torch
 from torch.fx import Node
 
-from gpuflow.engines.torch.graph import arguments, is_higher_order, is_operator, name_of
+from gpuflow.engines.torch.graph import arguments, example, is_higher_order, is_operator, name_of
 
 #: These may return a view of an argument, though their schemas do not say so.
 _UNDECLARED_VIEWS = frozenset({
@@ -65,10 +65,24 @@ def _effects(node: Node) -> Iterator[tuple[Node, bool, bool]]:
         given, name = arguments(node), name_of(node)
         for parameter in node.target._schema.arguments:
             declared = parameter.alias_info
-            is_shared = declared is not None or name in _UNDECLARED_VIEWS
+            is_shared = (declared is not None or name in _UNDECLARED_VIEWS) and not _copies(
+                node, parameter.name
+            )
             is_written = declared is not None and declared.is_write
             if name in _NORMS and parameter.name.startswith("running_"):
                 is_written = given[_NORMS[name]]
             for other in torch.utils._pytree.tree_leaves(given[parameter.name]):
                 if isinstance(other, Node) and (is_shared or is_written):
                     yield other, is_shared, is_written
+
+
+def _copies(node: Node, parameter: str) -> bool:
+    """Whether an operator that may return a view is sure to give new memory here."""
+    name = name_of(node)
+    if name == "einsum":
+        return len(node.args[1]) > 1
+    if name not in ("to", "type_as", "contiguous") or (source := example(node.args[0])) is None:
+        return False
+    if name == "contiguous":
+        return str(source.stride()) != str(example(node).stride())
+    return bool(parameter != "self" or source.dtype != example(node).dtype)

@@ -12,14 +12,17 @@ from typing import TYPE_CHECKING, Any
 from gpuflow.driver import device as devices
 from gpuflow.engines import libraries
 from gpuflow.engines.arrays import TorchArrays
-from gpuflow.engines.binding import Binding, by_name, check_request
+from gpuflow.engines.binding import Binding, by_name, check_request, require_room
 from gpuflow.engines.capture import can_replay
 from gpuflow.engines.protocol import FAILED, Request
 from gpuflow.engines.torch import cached, reading
-from gpuflow.errors import OutOfMemoryError, RunError, format_bytes
+from gpuflow.errors import OutOfMemoryError, RunError
 from gpuflow.tensor import Tensor
 
 if TYPE_CHECKING:
+    from pathlib import Path
+
+    from gpuflow.engines.torch.making import Maker
     from gpuflow.engines.torch.script import Script
 
 #: PyTorch has one setting of TF32 for the process, and a compiled package takes one caller at a time.
@@ -41,11 +44,11 @@ class TorchModel:
         shapes = check_request(request, self.info)
         if not request.source:
             reading.output_shapes(request.model, self.info, shapes)
+        self._run: Callable[..., Sequence[Any]] | None
         try:
-            self._run: Callable[..., Sequence[Any]] | None
             self.script, self._run = self._compiled() if compiles else self._interpreted()
-        except torch.OutOfMemoryError as error:
-            raise self._too_large("more") from error
+        except RuntimeError as error:
+            raise self.failure(error) from error
         if device is not None:
             torch.cuda.current_stream(device).synchronize()
         names = by_name(request.outputs, self.info.outputs, "output", request.name)
@@ -58,11 +61,12 @@ class TorchModel:
         if request.source and request.source.function:
             script = cached.maker(request, self._device.type, on_gpu).script
         else:
-            write = lambda made, path: made.write_script(path)  # noqa: E731
-            script = Script.load(cached.file(request, self._device.type, on_gpu, "script.pt", write))
-        if self._ordinal is not None:
-            if script.nbytes > devices.context(self._ordinal).free_bytes() + self._spare_bytes():
-                raise self._too_large(format_bytes(script.nbytes))
+            path = cached.file(
+                request, self._device.type, on_gpu, "script.pt", lambda it, to: it.write_script(to)
+            )
+            script = Script.load(path)
+        if on_gpu:
+            self._require_room(script.nbytes)
             script = script.to(self._device)
         return script, functools.partial(script.function(), script.constants, self._device)
 
@@ -72,27 +76,34 @@ class TorchModel:
         torch, ordinal = self.torch, self._ordinal
         processor = platform.machine(), torch.backends.cpu.get_cpu_capability()
         gpu = None if ordinal is None else (devices.device(ordinal).name, torch.version.cuda, ordinal)
-        write = lambda made, path: made.write_package(path, self._device)  # noqa: E731
+
+        def write(made: Maker, path: Path) -> None:
+            self._require_room(made.script.nbytes)
+            made.write_package(path, self._device)
+
         tf32 = self._request.options.get("tf32")
         path = cached.file(
             self._request, "inductor", gpu is not None, "script.pt", write, processor, gpu, tf32
         )
+        self._require_room(path.with_suffix(".pt2").stat().st_size)
         # Only a loader that is told of a single thread can be captured.
         package = torch._C._aoti.AOTIModelPackageLoader(
             str(path.with_suffix(".pt2")), "model", True, 1, -1 if ordinal is None else ordinal
         )
         return Script.load(path), lambda *inputs: package.boxed_run(list(inputs))
 
-    def _spare_bytes(self) -> int:
-        cuda = self.torch.cuda
-        return int(cuda.memory_reserved(self._device) - cuda.memory_allocated(self._device))
+    def _require_room(self, nbytes: int) -> None:
+        if self._ordinal is not None:
+            spare = self.torch.cuda.memory_reserved(self._device) - self.torch.cuda.memory_allocated(
+                self._device
+            )
+            require_room(self._request.name, nbytes, self._ordinal, spare)
 
-    def _too_large(self, needed: str) -> OutOfMemoryError:
-        free = format_bytes(devices.context(self._ordinal or 0).free_bytes())
-        return OutOfMemoryError(
-            f"{self._request.name} is too large for the GPU: its weights need {needed}, and {free} are free; "
-            "take a narrower dtype or a smaller model, or use --backend cpu"
-        )
+    def failure(self, error: Exception) -> RunError:
+        message = f"{self.engine} failed on {self._request.name}: {error}"
+        if isinstance(error, self.torch.OutOfMemoryError):
+            return OutOfMemoryError(f"{message.partition('. GPU ')[0]}; take a smaller batch or model")
+        return RunError(message)
 
     def open(self, binding: Binding) -> _Runner:
         return _Runner(self, binding)
@@ -159,10 +170,7 @@ class _Runner:
         except RunError:
             raise
         except Exception as error:
-            message = f"{self._model.engine} failed on {self._binding.model}: {error}"
-            if isinstance(error, self._model.torch.OutOfMemoryError):
-                raise OutOfMemoryError(f"{message.partition('. GPU ')[0]}; lower the batch's size") from error
-            raise RunError(message) from error
+            raise self._model.failure(error) from error
 
     def close(self) -> None:
         self._inputs.clear()

@@ -10,11 +10,14 @@ from torch.fx import Node
 from torch.fx.node import map_aggregate, map_arg
 
 from gpuflow.engines.torch.aliases import Aliases
-from gpuflow.engines.torch.graph import Graph, constant_of, draws, is_operator, name_of
+from gpuflow.engines.torch.graph import Graph, constant_of, draws, is_opaque
 
 
 def fold_constants(graph: Graph) -> None:
-    aliases, varying = Aliases(graph.fx), {*graph.inputs, *filter(_must_run, graph.calls())}
+    aliases, varying = (
+        Aliases(graph.fx),
+        {*graph.inputs, *(it for it in graph.calls() if is_opaque(it) or draws(it))},
+    )
     while True:
         _spread(graph, aliases, varying)
         values = {it: constant_of(it) for it in graph.fx.nodes if constant_of(it) is not None}
@@ -29,11 +32,6 @@ def fold_constants(graph: Graph) -> None:
         if node not in varying:
             graph.replace(node, map_aggregate(values[node], stored) if node.users else None)
     graph.drop_unused()
-
-
-def _must_run(node: Node) -> bool:
-    is_foreign = is_operator(node.target) and not name_of(node)
-    return is_foreign or draws(node) or isinstance(node.target, torch._ops.HigherOrderOperator)
 
 
 def _spread(graph: Graph, aliases: Aliases, varying: set[Node]) -> None:

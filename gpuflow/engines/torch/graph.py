@@ -62,6 +62,12 @@ def draws(node: Node) -> bool:
     return not any(given.get(name) is not None and not given[name] for name in switches)
 
 
+def is_opaque(node: Node) -> bool:
+    """A custom operator, or one with a body."""
+    is_custom = is_operator(node.target) and not name_of(node)
+    return is_custom or isinstance(node.target, torch._ops.HigherOrderOperator)
+
+
 def is_higher_order(node: Node, name: str) -> bool:
     return isinstance(node.target, torch._ops.HigherOrderOperator) and node.target.name() == name
 
@@ -162,8 +168,8 @@ class Graph:
 
 
 def _is_pure(node: Node) -> bool:
-    if node.op != "call_function" or isinstance(node.target, torch._ops.HigherOrderOperator):
+    if node.op != "call_function" or is_opaque(node):
         return False
-    if not is_operator(node.target):
-        return True
-    return bool(name_of(node) and node.target._schema.returns and not node.target._schema.is_mutable)
+    return not is_operator(node.target) or bool(
+        node.target._schema.returns and not node.target._schema.is_mutable
+    )

@@ -47,7 +47,8 @@ class Maker:
         return cache.digest(script.source, script.guards, *values)
 
     def write_script(self, path: Path) -> None:
-        self.script.save(path)
+        with converting.attempting(f"cannot write {path}", "make room there, or set GPUFLOW_CACHE_DIR"):
+            self.script.save(path)
 
     def write_package(self, path: Path, device: Any) -> None:
         """The script beside it has no weights, and only says how the package may be used."""

@@ -14,6 +14,7 @@ from gpuflow.engines.torch.graph import (
     arguments,
     constant_of,
     example,
+    is_opaque,
     name_of,
     only_user,
     set_argument,
@@ -27,7 +28,7 @@ _PURE_FORMS = {
 }  # fmt: skip
 _MAKE_NEW_TENSORS = ("conv2d", "linear", "batch_norm", "add", "mul")
 _TOKEN_BY_TOKEN = ("linear", "layer_norm", "add", "mul", "gelu", "relu", "silu", "tanh")
-_SEE_STRIDES = ("as_strided", "as_strided_", "as_strided_scatter", "sym_stride", "view_as_complex")
+_SEE_STRIDES = ("as_strided", "as_strided_", "as_strided_scatter", "resize_", "sym_stride", "view_as_complex")
 
 
 def use_one_spelling(graph: Graph) -> None:
@@ -122,7 +123,7 @@ def free_the_layout(graph: Graph) -> bool:
     """Lets every ``view`` copy where it must. False if the results could then depend on the layout."""
     aliases = Aliases(graph.fx)
     for node in graph.calls():
-        if name_of(node) in _SEE_STRIDES or node.target is aten.view.dtype:
+        if name_of(node) in _SEE_STRIDES or node.target is aten.view.dtype or is_opaque(node):
             return False
         may_copy = ("view", "_unsafe_view", "view_as", "reshape", "reshape_as", "flatten", "contiguous", "to")
         if name_of(node) in may_copy and aliases.is_written_after(node, node):
