@@ -22,7 +22,7 @@ from gpuflow.version import __version__ as __version__
 if TYPE_CHECKING:
     from gpuflow.dlpack import DeviceArray
     from gpuflow.driver.memory import pinned_empty
-    from gpuflow.engines.modules.exporting import export_onnx
+    from gpuflow.engines.modules.to_onnx import export_onnx
     from gpuflow.pipeline import Pipeline, load
     from gpuflow.runtime.executor import Executor
 
@@ -35,7 +35,7 @@ _HOMES = {
     "DeviceArray": "dlpack",
     "Executor": "runtime.executor",
     "Pipeline": "pipeline",
-    "export_onnx": "engines.modules.exporting",
+    "export_onnx": "engines.modules.to_onnx",
     "load": "pipeline",
     "pinned_empty": "driver.memory",
 }

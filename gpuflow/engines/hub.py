@@ -12,7 +12,7 @@ from typing import NamedTuple, TypeAlias
 from gpuflow.engines import libraries
 from gpuflow.errors import SpecError
 
-PREFIX = "hf://"
+PREFIX, SITE = "hf://", "https://huggingface.co/"
 _ADDRESS = re.compile(r"hf://([^/@]+/[^/@]+)(?:@(refs/[^/]+/[^/]+|[^/]+))?(?:/(.*))?")
 #: By repository and revision.
 Commits: TypeAlias = dict[tuple[str, str | None], str]
@@ -61,9 +61,7 @@ class Address(NamedTuple):
         kinds = hub.errors
         login = "log in with `hf auth login`"
         if isinstance(error, kinds.GatedRepoError):
-            return (
-                f"{self} is gated: accept its terms at https://huggingface.co/{self.repository}, and {login}"
-            )
+            return f"{self} is gated: accept its terms at {SITE}{self.repository}, and {login}"
         if isinstance(error, kinds.RevisionNotFoundError):
             return f"{PREFIX}{self.repository} has no revision '{self.revision}'"
         if isinstance(error, kinds.HFValidationError):

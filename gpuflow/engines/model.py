@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol
 
 from gpuflow.driver.access import MemoryAccess, memory_access
 from gpuflow.engines.binding import Binding, by_name
+from gpuflow.engines.guards import broken_guard
 from gpuflow.engines.protocol import FAILED, ModelInfo, Request, Runner, with_length
 from gpuflow.errors import RunError, SpecError
 from gpuflow.tensor import Tensor
@@ -31,11 +32,18 @@ class EngineModel(Protocol):
 class NamedModel:
     """Its tensors go by name or by position."""
 
-    def __init__(self, loaded: EngineModel, request: Request, device: int | None, side_by_side: bool) -> None:
+    def __init__(
+        self,
+        loaded: EngineModel,
+        request: Request,
+        device: int | None,
+        side_by_side: bool,
+        guards: Sequence[str],
+    ) -> None:
         self.engine, self.starts_side_by_side = loaded.engine, side_by_side
         self._loaded = loaded
         self._name, self._varying = request.name, request.varying
-        self._device = device
+        self._device, self._guards = device, guards
 
     def bind(
         self,
@@ -57,6 +65,8 @@ class NamedModel:
                 raise SpecError(
                     f"'{name}' of {self._name} is bound to a region with gaps: copy it to a buffer"
                 )
+        if not lengths:
+            self._check_shapes(reads)
         memory = memory_access(self._device, int(stream))
         try:
             for tensors in reads, writes:
@@ -69,10 +79,20 @@ class NamedModel:
             raise
         cuts = {key: (self._varying[key], scalar) for key, scalar in (lengths or {}).items()}
         named = by_name(cuts, info.inputs, "input", self._name)
-        return _OwningRunner(_AtLength(runner, binding, named) if named else runner, memory, idle_flag)
+        return _OwningRunner(
+            _AtLength(runner, binding, named, self._check_shapes) if named else runner, memory, idle_flag
+        )
 
     def close(self) -> None:
         self._loaded.close()
+
+    def _check_shapes(self, inputs: Mapping[str, Tensor]) -> None:
+        shapes = [inputs[it.name].shape for it in self._loaded.info.inputs if it.name in inputs]
+        if guard := broken_guard(self._guards, shapes):
+            raise RunError(
+                f"{self._name} is given {', '.join(str(list(it)) for it in shapes)}, but takes another path "
+                f"there than in its export, which needs {guard}; pad the input to a length that suits it"
+            )
 
 
 class _OwningRunner:
@@ -104,8 +124,13 @@ class _AtLength:
     capturable = False
 
     def __init__(
-        self, runner: EngineRunner, binding: Binding, cuts: Mapping[str, tuple[int, Tensor]]
+        self,
+        runner: EngineRunner,
+        binding: Binding,
+        cuts: Mapping[str, tuple[int, Tensor]],
+        check: Callable[[Mapping[str, Tensor]], None],
     ) -> None:
+        self._check = check
         self._runner, self._binding, self._cuts = runner, binding, cuts
         self._taken: Mapping[str, Tensor] | None = None
 
@@ -127,6 +152,7 @@ class _AtLength:
             return
         if inputs != self._taken:
             self._taken = None
+            self._check(inputs)
             self._runner.take(inputs)
             self._taken = inputs
         self._runner.enqueue()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import importlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -144,25 +144,27 @@ def _load(engine: str, request: Request, device: int | None) -> Model:
     known = {*engine_options.OPTIONS[engine], *(request.source.options if request.source else ())}
     unused = [name for name in request.options if name not in known]
     own = {name: value for name, value in request.options.items() if name in engine_options.OPTIONS[engine]}
+    guards: Sequence[str] = ()
     if request.source and engine != "torch":
         if not _is_installed(engine):
             libraries.require(engine, f"running {request.name}", device is not None)
-        request = _as_onnx(request, device)
+        request, guards = _as_onnx(request, device)
     module = importlib.import_module(f"gpuflow.engines.{engine}.engine")
     loaded = module.load(dataclasses.replace(request, options=own), device)
     if unused:
         notice(f"{engine} runs {request.name}, and has no use for the option {', '.join(unused)}")
-    return NamedModel(loaded, request, device, _ENGINES[engine].starts_side_by_side)
+    guards = loaded.guards if engine == "torch" else guards
+    return NamedModel(loaded, request, device, _ENGINES[engine].starts_side_by_side, guards)
 
 
-def _as_onnx(request: Request, device: int | None) -> Request:
+def _as_onnx(request: Request, device: int | None) -> tuple[Request, list[str]]:
     from gpuflow.engines.torch.cached import onnx_file
 
-    path = onnx_file(request, device is not None)
+    path, guards = onnx_file(request, device is not None)
     require_room(request.name, sum(it.stat().st_size for it in model_files(path)), device)
     can_fail = any(it.name == FAILED for it in _reader(path).describe(path).outputs)
     outputs = {key: it for key, it in request.outputs.items() if can_fail or key != FAILED}
-    return dataclasses.replace(request, model=path, source=None, outputs=outputs)
+    return dataclasses.replace(request, model=path, source=None, outputs=outputs), guards
 
 
 def _reader(path: Path) -> Any:

@@ -28,7 +28,7 @@ nodes:
     model: $model
     engine: "{engine}"
     inputs: {pixel_values: pixels}
-    outputs: {pooler_output: pooled}
+    outputs: {$pooled: pooled}
     options: {dtype: "{dtype}", compile: compile}
 
   - compute: finish

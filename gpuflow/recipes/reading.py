@@ -32,8 +32,11 @@ def read(repository: Repository, processor_files: Sequence[Path]) -> tuple[str, 
             kind.__name__ in _listed(names.get(config.model_type))
             for names in (auto.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES, auto.MODEL_MAPPING_NAMES)
         )
-    if not (classifies or (is_bare and kind.main_input_name == "pixel_values")):
+    projects = kind.__name__.endswith("WithProjection")
+    if not (classifies or ((is_bare or projects) and kind.main_input_name == "pixel_values")):
         raise refusal("which has no recipe")
+    if getattr(config, "num_channels", 3) != 3:
+        raise refusal("which takes no RGB pictures")
     values, (height, width) = processors.match(repository, processor_files)
     if classifies:
         return "image_classification", values | _classes(repository, config)
@@ -41,7 +44,8 @@ def read(repository: Repository, processor_files: Sequence[Path]) -> tuple[str, 
         outputs = exporting.trace(source, {"pixel_values": ((2, 3, height, width), DTYPES["float32"])})
     except SpecError:
         raise refusal("which takes more than a picture") from None
-    if all(name != "pooler_output" for name, _, _ in outputs):
+    values["pooled"] = "image_embeds" if projects else "pooler_output"
+    if all(name != values["pooled"] for name, _, _ in outputs):
         raise refusal("which has no pooled output")
     return "image_embedding", values
 

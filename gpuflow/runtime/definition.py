@@ -14,6 +14,7 @@ from gpuflow.compute.values import leaves
 from gpuflow.data import arrays
 from gpuflow.driver.device import why_no_gpu
 from gpuflow.engines import hub
+from gpuflow.engines.modules.source import CONFIG
 from gpuflow.errors import SpecError, UsageError, suggest
 from gpuflow.nodes.lower import lower
 from gpuflow.nodes.scope import Tuning
@@ -50,6 +51,10 @@ class Definition:
                 path, shown = Path(source), None
                 if is_model(name := os.fspath(source), Path()):
                     path, shown = file_of(name, Path()), name
+                elif path.name in (CONFIG, "model.safetensors") and is_model(os.fspath(path.parent), Path()):
+                    raise UsageError(f"{path} is a part of a model; name its folder, {path.parent}")
+                elif name.startswith(hub.SITE):
+                    raise UsageError(f"write {name} as {hub.PREFIX}{name.removeprefix(hub.SITE)}")
                 self.document, self.path = document.read(path, shown), Path(os.path.abspath(path))
             else:
                 raise UsageError(f"a pipeline is a path or a mapping, not {type(source).__name__}")

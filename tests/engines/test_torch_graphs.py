@@ -315,7 +315,7 @@ def test_a_length_that_the_export_ruled_out_fails(tmp_path, backend):
     )
     with pipeline.compile(backend) as executor:
         assert executor.run({"x": np.ones(6, np.float32)})["y"].tolist() == [1] * 6
-        with pytest.raises(RunError, match=r"was exported for .*% 2.*, and is given \[5\]"):
+        with pytest.raises(RunError, match=r"is given \[5\], but takes another path.*% 2"):
             executor.run({"x": np.ones(5, np.float32)})
 
 

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import gpuflow
 from gpuflow.errors import OutOfMemoryError, RunError, SpecError
 from gpuflow.plan.options import Options
 from gpuflow.runtime import tuned
@@ -29,6 +30,13 @@ class Net(torch.nn.Module):
 
 def build(gain=1):
     return Net(gain * float(pathlib.Path(__file__).with_name("gain.txt").read_text()))
+
+def by_length():
+    forward = lambda self, X: X.sum() * (2 if X.shape[0] > 2 else 3)
+    return type("Net", (torch.nn.Module,), {"forward": forward})()
+
+def scripted():
+    return torch.jit.script(torch.nn.ReLU())
 
 def nothing():
     return 5
@@ -151,13 +159,44 @@ def test_an_input_changes_only_if_the_node_writes_it(tmp_path, backend, keys, to
         ('model: "net.py:build", outputs: [z]', "allocate 'z' first"),
         ('model: "net.py:build", outputs: {scale: y}', "no output 'scale'; it has scaled, pair.0"),
         ('model: "net.py:build", outputs: [y], options: {args: {loss: 1}}', "raised TypeError"),
+        ('model: "net.py:scripted", outputs: [y]', "returned TorchScript"),
         ('model: "net.py:nothing", outputs: [y]', "returned int, not a torch.nn.Module"),
-        ('model: "net.py:branching", outputs: [y]', "cannot be exported.*no branch by their values"),
+        ('model: "net.py:branching", outputs: [y]', "cannot be exported.*branch by a tensor's values"),
     ],
 )
 def test_a_function_that_gives_no_usable_module(tmp_path, node, message):
     with pytest.raises(SpecError, match=message):
         function_pipeline(tmp_path, f"inputs: [x], {node}").compile("cpu")
+
+
+def test_a_length_that_would_take_another_branch_fails_on_every_engine(tmp_path, backend, engine):
+    function_pipeline(tmp_path, 'model: "net.py:build", inputs: [x], outputs: [y]')
+    node = {"infer": "net", "model": f"{tmp_path}/net.py:by_length", "inputs": ["x[:n]"], "outputs": ["y"]}
+    buffers = buffer("n", (), "int32"), buffer("x", (8,), "float32", count="n"), buffer("y", (), "float32")
+    with load(*buffers, node | {"engine": engine}, inputs=["x"], outputs=["y"]).compile(backend) as executor:
+        with pytest.raises(RunError, match=r"is given \[2\], but takes another path"):
+            executor.run({"x": np.ones(2, np.float32)})
+        assert executor.run({"x": np.ones(3, np.float32)})["y"] == 6
+
+
+def test_export_onnx_refuses_what_holds_for_one_batch_only(tmp_path):
+    pytest.importorskip("onnxscript")
+    made = type("Net", (torch.nn.Module,), {"forward": lambda self, x: x * 2 if x.shape[0] > 4 else -x})()
+    with pytest.raises(SpecError, match="another path for a batch of 5"):
+        gpuflow.export_onnx(made, {"x": torch.ones(2, 3)}, tmp_path / "m.onnx")
+    assert made.training
+    with pytest.raises(gpuflow.UsageError, match="a batch of two or more"):
+        gpuflow.export_onnx(made, (torch.ones(2, 3),), tmp_path / "m.onnx")
+
+
+def test_check_leaves_nothing_in_the_caches_of_transformers(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 48}
+    model = transformers.BeitModel(transformers.BeitConfig(**sizes, use_relative_position_bias=True))
+    model.save_pretrained(tmp_path)
+    node = {"infer": "m", "model": str(tmp_path), "inputs": ["x"], "outputs": ["y"]}
+    load(buffer("x", (1, 3, 48, 48), "float32"), node, inputs=["x"], outputs=["y"]).compile("cpu").close()
+    assert np.isfinite(model(torch.ones(1, 3, 48, 48))[0].detach().numpy()).all()
 
 
 def test_tune_tries_the_other_engines_and_its_choice_is_used(tmp_path, backend):

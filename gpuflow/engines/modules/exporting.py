@@ -5,26 +5,20 @@ from __future__ import annotations
 import copy
 import dataclasses
 import inspect
-import os
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
-from torch._subclasses import FakeTensorMode
-from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from gpuflow.engines.modules import pretrained
 from gpuflow.engines.modules.source import Source
 from gpuflow.engines.protocol import FAILED, Request
 from gpuflow.engines.python.functions import load_function, summary
 from gpuflow.engines.torch import converting
-from gpuflow.engines.torch.preparing import Usage, prepare
 from gpuflow.errors import SpecError, abridged, did_you_mean, suggest
 from gpuflow.tensor import DType, Shape
 
 _HALVES = (torch.float16, torch.bfloat16)
-_REMEDY = "check the shapes and dtypes of its inputs, and that it takes no branch by their values"
 
 
 class Bound(torch.nn.Module):  # type: ignore[misc]
@@ -38,7 +32,9 @@ class Bound(torch.nn.Module):  # type: ignore[misc]
         self.converts = False
         self.writes: Sequence[str | int] = ()
         parameters = inspect.signature(module.forward).parameters.values()
-        names = [it.name for it in parameters if it.kind not in (it.VAR_POSITIONAL, it.VAR_KEYWORD)]
+        self.names = names = [
+            it.name for it in parameters if it.kind not in (it.VAR_POSITIONAL, it.VAR_KEYWORD)
+        ]
         for key in inputs:
             # transformers' models take any keyword, and would ignore a misspelt one.
             if isinstance(key, str) and key not in names:
@@ -111,7 +107,7 @@ def export(
     bound = Bound(source.name, _part(source, model), list(request.inputs), dtype)
     bound.outputs = {key: getattr(torch, it[1].name) for key, it in request.outputs.items() if key != FAILED}
     bound.converts, bound.writes = widens, request.writes
-    with converting.attempting(f"{source.name} cannot be exported", _REMEDY):
+    with converting.attempting(f"{source.name} cannot be exported"):
         program = converting.export(bound, examples, shapes)
     return program, {f"module.{it.removeprefix(part + '.' * bool(part))}" for it in missing}
 
@@ -125,6 +121,10 @@ def _built(source: Source, dtype: Any) -> Any:
         raise SpecError(f"{source.function} raised {summary(error)}") from error
     if not isinstance(model, torch.nn.Module):
         raise SpecError(f"{source.function} returned {type(model).__name__}, not a torch.nn.Module")
+    if isinstance(model, torch.jit.ScriptModule):
+        raise SpecError(
+            f"{source.function} returned TorchScript, which cannot be exported; return its module"
+        )
     tensors = [*model.parameters(), *model.buffers()]
     if any(not it.is_cpu or (dtype and it.is_floating_point() and it.dtype != dtype) for it in tensors):
         model = copy.deepcopy(model).to("cpu", dtype or None)  # the program may go on using its own
@@ -147,14 +147,15 @@ def trace(
     config = pretrained.read_config(source)
     dtype = pretrained.dtype_of(source, config)
     bound = Bound(source.name, _part(source, pretrained.outline(source, config, dtype)), list(inputs), dtype)
-    with (
-        converting.attempting(f"{source.name} does not take these inputs", _REMEDY),
-        FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv()),
-        torch.device("meta"),
-    ):
-        results = bound.results(
-            [torch.empty(shape, dtype=getattr(torch, it.name)) for shape, it in inputs.values()]
-        )
+    takes = f"it takes {abridged(bound.names, 8)}, and the option 'part' runs a submodule alone"
+    # By exporting, since transformers then knows to keep these tensors out of its own caches.
+    with converting.attempting(f"{source.name} does not take these inputs", takes), torch.device("meta"):
+        examples = [torch.empty(shape, dtype=getattr(torch, it.name)) for shape, it in inputs.values()]
+        program = converting.export(bound, examples, [it.shape for it in examples])
+    returned = program.graph.output_node().args[0]
+    results = {
+        name: it.meta["val"] for name, it in zip(program.call_spec.out_spec.context, returned, strict=True)
+    }
     return [
         (
             name,
@@ -163,18 +164,3 @@ def trace(
         )
         for name, it in results.items()
     ]
-
-
-def export_onnx(module: Any, inputs: Mapping[str, Any], path: str | os.PathLike[str]) -> None:
-    """Writes a module as ONNX, with the rewrites that ``infer`` makes.
-
-    ``inputs`` has an example for each argument, whose first axis is a batch of two or more. In the file, that
-    axis may have any length. Outputs are named as for a ``.pt2``.
-    """
-    path, shapes = Path(path), [(None, *it.shape[1:]) for it in inputs.values()]
-    bound = Bound(path.name, module.eval(), list(inputs), None)
-    with converting.attempting(f"{path.name} cannot be exported", _REMEDY):
-        program = converting.export(bound, list(inputs.values()), shapes)
-        names = list(program.module_call_graph[0].signature.out_spec.context)
-        script = prepare(program, Usage(path.name, shapes, range(len(names))), "onnx")
-        converting.write_onnx(script, dict(inputs), shapes, names, path)

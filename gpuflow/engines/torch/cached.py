@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import json
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -78,9 +79,11 @@ def file(
     return cache.folder("models", key, fill) / name
 
 
-def onnx_file(request: Request, on_gpu: bool) -> Path:
+def onnx_file(request: Request, on_gpu: bool) -> tuple[Path, list[str]]:
+    """With its guards, which the format cannot hold."""
     name, version = f"{request.name.replace('/', '_')}.onnx", libraries.version("onnxscript")
-    return file(request, "onnx", on_gpu, name, lambda made, path: made.write_onnx(path), version)
+    path = file(request, "onnx", on_gpu, name, lambda made, path: made.write_onnx(path), version)
+    return path, json.loads(path.with_suffix(".json").read_bytes())
 
 
 @functools.cache

@@ -18,10 +18,15 @@ from gpuflow.errors import GpuflowError, SpecError
 
 #: Protocol buffers end at 2 GiB.
 _ONE_FILE_BYTES = 1900 << 20
+#: By what PyTorch's error says.
+_CAUSES = {
+    "Constraints violated": "it needs a fixed size for an axis that varies; bind the whole buffer, padded",
+    "data-dependent": "it takes a Python branch by a tensor's values; use torch.where or torch.cond",
+}
 
 
 @contextlib.contextmanager
-def attempting(what: str, remedy: str) -> Iterator[None]:
+def attempting(what: str, remedy: str = "") -> Iterator[None]:
     """PyTorch's tools warn of their own insides, and their errors run to pages."""
     logs = [
         logging.getLogger(name) for name in ("torch", "torch.onnx", "torch.export", "onnxscript", "onnx_ir")
@@ -40,7 +45,9 @@ def attempting(what: str, remedy: str) -> Iterator[None]:
         while cause.__cause__ and type(cause).__module__.startswith("torch.onnx"):
             cause = cause.__cause__
         reason = next(filter(None, map(str.strip, str(cause).splitlines())), "").rstrip(".")
-        raise SpecError(f"{what} ({type(cause).__name__}: {reason[:400]}); {remedy}") from error
+        known = (it for sign, it in _CAUSES.items() if sign in str(cause))
+        message = next(known, f"{type(cause).__name__}: {reason[:400]}{f'; {remedy}' * bool(remedy)}")
+        raise SpecError(f"{what}: {message}") from error
     finally:
         for log, level in zip(logs, levels, strict=True):
             log.setLevel(level)

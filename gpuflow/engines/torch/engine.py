@@ -51,6 +51,7 @@ class TorchModel:
             raise self.failure(error) from error
         if device is not None:
             torch.cuda.current_stream(device).synchronize()
+        self.guards = self.script.guards
         names = by_name(request.outputs, self.info.outputs, "output", request.name)
         self._outputs = [*(it for it in names if it != FAILED), *[FAILED] * self.script.flags_failures]
 
@@ -146,16 +147,12 @@ class _Runner:
 
     def take(self, inputs: Mapping[str, Tensor]) -> None:
         self._inputs = [self._arrays.wrap(inputs[it.name], False) for it in self._model.info.inputs]
-        self._broken = self._model.script.broken_guard(self._inputs)
 
     def warm_up(self) -> None:
         if self._may_record:
             self.capturable = can_replay(self.enqueue, self._binding.memory.stream, self._binding.tensors)
 
     def enqueue(self) -> None:
-        if self._broken:
-            shapes = ", ".join(str(list(it.shape)) for it in self._inputs)
-            raise RunError(f"{self._binding.model} was exported for {self._broken}, and is given {shapes}")
         try:
             with self._arrays.active():
                 results = self._model.run([it.detach() for it in self._inputs])

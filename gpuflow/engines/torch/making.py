@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -31,7 +32,7 @@ class Maker:
         usage = Usage(name, self._shapes, range(len(self._outputs)), writes, FAILED in request.outputs)
         if request.source:
             program, missing = exporting.export(request, list(self._examples.values()), self._shapes, on_gpu)
-            usage = replace(usage, missing=missing)
+            usage = replace(usage, missing=missing, is_users=bool(request.source.function))
         else:
             program, positions = archive.load(request.model), reading.read(request.model).output_positions
             usage = replace(usage, outputs=[positions[it] for it in self._outputs])
@@ -62,3 +63,4 @@ class Maker:
         outputs = [*self._outputs, *[FAILED] * self.script.flags_failures]
         with converting.attempting(f"{self._name} cannot be exported to ONNX", "use engine torch"):
             converting.write_onnx(self.script, self._examples, self._shapes, outputs, path)
+            path.with_suffix(".json").write_text(json.dumps(self.script.guards))

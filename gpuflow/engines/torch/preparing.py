@@ -34,6 +34,8 @@ class Usage:
     is_checked: bool = False
     #: Weights that no file has given a value.
     missing: Collection[str] = ()
+    #: The user has its source, and can change it.
+    is_users: bool = True
 
 
 def prepare(program: Any, usage: Usage, runtime: Runtime) -> script.Script:
@@ -65,14 +67,15 @@ def _check_weights(graph: Graph, usage: Usage) -> None:
     aliases = Aliases(graph.fx)
     for node, name in graph.weights.items():
         if node.users and aliases.is_written(node):
-            raise SpecError(
-                f"{usage.model} changes its own '{name}' as it runs: call .eval() before exporting it, "
-                "and pass any state in as an input that the node 'writes'"
-            )
+            remedy = "if an input is cut, bind its whole buffer"
+            if usage.is_users:
+                remedy = "call .eval() before exporting it, and pass state in as an input that it 'writes'"
+            raise SpecError(f"{usage.model} changes its own '{name}' as it runs: {remedy}")
         if node.users and name in usage.missing:
             raise SpecError(
                 f"{usage.model} has no weights for '{name.partition('.')[2]}', so its results would be "
-                "random: give the option 'class' that it was trained as, or bind another output"
+                "random: give the option 'class' that it was trained as, or bind another output (`gpuflow new --from` "
+                "writes a pipeline to edit)"
             )
 
 

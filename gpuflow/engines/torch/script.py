@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
@@ -55,30 +54,11 @@ class Script:
         return replace(self, constants=constants)
 
     def function(self) -> Callable[..., Sequence[Any]]:
-        names: dict[str, Any] = _names()
+        names: dict[str, Any] = {"torch": torch, "math": math, "_operator": operator, "norms": norms}
+        names |= {"inf": math.inf, "nan": math.nan}
         exec(self.source, names)
         run: Callable[..., Sequence[Any]] = names["run"]
         return run
-
-    def broken_guard(self, inputs: Sequence[Any]) -> str | None:
-        names = _names() | {"inputs": inputs}
-        return next((it for it in self.guards if not eval(_compiled(it), names)), None)
-
-
-def _names() -> dict[str, Any]:
-    return {
-        "torch": torch,
-        "math": math,
-        "_operator": operator,
-        "inf": math.inf,
-        "nan": math.nan,
-        "norms": norms,
-    }
-
-
-@functools.lru_cache(1024)
-def _compiled(expression: str) -> Any:
-    return compile(expression, "<guard>", "eval")
 
 
 def write(graph: Any, inputs: Sequence[Node]) -> tuple[str, list[Any]]:
