@@ -74,8 +74,8 @@ def _check_weights(graph: Graph, usage: Usage) -> None:
         if node.users and name in usage.missing:
             raise SpecError(
                 f"{usage.model} has no weights for '{name.partition('.')[2]}', so its results would be "
-                "random: give the option 'class' that it was trained as, or bind another output (`gpuflow new --from` "
-                "writes a pipeline to edit)"
+                "random: give the option 'class' that it was trained as, or bind another output "
+                "(`gpuflow new --from` writes a pipeline to edit)"
             )
 
 
