@@ -6,7 +6,7 @@ name: $name
 params:
   batch: $batch
   engine: auto # or torch, onnxruntime, tensorrt
-  compile: false # true is quicker, after a first run of some minutes
+  compile: false # true uses Inductor; `gpuflow tune` tells whether that is quicker
   dtype: float16 # or bfloat16, float32
 batch: true
 inputs: [image]

@@ -27,7 +27,7 @@ def network(model):
     if path.suffix == ".pt2":
         import torch
 
-        module = torch.export.load(path).module().float()
+        module = torch.export.load(path).module().float().requires_grad_(False)
         return lambda pixels: module(torch.from_numpy(pixels).float())["logits"].numpy()
 
     import onnxruntime
