@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import os
 import select
 import signal
@@ -32,7 +31,6 @@ def main() -> NoReturn:
             app(prog_name="gpuflow")
         finally:
             flush_stdout()
-            gc.freeze()  # else the exit walks all of PyTorch
     except GpuflowError as error:
         report(error)
         sys.exit(error.exit_status)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -17,6 +18,9 @@ def show(pipeline: Pipeline, json: bool, **arguments: Any) -> None:
     summary = pipeline.run_job(watcher=watching, quiet=json, **arguments)
     with contextlib.redirect_stdout(sys.stderr if summary.uses_stdout else sys.stdout):
         print_json(summary.as_json()) if json else say(as_text(summary.as_json()))
+    # The exit then walks none of PyTorch. A user's own objects may still have files to flush.
+    if not (pipeline.program.functions() or summary.checked):
+        gc.freeze()
 
 
 @contextlib.contextmanager

@@ -182,3 +182,15 @@ def test_letters_that_stdout_cannot_hold_are_escaped(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONIOENCODING", "ascii")
     path = write(tmp_path, {"version": 1, "name": "café", "nodes": [buffer("x", [1], "int32", init=1)]})
     assert "caf\\xe9" in command("plan", path).stdout
+
+
+def test_a_file_that_a_function_has_left_open_is_flushed_at_the_exit(tmp_path):
+    source = "class Log:\n    def __del__(self): self.file.close()\n"
+    source += (
+        "log = Log(); log.file, log.circle = open('log.txt', 'w'), log\ndef note(x): log.file.write('seen')"
+    )
+    (tmp_path / "ops.py").write_text(source)
+    nodes = [buffer("x", init=1), {"call": "note", "function": "ops.py:note", "args": ["x"]}]
+    path = write(tmp_path, {"version": 1, "outputs": ["x"], "nodes": nodes})
+    assert command("run", path, "--backend", "cpu", cwd=tmp_path).returncode == 0
+    assert (tmp_path / "log.txt").read_text() == "seen"

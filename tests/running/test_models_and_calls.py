@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import gpuflow
+from gpuflow import ops
 from tests import models
 from tests.support import buffer, fold, in_turns, load, mix, need_engine, run
 
@@ -234,3 +235,10 @@ def test_an_engine_is_never_given_a_misaligned_or_overlapping_tensor(source, tar
     infer = {"infer": "m", "model": path, "inputs": [source], "outputs": [target]}
     with pytest.raises(gpuflow.SpecError, match=message):
         load(*buffers, {"allocate": "shifted", "view": "x[4:68]"}, infer, outputs=["y"])
+
+
+def test_a_sessions_settings_are_not_taken_for_expressions(tmp_path):
+    options = {"session": {"session.intra_op_thread_affinities": "1-2"}}
+    node = {"infer": "m", "model": str(models.mlp(tmp_path / "m.onnx")), "inputs": ["x"], "outputs": ["y"]}
+    pipeline = load(buffer("x", (2, 16), "float32"), node | {"options": options}, inputs=["x"], outputs=["y"])
+    assert [op.request.options for op in pipeline.program.find(ops.Infer)] == [options]

@@ -34,6 +34,8 @@ def lower(node: Infer, where: Cursor, scope: Scope, fields: OpFields) -> list[Pe
         registry.check_engine(engine)
     with where["options"]:
         options = {key: _option(value, scope) for key, value in node.options.items()}
+        if isinstance(args := options.get("args"), dict):
+            options["args"] = {key: _option(it, scope) for key, it in args.items()}
         # False is left out, so that no other engine remarks on it.
         if (compiles := options.pop("compile", False) or tuning.compile) is not False:
             options["compile"] = compiles
@@ -123,8 +125,6 @@ def lower(node: Infer, where: Cursor, scope: Scope, fields: OpFields) -> list[Pe
 
 def _option(value: Any, scope: Scope) -> Any:
     """Text is an expression if it gives a number, and otherwise a word or a path."""
-    if isinstance(value, dict):
-        return {key: _option(it, scope) for key, it in value.items()}
     if not isinstance(value, str):
         return value
     try:
