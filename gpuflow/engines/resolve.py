@@ -71,9 +71,9 @@ def format_of(path: Path) -> Format:
         remedy = ", a folder from save_pretrained, or hf://OWNER/REPO"
         if suffix in (".pt", ".pth", ".ckpt", ".safetensors", ".bin"):
             remedy += (
-                '; for weights, name a function that builds the module, "net.py:build", or export it with '
+                '; for weights, name a function that builds the module, "net.py:build", '
+                "or export it with torch.export.save"
             )
-            remedy += "torch.export.save"
         raise SpecError(f"'{path.name}' is not a kind of model that runs: use {', '.join(_FORMATS)}{remedy}")
     return _FORMATS[suffix]
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 import numpy as np
 from PIL import Image
@@ -16,11 +16,11 @@ from PIL import Image
 from gpuflow.engines.modules import pretrained
 from gpuflow.engines.modules.source import Repository, read_json
 from gpuflow.errors import SpecError
+from gpuflow.ports import Filter
 from gpuflow.tensor import Array
 
 #: Height and width. Some are enlarged and some shrunk, and odd margins show how the centre is rounded.
 _PROBES = ((97, 131), (203, 150), (375, 501), (811, 600), (120, 700))
-_FILTERS = ("bicubic", "bilinear", "nearest")
 #: Processors that run on torchvision differ from Pillow by so much.
 _LEVELS = 2.1
 
@@ -115,7 +115,7 @@ def _match(
 
 
 def _geometries(sides: tuple[int, int]) -> Iterator[_Geometry]:
-    for margin, method in itertools.product(range(max(sides) // 2 + 1), _FILTERS):
+    for margin, method in itertools.product(range(max(sides) // 2 + 1), get_args(Filter)):
         yield _Geometry(method, None, (sides[0] + margin, sides[1] + margin))
         yield _Geometry(method, max(sides) + margin, sides)
 

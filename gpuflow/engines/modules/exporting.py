@@ -15,6 +15,7 @@ from gpuflow.engines.modules.source import Source
 from gpuflow.engines.protocol import FAILED, Request
 from gpuflow.engines.python.functions import load_function, summary
 from gpuflow.engines.torch import converting
+from gpuflow.engines.torch.reading import output_name
 from gpuflow.errors import SpecError, abridged, did_you_mean, suggest
 from gpuflow.tensor import DType, Shape
 
@@ -51,7 +52,7 @@ class Bound(torch.nn.Module):  # type: ignore[misc]
             if key in self.writes and given[key].dtype != own.dtype:
                 own.copy_(given[key])
         return {
-            ".".join(map(str, keys)) if keys and isinstance(keys[0], str) else f"output_{position}": it
+            output_name(keys, position): it
             for position, (keys, it) in enumerate(_leaves(returned, ()))
             if isinstance(it, torch.Tensor)
         }

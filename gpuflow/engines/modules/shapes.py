@@ -6,7 +6,6 @@ import json
 from collections.abc import Mapping
 
 from gpuflow import cache
-from gpuflow.engines import libraries
 from gpuflow.engines.modules.source import Source
 from gpuflow.engines.protocol import TensorInfo
 from gpuflow.engines.torch.cached import own_version
@@ -15,7 +14,6 @@ from gpuflow.tensor import DTYPES, DType, Shape
 
 def outputs_of(source: Source, inputs: Mapping[str | int, tuple[Shape, DType]]) -> tuple[TensorInfo, ...]:
     def trace() -> bytes:
-        libraries.require_transformers(f"reading {source.name}")
         from gpuflow.engines.modules import exporting
 
         return json.dumps(exporting.trace(source, inputs)).encode()

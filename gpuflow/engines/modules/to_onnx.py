@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from gpuflow.engines import libraries
 from gpuflow.engines.guards import broken_guard
 from gpuflow.engines.modules.exporting import Bound
 from gpuflow.engines.torch import converting
@@ -31,6 +32,7 @@ def export_onnx(module: Any, inputs: Mapping[str, Any], path: str | os.PathLike[
         raise UsageError("inputs maps the arguments of forward to tensors, each with a batch of two or more")
     if not path.parent.is_dir():
         raise UsageError(f"there is no folder {path.parent}")
+    libraries.require("onnxscript", f"exporting {path.stem} to ONNX")
     shapes = [(None, *it.shape[1:]) for it in examples]
     with converting.attempting(f"{path.name} cannot be exported"), contextlib.ExitStack() as modes:
         for part in module.modules():

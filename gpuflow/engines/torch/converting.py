@@ -12,7 +12,6 @@ from typing import Any
 
 import torch
 
-from gpuflow.engines import libraries
 from gpuflow.engines.torch.script import Script
 from gpuflow.errors import GpuflowError, SpecError
 
@@ -90,7 +89,6 @@ def write_onnx(
     outputs: Sequence[str],
     path: Path,
 ) -> None:
-    libraries.require("onnxscript", f"exporting {path.stem} to ONNX")
     program = export(_Scripted(script, torch.device("cpu")), list(examples.values()), shapes)
     axes = [
         {at: f"length_{at}" if at else "batch" for at, size in enumerate(it) if size is None} for it in shapes

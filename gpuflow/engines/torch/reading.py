@@ -146,12 +146,17 @@ def _program(document: Any, name: str) -> Program:
     outputs, positions = [], {}
     for position, (keys, argument) in enumerate(zip(paths, returned, strict=True)):
         if "as_tensor" in argument:
-            label = ".".join(map(str, keys)) if keys and isinstance(keys[0], str) else f"output_{position}"
+            label = output_name(keys, position)
             outputs.append(tensor_info(label, argument))
             positions[label] = position
     ranges = {key: (span["min_val"], span["max_val"]) for key, span in document["range_constraints"].items()}
     can_fail = not {*INDEXING, ASSERTING}.isdisjoint(_operators(module["graph"]))
     return Program(ModelInfo(tuple(inputs), tuple(outputs)), positions, ranges, can_fail)
+
+
+def output_name(keys: tuple[Any, ...], position: int) -> str:
+    """``keys`` lead to it within what the model returns."""
+    return ".".join(map(str, keys)) if keys and isinstance(keys[0], str) else f"output_{position}"
 
 
 def _operators(graph: Any) -> Iterator[str]:
