@@ -30,7 +30,7 @@ class Step(torch.nn.Sequential):
 def main():
     argparse.ArgumentParser(description=__doc__).parse_args()
     source, folder = "distilbert/distilgpt2", Path(__file__).parent
-    # That is GPT-2's own activation, as one kernel. For one token, eager attention is the quicker.
+    # That is GPT-2's own activation, as one kernel.
     settings = {"activation_function": "gelu_pytorch_tanh", "attn_implementation": "eager"}
     model = GPT2LMHeadModel.from_pretrained(source, dtype=torch.float32, **settings)
     config, scalar = model.config, torch.tensor(0, dtype=torch.int32)
