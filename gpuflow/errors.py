@@ -144,6 +144,24 @@ def notice(message: str) -> None:
 
 
 @contextlib.contextmanager
+def told_once() -> Iterator[None]:
+    """For work that is done again for each bucket: this thread gives no notice twice."""
+    told, me = set[str](), threading.get_ident()
+
+    def is_new(record: logging.LogRecord) -> bool:
+        if record.thread == me and record.getMessage() in told:
+            return False
+        told.add(record.getMessage())
+        return True
+
+    log.addFilter(is_new)
+    try:
+        yield
+    finally:
+        log.removeFilter(is_new)
+
+
+@contextlib.contextmanager
 def working(message: str) -> Iterator[None]:
     """For long work that reports no progress of its own: it is announced, and then timed."""
     ended = threading.Event()

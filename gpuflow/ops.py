@@ -317,6 +317,14 @@ class Endpoint:
     #: The names of the endpoints that hold its used length, and an image's original size.
     count: str | None = None
     size: str | None = None
+    #: Those of a text's mask, and of its tokens' types.
+    mask: str | None = None
+    types: str | None = None
+
+    @property
+    def companions(self) -> list[str]:
+        """What gpuflow sets beside an input."""
+        return [name for name in (self.count, self.size, self.mask, self.types) if name]
 
 
 @dataclass(frozen=True)
@@ -399,6 +407,15 @@ class Program:
     unfuse: Callable[[], tuple[Op, ...]] | None = None
     #: What runs once, before any item, on the same state.
     setup: Program | None = None
+    #: Of each param that has several.
+    bucket_values: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+    #: A group for each size of the inputs, with a program for each size of the batch; both rising. This
+    #: program is then the very last of them, but that its ports know the other shapes too.
+    buckets: tuple[tuple[Program, ...], ...] = ()
+
+    @property
+    def each_bucket(self) -> list[Program]:
+        return [program for group in self.buckets for program in group] or [self]
 
     @cached_property
     def unfused(self) -> Program:
@@ -443,6 +460,10 @@ class Program:
         return self.batch or 1
 
     @property
+    def most_rows(self) -> int:
+        return max(it.rows for it in self.each_bucket)
+
+    @property
     def mixes_samples(self) -> bool:
         """By its own word, a sample's results depend on which others share its batch."""
         return self.rows > 1 and any(op.across_samples for op in self.written)
@@ -453,8 +474,8 @@ class Program:
 
     @cached_property
     def fed(self) -> tuple[str, ...]:
-        """The inputs, and the counts and sizes that gpuflow sets beside them."""
-        beside = [name for input in self.inputs for name in self._companions(input)]
+        """The inputs, and what gpuflow sets beside them."""
+        beside = [name for input in self.inputs for name in self.endpoints[input].companions]
         return tuple(dict.fromkeys([*self.inputs, *beside, *filter(None, [self.batch_count])]))
 
     @cached_property
@@ -467,7 +488,3 @@ class Program:
         """The outputs' counts, and the failures. They come to the host even if outputs stay on the GPU."""
         counts = (count for name in self.outputs if (count := self.endpoints[name].count))
         return (*counts, *[FAILURES] * bool(self.failures))
-
-    def _companions(self, name: str) -> list[str]:
-        endpoint = self.endpoints[name]
-        return [other for other in (endpoint.count, endpoint.size) if other]

@@ -12,7 +12,6 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
 from gpuflow import ops
-from gpuflow.backends.protocol import Machine
 from gpuflow.data.decoding import Decoder
 from gpuflow.errors import UsageError, notice, suggest
 from gpuflow.plan.options import Options
@@ -78,18 +77,14 @@ class Pipeline(Definition):
 
             if device is not None or shuffle is not None:
                 raise UsageError("Ray chooses the devices; leave out --device (and shuffle), or --ray")
-            return Executor(RayLanes(self, ray, backend, options, decode), max_wait)
+            return Executor(RayLanes(self, ray, backend, options, decode), max_wait, spells=True)
         backend = machines.choose_backend("cuda" if backend == "auto" and any(ordinals) else backend)
         if backend == "cuda" and shuffle is not None:
             raise UsageError("shuffle is for the cpu back end")
         machines.check_decode(decode, backend)
         # A model's start in one more slot takes longer than that saves on a few batches.
         each = _BATCHES_FOR_A_SLOT if self.program.find(ops.Infer) else 1
-        most_in_flight = items and -(-items // (each * self.program.rows * len(ordinals)))
-
-        def build(ordinal: int) -> Machine:
-            return self.machine(backend, options, ordinal, most_in_flight, shuffle)
-
+        most_in_flight = items and -(-items // (each * self.program.most_rows * len(ordinals)))
         if shuffle is not None and len(ordinals) > 1:
             raise UsageError("shuffle is for one device")
         with contextlib.ExitStack() as on_failure:
@@ -97,15 +92,16 @@ class Pipeline(Definition):
             on_failure.callback(decoder.close)
             if _head_start:
                 _head_start(decoder)
-            machine = build(ordinals[0]) if len(ordinals) == 1 else spread.SpreadMachine(build, ordinals)
+            lanes = self.lanes(backend, options, decoder, ordinals, most_in_flight, shuffle)
             on_failure.pop_all()
-        return Executor(machine, max_wait, decoder)
+        return Executor(lanes, max_wait, spells=True)
 
     def process(self, sources: Places = None, destinations: Places = None, **flags: Any) -> dict[str, Any]:
         """``gpuflow run``: from files to results. Returns what ``--json`` prints.
 
         Each of the two is what ``-i`` or ``-o`` takes, a list of those, or a dict by name. The flags are
-        ``items``, ``resume``, ``on_error``, ``recursive``, ``every``, ``fps``, ``dump``, and `compile`'s.
+        ``items``, ``resume``, ``on_error``, ``recursive``, ``keep``, ``every``, ``fps``, ``dump``, and
+        `compile`'s.
         """
         known = {*inspect.signature(self.run_job).parameters, *inspect.signature(self.compile).parameters}
         known -= {"sources", "destinations", "settings", "watcher", "quiet", "outputs_on", "_head_start"}
@@ -123,6 +119,7 @@ class Pipeline(Definition):
         resume: bool = False,
         on_error: str = "stop",
         recursive: bool = False,
+        keep: str | Sequence[str] | None = None,
         every: int = 1,
         fps: float | str | None = None,
         dump: Places = None,
@@ -132,6 +129,7 @@ class Pipeline(Definition):
         **settings: Any,
     ) -> Summary:
         """What `process` and the command line share."""
+        from gpuflow.data.sources.opening import is_stdin
         from gpuflow.jobs import bindings
         from gpuflow.jobs.job import Job, run_job
 
@@ -141,10 +139,11 @@ class Pipeline(Definition):
         places = bindings.destinations(destinations, self.program, dumped)
         for name in places.keys() & dumped.keys():
             raise UsageError(f"--output and --dump both name '{name}'; give one of them")
-        if max_wait is not None and not (self.program.batch and "-" in given.values()):
+        if max_wait is not None and not (self.program.batch and any(map(is_stdin, given.values()))):
             notice("--max-wait has no effect here; it is for a pipeline with 'batch' that reads stdin")
         pipeline, wait = self.with_dumps(dumped), math.inf if max_wait is None else max_wait
-        job = Job(pipeline, given, places | dumped, items, resume, on_error == "skip", recursive, every, fps)
+        skipping, kept = on_error == "skip", bindings.kept(keep)
+        job = Job(pipeline, given, places | dumped, items, resume, skipping, recursive, every, fps, kept)
         start = functools.partial(pipeline.compile, **settings, max_wait=wait)
         return run_job(job, lambda count, early: start(items=count, _head_start=early), watcher, quiet)
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Literal, Protocol, TypeAlias
 
 from gpuflow.errors import InputError, SpecError
@@ -12,6 +13,22 @@ from gpuflow.tensor import Array, DType, Shape, describe, is_float
 FitMode: TypeAlias = Literal["stretch", "crop", "letterbox", "pad"]
 Filter: TypeAlias = Literal["bilinear", "bicubic", "nearest"]
 _MOST_ZOOM = 8
+
+
+@dataclass(frozen=True)
+class Tokenizing:
+    """How an input's text becomes ids, or an output's ids become text."""
+
+    #: A ``tokenizer.json``, which another machine may keep elsewhere.
+    file: Path = field(compare=False)
+    digest: str = field(compare=False)
+    prefix: str = ""
+    lowercase: bool = False
+    truncate: bool = False
+    pair: bool = False
+    has_types: bool = False
+    #: None if it has no token to pad with. Zeros then stand in.
+    pad: int | None = None
 
 
 @dataclass(frozen=True)
@@ -33,6 +50,18 @@ class Port:
     filter: Filter = "bilinear"
     #: A crop first scales the shorter side to this.
     shortest: int | None = None
+    tokenizer: Tokenizing | None = None
+    #: Those that it has in smaller buckets.
+    other_shapes: tuple[Shape, ...] = ()
+
+    @property
+    def varies(self) -> bool:
+        """Whether one result's shape may differ from the next one's."""
+        return self.counted or bool(self.other_shapes)
+
+    @property
+    def takes_shorter(self) -> bool:
+        return self.counted or bool(self.tokenizer)
 
     @property
     def zooms(self) -> bool:
@@ -80,22 +109,26 @@ def holds_items(shape: Shape, port: Port) -> bool:
 
 def can_hold_sound(port: Port) -> bool:
     is_sample = is_float(port.dtype) or port.dtype.name in ("int16", "int32")
-    return is_sample and len(port.shape) in (1, 2) and not port.fit
+    return is_sample and len(port.shape) in (1, 2) and not (port.fit or port.tokenizer)
 
 
 def is_for_sound(port: Port) -> bool:
     """Such a port takes the sound of a clip, and any other its frames."""
+    if port.tokenizer:
+        return False
     return bool(port.sample_rate) or len(port.shape) == 1 or (port.counted and can_hold_sound(port))
 
 
 def shape_fits(shape: Shape, port: Port) -> bool:
     if len(shape) != len(port.shape):
         return False
+    if any(shape_fits(shape, replace(port, shape=it, other_shapes=())) for it in port.other_shapes):
+        return True
     if is_fitted(port):
         if port.fit == "pad" and (shape[0] > port.shape[0] or shape[1] > port.shape[1]):
             return False
         return shape[2:] == port.shape[2:] and (0 not in shape or shape == port.shape)
-    if port.counted and shape:
+    if port.takes_shorter and shape:
         return shape[0] <= port.shape[0] and shape[1:] == port.shape[1:]
     return shape == port.shape
 
@@ -106,8 +139,10 @@ def describe_port(port: Port) -> str:
     if is_fitted(port):
         padded = port.fit == "pad"
         axes[:2] = (f"at most {side}" for side in axes[:2]) if padded else ("any height", "any width")
-    elif port.counted and axes:
+    elif port.takes_shorter and axes:
         axes[0] = f"at most {axes[0]}"
+    elif port.other_shapes:
+        return " or ".join(describe(it, port.dtype) for it in sorted((*port.other_shapes, port.shape)))
     return describe(axes, port.dtype)
 
 

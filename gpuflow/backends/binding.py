@@ -10,10 +10,10 @@ from typing import Any
 from gpuflow import ops
 from gpuflow.engines import registry
 from gpuflow.engines.math import routines
-from gpuflow.engines.protocol import Model, Runner
+from gpuflow.engines.protocol import Model, Request, Runner
 from gpuflow.engines.python import calls
 from gpuflow.engines.python.functions import load_function
-from gpuflow.errors import GpuflowError
+from gpuflow.errors import GpuflowError, SpecError, notice
 from gpuflow.plan.model import Arena, Layout, Plan
 from gpuflow.tensor import Array, Buffer, Region, Tensor
 
@@ -71,16 +71,52 @@ def blame(error: GpuflowError, op: ops.Op) -> None:
             error.message = f"{op.kind} '{op.name}': {error.message}"
 
 
-def load_models(plan: Plan, device: int | None, cleanup: contextlib.ExitStack) -> dict[str, Model]:
+@dataclass
+class Shared:
+    """What the machines of a pipeline's buckets share on one device.
+
+    Each thing belongs to the machine that made it, so they are closed in the reverse order. The same slot of
+    two such machines must never be in use at once.
+    """
+
+    #: By node, the request that serves all of them.
+    requests: Mapping[str, Request] = field(default_factory=dict)
+    #: None for one that could not be loaded for all.
+    models: dict[str, Model | None] = field(default_factory=dict)
+    streams: dict[tuple[str, int], Any] = field(default_factory=dict)
+
+    @contextlib.contextmanager
+    def adding(self) -> Iterator[Shared]:
+        """What a machine has made is shared only once it is built."""
+        yield (own := Shared(self.requests, dict(self.models), dict(self.streams)))
+        self.models, self.streams = own.models, own.streams
+
+
+def load_models(
+    plan: Plan, device: int | None, cleanup: contextlib.ExitStack, shared: Shared
+) -> dict[str, Model]:
     """Nodes that ask for the same model with the same shapes share its weights."""
-    loaded: dict[str, Model] = {}
+
+    def load(request: Request) -> Model | None:
+        if (key := repr(request)) not in shared.models:
+            shared.models[key] = None
+            shared.models[key] = model = registry.load_model(request, device)
+            cleanup.callback(model.close)
+        return shared.models[key]
+
     models = {}
     for op in plan.program.find(ops.Infer):
-        if (key := repr(op.request)) not in loaded:
-            with blaming(op):
-                loaded[key] = registry.load_model(op.request, device)
-            cleanup.callback(loaded[key].close)
-        models[op.name] = loaded[key]
+        with blaming(op):
+            model = None
+            if for_all := shared.requests.get(op.name):
+                with contextlib.suppress(SpecError):  # if it is not due to the buckets, it comes again below
+                    model = load(for_all)
+            if not (model and model.takes(op.request)):
+                model = load(op.request)
+                assert model
+                if for_all:
+                    notice(f"{op.request.name} cannot take every bucket's shapes, so it is loaded for each")
+        models[op.name] = model
     return models
 
 

@@ -53,9 +53,9 @@ class Group(NamedTuple):
 class Slot(Protocol):
     """The memory and streams of one item in flight: filled, submitted, waited for, and read, over and over.
 
-    Items take the slots in turn. When none is in flight, the next may take any. One thread may submit while
-    another waits for an earlier slot. An interrupt may cut any call short: a ``submit`` is then followed by
-    ``recover``, and the other calls are made again.
+    Items take the slots in turn; one that does not may be held back until the one before has ended. One
+    thread may submit while another waits for an earlier slot. An interrupt may cut any call short: a
+    ``submit`` is then followed by ``recover``, and the other calls are made again.
     """
 
     addresses: Addresses

@@ -46,6 +46,7 @@ def run(
     pipeline: flags.PipelineFile,
     inputs: flags.Inputs = None,
     outputs: flags.Outputs = None,
+    keep: flags.Keep = None,
     dumps: flags.Dumps = None,
     params: flags.Params = None,
     items: flags.Items = None,
@@ -74,7 +75,7 @@ def run(
     }
     settings |= {"backend": backend, "device": device, "ray": ray, "decode": decode, "max_wait": max_wait}
     settings |= {"items": items, "resume": resume, "on_error": on_error, "recursive": recursive}
-    settings |= {"every": every, "fps": fps, "dump": dumps}
+    settings |= {"every": every, "fps": fps, "dump": dumps, "keep": keep}
     show(flags.load(pipeline, params), json, sources=inputs, destinations=outputs, **settings)
 
 
@@ -110,7 +111,8 @@ def plan(
     if dot and (json or why):
         raise UsageError(f"choose one of {'--json' if json else '--why'} and --dot")
     options = schedule()
-    made = flags.load(pipeline, params, arch).plan(options)
+    flags.note_bucket(loaded := flags.load(pipeline, params, arch))
+    made = loaded.plan(options)
     if why:
         from gpuflow.tools.why import why as explain
 
@@ -146,7 +148,8 @@ def profile(
     """Show the time of each node, how much overlaps, and what limits the rate."""
     from gpuflow.cli.profile import show
 
-    show(load(), seconds, trace, html, nsys, json)
+    flags.note_bucket((workload := load()).pipeline)
+    show(workload, seconds, trace, html, nsys, json)
 
 
 @app.command()

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from gpuflow.errors import UsageError
+from gpuflow.errors import UsageError, notice
 from gpuflow.jobs.assignments import assignments
 
 if TYPE_CHECKING:
@@ -28,7 +28,7 @@ Inputs = Annotated[
         "--input",
         "-i",
         metavar="[NAME=]SRC",
-        help="A file, folder, glob or - (stdin).",
+        help="A file, TABLE:COLUMN, folder, glob or - (stdin).",
         rich_help_panel=_DATA,
     ),
 ]
@@ -40,6 +40,12 @@ Outputs = Annotated[
         metavar="[NAME=]DEST",
         help="A file, folder/ or - (stdout). Without NAME, for all the others.",
         rich_help_panel=_DATA,
+    ),
+]
+Keep = Annotated[
+    list[str] | None,
+    Option(
+        metavar="A,B", help="Copy these columns of a table to the results, or '*' all.", rich_help_panel=_DATA
     ),
 ]
 Dumps = Annotated[
@@ -123,6 +129,12 @@ Seconds = Annotated[
     float,
     Option(metavar="S", callback=_positive, help="How long to measure for, where --items does not say."),
 ]
+
+
+def note_bucket(pipeline: Pipeline) -> None:
+    """For the commands that study one plan."""
+    for name, values in pipeline.program.bucket_values.items():
+        notice(f"this is the bucket where {name} is {values[-1]}; for another, give -p {name}={values[0]}")
 
 
 def load(path: str, params: Sequence[str] | None, arch: str | None = None) -> Pipeline:

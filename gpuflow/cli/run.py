@@ -45,6 +45,10 @@ def as_text(found: Mapping[str, Any]) -> str:
         lines.append(f"decoded: {', '.join(decoded)}")
     if found["exhausted"]:
         lines.append(f"exhausted: {counted(found['exhausted'], 'item')}, where a loop ended at its bound")
+    if found["truncated"]:
+        lines.append(f"truncated: {counted(found['truncated'], 'text')}")
+    if found["empty_rows"]:
+        lines.append(f"passed over: {counted(found['empty_rows'], 'empty row')}")
     if found["skipped"]:
         lines.append(f"skipped: {counted(len(found['skipped']), 'item')}")
     engines = "".join(f", {node} on {engine}" for node, engine in found["engines"].items())

@@ -18,7 +18,7 @@ def show(workload: Workload, seconds: float, json: bool) -> None:
         raise UsageError("--serial runs use no tuned settings, so there is nothing to tune; leave it out")
     file = tuned.file_for(path)
     reports.check_places({"tune": file}, workload)
-    digest = tuned.digest(path, workload.program)  # of what is tuned, even if it is edited meanwhile
+    digest = tuned.digest(path, workload.whole)  # of what is tuned, even if it is edited meanwhile
     with stdout_to_stderr():
         outcome = tune(workload, seconds, _tell)
     record = tuned.TunedFile(

@@ -36,6 +36,11 @@ def convert_for_port(array: Array, port: Port, what: str) -> Array:
     return result
 
 
+def rounded_for_port(array: Array, port: Port, what: str) -> Array:
+    """For numbers that were read from digits, which have no width of their own."""
+    return _convert(array, port.dtype, what)[0]
+
+
 _NUMPY = np.ndarray, np.generic
 
 
@@ -132,8 +137,9 @@ def as_array(value: Any, port: Port, what: str) -> Array:
         raise InputError(f"{what} cannot be read as an array: {error}") from None
     if not array.ndim and not casting.is_numeric(array.dtype):
         files = ", a pathlib.Path, or a file's bytes" * isinstance(value, str | io.IOBase)
-        raise InputError(f"{what} is of type {type(value).__name__}; expected {describe_port(port)}{files}")
-    if array.shape == (0,) and port.counted:  # an empty list cannot show its other axes
+        wanted = "a text, or a pair of them" if port.tokenizer else describe_port(port) + files
+        raise InputError(f"{what} is of type {type(value).__name__}; expected {wanted}")
+    if array.shape == (0,) and port.takes_shorter:  # an empty list cannot show its other axes
         return array.reshape(0, *port.shape[1:])
     return array
 

@@ -12,11 +12,13 @@ from pathlib import Path, PurePath
 from typing import IO, NamedTuple, TypeAlias, TypeVar
 
 from gpuflow import tracing
-from gpuflow.data import registry
+from gpuflow.data import registry, text
 from gpuflow.data.arrays import load_image, load_item, load_or_slice
 from gpuflow.data.formats.base import Stored, reading
+from gpuflow.data.ragged import Ragged
 from gpuflow.data.values import Encoded, Loaded, Sample
 from gpuflow.data.video.frames import FrameMaker
+from gpuflow.engines.tokenizers import Text
 from gpuflow.errors import InputError
 from gpuflow.ports import Port
 from gpuflow.threads import cores
@@ -89,7 +91,11 @@ def _open(path: str) -> IO[bytes]:
 class Decoder:
     """Any number of threads may use it at once."""
 
-    def __init__(self) -> None:
+    def __init__(self, defers: bool = False) -> None:
+        #: A table's texts and images are left as they are, for workers that have decoders of their own.
+        self.defers = defers
+        #: How many texts have been cut.
+        self.truncated = 0
         #: How many images and frames each kind of processor has decoded.
         self.counts = {"gpu": 0, "cpu": 0}
         self._counting = threading.Lock()
@@ -103,6 +109,17 @@ class Decoder:
         """A file that cannot be read gives its error, and spoils no other."""
         load = functools.partial(self._load, port=port, key=key)
         return list((self._pool.map if len(files) > 1 else map)(load, files))
+
+    def tokenise(self, texts: Sequence[Text], port: Port) -> tuple[Ragged, dict[int, InputError]]:
+        """With the error of each text that has no tokens for a reason, by its position."""
+        with tracing.span(f"tokenise {port.name}", "decode", len(texts)):
+            rows, errors, truncated = text.tokenise(texts, port)
+        self.count_truncated(truncated)
+        return rows, errors
+
+    def count_truncated(self, number: int) -> None:
+        with self._counting:
+            self.truncated += number
 
     def frame_makers(self, port: Port) -> list[FrameMaker]:
         """The ways to decode a clip for the port, the best first."""

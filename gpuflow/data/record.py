@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from gpuflow.data.ragged import Ragged
 from gpuflow.data.values import FileSlice
 from gpuflow.tensor import Array
 
@@ -15,6 +16,14 @@ Item: TypeAlias = Mapping[str, Any]
 
 
 ORIGIN_KEYS = frozenset({"item", "source", "frame", "time"})
+
+
+class Kept(NamedTuple):
+    """The columns of a table that go to the results, and an item's row in them."""
+
+    #: Each is a list of Python's values, or an Arrow array.
+    columns: Mapping[str, Any]
+    row: int
 
 
 class Origin(NamedTuple):
@@ -31,6 +40,24 @@ class Origin(NamedTuple):
     aspect: float = 1.0
     #: Of a stack: the page's number in its file.
     page: int | None = None
+    #: Of one table among several: the row's number in its file.
+    row: int | None = None
+    kept: Kept | None = None
+
+    @property
+    def is_bare(self) -> bool:
+        """It tells nothing but the item's number."""
+        return self.source is None and self.kept is None
+
+    def after(self, count: int) -> Origin:
+        """That of a later row of the same block."""
+        if not count:
+            return self
+        if self.row is None and self.kept is None:
+            return Origin(self.item + count)
+        row = None if self.row is None else self.row + count
+        kept = self.kept and Kept(self.kept.columns, self.kept.row + count)
+        return Origin(self.item + count, self.source, row=row, kept=kept)
 
     def as_json(self) -> dict[str, Any]:
         found: dict[str, Any] = {"item": self.item}
@@ -40,13 +67,16 @@ class Origin(NamedTuple):
             found |= {"frame": self.frame, "time": round(self.time, 6)}
         if self.page is not None:
             found["frame"] = self.page
+        if self.row is not None:
+            found["row"] = self.row
         return found
 
 
 class Rows:
     """Consecutive items or results, as one array for each name. Each row is just what its port holds.
 
-    An input's array may be a `FileSlice`. ``shared`` has the values that are the same in every row.
+    An input's array may be a `FileSlice`, a `Ragged`, or a list of what is still to be decoded.
+    ``shared`` has the values that are the same in every row.
     ``origins`` are given where the rows differ in more than their numbers.
     """
 
@@ -75,10 +105,12 @@ class Rows:
         return (dict(zip(self.arrays, row, strict=True), **self.shared) for row in rows)
 
 
-def rows_of(array: Array | FileSlice) -> Iterator[Any]:
+def rows_of(array: Array | FileSlice | Ragged | list[Any]) -> Iterator[Any]:
     """Views of them. Plain iteration would give scalars for an array with one axis."""
     if isinstance(array, FileSlice):
         return map(array.row, range(array.shape[0]))
+    if isinstance(array, Ragged | list):
+        return iter(array)
     return iter(array) if array.ndim > 1 else (array[row, ...] for row in range(len(array)))
 
 
@@ -127,7 +159,9 @@ class Record(NamedTuple):
 
     def origins(self) -> Iterable[Origin]:
         if isinstance(self.values, Rows):
-            return self.values.origins or map(Origin, self.span)
+            if self.origin.is_bare and not self.values.origins:
+                return map(Origin, self.span)
+            return self.values.origins or map(self.origin.after, range(self.values.count))
         return (self.origin,)
 
     def rows(self) -> Iterator[tuple[Origin, dict[str, Any]]]:

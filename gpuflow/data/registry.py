@@ -21,12 +21,21 @@ from gpuflow.ports import Port, is_for_sound
 class FileType(NamedTuple):
     """Each part is ``MODULE:NAME`` within this package, or empty where the type has none."""
 
-    kind: Literal["array", "image", "audio", "video", "lines"]
+    kind: Literal["array", "image", "audio", "video", "table"]
     #: The `Format` of a file that holds whole arrays.
     format: str = ""
     #: What opens a `Source` on a selection of such files; and the `Sink` for one of them.
     source: str = "sources.opening:open_arrays"
     sink: str = "sinks.stacked:StackedSink"
+    #: The `Table` that reads its rows.
+    table: str = ""
+
+
+def _table(suffixes: str, reader: str, sink: str = "") -> dict[str, FileType]:
+    """Only the first of the suffixes is also written."""
+    first, *others = suffixes.split()
+    found = FileType("table", source="", sink="", table=f"tables.{reader}")
+    return {first: found._replace(sink=sink and f"sinks.{sink}"), **dict.fromkeys(others, found)}
 
 
 _SOUND = FileType("audio", "formats.audio:FORMAT", "sources.opening:open_sounds")
@@ -47,7 +56,11 @@ TYPES: dict[str, FileType] = {
     **dict.fromkeys(
         (".wav", ".flac", ".aiff", ".aif", ".mp3", ".m4a", ".m4b", ".aac", ".ogg", ".opus", ".wma"), _SOUND
     ),
-    ".jsonl": FileType("lines", source="", sink="sinks.lines:LinesSink"),
+    **_table(".parquet", "parquet:Parquet", "tables:ParquetSink"),
+    **_table(".tar .tar.gz .tgz", "shards:Shard"),
+    **_table(".jsonl .jsonl.gz .ndjson", "lines:JsonLines", "lines:LinesSink"),
+    **_table(".csv .csv.gz .tsv .tsv.gz", "delimited:Delimited", "tables:CsvSink"),
+    **_table(".txt .txt.gz", "lines:TextLines"),
     **dict.fromkeys((".mp4", ".mkv"), _CLIP._replace(sink="sinks.video:VideoSink")),
     **dict.fromkeys((".mov", ".m4v", ".3gp", ".webm", ".avi", ".flv", ".wmv"), _CLIP),
     **dict.fromkeys((".ts", ".mts", ".m2ts", ".mpg", ".mpeg"), _CLIP),
@@ -59,7 +72,7 @@ def suffixes_of(*kinds: str) -> tuple[str, ...]:
 
 
 IMAGE_SUFFIXES = suffixes_of("image")
-INPUT_SUFFIXES = tuple(suffix for suffix, found in TYPES.items() if found.source)
+INPUT_SUFFIXES = tuple(suffix for suffix, found in TYPES.items() if found.source or found.table)
 OUTPUT_SUFFIXES = tuple(suffix for suffix, found in TYPES.items() if found.sink)
 HEIC_SUFFIXES = (".heic", ".heif")
 
@@ -85,7 +98,12 @@ def kind_of(path: str, port: Port) -> str | None:
 
 
 def suffix_of(path: str | Path) -> str:
-    return os.path.splitext(path)[1].lower()
+    stem, suffix = os.path.splitext(os.fspath(path).lower())
+    return inner if suffix == ".gz" and (inner := os.path.splitext(stem)[1] + suffix) in TYPES else suffix
+
+
+def is_table(path: str) -> bool:
+    return bool((found := TYPES.get(suffix_of(path))) and found.table)
 
 
 def unknown_format(path: str | Path, suffixes: Iterable[str] = INPUT_SUFFIXES) -> str:
@@ -96,11 +114,12 @@ def unknown_format(path: str | Path, suffixes: Iterable[str] = INPUT_SUFFIXES) -
 
 
 def split_key(spec: str) -> tuple[str, str | None]:
-    """``F.npz:KEY`` as its path and key. Both may hold colons of their own."""
+    """``F.npz:KEY`` or ``F.csv:COLUMN`` as its path and key. Both may hold colons of their own."""
     if not os.path.lexists(spec):
         for position, character in enumerate(spec):
-            if character == ":" and (found := format_for(suffix_of(spec[:position]))) and found.keys:
-                return spec[:position], spec[position + 1 :] or None
+            path = spec[:position] if character == ":" else ""
+            if is_table(path) or ((found := format_for(suffix_of(path))) and found.keys):
+                return path, spec[position + 1 :] or None
     return spec, None
 
 
@@ -121,7 +140,7 @@ def require_file(path: Path) -> None:
 def inspect(path: Path, key: str | None, port: Port) -> Stored:
     """The header of one array. Call it inside `reading`, which names the file."""
     require_file(path)
-    if not (found := type_of(suffix_of(path), port)) or not found.source:
+    if not (found := type_of(suffix_of(path), port)):
         raise InputError(unknown_format(path))
     if not found.format:
         raise InputError(f"it is a {found.kind}, which is many items; expected one array or image")

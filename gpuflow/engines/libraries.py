@@ -23,6 +23,8 @@ _LIBRARIES = {
     "cupy": ("cupy-cuda13x", ("cupy-cuda13x", "cupy-cuda12x")),
     "nvmath": ("'gpuflow[math]'", ("nvmath-python",)),
     "transformers": ("'gpuflow[transformers]'", ("transformers",)),
+    "tokenizers": ("'gpuflow[text]'", ("tokenizers",)),
+    "pyarrow": ("'gpuflow[tables]'", ("pyarrow",)),
     "onnxscript": ("'gpuflow[export]'", ("onnxscript",)),
     "huggingface_hub": ("huggingface-hub", ("huggingface-hub",)),
 }

@@ -83,6 +83,11 @@ class NamedModel:
             _AtLength(runner, binding, named, self._check_shapes) if named else runner, memory, idle_flag
         )
 
+    def takes(self, request: Request) -> bool:
+        offered = self._loaded.info.inputs
+        inputs = by_name(request.inputs, offered, "input", self._name)
+        return not broken_guard(self._guards, [inputs[it.name][0] for it in offered if it.name in inputs])
+
     def close(self) -> None:
         self._loaded.close()
 

@@ -95,6 +95,8 @@ class Request:
     source: Source | None = None
     #: The inputs that the model may change in place.
     writes: tuple[str | int, ...] = ()
+    #: For a model that all the buckets of a param share: the inputs' shapes in each.
+    each_shape: tuple[Mapping[str | int, Shape], ...] = ()
 
     @property
     def name(self) -> str:
@@ -102,6 +104,9 @@ class Request:
 
     def open_shape(self, key: str | int) -> tuple[int | None, ...]:
         """An input's, with None for an axis that is bound at several lengths."""
+        if self.each_shape:
+            axes = zip(*(it[key] for it in self.each_shape), strict=True)
+            return tuple(None if len(set(sizes)) > 1 else sizes[0] for sizes in axes)
         shape, axis = self.inputs[key][0], self.varying.get(key)
         is_open = axis is not None and len(self.buckets) != 1 and shape[axis] > 1
         return tuple(None if is_open and at == axis else size for at, size in enumerate(shape))
@@ -147,5 +152,8 @@ class Model(Protocol):
         ``counts`` has the int32 scalar for each counted output's length, and ``lengths`` that which tells,
         for each run, how much of a varying input the model sees.
         """
+
+    def takes(self, request: Request) -> bool:
+        """Whether what its export has assumed holds for the shapes of that bucket."""
 
     def close(self) -> None: ...

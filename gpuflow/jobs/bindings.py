@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Collection, Container, Mapping, Sequence
 from pathlib import Path
 from typing import TypeAlias
 
@@ -11,7 +11,7 @@ from gpuflow import ops
 from gpuflow.data import registry
 from gpuflow.data.formats.base import reading
 from gpuflow.data.sinks.destinations import takers
-from gpuflow.data.sources.opening import select
+from gpuflow.data.sources.opening import is_table, select
 from gpuflow.errors import InputError, UsageError, abridged, notice
 from gpuflow.jobs.assignments import assignments
 
@@ -39,6 +39,13 @@ def destinations(given: Places, program: ops.Program, dumped: Container[str]) ->
 def dumps(given: Places) -> dict[str, str]:
     named, bare = _split(given, "--dump")
     return named | assignments(bare, "--dump")
+
+
+def kept(given: str | Sequence[str] | None) -> list[str]:
+    names = [given] if isinstance(given, str) else list(given or ())
+    if not all(isinstance(it, str) and it.strip() for it in names):
+        raise UsageError(f"--keep takes the names of columns, as in id,title, or '*'; not {given!r}")
+    return names
 
 
 def _places(given: Places, flag: str, names: Sequence[str]) -> tuple[dict[str, str], str, list[str]]:
@@ -77,21 +84,29 @@ def _text(place: object, flag: str) -> str:
 
 
 def _held_in(source: str, names: Sequence[str], program: ops.Program) -> list[str]:
-    """The inputs that it has an array for. Any other is left to its ``init``."""
+    """The inputs that it has an array or a column for. Any other is left to its ``init``."""
+    keys: Collection[str]
     with reading(source):
         selection = None if source == "-" else select(source, program.input_ports[names[0]], False)
-        found = registry.format_for(registry.suffix_of(source))
-        if not (selection and found and found.keys) or selection.key or selection.folder:
-            raise UsageError(f"--input {source} could be for {' or '.join(names)}; write NAME=SRC")
-        registry.require_file(first := Path(selection.paths[0]))
-        keys = found.keys(first)
+        if selection and is_table(selection) and not selection.key:
+            if not selection.paths:
+                return list(names)
+            from gpuflow.data.sources.tables import columns_among
+
+            keys, what, part = columns_among(selection.paths[0], names), "column", "COLUMN"
+        else:
+            found = registry.format_for(registry.suffix_of(source))
+            if not (selection and found and found.keys) or selection.key or selection.folder:
+                raise UsageError(f"--input {source} could be for {' or '.join(names)}; write NAME=SRC")
+            registry.require_file(first := Path(selection.paths[0]))
+            keys, what, part = found.keys(first), "array", "KEY"
         missing = [name for name in names if name not in keys]
         for name in missing:
             if len(missing) == len(names) or not program.endpoints[name].region.buffer.init:
                 raise InputError(
-                    f"it has no array for the input '{name}', only {abridged(keys, 16) or 'none'}; "
-                    f"give one with -i {name}=FILE:KEY"
+                    f"it has no {what} for the input '{name}', only {abridged(keys, 16) or 'none'}; "
+                    f"give one with -i {name}=FILE:{part}"
                 )
     if missing:
-        notice(f"{source} has no array for {abridged(missing, 8)}, so the pipeline's 'init' is used")
+        notice(f"{source} has no {what} for {abridged(missing, 8)}, so the pipeline's 'init' is used")
     return [name for name in names if name in keys]

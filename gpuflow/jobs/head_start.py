@@ -1,4 +1,4 @@
-"""Decodes a job's first pictures while its models load. Starting nvJPEG alone takes over half a second."""
+"""Decodes a job's first pictures or texts while its models load. Starting nvJPEG takes half a second."""
 
 from __future__ import annotations
 
@@ -22,10 +22,13 @@ class HeadStart:
     def begin(self, decoder: Decoder) -> None:
         """Not for a source that may keep its reader waiting."""
         program, inputs = self._program, self._inputs
-        pictures = [is_image_shape(program.input_ports[name].shape) for name in inputs.opened]
-        is_finite = self._spans and inputs.count is not None and not inputs.live
-        if is_finite and pictures and all(pictures) and program.find_with_setup(ops.Infer):
-            self._begun = self._thread.submit(self._opened, decoder, program.rows)
+        ports = [program.input_ports[name] for name in inputs.opened]
+        is_finite = (
+            self._spans and (inputs.count is not None or inputs.tables) and not (inputs.live or inputs.timed)
+        )
+        are_decoded = ports and all(is_image_shape(it.shape) or it.tokenizer for it in ports)
+        if is_finite and are_decoded and program.find_with_setup(ops.Infer):
+            self._begun = self._thread.submit(self._opened, decoder, program.most_rows)
 
     def close(self) -> None:
         self._thread.shutdown()

@@ -13,7 +13,7 @@ from gpuflow.data.sinks.protocol import Destination
 from gpuflow.data.sources.inputs import Inputs
 from gpuflow.engines.python.imports import programs_modules, python_files
 from gpuflow.errors import abridged
-from gpuflow.jobs.sizing import batch_params
+from gpuflow.nodes.sizing import batch_params
 from gpuflow.ports import describe_port
 from gpuflow.runtime.definition import Definition
 
@@ -37,6 +37,7 @@ def of_pipeline(pipeline: Definition) -> Identity:
     derived = {name: it for name, it in document.get("params", {}).items() if isinstance(it, dict)}
     params = {
         **program.params,
+        **program.bucket_values,
         **{name: it for name, it in derived.items() if name not in pipeline.overrides},
     }
     ports = {
@@ -62,12 +63,14 @@ def of_places(inputs: Inputs, every: int, places: Sequence[Destination], home: P
         sources[name] = (
             [os.path.join(it, rest) for it in (real, os.path.relpath(real, home))] if root else ["stdin"]
         )
-    return {"sources": sources, "every": every, "outputs": {it.key: it.port.name for it in places}}
+    outputs = {it.key: it.port.name for it in places}
+    return {"sources": sources, "every": every, "outputs": outputs, "keep": ",".join(inputs.keep)}
 
 
 def differences(old: Identity, new: Identity, pipeline: Definition) -> Iterator[str]:
     """The most telling first."""
-    free = batch_params(pipeline)
+    program = pipeline.program
+    free = () if program.mixes_samples else batch_params(program, pipeline.document.value)
     for name, now in new["params"].items():
         was = old["params"].get(name, now)
         if name not in free and was != now and repr(was) != repr(now):  # NaN is not equal to itself
@@ -87,6 +90,8 @@ def differences(old: Identity, new: Identity, pipeline: Definition) -> Iterator[
             yield f"'{name}' came from {was[0]}, and now comes from {now[0]}"
     if old["every"] != new["every"]:
         yield f"--every was {old['every']}, and is {new['every']}"
+    if old.get("keep", "") != new["keep"]:
+        yield f"--keep was {old.get('keep') or 'not given'}, and is {new['keep'] or 'not given'}"
     if old["outputs"] != new["outputs"]:
         yield f"they are of the output {', '.join(old['outputs'].values())}"
 

@@ -59,6 +59,7 @@ class Job:
     recursive: bool = False
     every: int = 1
     fps: float | str | None = None
+    keep: Sequence[str] = ()
 
 
 def run_job(
@@ -81,7 +82,7 @@ def run_job(
     limit = program.batch if bare else job.items
     with contextlib.ExitStack() as stack:
         inputs = stack.enter_context(
-            open_inputs(job.sources, program.input_ports, limit, job.every, job.recursive)
+            open_inputs(job.sources, program.input_ports, limit, job.every, job.recursive, job.keep)
         )
         require_defaults(program, job.sources)
         outputs = stack.enter_context(open_outputs(job, inputs))
@@ -102,6 +103,7 @@ def run_job(
                 f"no item is left: {counted(len(summary.skipped), 'item')} skipped, and nothing written"
             )
         summary.describe(executor)
+        summary.empty_rows = sum(it.empty_rows for it in inputs.tables)
         outputs.write_final(summary.final)
         if not (job.sources or job.resume or summary.skipped):
             check_default_data(executor, summary)
@@ -124,7 +126,7 @@ def open_outputs(job: Job, inputs: Inputs) -> Outputs:
     protected = [*program.files, *filter(None, [job.pipeline.path])]
     refusals.check(places, inputs, protected, job.resume, job.skipping)
     provenance = functools.partial(Provenance, job.pipeline, inputs, job.every, job.resume)
-    return Outputs(places, inputs, provenance, program.rows)
+    return Outputs(places, inputs, provenance, program.most_rows)
 
 
 def _rate(fps: object) -> float:
@@ -186,16 +188,20 @@ class _Run:
         return self.early.records(lanes.decoder, lanes.unit)
 
     def _pieces(self, pairing: Pairing, records: Iterable[Record]) -> Iterator[Piece]:
-        program, items = self.executor.plan.program, pairing.items(records)
+        items = pairing.items(records)
         stream = functools.partial(self.executor.pieces, raising=not self.skipping)
         try:
             yield from (
-                stream_piped(stream, items, program.rows, self.inputs.has)
+                stream_piped(stream, items, self.executor.lanes.rows, self.inputs.has)
                 if self.inputs.live
                 else stream(items)
             )
         except RunError as error:
             self._name_item(error, pairing.awaited)
+            raise
+        except InputError as error:
+            if self.inputs.tables:
+                self._name_item(error, pairing.awaited)
             raise
 
     def _name_item(self, error: GpuflowError, origin: Origin | None) -> None:

@@ -26,9 +26,16 @@ class Pairing:
         """A block stays one if its items are consecutive."""
         origins = self._origins
         for piece in pieces:
+            # A table's block has its own kept columns, so results are cut where it ends.
+            while isinstance(piece, Rows) and not origins[0][0].is_bare and 1 < origins[0][1] < piece.count:
+                length = origins[0][1]
+                yield self._take(length), piece.part(0, length)
+                piece = piece.part(length, piece.count)
             if not isinstance(piece, Rows):
                 yield self._take(1), piece
-            elif origins[0][0].source is None and self._are_consecutive(piece.count):
+            elif origins[0][1] >= piece.count > 1 or (
+                origins[0][0].is_bare and self._are_consecutive(piece.count)
+            ):
                 yield self._take(piece.count), piece
             elif (own := [self._take(1) for _ in range(piece.count)])[-1].item - own[0].item < piece.count:
                 yield own[0], Rows(piece.arrays, piece.count, origins=own)
@@ -45,7 +52,7 @@ class Pairing:
         origins = self._origins
         while origins[0][1] < count:
             (first, length), (second, more) = origins[0], origins[1]
-            if second.item != first.item + length:
+            if second.item != first.item + length or not second.is_bare:
                 return False
             origins.popleft()
             origins[0] = first, length + more
@@ -54,5 +61,5 @@ class Pairing:
     def _take(self, count: int) -> Origin:
         origin, length = self._origins.popleft()
         if length > count:
-            self._origins.appendleft((Origin(origin.item + count), length - count))
+            self._origins.appendleft((origin.after(count), length - count))
         return origin

@@ -24,7 +24,12 @@ def check(
         raise UsageError("--resume cannot skip items on stdin; give the input as a file or a folder")
     if resume and all(place.final for place in places):
         raise UsageError(
-            "--resume needs a folder or a .jsonl file with the finished items, as in -o NAME=out/"
+            "--resume needs a folder, or a .jsonl, .csv or .parquet file, with the finished "
+            "items, as in -o NAME=out/"
+        )
+    if inputs.keep and not any(place.sink.takes_kept for place in places):
+        raise UsageError(
+            "--keep needs a table to copy the columns to, as in -o results.parquet, .csv or .jsonl"
         )
     for position, place in enumerate(places):
         if not place.final:
@@ -34,7 +39,7 @@ def check(
             if _collide(earlier, place, inputs) or _collide(place, earlier, inputs):
                 place.refuse(
                     f"'{earlier.port.name}' goes there too; give each output its own place, "
-                    "or its own key in one .npz, .safetensors or .jsonl"
+                    "or its own key in one .npz, .safetensors, .jsonl, .csv or .parquet"
                 )
     _check_overwrites(places, inputs, protected)
     if folders := [place for place in places if place.kind == "folder"]:
@@ -50,10 +55,10 @@ def _check_fit(place: Destination, inputs: Inputs, resume: bool, skipping: bool)
     if skipping and place.sink.by_position:
         place.refuse(
             "with --on-error skip, a result could not be told by its position there; "
-            "use a folder, such as out/, or a .jsonl file"
+            "use a folder, such as out/, or a .jsonl, .csv or .parquet file"
         )
     if resume and not is_resumable(place):
-        place.refuse("--resume can tell finished items only in a folder, such as out/, or a .jsonl file")
+        place.refuse("--resume can tell finished items only in a folder, or a .jsonl, .csv or .parquet file")
     if misfit := place.sink.misfit(place, inputs.count):
         place.refuse(misfit)
 

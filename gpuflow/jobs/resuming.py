@@ -167,7 +167,11 @@ class JournalledSink:
         if not records:
             return
         if self._clip_numbers:
-            self._note_clips([origin for it in records for origin in it.origins()])
+            # A block of a table's rows lies within one file.
+            own = (it.values.origins if isinstance(it.values, Rows) else () for it in records)
+            self._note_clips(
+                [first for it, each in zip(records, own, strict=True) for first in each or [it.origin]]
+            )
         # Each file is noted at once, so that little is lost to a kill.
         at_once = self.sink.names_items or self._delegated
         for some in [records] if at_once else ([it] for it in records):
@@ -242,7 +246,9 @@ class JournalledSink:
         self._cleanup.callback(close_quietly, self._file.file)
 
     def _note_clips(self, origins: Sequence[Origin]) -> None:
-        starts = {self._clip_numbers[it.source or ""]: it.item for it in origins if 0 in (it.frame, it.page)}
+        starts = {
+            self._clip_numbers[it.source or ""]: it.item for it in origins if 0 in (it.frame, it.page, it.row)
+        }
         self._clips |= starts
         self._add(clips=starts.items())
 

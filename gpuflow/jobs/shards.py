@@ -38,7 +38,7 @@ class Shard:
                     "must be on a file system that every node has at the same path"
                 )
 
-    def run(self, executor: Executor, records: Sequence[Record], send_back: bool) -> Iterator[Piece]:
+    def run(self, executor: Executor, records: Iterable[Record], send_back: bool) -> Iterator[Piece]:
         with contextlib.ExitStack() as stack:
             items: Iterable[Record] = records
             if self.inputs:
@@ -74,4 +74,4 @@ def assigned(
         records = (Record(inputs.origin(span.start), Rows({}, len(span))) for span in spans)
     for origin, values in records:
         rows = values if isinstance(values, Rows) else Rows({}, 1, values)
-        yield Record(origin, Assignment(rows, origin, shard, send_back))
+        yield Record(origin, Assignment(rows, origin._replace(kept=None), shard, send_back))

@@ -38,6 +38,9 @@ class Summary:
     checked: list[str] = field(default_factory=list)
     decoded: Mapping[str, int] = field(default_factory=dict)
     exhausted: int = 0
+    truncated: int = 0
+    #: Those of a table that were passed over.
+    empty_rows: int = 0
     skipped: list[dict[str, Any]] = field(default_factory=list)
     uses_stdout: bool = False
     _room: int = _KEPT_BYTES
@@ -60,6 +63,7 @@ class Summary:
         """After the last item."""
         self.backend, self.description = executor.backend, executor.description
         self.engines, self.decoded, self.exhausted = executor.engines, executor.decoded, executor.exhausted
+        self.truncated = executor.truncated
         self.final = {name: executor.read(name) for name in executor.plan.program.final}
 
     def skip(self, origin: Origin, error: Exception) -> None:
@@ -83,6 +87,8 @@ class Summary:
             "items_per_second": self.items / self.seconds if self.seconds else 0.0,
             "decoded": dict(self.decoded),
             "exhausted": self.exhausted,
+            "truncated": self.truncated,
+            "empty_rows": self.empty_rows,
             "skipped": self.skipped,
             "outputs": {name: _described([_stacked(it, name) for it in self.kept]) for name in names},
             "items_in_ranges": self.kept_items,

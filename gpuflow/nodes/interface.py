@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -17,7 +18,7 @@ from gpuflow.nodes.kinds.initial import file_with_key
 from gpuflow.nodes.scope import Scope
 from gpuflow.spec import document, expressions, limits
 from gpuflow.spec.cursor import Cursor
-from gpuflow.spec.models import Batch, Derived, Expectation, FileData, Spec, param_value
+from gpuflow.spec.models import Batch, Buckets, Derived, Expectation, FileData, Spec, param_value
 from gpuflow.tensor import DTYPES, DType, describe
 
 
@@ -30,6 +31,14 @@ def set_params(spec: Spec, where: Cursor, given: Mapping[str, Any], scope: Scope
             if not name.isidentifier() or name in ("sm_count", "true", "false"):
                 message = f"'{name}' cannot name a param; use letters, digits and _, and no built-in name"
                 raise SpecError(message, place.key_location)
+            if isinstance(default, Buckets):
+                values = _bucket_values(default, given.get(name), name, place["buckets"], scope)
+                # A used pipeline is inlined, so it takes what its caller gives, or else the last.
+                is_open = len(values) > 1 and not scope.prefix
+                scope.bucket_values.update({name: values} if is_open else {})
+                value = scope.chosen.get(name, values[-1]) if is_open else values[-1]
+                scope.params_as_set[name] = scope.names[name] = value
+                continue
             usual: Any = default
             if isinstance(default, Derived):
                 with (
@@ -40,6 +49,20 @@ def set_params(spec: Spec, where: Cursor, given: Mapping[str, Any], scope: Scope
             is_float = any(isinstance(number, float) for number in leaves(usual))
             value = param_like(usual if is_float else default, given[name], name) if name in given else usual
             scope.params_as_set[name], scope.names[name] = value, _as_floats(value) if is_float else value
+
+
+def _bucket_values(default: Buckets, given: Any, name: str, where: Cursor, scope: Scope) -> tuple[int, ...]:
+    values = scope.sizes(default.buckets, where, least=1) if given is None else given
+    with contextlib.suppress(SpecError):
+        values = expressions.evaluate(values, {}) if isinstance(values, str) else values
+    values = tuple(values) if isinstance(values, list | tuple) else (values,)
+    are_whole = 0 < len(values) <= limits.BUCKETS and all(type(it) is int for it in values)
+    if are_whole and all(a < b for a, b in itertools.pairwise((0, *values))):
+        return values
+    wanted = f"1 to {limits.BUCKETS} whole numbers from 1 on, each above the one before"
+    if given is None:
+        raise SpecError(f"'buckets' lists {wanted}", where.location)
+    raise UsageError(f"the param '{name}' takes {wanted}, such as 64 or [16, 64]; not {given!r}")
 
 
 def _as_floats(value: Any) -> Any:
@@ -143,12 +166,14 @@ def endpoints(scope: Scope, batched: Sequence[str]) -> dict[str, ops.Endpoint]:
     for name, named in scope.buffers.items():
         shape = named.region.shape[1:] if name in batched else named.region.shape
         port = named.port(name, shape, bool(named.count))
-        found[name] = ops.Endpoint(port, named.region, named.storage, named.count, named.size)
+        companions = named.count, named.size, named.mask, named.types
+        found[name] = ops.Endpoint(port, named.region, named.storage, *companions)
     return found
 
 
 def check_companions(spec: Spec, where: Cursor, scope: Scope) -> None:
-    """Counts and sizes. Those that come with each item become inputs."""
+    """Counts, sizes, masks and types. Those that come with each item become inputs."""
+    taken = {it.count for it in scope.buffers.values()}
     for name, named in scope.buffers.items():
         region = named.region
         if named.count:
@@ -165,6 +190,15 @@ def check_companions(spec: Spec, where: Cursor, scope: Scope) -> None:
                         f"'{named.size}' is {describe(size.shape, size.dtype)}, but {wanted} is needed"
                     )
                 _set_by_gpuflow(named.size, scope)
+        for key, other in (("mask", named.mask), ("types", named.types)):
+            if other:
+                with named.where["tokenizer"][key]:
+                    if other in taken:
+                        raise SpecError(f"gpuflow sets '{other}' already; each needs a buffer of its own")
+                    if (shape := scope.named(other).region.shape) != region.shape:
+                        raise SpecError(f"'{other}' is {list(shape)}; allocate it with 'like: {name}'")
+                    taken.add(other)
+                    _set_by_gpuflow(other, scope)
     if isinstance(spec.batch, Batch):
         with where["batch"]["count"] as place:
             scope.int32_scalar(spec.batch.count, place)

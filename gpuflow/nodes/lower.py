@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -10,8 +11,8 @@ from typing import Any
 from gpuflow import garbage, ops
 from gpuflow.compute.stages import Statement
 from gpuflow.errors import SpecError, notice, suggest
-from gpuflow.nodes import interface
-from gpuflow.nodes.attempts import settled
+from gpuflow.nodes import buckets, interface
+from gpuflow.nodes.attempts import Attempt, settled
 from gpuflow.nodes.passes import checks
 from gpuflow.nodes.passes.assembly import Assembly
 from gpuflow.nodes.passes.dataflow import Dataflow
@@ -41,9 +42,17 @@ def lower(
     ``dumps`` are further outputs, for looking inside a pipeline.
     """
     spec = spec.model_copy(update={"outputs": [*spec.outputs, *dumps]}) if dumps else spec
-    scope, lists, linker, setup, program = settled(
-        spec, where, params, lambda earlier: Scope(folder, target, tuning, arrays, earlier)
-    )
+    memos: dict[Path, dict[Any, Any]] = {}
+
+    def lower_bucket(chosen: Mapping[str, int]) -> ops.Program:
+        new_scope = functools.partial(Scope, folder, target, tuning, arrays, chosen, memos)
+        return _program(spec, where, settled(spec, where, params, new_scope), dumps)
+
+    return buckets.lower_each(lower_bucket, where)
+
+
+def _program(spec: Spec, where: Cursor, attempt: Attempt, dumps: Sequence[str]) -> ops.Program:
+    scope, lists, linker, setup, program = attempt
     for op in controls([*setup, *program]):
         if op.node is None and op.name in scope.nodes:
             message = f"the name '{op.name}' is that of the block at {op.location}; choose another"
@@ -51,10 +60,11 @@ def lower(
     headers = [header for module in linker.modules.values() for header in module.headers]
     empty = ops.Program(
         name=spec.name or Path(where.file).stem.strip("<>"),
-        folder=folder,
-        target=target,
+        folder=scope.folder,
+        target=scope.target,
         params={name: scope.names[name] for name in spec.params},
         params_as_set=scope.params_as_set,
+        bucket_values=scope.bucket_values,
         nodes=scope.nodes,
         variables=linker.variables,
     )

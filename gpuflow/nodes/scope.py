@@ -17,7 +17,7 @@ from gpuflow.engines.resolve import export_hint
 from gpuflow.errors import Location, SpecError, UseSite, did_you_mean
 from gpuflow.nodes.findings import Findings, Form, Provisional
 from gpuflow.ops import NodeInfo, Target
-from gpuflow.ports import ArrayFiles, Filter, FitMode, Port
+from gpuflow.ports import ArrayFiles, Filter, FitMode, Port, Tokenizing
 from gpuflow.spec import expressions, limits, regions
 from gpuflow.spec.cursor import Cursor
 from gpuflow.tensor import DTYPES, Buffer, Region, Shape, describe
@@ -25,7 +25,7 @@ from gpuflow.tensor import DTYPES, Buffer, Region, Shape, describe
 
 @dataclass(frozen=True)
 class Symbol:
-    """A buffer or a view. ``count`` and ``size`` may name buffers that come later."""
+    """A buffer or a view. ``count``, ``size``, ``mask`` and ``types`` may name buffers that come later."""
 
     region: Region
     storage: Region
@@ -39,6 +39,9 @@ class Symbol:
     shortest: int | None = None
     sample_rate: int | None = None
     names: tuple[str | None, ...] = ()
+    tokenizer: Tokenizing | None = None
+    mask: str | None = None
+    types: str | None = None
     #: It is an input whose leading axis holds samples.
     batched: bool = False
     provisional: Provisional | None = None
@@ -46,7 +49,7 @@ class Symbol:
     def port(self, name: str, shape: Shape, counted: bool) -> Port:
         dtype = self.region.dtype
         described = self.fit, self.fill, self.sample_rate, self.names, self.filter, self.shortest
-        return Port(name, shape, dtype, counted, *described)
+        return Port(name, shape, dtype, counted, *described, self.tokenizer)
 
 
 class Followed(NamedTuple):
@@ -109,10 +112,16 @@ class Scope:
         target: Target,
         tuning: Mapping[str, Tuning],
         arrays: ArrayFiles,
+        chosen: Mapping[str, int],
+        memos: dict[Path, dict[Any, Any]],
         earlier: Scope | None = None,
     ) -> None:
-        """``earlier`` has been through the same nodes. What it has read and found is kept."""
-        self.arrays = arrays
+        """``earlier`` has been through the same nodes. What it has read and found is kept.
+
+        ``chosen`` has the params with buckets that do not take their last. All buckets share ``memos``.
+        """
+        self.arrays, self.chosen = arrays, chosen
+        self.bucket_values: dict[str, tuple[int, ...]] = {}
         self.findings: Findings = earlier.findings if earlier else Findings()
         self.provisional: dict[Buffer, Provisional] = {}
         #: For each buffer, all the counts that have followed a value into it.
@@ -143,7 +152,7 @@ class Scope:
         self.creations: dict[str, Buffer] = {}
         #: Buffers that have their purpose though no op reads them.
         self.needed: set[Buffer] = set()
-        self._memos: dict[Path, dict[Any, Any]] = earlier._memos if earlier else {}
+        self._memos = memos
         self._start(folder, "")
 
     def _start(self, folder: Path, prefix: str) -> None:

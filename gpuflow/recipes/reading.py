@@ -9,7 +9,7 @@ from typing import Any
 from gpuflow.engines.modules import exporting, pretrained
 from gpuflow.engines.modules.source import Repository, Source
 from gpuflow.errors import SpecError
-from gpuflow.recipes import processors
+from gpuflow.recipes import modules, processors, sentences, texts
 from gpuflow.tensor import DTYPES
 
 _BEST = 5
@@ -18,12 +18,24 @@ _BEST = 5
 def read(repository: Repository, processor_files: Sequence[Path]) -> tuple[str, dict[str, Any]]:
     source = Source(repository.name, repository.folder, (), options={"dtype": "float32"})
     config = pretrained.read_config(source)
+    named = next(iter(config.architectures or ()), "")
+    if modules.listed_modules(repository) and not named.endswith("ForSequenceClassification"):
+        return "sentence_embedding", sentences.described(repository, config)
     kind = pretrained.class_of(source, config)
+    if named.endswith("ForSequenceClassification") and kind.main_input_name == "input_ids":
+        values = texts.described(repository, config, kind)
+        is_marked = repository.find(modules.LIST) or any(
+            "sbert" in it or "sentence_t" in it for it in repository.config
+        )
+        if config.num_labels == 1 and (is_marked or config.problem_type != "regression"):
+            return "reranking", values
+        return "text_classification", values | _classes(repository, config)
 
     def refusal(why: str) -> SpecError:
         return SpecError(
-            f"{repository.shown} is a {kind.__name__}, {why}; there are recipes for image classification and "
-            "image embedding. Any other model runs from an `infer` node in a pipeline of your own"
+            f"{repository.shown} is a {kind.__name__}, {why}; there are recipes for classifying and "
+            "embedding images and texts, and for reranking. Any other model runs from an `infer` node in a "
+            "pipeline of your own"
         )
 
     with pretrained.library(source.name, "the class") as transformers:

@@ -12,6 +12,7 @@ from gpuflow.driver.device import why_no_gpu
 from gpuflow.engines import hub, libraries
 from gpuflow.engines.modules.source import CONFIG, Repository
 from gpuflow.errors import SpecError, working
+from gpuflow.recipes import modules
 
 _HERE = Path(__file__).parent
 _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
@@ -31,15 +32,17 @@ def text_of(model: str, folder: Path, home: Path | None = None) -> str:
     libraries.require_transformers(f"the model {model}")
     repository = Repository(model, folder)
     repository.refuse_custom_code()
-    settings = list(filter(None, map(repository.find, (CONFIG, *_PROCESSOR_FILES))))
+    processor = list(filter(None, map(repository.find, _PROCESSOR_FILES)))
+    others = filter(None, map(repository.find, (CONFIG, *(() if processor else ["tokenizer_config.json"]))))
+    settings = [*processor, *others, *(() if processor else modules.files_of(repository))]
 
     def read() -> bytes:
         with working(f"reading {repository.name}"):
             from gpuflow.recipes import reading
 
-            return json.dumps(reading.read(repository, settings[1:])).encode()
+            return json.dumps(reading.read(repository, processor)).encode()
 
-    sources = map(Path.read_bytes, (*settings, *sorted(_HERE.glob("*.py"))))
+    sources = map(cache.remembered_digest, (*settings, *sorted(_HERE.glob("*.py"))))
     key = cache.digest(libraries.version("transformers"), libraries.version("torch"), *sources)
     kind, values = json.loads(cache.cached("recipes", key, read))
     place = repository.shown
@@ -50,7 +53,18 @@ def text_of(model: str, folder: Path, home: Path | None = None) -> str:
     quoted = {"name": repository.name, "model": place, "names": values.pop("names", f"{place}/{CONFIG}")}
     values |= {name: json.dumps(it, ensure_ascii=False) for name, it in quoted.items()}
     # The CPU computes a batch's padding too.
-    values["batch"] = "4 # on a GPU, take 64" if why_no_gpu() else "64"
+    on_gpu, on_cpu = (
+        ("max(16384 // length, 1)", "max(512 // length, 1)") if "lengths" in values else ("64", "4")
+    )
+    form = '{{expr: "{}"}}' if "lengths" in values else "{}"
+    values["batch"] = (
+        f"{form.format(on_cpu)} # on a GPU, take {on_gpu}" if why_no_gpu() else form.format(on_gpu)
+    )
+    files = {name: f"{place}/{it}" for name, it in values.get("weights", {}).items()}
+    values["weights"] = "".join(
+        f"  - {{allocate: {name}, dtype: float32, init: {{file: {json.dumps(it, ensure_ascii=False)}}}}}\n"
+        for name, it in files.items()
+    )
     return Template((_HERE / f"{kind}.yaml").read_text()).substitute(values)
 
 

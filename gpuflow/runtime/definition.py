@@ -9,9 +9,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from gpuflow import ops, tracing
+from gpuflow.backends.binding import Shared
 from gpuflow.backends.protocol import Machine
 from gpuflow.compute.values import leaves
 from gpuflow.data import arrays
+from gpuflow.data.decoding import Decoder
 from gpuflow.driver.device import why_no_gpu
 from gpuflow.engines import hub
 from gpuflow.engines.modules.source import CONFIG
@@ -23,6 +25,9 @@ from gpuflow.plan.options import Options
 from gpuflow.plan.planner import make_plan
 from gpuflow.recipes.writing import file_of, is_model
 from gpuflow.runtime import machines, tuned
+from gpuflow.runtime.lanes import spread
+from gpuflow.runtime.lanes.local import LocalLanes
+from gpuflow.runtime.lanes.protocol import Lanes
 from gpuflow.spec import document, validation
 from gpuflow.spec.cursor import Cursor
 
@@ -161,25 +166,36 @@ class Definition:
             )
 
     def plan(self, options: Options | None = None) -> Plan:
+        """Every bucket is planned and checked for races. This is the last one's plan."""
         ordinal = None if why_no_gpu() else 0
         program, options = tuned.apply(self.path, self.program, options or Options(), ordinal, self.lower)
-        return make_plan(program, options if ordinal is None else machines.for_driver(options))
+        options = options if ordinal is None else machines.for_driver(options)
+        return [make_plan(it, options) for it in program.each_bucket][-1]
 
-    def machine(
+    def lanes(
         self,
         backend: str,
         options: Options,
-        ordinal: int = 0,
+        decoder: Decoder,
+        ordinals: Sequence[int] = (0,),
         most_in_flight: int | None = None,
         shuffle: int | None = None,
-    ) -> Machine:
-        """With the tuned settings, if there are any. The caller closes it."""
-        if backend == "cpu":
-            return machines.cpu_machine(
-                *tuned.apply(self.path, self.program, options, None, self.lower), shuffle
-            )
-        target = machines.target_of(ordinal)
+    ) -> Lanes:
+        """With the tuned settings, if there are any. The caller closes them, and they the decoder."""
+        runs = [self._as_run(options, None if backend == "cpu" else it) for it in ordinals]
+
+        def build(at: int, program: ops.Program, shared: Shared | None = None) -> Machine:
+            if backend == "cpu":
+                return machines.cpu_machine(program, runs[at][1], shuffle, shared=shared)
+            return machines.cuda_machine(program, runs[at][1], ordinals[at], most_in_flight, shared=shared)
+
+        if not self.program.buckets:
+            return LocalLanes(spread.on_all(lambda at: build(at, runs[at][0]), len(runs)), decoder)
+        from gpuflow.runtime.lanes.buckets.building import bucket_lanes
+
+        return bucket_lanes([program for program, _ in runs], build, decoder)
+
+    def _as_run(self, options: Options, ordinal: int | None) -> tuple[ops.Program, Options]:
+        target = self.program.target if ordinal is None else machines.target_of(ordinal)
         program = self.program if target == self.program.target else self.lower(target)
-        return machines.cuda_machine(
-            *tuned.apply(self.path, program, options, ordinal, self.lower), ordinal, most_in_flight
-        )
+        return tuned.apply(self.path, program, options, ordinal, self.lower)

@@ -7,7 +7,6 @@ from concurrent.futures import Future
 from typing import Any, Literal, Self, overload
 
 from gpuflow.backends.protocol import Machine
-from gpuflow.data.decoding import Decoder
 from gpuflow.data.record import Item, Rows
 from gpuflow.data.sources.sounds import with_one_rate
 from gpuflow.errors import UsageError, suggest
@@ -19,7 +18,7 @@ from gpuflow.runtime.core.flight import Flight
 from gpuflow.runtime.lanes.local import LocalLanes
 from gpuflow.runtime.lanes.protocol import Lanes
 from gpuflow.runtime.lifetime import Lifetime
-from gpuflow.runtime.results import Outcome, Piece, Result
+from gpuflow.runtime.results import Outcome, Piece, Result, speller
 from gpuflow.tensor import Array
 
 _NO_INPUTS: Item = {}
@@ -28,14 +27,16 @@ _NO_INPUTS: Item = {}
 class Executor:
     """It owns its memory, streams and models until ``close``. Any thread may use it."""
 
-    def __init__(self, on: Machine | Lanes, max_wait: float = 0.0, decode: str | Decoder = "auto") -> None:
-        self.lanes = lanes = on if isinstance(on, Lanes) else LocalLanes(on, decode)
+    def __init__(self, on: Machine | Lanes, max_wait: float = 0.0, spells: bool = False) -> None:
+        """With ``spells``, an output that has a tokenizer is text, but in `pieces`."""
+        self.lanes = lanes = on if isinstance(on, Lanes) else LocalLanes(on)
+        self._spell = speller(lanes.plan) if spells else None
         self.plan, self.defaults = lanes.plan, lanes.preparer.defaults
         #: ``cuda`` or ``cpu``; the same with the hardware; and the engine of each ``infer`` node.
         self.backend, self.description, self.engines = lanes.backend, lanes.description, lanes.engines
         self._prepare, self._quick = lanes.prepare, lanes.launch_is_quick
         self._core = Core(lanes, max_wait)
-        self._batcher = Batcher(self._core)
+        self._batcher = Batcher(self._core, self._spell)
         self._submitted = self._batcher.submitted
         self._lifetime = Lifetime(self, self._core, self._batcher)
 
@@ -43,6 +44,11 @@ class Executor:
     def decoded(self) -> dict[str, int]:
         """How many images and frames the ``gpu`` and the ``cpu`` have decoded so far."""
         return dict(self.lanes.decoder.counts)
+
+    @property
+    def truncated(self) -> int:
+        """How many texts have been cut so far."""
+        return self.lanes.decoder.truncated
 
     @property
     def exhausted(self) -> int:
@@ -82,7 +88,7 @@ class Executor:
             raise
         if isinstance(outcome, Exception):
             raise outcome
-        return outcome  # type: ignore[return-value]
+        return self._spell(outcome) if self._spell else outcome  # type: ignore[return-value]
 
     def submit(self, inputs: Item | None = None, block: bool = True) -> Future[Result]:
         """Queues one item. It waits while there is no room, or without ``block`` raises ``BusyError``."""
@@ -98,12 +104,12 @@ class Executor:
     def map(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """The outputs of any number of samples, stacked in order. Those that vary in length are lists.
 
-        Each input is an array with one more leading axis, or a list of arrays, files' bytes or paths.
+        Each input is an array with one more leading axis, or a list of arrays, texts, files' bytes or paths.
         """
         from gpuflow.runtime.clients.mapping import map_all
 
         self._core.check()
-        return map_all(self.lanes, inputs, self.pieces)
+        return map_all(self.lanes, inputs, self.pieces, self._spell)
 
     @overload
     def stream(
@@ -129,7 +135,8 @@ class Executor:
         if errors not in ("raise", "return"):
             raise UsageError(f"errors is 'raise' or 'return', not {errors!r}")
         items = with_one_rate(iter(items), self.plan.program.input_ports)
-        return self._stream(items, live, errors == "raise", blocks=False)
+        results = self._stream(items, live, errors == "raise", blocks=False)
+        return (self._spell(it) for it in results) if self._spell else results
 
     def pieces(
         self, items: Iterator[Item | Rows], raising: bool = True, live: bool = False

@@ -11,6 +11,9 @@ import numpy as np
 
 from gpuflow import ops
 from gpuflow.data.arrays import load_stored
+from gpuflow.data.ragged import Ragged
+from gpuflow.data.text import spelt
+from gpuflow.data.values import Sample
 from gpuflow.engines.python.functions import load_function
 from gpuflow.errors import RunError, SpecError, located, suggest
 from gpuflow.tensor import Array, describe
@@ -60,6 +63,10 @@ class Expectations:
                 verdict = self._call(expectation.compare, got, expected)
                 if verdict is not None and not np.all(verdict):
                     raise RunError(f"'{name}' is wrong: {expectation.compare} does not accept it")
+                return
+            if isinstance(expected, str) and (port := self._program.endpoints[name].port).tokenizer:
+                if (text := spelt(got, port)) != expected:
+                    raise RunError(f"'{name}' is wrong: it is {text!r}, not {expected!r}")
                 return
             expected = np.asarray(expected)
             if expected.dtype.kind in "OUS":
@@ -113,11 +120,17 @@ class Expectations:
             raise RunError(f"{reference} raised {type(error).__name__}: {error}") from error
 
 
-def item_values(program: ops.Program, samples: Mapping[str, tuple[Array, Any]]) -> dict[str, Array]:
+def item_values(program: ops.Program, samples: Mapping[str, Sample]) -> dict[str, Array]:
     """An item's inputs as a reference sees them, with the counts and sizes that gpuflow sets beside them."""
     values = {}
-    for name, (array, original_size) in samples.items():
-        endpoint = program.endpoints[name]
+    for name, sample in samples.items():
+        endpoint, (array, original_size) = program.endpoints[name], sample
+        if text := endpoint.port.tokenizer:
+            (tokens,) = Ragged.of_text(sample, text.pad)
+            array, types = tokens.array, getattr(tokens, "types", None)
+            for other, filling in ((endpoint.mask, 1), (endpoint.types, 0 if types is None else types)):
+                if other:
+                    values[other] = np.full(len(array), filling, program.endpoints[other].port.dtype)
         values[name] = np.array(array)
         if endpoint.port.fit == "pad":
             values[name] = np.pad(array, [(0, gap) for gap in np.subtract(endpoint.port.shape, array.shape)])

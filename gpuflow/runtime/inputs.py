@@ -14,9 +14,11 @@ from gpuflow.data.convert import conform
 from gpuflow.data.decoding import Decoder, read_now
 from gpuflow.data.record import Item
 from gpuflow.data.sources.sounds import as_file, is_sound, load_sound
+from gpuflow.data.text import as_text
 from gpuflow.data.values import Encoded, FileSlice, InputValue, Resident, Sample
 from gpuflow.dlpack import Borrowed, DeviceArray
 from gpuflow.driver.memory import is_pinned
+from gpuflow.engines.tokenizers import Text
 from gpuflow.errors import InputError, located, suggest
 from gpuflow.plan.methods import SMALL_COPY_BYTES
 from gpuflow.ports import check_shape, is_image_shape
@@ -24,9 +26,10 @@ from gpuflow.tensor import Array, Shape, Tensor
 
 _READY = (Resident, Sample, FileSlice, Encoded)
 _FILES = bytes | bytearray | PurePath
+#: What a decoder turns into an input's value: an image file, a text, or a pair.
+_CODED = frozenset({Encoded, str, tuple})
 
-
-Given: TypeAlias = InputValue | DeviceArray | Encoded
+Given: TypeAlias = InputValue | DeviceArray | Encoded | Text
 
 
 class Checked(dict[str, Given]):
@@ -79,7 +82,7 @@ class Defaults:
 
 
 class Preparer:
-    """Without ``borrow``, all data must be on the host. Without ``decoder``, images stay encoded."""
+    """Without ``borrow``, all data must be on the host. Without ``decoder``, images and texts stay so."""
 
     def __init__(
         self, program: ops.Program, borrow: Callable[[str, Any], Borrowed] | None, decoder: Decoder | None
@@ -88,7 +91,7 @@ class Preparer:
         self.defaults = Defaults(program)
         self.has_borrowed = False
         self._borrow = borrow
-        self._batched, self._rows = bool(program.batch), program.rows
+        self._batched, self._rows = bool(program.batch), program.most_rows
         self._endpoints = {name: program.endpoints[name] for name in program.inputs}
         self._ports = {name: end.port for name, end in self._endpoints.items()}
         self._plain = [
@@ -101,13 +104,13 @@ class Preparer:
             for name, end in self._endpoints.items()
         ]
         simple = all(
-            end.storage is end.region and not (end.count or end.size or end.port.zooms)
+            end.storage is end.region and not (end.companions or end.port.zooms or end.port.tokenizer)
             for end in self._endpoints.values()
         )
         self._plain_length = len(self._plain) if simple else -1
 
     def prepare(self, item: Item, decode: bool = True) -> Prepared:
-        """Without ``decode``, image files are read, and left for `decode`."""
+        """Without ``decode``, image files are read, and left for `decode` as texts are."""
         if type(item) is dict and len(item) == self._plain_length:
             for name, shape, dtype, large in self._plain:
                 value = item.get(name)
@@ -140,19 +143,23 @@ class Preparer:
         return checked
 
     def decodes(self, inputs: Prepared) -> bool:
-        return self._decoder is not None and Encoded in map(type, inputs.values())
+        return self._decoder is not None and not _CODED.isdisjoint(map(type, inputs.values()))
 
     def decode(self, items: list[Prepared | Exception]) -> list[Prepared | Exception]:
-        """The image files of each input are decoded together. An item with a bad one becomes its error."""
+        """Each input's images or texts are decoded together. An item with a bad one becomes its error."""
         for name, port in self._ports.items() if self._decoder else ():
             coded = {
-                at: it for at, it in enumerate(items) if type(it) is Checked and type(it.get(name)) is Encoded
+                at: it for at, it in enumerate(items) if type(it) is Checked and type(it.get(name)) in _CODED
             }
             assert self._decoder
             files: list[Any] = [it[name] for it in coded.values()]
-            for (at, inputs), value in zip(
-                coded.items(), files and self._decoder.load(files, port), strict=True
-            ):
+            values: Iterable[Any] = ()
+            if files and port.tokenizer:
+                rows, errors = self._decoder.tokenise(files, port)
+                values = (errors.get(position, it) for position, it in enumerate(rows))
+            elif files:
+                values = self._decoder.load(files, port)
+            for (at, inputs), value in zip(coded.items(), values, strict=True):
                 try:
                     inputs[name] = self._checked(name, value)
                     if port.counted:
@@ -167,7 +174,11 @@ class Preparer:
         If one took all of the files, their callers would move in step, and decoding overlap with nothing.
         """
         for name, value in item.items() if self._decoder and type(item) in (dict, Checked) else ():
-            if name in self._ports and isinstance(value, _FILES | Encoded):
+            if (
+                name in self._ports
+                and isinstance(value, _FILES | Encoded)
+                and not self._ports[name].tokenizer
+            ):
                 assert self._decoder
                 content = value.data if isinstance(value, Encoded) else value
                 ahead = self._decoder.read_ahead(
@@ -177,8 +188,9 @@ class Preparer:
         return self._rows
 
     def decoding(self, items: Iterator[Any], batch: int) -> Iterator[Any]:
-        """The same items; but those of a batch that consist of image files are decoded together."""
-        if not (self._decoder and batch > 1 and any(is_image_shape(it.shape) for it in self._ports.values())):
+        """The same items; but those of a batch that consist of image files and texts are decoded together."""
+        has_coded = any(is_image_shape(it.shape) or it.tokenizer for it in self._ports.values())
+        if not (self._decoder and batch > 1 and has_coded):
             return items
         return self._decoded_by_batch(items, batch)
 
@@ -202,8 +214,8 @@ class Preparer:
                 raise
             if (
                 holding := isinstance(item, dict)
-                and isinstance(next(iter(item.values()), None), _FILES)
-                and all(isinstance(it, _FILES) for it in item.values())
+                and _is_unchanging(next(iter(item.values()), None))
+                and all(map(_is_unchanging, item.values()))
             ):
                 try:
                     held.append(self.prepare(item, decode=False))
@@ -231,6 +243,11 @@ class Preparer:
                 raise InputError(f"the pipeline has no input '{name}'{suggest(name, self._endpoints)}")
 
     def _checked(self, name: str, value: Any) -> Given:
+        if self._ports[name].tokenizer:
+            if not isinstance(value, _READY) and (text := as_text(value, self._ports[name])) is not None:
+                return text
+            if dlpack.on_gpu(value):
+                raise InputError(f"input '{name}' takes text, or ids on the host; this array is on a GPU")
         if type(value) is memoryview and (value.format, value.ndim) == ("B", 1):
             value = bytearray(value)
         if isinstance(value, bytes | bytearray) and is_sound(file := as_file(value, name), self._ports[name]):
@@ -247,7 +264,12 @@ class Preparer:
         port, what = self._ports[name], f"input '{name}'"
         if isinstance(value, np.ndarray) or not (self._borrow and dlpack.on_gpu(value)):
             array, size = sample = conform(value, port, what)
-            lendable = self._borrow and array.nbytes > SMALL_COPY_BYTES and array.flags.c_contiguous
+            lendable = (
+                self._borrow
+                and not port.tokenizer
+                and array.nbytes > SMALL_COPY_BYTES
+                and array.flags.c_contiguous
+            )
             if not (lendable and is_pinned(array) and size in (None, array.shape[:2])):
                 return sample
             borrowed = DeviceArray(Tensor.of(array), None, array)
@@ -267,8 +289,8 @@ class Preparer:
         counts: dict[str, tuple[int, str]] = {}
         for name, endpoint in self._endpoints.items():
             if count := endpoint.count:
-                value = checked.get(name) or self.defaults.sample(name)
-                if isinstance(value, Encoded):
+                value: Any = checked[name] if name in checked else self.defaults.sample(name)
+                if type(value) in _CODED:
                     continue
                 length = shape_of(value)[0]
                 first, other = counts.setdefault(count, (length, name))
@@ -276,6 +298,12 @@ class Preparer:
                     raise InputError(
                         f"'{other}' and '{name}' share '{count}', but have {first} and {length} rows"
                     )
+
+
+def _is_unchanging(value: Any) -> bool:
+    return isinstance(value, _FILES | str) or (
+        type(value) in (tuple, list) and set(map(type, value)) == {str}
+    )
 
 
 def shape_of(value: InputValue | DeviceArray) -> Shape:
@@ -290,7 +318,7 @@ def detached(inputs: Prepared) -> Prepared:
     for name, value in inputs.items():
         if isinstance(value, FileSlice):
             value = Sample(value.load())
-        elif isinstance(value, Sample):
+        elif type(value) is Sample:
             value = Sample(value.array.copy(), value.original_size)
         elif isinstance(value, np.ndarray):
             value = Sample(value.copy())

@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from gpuflow import ops, tracing
+from gpuflow.backends.binding import Shared
 from gpuflow.backends.protocol import Instrument, Machine, NotCapturable
 from gpuflow.data.decoding import Decoder
 from gpuflow.driver import device
@@ -82,7 +83,11 @@ def free_host_bytes() -> int:
 
 
 def cpu_machine(
-    program: ops.Program, options: Options, shuffle: int | None = None, instrument: Instrument | None = None
+    program: ops.Program,
+    options: Options,
+    shuffle: int | None = None,
+    instrument: Instrument | None = None,
+    shared: Shared | None = None,
 ) -> Machine:
     from gpuflow.backends.cpu.machine import CpuMachine
 
@@ -93,7 +98,10 @@ def cpu_machine(
         plan = replace(plan, in_flight=2 if program.batch else 1)
     spaces = ("device", "managed", "pinned", "host")
     return CpuMachine(
-        planner.fit(plan, spaces, free_host_bytes(), fixed=options.in_flight is not None), shuffle, instrument
+        planner.fit(plan, spaces, free_host_bytes(), fixed=options.in_flight is not None),
+        shuffle,
+        instrument,
+        shared,
     )
 
 
@@ -103,6 +111,7 @@ def cuda_machine(
     ordinal: int,
     most_in_flight: int | None = None,
     instrument: Instrument | None = None,
+    shared: Shared | None = None,
 ) -> Machine:
     from gpuflow.backends.cuda.machine import CudaMachine
 
@@ -118,7 +127,7 @@ def cuda_machine(
         plan = planner.fit(plan, ("device", "managed"), device.context(ordinal).free_bytes(), fixed)
         plan = planner.fit(plan, ("pinned", "host"), free_host_bytes(), fixed)
         try:
-            return CudaMachine(plan, ordinal, instrument)
+            return CudaMachine(plan, ordinal, instrument, shared)
         except NotCapturable as refusal:
             notice(f"{', '.join(sorted(refusal.names))} cannot be captured, and runs outside the CUDA graph")
             options = replace(options, direct=options.direct | refusal.names)

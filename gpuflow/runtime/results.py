@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 from gpuflow import ops
 from gpuflow.data.record import Rows
+from gpuflow.data.text import spelt
 from gpuflow.dlpack import DeviceArray
 from gpuflow.errors import RunError
+from gpuflow.plan.model import Plan
 from gpuflow.tensor import Array, Shape, Tensor
 
 #: NumPy arrays, or with ``outputs_on="device"`` DLPack producers.
@@ -16,6 +18,22 @@ Result: TypeAlias = dict[str, Any]
 Outcome: TypeAlias = Result | Exception
 #: The outcome of one item, or the results of several.
 Piece: TypeAlias = Outcome | Rows
+
+
+#: Turns the ids in a result into text, and leaves an error as it is.
+Speller: TypeAlias = Callable[[Any], Any]
+
+
+def speller(plan: Plan) -> Speller | None:
+    """None if there is no text among the outputs, or they stay on the GPU."""
+    ports = [it for name in plan.program.outputs if (it := plan.program.endpoints[name].port).tokenizer]
+
+    def spell(outcome: Outcome) -> Outcome:
+        if isinstance(outcome, Exception):
+            return outcome
+        return outcome | {it.name: spelt(outcome[it.name], it) for it in ports}
+
+    return spell if ports and plan.options.outputs_on == "host" else None
 
 
 def part(data: Array | DeviceArray, index: tuple[Any, ...]) -> Array | DeviceArray:

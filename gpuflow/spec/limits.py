@@ -17,6 +17,8 @@ NESTING = 64
 #: The body of a loop with ``swap`` is built twice.
 NESTED_SWAPS = 4
 BUCKETS = 32
+#: Where two params have buckets, each pair of values is compiled.
+BUCKET_PLANS = 128
 #: How often the nodes are gone through again, because a later one has changed the type of an earlier name.
 REVISIONS = 32
 #: Values that aliases repeat, in all.

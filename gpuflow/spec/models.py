@@ -160,10 +160,34 @@ class RandomData(Model):
     """Uniform data stays below this."""
 
 
+class TextData(Model):
+    text: str
+    """For an input with a tokenizer."""
+
+
 Init: TypeAlias = Annotated[
-    Plain[Nested] | Annotated[FileData, Tag("<file>")] | Annotated[RandomData, Tag("<random>")],
-    Discriminator(_by_form(random="<random>", file="<file>")),
+    Plain[Nested]
+    | Annotated[FileData, Tag("<file>")]
+    | Annotated[RandomData, Tag("<random>")]
+    | Annotated[TextData, Tag("<text>")],
+    Discriminator(_by_form(random="<random>", file="<file>", text="<text>")),
 ]
+
+
+class Tokenizer(Model):
+    file: Text
+    """A tokenizer.json; or a model's repository or folder, for the tokenizer that transformers gives it."""
+    mask: Text | None = None
+    """A buffer like this one that receives 1 for each token, and 0 for the padding."""
+    types: Text | None = None
+    """A buffer like this one that receives each token's type, which tells the texts of a pair apart."""
+    truncate: Expression = False
+    """A longer text is cut, and counted. Otherwise it fails its item."""
+    pair: Expression = False
+    """A single text fails its item."""
+    prefix: str = ""
+    """Is put before each text, or before the first of a pair."""
+    lowercase: Expression = False
 
 
 class Fit(Model):
@@ -202,6 +226,8 @@ class Allocate(Node):
     """Audio files are resampled to this many samples a second."""
     names: Annotated[Any, PlainValidator(_names), WithJsonSchema({"type": ["string", "array"]})] = None
     """A list of names, or a file of them, which JSON lines show in place of this buffer's numbers."""
+    tokenizer: Annotated[Plain[Text | None] | Mapped[Tokenizer], _EITHER] = None
+    """An input then takes text, and an output gives it."""
 
 
 class CopyOptions(Model):
@@ -412,6 +438,11 @@ class Derived(Model):
     expr: Expression
 
 
+class Buckets(Model):
+    buckets: Expressions
+    """Rising whole numbers. Each is compiled, and an item takes the smallest that holds it."""
+
+
 class Batch(Model):
     count: Text
     """An int32 scalar that receives the number of real samples."""
@@ -435,7 +466,13 @@ class Spec(Model):
     version: Annotated[int, PlainValidator(_version), WithJsonSchema({"const": 1})]
     name: Annotated[str, BeforeValidator(lambda v: str(v) if type(v) is int else v)] = ""
     description: str = ""
-    params: dict[Text, Annotated[Plain[Param] | Mapped[Derived], _EITHER]] = {}
+    params: dict[
+        Text,
+        Annotated[
+            Plain[Param] | Annotated[Derived, Tag("<expr>")] | Annotated[Buckets, Tag("<buckets>")],
+            Discriminator(_by_form(expr="<expr>", buckets="<buckets>")),
+        ],
+    ] = {}
     require: Expressions = []
     """The pipeline is refused when one of these is false."""
     inputs: Texts = []

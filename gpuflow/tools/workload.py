@@ -14,7 +14,7 @@ from gpuflow.backends.protocol import Instrument, Machine
 from gpuflow.data.decoding import Decoder
 from gpuflow.data.record import Item
 from gpuflow.data.sources.inputs import Inputs
-from gpuflow.data.sources.opening import open_inputs
+from gpuflow.data.sources.opening import is_stdin, open_inputs
 from gpuflow.data.values import Sample
 from gpuflow.errors import InputError, notice
 from gpuflow.pipeline import Pipeline
@@ -38,19 +38,26 @@ class Workload:
     decode: str = "auto"
     every: int = 1
     recursive: bool = False
+    #: Which of the pipeline's buckets is studied.
+    bucket: int = -1
 
     @functools.cached_property
-    def program(self) -> ops.Program:
-        """As written, for the chosen device."""
+    def whole(self) -> ops.Program:
+        """As written, for the chosen device, and with all its buckets."""
         own = self.pipeline.program
         target = own.target if self.ordinal is None else machines.target_of(self.ordinal)
         return own if target == own.target else self.pipeline.lower(target)
+
+    @property
+    def program(self) -> ops.Program:
+        return self.whole.each_bucket[self.bucket]
 
     @functools.cached_property
     def as_run(self) -> tuple[ops.Program, Options]:
         """What ``gpuflow run`` would use: with tuned settings, if there are any."""
         pipeline = self.pipeline
-        return tuned.apply(pipeline.path, self.program, self.options, self.ordinal, pipeline.lower)
+        program, options = tuned.apply(pipeline.path, self.whole, self.options, self.ordinal, pipeline.lower)
+        return program.each_bucket[self.bucket], options
 
     def machine(
         self,
@@ -96,7 +103,7 @@ class Workload:
 
     @property
     def reads_stdin(self) -> bool:
-        return "-" in self.sources.values()
+        return any(map(is_stdin, self.sources.values()))
 
     @functools.cached_property
     def _piped(self) -> list[Item]:

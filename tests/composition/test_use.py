@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import gpuflow
+from gpuflow.data.decoding import Decoder
 from gpuflow.plan import render
 from gpuflow.plan.options import Options
 from gpuflow.runtime import tuned
@@ -175,7 +176,7 @@ def test_a_worker_that_lacks_a_used_pipelines_files_gets_them(nested, monkeypatc
     shipment = shipping.pack(pipeline := gpuflow.load(nested))
     shutil.rmtree(nested.parent / "parts")
     there = shipment.load(shipment.unpack(), pipeline.program.target)
-    with Executor(there.machine("cpu", Options())) as executor:
+    with Executor(there.lanes("cpu", Options(), Decoder())) as executor:
         assert executor.run()["y"].tolist() == [4, 3]
 
 

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import gpuflow
+from gpuflow.data.decoding import Decoder
 from gpuflow.plan.options import Options
 from gpuflow.runtime.lanes.ray import shipping
 from tests.scale import project
@@ -33,7 +34,7 @@ def packed(pipeline):
 
 def unpacked(shipment, pipeline):
     loaded = shipment.load(shipment.unpack(), pipeline.program.target)
-    return gpuflow.Executor(loaded.machine("cpu", Options()))
+    return gpuflow.Executor(loaded.lanes("cpu", Options(), Decoder()))
 
 
 def test_only_what_the_pipeline_uses_is_packed():

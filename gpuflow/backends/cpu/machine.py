@@ -36,7 +36,13 @@ class CpuMachine:
     backend = "cpu"
     ordinal: int | None = None
 
-    def __init__(self, plan: Plan, shuffle: int | None = None, instrument: Instrument | None = None) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        shuffle: int | None = None,
+        instrument: Instrument | None = None,
+        shared: binding.Shared | None = None,
+    ) -> None:
         self.plan = plan
         self._initial_state = InitialState(plan)
         self.instrument = instrument
@@ -45,9 +51,9 @@ class CpuMachine:
         self.shuffler = None if shuffle is None else Shuffler(shuffle)
         self.last_item: Sequence[QueuedStep] = ()
         self.cleanup = contextlib.ExitStack()
-        with self.cleanup:
+        with self.cleanup, (shared or binding.Shared()).adding() as own:
             self.modules = self._build_modules()
-            self.models = binding.load_models(plan, None, self.cleanup)
+            self.models = binding.load_models(plan, None, self.cleanup, own)
             self.engines = binding.engines_of(plan, self.models)
             self.state = self.arenas(state=True)
             variables = plan.program.variables.items()
@@ -67,7 +73,7 @@ class CpuMachine:
         once = copy.copy(self)
         once.plan, once.instrument, once.cleanup = plan, None, contextlib.ExitStack()
         with tracing.span("setup"), once.cleanup:
-            once.models = binding.load_models(plan, None, once.cleanup)
+            once.models = binding.load_models(plan, None, once.cleanup, binding.Shared())
             self.engines.update(binding.engines_of(plan, once.models))
             self._initial_state.set_up(plan.program, CpuSlot(once, 0), self.read)
 

@@ -32,7 +32,13 @@ from gpuflow.threads import cores
 class CudaMachine:
     backend = "cuda"
 
-    def __init__(self, plan: Plan, ordinal: int, instrument: Instrument | None = None) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        ordinal: int,
+        instrument: Instrument | None = None,
+        shared: binding.Shared | None = None,
+    ) -> None:
         self.plan = plan
         self._initial_state = InitialState(plan)
         self.ordinal: int | None = ordinal
@@ -41,22 +47,23 @@ class CudaMachine:
         self.description = f"cuda ({context.device.name})"
         steps = [step for step in plan.schedule.walk() if step.programmatic]
         modules = {step.op.module if isinstance(step.op, ops.Launch) else None for step in steps}
-        self._resources = Resources(context, modules)
-        try:
-            with context:
-                self._build(instrument)
-        except BaseException:
-            self.close()
-            raise
+        with (shared or binding.Shared()).adding() as own:
+            self._resources = Resources(context, modules, own.streams)
+            try:
+                with context:
+                    self._build(instrument, own)
+            except BaseException:
+                self.close()
+                raise
 
-    def _build(self, instrument: Instrument | None) -> None:
+    def _build(self, instrument: Instrument | None, held: binding.Shared) -> None:
         plan, resources = self.plan, self._resources
         self._stream = resources.stream("state")
         self._lenders = resources.stream("borrowed inputs")
         self._pageable: list[Array] = []
         resources.cleanup.callback(self._pageable.clear)
         with tracing.span("load"):
-            models = binding.load_models(plan, resources.device.ordinal, resources.cleanup)
+            models = binding.load_models(plan, resources.device.ordinal, resources.cleanup, held)
             self.engines = binding.engines_of(plan, models)
             variables = {
                 buffer: int(call(cu.cuModuleGetGlobal, resources.module(module), variable.symbol.encode())[0])
@@ -101,7 +108,9 @@ class CudaMachine:
         # Last, because a machine that has come this far is not built again.
         if plan.setup:
             with tracing.span("setup"), contextlib.closing(resources.child()) as own:
-                models = binding.load_models(plan.setup, resources.device.ordinal, own.cleanup)
+                models = binding.load_models(
+                    plan.setup, resources.device.ordinal, own.cleanup, binding.Shared()
+                )
                 self.engines.update(binding.engines_of(plan.setup, models))
                 arenas = state | self._allocate(plan.setup, own, state=False)
                 addresses = binding.Addresses(plan.setup.layout, arenas, variables)

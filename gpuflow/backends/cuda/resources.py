@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+from collections import Counter
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
@@ -44,11 +45,19 @@ def own_module(file: str, arch: str) -> Module:
 class Resources:
     """``programmatic`` are the modules whose kernels get a wait; ``None`` is gpuflow's copies."""
 
-    def __init__(self, context: Context, programmatic: Collection[Module | None]) -> None:
+    def __init__(
+        self,
+        context: Context,
+        programmatic: Collection[Module | None],
+        shared_streams: dict[tuple[str, int], Any] | None = None,
+    ) -> None:
         self.context = context
         self.device = context.device
         self.cleanup = self._lasting = contextlib.ExitStack()
         self.streams: list[Any] = []
+        #: By name and turn. Libraries keep working memory for each stream, which buckets thereby share.
+        self._shared_streams = {} if shared_streams is None else shared_streams
+        self._turns: Counter[str] = Counter()
         self._programmatic = set(programmatic)
         self._modules: dict[Module, Any] = {}
         self._own: dict[str, Module] = {}
@@ -56,7 +65,7 @@ class Resources:
     def child(self) -> Resources:
         """To be closed sooner. It has the same modules, and so the same variables."""
         child = copy.copy(self)
-        child.cleanup, child.streams = contextlib.ExitStack(), []
+        child.cleanup, child.streams, child._shared_streams = contextlib.ExitStack(), [], {}
         return child
 
     def own(self, handle: Any, destroy: Any) -> Any:
@@ -84,9 +93,12 @@ class Resources:
 
     def stream(self, name: str, urgent: bool = False) -> Any:
         """The blocks of an ``urgent`` stream's kernels start before those that wait on other streams."""
-        flags = cu.CUstream_flags.CU_STREAM_NON_BLOCKING
-        stream = self.own(call(cu.cuStreamCreateWithPriority, flags, -urgent), cu.cuStreamDestroy)
-        tracing.name_stream(int(stream), f"gpuflow {name}")
+        self._turns[name] += 1
+        if (stream := self._shared_streams.get(key := (name, self._turns[name]))) is None:
+            flags = cu.CUstream_flags.CU_STREAM_NON_BLOCKING
+            stream = self.own(call(cu.cuStreamCreateWithPriority, flags, -urgent), cu.cuStreamDestroy)
+            tracing.name_stream(int(stream), f"gpuflow {name}")
+            self._shared_streams[key] = stream
         self.streams.append(stream)
         return stream
 

@@ -71,6 +71,8 @@ class CudaSlot:
         self._running = self._tied = False
 
         plan, program = shared.plan, shared.plan.program
+        #: Some of its steps wait for the item before.
+        self._is_ordered = any(step.carried for step in plan.schedule.steps)
         bind = functools.partial(self._bind, addresses)
         self.queue = Queue(
             plan.schedule, self._resources, self._name, bind, None, carried, plan.options.serial
@@ -202,7 +204,12 @@ class CudaSlot:
 
     def submit(self, loans: Sequence[Loan], alone: bool) -> None:
         latest = self._shared.latest
-        if latest and latest._running and not (latest._tied and latest is self._previous):
+        if (
+            self._is_ordered
+            and latest
+            and latest._running
+            and not (latest._tied and latest is self._previous)
+        ):
             # After a lone or a failed item, no event would hold this one back.
             with self._resources.context:
                 self._resources.drain()

@@ -16,8 +16,6 @@ from gpuflow.data.sinks.stacked import RawStdoutSink, StackedSink
 from gpuflow.errors import UsageError, abridged, notice
 from gpuflow.ports import Port
 
-_KEYED_LINES = re.compile(r"(.*\.jsonl):([^/]+)", re.IGNORECASE)
-
 
 def parse(text: str, port: Port, final: bool) -> Destination:
     if not text:
@@ -25,8 +23,8 @@ def parse(text: str, port: Port, final: bool) -> Destination:
     if text == "-":
         return Destination(port, "stdout", "stdout", Path(text), ".raw", port.name, final, RawStdoutSink)
     place, key = registry.split_key(os.path.expanduser(text))
-    if keyed := _KEYED_LINES.fullmatch(place):
-        place, key = keyed.groups()
+    if key and os.sep in key and registry.is_table(place):  # the colon is in a folder's name
+        place, key = f"{place}:{key}", None
     suffix, folder = registry.suffix_of(place), None
     if place.endswith(os.sep) or os.path.isdir(place):
         suffix, folder = ".npy", _resolve(place)

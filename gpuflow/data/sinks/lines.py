@@ -13,8 +13,10 @@ import numpy as np
 
 from gpuflow.data.atomic import writing
 from gpuflow.data.record import ORIGIN_KEYS, Cutter, Origin, Record, Rows, count_of, singly
+from gpuflow.data.sinks.kept import as_json, as_values, kept_columns
+from gpuflow.data.sinks.line_file import LineFile, encoded, parsed
 from gpuflow.data.sinks.numbers import as_text, as_texts
-from gpuflow.data.sinks.part_file import PartFile, encoded, parsed, part_path
+from gpuflow.data.sinks.part_file import journals, part_path
 from gpuflow.data.sinks.protocol import CHANGED, Destination, Renumber, ResumableSink, entry_objection
 from gpuflow.data.sources.inputs import Inputs
 from gpuflow.data.stdout import open_stdout
@@ -26,27 +28,16 @@ _LINE_VALUES = 1 << 16
 _VALUES_AT_ONCE = 1 << 13
 
 
-class LinesSink(ResumableSink):
-    is_text = names_items = True
+class RowSink(ResumableSink):
+    """A file with a row for each item, which has the item's origin and kept columns too."""
 
-    def __init__(self, places: Sequence[Destination], inputs: Inputs, cleanup: contextlib.ExitStack) -> None:
-        self._places, self._place, self._inputs = places, places[0], inputs
-        self._at_once = max(_VALUES_AT_ONCE // (8 + sum(math.prod(it.port.shape) for it in places)), 1)
-        #: The last line of an earlier run with no journal, until it has been held against its item.
-        self._last: dict[str, Any] = {}
-        self._stdout: IO[bytes] | None = None
-        if self._place.kind == "stdout":
-            self._stdout = open_stdout(cleanup)
-            return
-        self._part = PartFile(self._place, cleanup)
-        self.journal, self.final_journal = (it.with_name(f".{it.name}.job") for it in self.paths(self._place))
-        if self._part.is_empty:
-            self.journal.unlink(missing_ok=True)
+    names_items = takes_kept = True
 
     @classmethod
     def objection(cls, place: Destination) -> str | None:
         if place.key in ORIGIN_KEYS and not entry_objection(place):
-            return f"each line has a '{place.key}' of its own; give another key, as in F.jsonl:KEY"
+            row = "line" if place.suffix == ".jsonl" else "row"
+            return f"each {row} has a '{place.key}' of its own; give another key, as in F{place.suffix}:KEY"
         return entry_objection(place)
 
     @classmethod
@@ -65,16 +56,44 @@ class LinesSink(ResumableSink):
     def resumes(cls, place: Destination) -> bool:
         return place.kind == "file"
 
+
+class LinesSink(RowSink):
+    is_text = True
+
+    def __init__(self, places: Sequence[Destination], inputs: Inputs, cleanup: contextlib.ExitStack) -> None:
+        self._places, self._place, self._inputs = places, places[0], inputs
+        self._at_once = max(_VALUES_AT_ONCE // (8 + sum(math.prod(it.port.shape) for it in places)), 1)
+        #: The last line of an earlier run with no journal, until it has been held against its item.
+        self._last: dict[str, Any] = {}
+        self._stdout: IO[bytes] | None = None
+        if self._place.kind == "stdout":
+            self._stdout = open_stdout(cleanup)
+            return
+        self._part = LineFile(self._place, cleanup)
+        self.journal, self.final_journal = journals(self._place)
+        if self._part.is_empty:
+            self.journal.unlink(missing_ok=True)
+
     def write(self, records: Sequence[Record]) -> None:
         origins = itertools.chain.from_iterable(it.origins() for it in records)
         cutter = Cutter(it.values for it in records)
+        keys, done = [it.key for it in self._places], 0
+        taken = {*keys, *(records[0].origin.as_json() if records else ())}
+        kept = (
+            {key: as_values(it) for key, it in kept_columns(records, taken).items()}
+            if self._inputs.keep
+            else {}
+        )
         while pieces := cutter.take(self._at_once):
             heads = [it.as_json() for it in itertools.islice(origins, sum(map(count_of, pieces)))]
             columns: dict[str, Iterable[str]] = {
                 key: map(as_text if isinstance(first, str) else repr, [it[key] for it in heads])
                 for key, first in heads[0].items()
+                if key not in keys
             }
-            columns |= {it.key: as_texts(_column(pieces, it.port.name), it.port) for it in self._places}
+            columns |= {key: map(as_json, it[done : done + len(heads)]) for key, it in kept.items()}
+            done += len(heads)
+            columns |= {it.key: as_texts(column_of(pieces, it.port.name), it.port) for it in self._places}
             form = "{" + ", ".join(f"{as_text(key).replace('%', '%%')}: %s" for key in columns) + "}"
             lines = [form % row for row in zip(*columns.values(), strict=True)]
             known = sum(it["item"] <= self._last["item"] for it in heads) if self._last else 0
@@ -99,7 +118,8 @@ class LinesSink(ResumableSink):
         if not (last := self._part.last_earlier_line()):
             return None
         line = parsed(last)
-        if not line or line.keys() - ORIGIN_KEYS != {place.key for place in self._places}:
+        own = {place.key for place in self._places}
+        if not line or not (line.keys() >= own and (self._inputs.tables or line.keys() <= own | ORIGIN_KEYS)):
             self._place.refuse("--resume finds a last line there that these outputs did not write")
         return self.final_journal if self._part.is_empty else self.journal
 
@@ -137,7 +157,7 @@ class LinesSink(ResumableSink):
             )
 
 
-def _column(pieces: Sequence[Any], name: str) -> Sequence[Array] | Array:
-    if all(isinstance(it, Rows) for it in pieces):
+def column_of(pieces: Sequence[Any], name: str) -> Sequence[Array] | Array:
+    if all(isinstance(it, Rows) for it in pieces) and len({it.arrays[name].shape[1:] for it in pieces}) == 1:
         return np.concatenate([it.arrays[name] for it in pieces])
     return [it[name] for it in singly(pieces)]

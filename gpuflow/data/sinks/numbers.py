@@ -10,6 +10,7 @@ import numpy as np
 import orjson
 
 from gpuflow.data.notices import notice_for_port
+from gpuflow.data.text import spelt
 from gpuflow.ports import Port
 from gpuflow.tensor import Array
 
@@ -23,6 +24,8 @@ def as_texts(arrays: Sequence[Array] | Array, port: Port) -> list[str]:
 
     Arrays of one shape are converted together, which is many times quicker.
     """
+    if port.tokenizer:
+        return [as_text(spelt(it, port)) for it in arrays]
     if not isinstance(arrays, np.ndarray) and len({array.shape for array in arrays}) > 1:
         return [as_texts([array], port)[0] for array in arrays]
     values = np.asarray(arrays)
@@ -47,10 +50,16 @@ def as_texts(arrays: Sequence[Array] | Array, port: Port) -> list[str]:
 
 def _named(values: Array, port: Port) -> list[str]:
     """Each name is quoted once, however often it occurs."""
-    numbers, places = np.unique(values.ravel(), return_inverse=True)
-    quoted = np.array([as_text(_name_of(number, port)) for number in numbers.tolist()], object)
+    names, places = names_of(values, port)
+    quoted = np.array(list(map(as_text, names)), object)
     form = repr(np.zeros(values.shape[1:], int).tolist()).replace("0", "%s")
     return [form % tuple(row) for row in quoted[places].reshape(len(values), values[:1].size).tolist()]
+
+
+def names_of(values: Array, port: Port) -> tuple[list[str | int], Array]:
+    """Those that occur, and which of them each value has."""
+    numbers, places = np.unique(values.ravel(), return_inverse=True)
+    return [_name_of(number, port) for number in numbers.tolist()], places
 
 
 def _name_of(number: int, port: Port) -> str | int:

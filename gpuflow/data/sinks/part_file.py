@@ -1,107 +1,47 @@
-"""A file of JSON lines as it grows: ``NAME.part``, which is renamed at the end, or stays to be resumed."""
+"""``NAME.part``, in which a table's rows gather, and which stays to be resumed if the run fails."""
 
 from __future__ import annotations
 
 import contextlib
 import fcntl
-import json
 import os
-import re
-import shutil
-from array import array
-from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import IO, Any
-
-import numpy as np
+from typing import IO
 
 from gpuflow.data.atomic import PendingFile, close_quietly
-from gpuflow.data.sinks.numbers import as_text
-from gpuflow.data.sinks.protocol import CHANGED, GONE, Destination, Renumber, stale_path
+from gpuflow.data.sinks.protocol import Destination
 from gpuflow.data.sources.inputs import Inputs
-from gpuflow.errors import counted, notice
-from gpuflow.tensor import Array
-
-_ITEM = re.compile(rb'\{"item": ?(\d{1,18})[,}]')
-_TAIL_BYTES = 1 << 16
+from gpuflow.errors import notice
 
 
 def part_path(path: Path) -> Path:
     return path.with_name(f"{path.name}.part")
 
 
-def encoded(lines: Sequence[str]) -> bytes:
-    # A byte of a file's name that is not UTF-8 becomes the escape that Python reads back as it.
-    return "\n".join([*lines, ""]).encode(errors="backslashreplace")
+def journals(place: Destination) -> list[Path]:
+    """While the rows gather, and once they are published."""
+    return [it.with_name(f".{it.name}.job") for it in (part_path(place.path), place.path)]
 
 
-def parsed(line: bytes) -> dict[str, Any] | None:
-    """None unless it is the line of an item."""
-    with contextlib.suppress(KeyError, RecursionError, TypeError, ValueError):
-        found: dict[str, Any] = json.loads(line)
-        return found if type(found["item"]) is int and found["item"] >= 0 else None
-    return None
+def is_of_its_file(source: object, item: int, inputs: Inputs) -> bool:
+    """Whether an earlier row that names this source is of the file that the item has now."""
+    name = inputs.item_files.paths[item].removeprefix(inputs.item_files.root)
+    return f"/{source}".endswith(f"/{name}")
 
 
 class PartFile:
-    """It is locked against other runs. What an earlier one left stays as it is until `begin` or `keep`."""
+    """It is locked against other runs. What an earlier one left stays as it is until `begin`, or is kept."""
+
+    noun = "rows"
 
     def __init__(self, place: Destination, cleanup: contextlib.ExitStack) -> None:
         self._place, self._path, self._cleanup = place, part_path(place.path), cleanup
         self._file = self._locked(self._path.open("a+b"))
         self.is_empty = not self._file.tell()
-        #: Its lines are this run's; and the highest item among them, if they are in order.
+        #: Its rows are this run's.
         self._is_own = False
-        self._highest: int | None = -1
-        self._sorted: PendingFile | None = None
         self._published = False
         cleanup.callback(self._leave)
-
-    def last_earlier_line(self) -> bytes:
-        with self._earlier() as file:
-            return _last_line(file)[0]
-
-    def keep_all(self, highest: int) -> None:
-        with self._earlier() as file:
-            self._keep_start(file, _last_line(file)[1])
-        self._highest = highest
-
-    def keep(self, renumber: Renumber, inputs: Inputs) -> Array:
-        """The file is written anew only if a line changes or goes, other than at its end."""
-        kept, start, same, gone = array("q"), 0, True, 0
-        with self._earlier() as file, contextlib.ExitStack() as stack:
-            new: PendingFile | None = None
-            stale: IO[bytes] | None = None
-            for line, item, renewed in self._judged(file, renumber, inputs):
-                if item == GONE:
-                    gone += 1
-                    stale = stale or stack.enter_context(stale_path(self._place.path).open("ab"))
-                    stale.write(line)
-                same = same and renewed is line
-                if item >= 0:
-                    kept.append(item)
-                if same:
-                    start += len(line)
-                elif item >= 0:
-                    if not new:
-                        new = stack.enter_context(contextlib.closing(PendingFile(self._path)))
-                        _copy_start(file, new.file, start)
-                    new.file.write(renewed)
-            if stale:
-                stale.flush()  # before its lines leave this file
-            if new:
-                new.sync()
-                self._locked(os.fdopen(os.dup(new.file.fileno()), "ab"))
-                new.publish()
-                self._file, self._is_own = self._path.open("a+b"), True
-                self._cleanup.callback(close_quietly, self._file)
-            else:
-                self._keep_start(file, start)
-        if gone:
-            notice(f"{counted(gone, 'line')} of files that are gone moved to {stale_path(self._place.path)}")
-        items = np.array(kept, np.int64)
-        self._highest = int(items.max(initial=-1)) if (np.diff(items) > 0).all() else None
-        return items
 
     def begin(self) -> None:
         if not (self._is_own or self.is_empty):
@@ -109,82 +49,17 @@ class PartFile:
             self._file.truncate(0)
         self._is_own = True
 
-    def append(self, lines: Sequence[str], first: int, last: int) -> None:
-        """``first`` and ``last`` are the numbers of their items."""
-        self._file.write(encoded(lines))
-        self._file.flush()
-        in_order = self._highest is not None and first > self._highest
-        self._highest = last if in_order else None
+    @property
+    def _follows_finished(self) -> bool:
+        """The earlier rows are in the finished file."""
+        return self.is_empty and not self._is_own and self._place.path.exists()
 
-    def finish(self) -> None:
-        if self._highest is not None:
-            os.fsync(self._file.fileno())
-            return
-        items, ends = array("q"), array("q", [self._file.seek(0)])
-        for line in self._file:
-            items.append(self._item_of(line))
-            ends.append(ends[-1] + len(line))
-        self._sorted = self._cleanup.enter_context(contextlib.closing(PendingFile(self._place.path)))
-        for at in np.argsort(items, kind="stable"):
-            self._sorted.file.write(os.pread(self._file.fileno(), ends[at + 1] - ends[at], ends[at]))
-        self._sorted.sync()
-
-    def publish(self) -> None:
-        if self._sorted:
-            self._sorted.publish()
-            self._path.unlink()
-        else:
-            with contextlib.suppress(FileNotFoundError, PermissionError):
-                shutil.copymode(self._place.path, self._path)
-            self._path.replace(self._place.path)
-        self._published = True
-
-    def _judged(
-        self, file: IO[bytes], renumber: Renumber, inputs: Inputs
-    ) -> Iterator[tuple[bytes, int, bytes]]:
-        """Each whole line, its item's present number, and the line as it is to be, if it is kept."""
-        file.seek(0)
-        for line in file:
-            if not line.endswith(b"\n"):
-                return
-            item = renumber(self._item_of(line)) if line.strip() else CHANGED
-            if item < 0 or not inputs.item_files.paths or inputs.leader:
-                yield line, item, line if item >= 0 else b""
-                continue
-            found, origin = parsed(line) or {}, inputs.origin(item).as_json()
-            name = inputs.item_files.paths[item].removeprefix(inputs.item_files.root)
-            if not f"/{found.get('source')}".endswith(f"/{name}"):
-                yield line, CHANGED, b""
-            else:
-                yield (
-                    line,
-                    item,
-                    line if origin.items() <= found.items() else encoded([as_text(found | origin)]),
-                )
-
-    def _item_of(self, line: bytes) -> int:
-        if start := _ITEM.match(line):
-            return int(start[1])
-        if not (found := parsed(line)):
-            self._place.refuse("--resume finds a line there that these outputs did not write")
-        return int(found["item"])
-
-    def _earlier(self) -> contextlib.AbstractContextManager[IO[bytes]]:
-        """The unfinished lines of an earlier run, or else its finished ones."""
-        finished = self.is_empty and not self._is_own and self._place.path.exists()
-        return self._place.path.open("rb") if finished else contextlib.nullcontext(self._file)
-
-    def _keep_start(self, earlier: IO[bytes], nbytes: int) -> None:
-        if earlier is self._file:
-            self._file.truncate(nbytes)
-        else:
-            try:
-                _copy_start(earlier, self._file, nbytes)
-                self._file.flush()
-            except BaseException:
-                os.truncate(self._path, 0)  # a part of the finished lines must not pass for all of them
-                raise
-        self._is_own = True
+    def _replace_with(self, new: PendingFile) -> None:
+        new.sync()
+        self._locked(os.fdopen(os.dup(new.file.fileno()), "ab"))
+        new.publish()
+        self._file, self._is_own = self._path.open("a+b"), True
+        self._cleanup.callback(close_quietly, self._file)
 
     def _locked(self, file: IO[bytes]) -> IO[bytes]:
         self._cleanup.callback(close_quietly, file)
@@ -200,20 +75,4 @@ class PartFile:
                 self._path.unlink()
             elif not self._published and self._is_own:
                 use = ", for --resume" * self._place.can_resume
-                notice(f"{self._place.text} is unfinished; its lines so far are in {self._path}{use}")
-
-
-def _copy_start(source: IO[bytes], target: IO[bytes], nbytes: int) -> None:
-    for start in range(0, nbytes, step := 1 << 22):
-        target.write(os.pread(source.fileno(), min(step, nbytes - start), start))
-
-
-def _last_line(file: IO[bytes]) -> tuple[bytes, int]:
-    """The last one that has its end, and the place after that."""
-    size, reach = file.seek(0, os.SEEK_END), _TAIL_BYTES
-    while True:
-        start = file.seek(max(size - reach, 0))
-        whole, mark, _ = file.read().rpartition(b"\n")
-        if not start or b"\n" in whole:
-            return whole.rpartition(b"\n")[2], start + len(whole + mark)
-        reach *= 4
+                notice(f"{self._place.text} is unfinished; its {self.noun} so far are in {self._path}{use}")

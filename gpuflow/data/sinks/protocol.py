@@ -60,6 +60,7 @@ class Sink(ABC):
     seen_early: ClassVar[bool] = True
     is_text: ClassVar[bool] = False
     takes_fps: ClassVar[bool] = False
+    takes_kept: ClassVar[bool] = False
 
     @abstractmethod
     def __init__(

@@ -87,7 +87,7 @@ class _Stacking(Sink):
 
     @classmethod
     def misfit(cls, place: Destination, count: int | None) -> str | None:
-        if count != 1 and place.port.counted:
+        if count != 1 and place.port.varies:
             return (
                 "its length varies from item to item, so each needs a file; "
                 "use a folder, such as out/, or .jsonl"

@@ -51,7 +51,7 @@ class VideoSink(Sink):
     def objection(cls, place: Destination) -> str | None:
         port = place.port
         is_frame = len(port.shape) >= 2 and 0 not in port.shape and port.shape[2:] in ((), (1,), (3,))
-        if entry_objection(place) or (is_frame and port.dtype == "uint8" and not port.counted):
+        if entry_objection(place) or (is_frame and port.dtype == "uint8" and not port.varies):
             return entry_objection(place)
         found = describe(port.shape, port.dtype) + " with a count" * port.counted
         return f"it is {found}, and video takes uint8 [height, width] or [height, width, 3]"

@@ -23,6 +23,7 @@ class Clips(Source):
 
     file_holds = "stretch"
     timed = True
+    noun = "from video"
 
     def __init__(self, selection: Selection, port: Port, every: int) -> None:
         if not selection.listed:

@@ -45,9 +45,16 @@ class Repeated:
 class Inputs:
     """A sequence of items. It can be pickled if it is ``addressable``. Leaving it ends its threads."""
 
-    def __init__(self, opened: Mapping[str, Source | Repeated], limit: int | None) -> None:
-        self.opened, self._limit = opened, limit
-        self._sources = {name: it for name, it in opened.items() if isinstance(it, Source)}
+    def __init__(
+        self, opened: Mapping[str, Source | Repeated], limit: int | None, keep: Sequence[str] = ()
+    ) -> None:
+        self.opened, self._limit, self.keep = opened, limit, keep
+        # One that feeds several inputs goes by the first.
+        firsts = {id(it): name for name, it in reversed(list(opened.items()))}
+        self._sources = {
+            name: it for name, it in opened.items() if isinstance(it, Source) and firsts[id(it)] == name
+        }
+        self.tables = [it for it in self._sources.values() if it.is_table]
         self._counts = {name: it.count for name, it in self._sources.items() if it.count is not None}
         self._reading: weakref.WeakSet[Records] = weakref.WeakSet()
         sources = self._sources.values()
@@ -55,7 +62,7 @@ class Inputs:
         self.many = bool(sources) or limit is not None
         self.live, self.timed = any(it.live for it in sources), any(it.timed for it in sources)
         stretches = [name for name, it in self._sources.items() if it.file_holds == "stretch"]
-        #: The input of clips, or else of stacks, whose files the items' origins name.
+        #: The input of clips, or else of stacks or tables, whose files the items' origins name.
         self.leader = max(stretches, key=lambda name: self._sources[name].timed, default=None)
         self.addressable = all(it.addressable for it in sources)
         #: No item is a row or a frame, so each is known by its files alone.
@@ -152,7 +159,9 @@ class Inputs:
                 )
             }
             yield from (
-                next(iter(columns.values())) if len(self.opened) == 1 else self._joined(columns, shared)
+                next(iter(columns.values()))
+                if len(columns) == 1 and not shared
+                else self._joined(columns, shared)
             )
 
     def _joined(self, columns: Mapping[str, Records], shared: Mapping[str, InputValue]) -> Records:
@@ -168,19 +177,19 @@ class Inputs:
                 return
             count = min(count_of(it.values) for it in present.values())
             origins = [it.origin for it in present.values()]
-            origin = max(
-                origins, key=lambda it: (it.frame is not None, it.page is not None, it.source is not None)
-            )
+            telling = (it for it in origins if self.leader and it is present[self.leader].origin)
+            origin = next(telling, None) or max(origins, key=lambda it: it.source is not None)
+            origin = origin._replace(kept=next((it.kept for it in origins if it.kept), None))
             arrays: dict[str, Any] = {}
             values = dict(shared)
-            for name, (_, own) in present.items():
+            for name, (its_origin, own) in present.items():
                 heads[name] = None
                 if not isinstance(own, Rows):
                     values |= own
                     continue
                 arrays |= own.part(0, count).arrays
                 if own.count > count:
-                    heads[name] = Record(Origin(origin.item + count), own.part(count, own.count))
+                    heads[name] = Record(its_origin.after(count), own.part(count, own.count))
             rows = Rows(arrays, count, values)
             yield Record(origin, rows if count > 1 else next(iter(rows)))
 
@@ -188,9 +197,7 @@ class Inputs:
         def has(name: str, otherwise: object) -> str:
             if name in self._counts:
                 return f"'{name}' has {self._counts[name]} items"
-            source = self._sources[name]
-            where = "on stdin" if source.live else "from video" if source.timed else "from stacks"
-            return f"'{name}' {where} has {otherwise}"
+            return f"'{name}' {self._sources[name].noun} has {otherwise}"
 
         both = sorted(
             [(ended, longer[1].origin.item), (longer[0], "more")], key=lambda it: it[0] not in self._counts

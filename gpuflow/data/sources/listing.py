@@ -90,8 +90,16 @@ def _natural_key(path: str) -> str:
     return _NUMBER.sub(lambda number: f"\2{chr(len(number[1]))}{number[1]}", stem) + "\0" + path
 
 
-def _preferences(port: Port, present: set[str | None]) -> tuple[tuple[str, ...], ...]:
-    """The kinds of file that are taken together, the most wanted first."""
+def _preferences(port: Port, present: set[str | None]) -> list[set[str]]:
+    """The suffixes that are taken together, the most wanted first. A README beside a table is no table."""
+    readers = dict.fromkeys(it.table for it in TYPES.values() if it.table)
+    tables = [{suffix for suffix, it in TYPES.items() if it.table == reader} for reader in readers]
+    if port.tokenizer:
+        return [*tables, set(suffixes_of("array"))]
+    return [*(set(suffixes_of(*it)) for it in _kinds(port, present)), *tables]
+
+
+def _kinds(port: Port, present: set[str | None]) -> tuple[tuple[str, ...], ...]:
     sounds, stills = ("audio", "video"), ("array", "image")
     if not is_for_sound(port) or present.isdisjoint(suffixes_of(*sounds)):
         return stills, ("video",), ("audio",)
@@ -101,6 +109,8 @@ def _preferences(port: Port, present: set[str | None]) -> tuple[tuple[str, ...],
 def _suffixes(paths: list[str], folders: Collection[str]) -> list[str | None]:
     """None for a folder, and for an image that has the stem of a clip, since it is its thumbnail."""
     suffixes = [None if path in folders else sys.intern(path[path.rfind(".") :].lower()) for path in paths]
+    if ".gz" in suffixes:
+        suffixes = [suffix_of(path) if it == ".gz" else it for path, it in zip(paths, suffixes, strict=True)]
     if (videos := set(suffixes_of("video"))).isdisjoint(suffixes):
         return suffixes
     stems = [path.rpartition(".")[0] for path in paths]
@@ -116,7 +126,7 @@ def _data_files(
     paths: list[str], folders: Collection[str], port: Port, source: str, when_empty: str
 ) -> list[str]:
     suffixes = _suffixes(paths, folders)
-    kinds = [set(suffixes_of(*it)) for it in _preferences(port, set(suffixes))]
+    kinds = _preferences(port, set(suffixes))
     taken = next((kind for kind in kinds if not kind.isdisjoint(suffixes)), ())
     found: list[str] = []
     strays: list[str] = []
@@ -135,7 +145,8 @@ def _data_files(
         known = {suffix_of(path) for path in strays if path not in folders}.intersection(INPUT_SUFFIXES)
         reason = "not being data files"
         if known:
-            reason = f"as it takes {TYPES[suffix_of(found[0])].kind} files"
+            own = TYPES[suffix := suffix_of(found[0])]
+            reason = f"as it takes {suffix if own.table else own.kind} files"
             reason += ", but no image with the stem of a clip" * bool(known.intersection(taken))
         notice(f"{source}: skipped {len(strays)} of {len(paths)} entries, {reason}: {shown}{nested}{heic}")
     return found

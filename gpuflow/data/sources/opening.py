@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from gpuflow.data import registry
@@ -20,6 +21,12 @@ from gpuflow.data.sources.stdin import StandardInput
 from gpuflow.errors import UsageError, notice, suggest
 from gpuflow.ports import Port, holds_items
 
+_PIPED = re.compile(r"-(?:(\.txt|\.jsonl)(?::(.*))?)?", re.IGNORECASE | re.DOTALL)
+
+
+def is_stdin(source: str) -> bool:
+    return bool(_PIPED.fullmatch(source))
+
 
 def open_inputs(
     bindings: Mapping[str, str],
@@ -27,6 +34,7 @@ def open_inputs(
     limit: int | None,
     every: int = 1,
     recursive: bool = False,
+    keep: Sequence[str] = (),
 ) -> Inputs:
     """Lists the folders and checks the headers of single files. No item is read yet."""
     for flag, number in (("--items", 1 if limit is None else limit), ("--every", every)):
@@ -37,14 +45,20 @@ def open_inputs(
             raise UsageError(f"the pipeline has no input '{name}'{suggest(name, ports)}")
         if not source:
             raise UsageError(f"input '{name}' is bound to nothing; expected a file, a folder, a glob or '-'")
-    if len(piped := [name for name, source in bindings.items() if source == "-"]) > 1:
-        raise UsageError(f"stdin can feed one input, and {' and '.join(piped)} ask for it; use files")
+    piped = {name: registry.split_key(source)[0] for name, source in bindings.items() if is_stdin(source)}
+    if len(piped) > 1 and (len(set(piped.values())) > 1 or "-" in piped.values()):
+        raise UsageError(
+            f"stdin can feed one input, and {' and '.join(piped)} ask for it; use files, or -.jsonl"
+        )
     # In the pipeline's order, so that the order of the flags does not change the names of results.
+    selections = {name: _select(bindings[name], ports[name], recursive) for name in ports if name in bindings}
+    tables = _open_tables({name: it for name, it in selections.items() if it and is_table(it)}, ports, keep)
     opened = {
-        name: _open(bindings[name], ports[name], every, recursive) for name in ports if name in bindings
+        name: tables.get(name) or _open(bindings[name], it, ports[name], every)
+        for name, it in selections.items()
     }
-    inputs = Inputs(opened, limit)
-    if every > 1 and not inputs.leader:
+    inputs = Inputs(opened, limit, keep)
+    if every > 1 and (not inputs.leader or inputs.leader in tables):
         raise UsageError(
             "--every keeps some frames of a video or pages of a TIFF stack, and no input takes those"
         )
@@ -54,7 +68,15 @@ def open_inputs(
 
 
 def select(source: str, port: Port, recursive: bool) -> Selection:
+    """That of a table on stdin has no path, and its suffix as its pattern."""
+    if (piped := _PIPED.fullmatch(source)) and piped[1]:
+        return Selection((), piped[2] or None, pattern=piped[1].lower())
+    if re.fullmatch(r"-\.(csv|tsv|parquet|tar)(:.*)?", source) and not os.path.lexists(source):
+        raise UsageError(f"stdin cannot be {source}; it takes -.txt, -.jsonl, or raw items as -")
     path, key = registry.split_key(os.path.expanduser(source))
+    folder, _, column = path.rpartition(":")
+    if not (key or os.path.lexists(path)) and os.sep not in column and os.path.isdir(folder):
+        path, key = folder, column
     implied = "" if os.path.isabs(path) else os.path.join(os.getcwd(), "")
     if os.path.isdir(path):
         root, pattern, paths = path, "", listing.list_folder(path, port, recursive)
@@ -88,11 +110,36 @@ def open_sounds(selection: Selection, port: Port, every: int) -> Source | Repeat
     )
 
 
-def _open(source: str, port: Port, every: int, recursive: bool) -> Source | Repeated:
-    if source == "-":
+def is_table(selection: Selection) -> bool:
+    return not selection.paths or registry.is_table(selection.paths[0])
+
+
+def _select(source: str, port: Port, recursive: bool) -> Selection | None:
+    with reading(os.path.expanduser(source)):
+        return None if source == "-" else select(source, port, recursive)
+
+
+def _open_tables(
+    selections: Mapping[str, Selection], ports: Mapping[str, Port], keep: Sequence[str]
+) -> dict[str, Source]:
+    """Inputs that name the same files share their source. Columns are kept from the first."""
+    if keep and not selections:
+        raise UsageError("--keep copies columns of a table or a tar to the results, and no input is one")
+    opened: dict[str, Source] = {}
+    for name, selection in selections.items():
+        if name not in opened:
+            keys = {other: it.key for other, it in selections.items() if it.paths == selection.paths}
+            kind = registry.load("sources.tables:Tables")
+            opened |= dict.fromkeys(
+                keys, kind(selection, {it: ports[it] for it in keys}, keys, () if opened else keep)
+            )
+    return opened
+
+
+def _open(source: str, selection: Selection | None, port: Port, every: int) -> Source | Repeated:
+    if not selection:
         return StandardInput(port)
     with reading(os.path.expanduser(source)):
-        selection = select(source, port, recursive)
         found = registry.type_of(registry.suffix_of(selection.paths[0]), port)
         opener = registry.load(found.source) if found and found.source else open_arrays
         opened: Source | Repeated = opener(selection, port, every)

@@ -43,11 +43,16 @@ class Selection(NamedTuple):
 
 class Source(ABC):
     #: What one of its files holds: a part of every item, one item, or a stretch of consecutive items.
-    file_holds: ClassVar[Literal["all", "item", "stretch"]] = "all"
+    file_holds: Literal["all", "item", "stretch"] = "all"
     #: Its items arrive when they are ready, and cannot be read again.
-    live: ClassVar[bool] = False
+    live: bool = False
     #: Its items are frames, with times of their own.
     timed: ClassVar[bool] = False
+    #: Its items are rows. It may feed several inputs, and pass over so many rows that are empty.
+    is_table: ClassVar[bool] = False
+    empty_rows = 0
+    #: Where messages say that its items come from, if it has no count.
+    noun: ClassVar[str] = "from stacks"
     selection: Selection = Selection()
     #: None where only reading to the end tells.
     count: int | None = None

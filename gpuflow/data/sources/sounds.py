@@ -21,7 +21,7 @@ from gpuflow.ports import Port, can_hold_sound, is_for_sound
 _FILES = (bytes, bytearray, PurePath)
 
 
-class _Rate(NamedTuple):
+class Rate(NamedTuple):
     rate: int
     #: The file that has it.
     name: str
@@ -39,7 +39,7 @@ def is_sound(file: File, port: Port) -> bool:
     return not starts_as_image(file.data[:16])
 
 
-def load_sound(file: File, port: Port, first: _Rate | None = None) -> tuple[Loaded, _Rate | None]:
+def load_sound(file: File, port: Port, first: Rate | None = None) -> tuple[Loaded, Rate | None]:
     """Also gives the rate that later sounds must have."""
     try:
         with _reading(file) as (content, name):
@@ -51,7 +51,7 @@ def load_sound(file: File, port: Port, first: _Rate | None = None) -> tuple[Load
                 )
     except InputError as error:
         return error.bare(), first
-    return Sample(array), first or (_Rate(rate, name) if rate else None)
+    return Sample(array), first or (Rate(rate, name) if rate else None)
 
 
 class SoundSource(FileSource):
@@ -65,19 +65,19 @@ class SoundSource(FileSource):
         ]
 
     @functools.cached_property
-    def _first(self) -> _Rate | None:
+    def _first(self) -> Rate | None:
         """Of the first file that can be read, whichever are run here."""
         port = self._port
         for file in (it for it in self._files if not port.sample_rate and is_sound(it, port)):
             with contextlib.suppress(InputError), _reading(file) as (content, name):
                 if rate := samples.rate_of(content, name, port):
-                    return _Rate(rate, name)
+                    return Rate(rate, name)
         return None
 
 
 def with_one_rate(items: Iterator[Any], ports: Mapping[str, Port]) -> Iterator[Any]:
     """The items of a program's stream, with the sounds read that have no ``sample_rate`` to go by."""
-    firsts: dict[str, _Rate | None] = {
+    firsts: dict[str, Rate | None] = {
         name: None for name, port in ports.items() if is_for_sound(port) and not port.sample_rate
     }
 

@@ -26,23 +26,32 @@ from gpuflow.ports import Port, is_fitted
 from gpuflow.tensor import describe
 
 
+def piped_selection(name: str) -> Selection:
+    """It has the file behind ``< FILE``, which no result may overwrite."""
+    if sys.stdin is None or sys.stdin.isatty():
+        raise UsageError(f"'{name}' is to come from stdin, but nothing is piped in")
+    with contextlib.suppress(OSError):
+        if (path := Path(f"/proc/self/fd/{sys.stdin.fileno()}")).is_file():
+            return Selection([str(path.resolve())])
+    return Selection()
+
+
 class StandardInput(Source):
     """Raw items, each given as soon as it is whole. The pipe does the reading ahead."""
 
     live = True
+    noun = "on stdin"
 
     def __init__(self, port: Port) -> None:
         self.port = port
         self._item_bytes = math.prod(port.shape) * port.dtype.itemsize
         #: Read, but not yet given.
         self._unused_bytes = 0
-        if sys.stdin is None or sys.stdin.isatty():
-            raise UsageError(f"'{port.name}' is to come from stdin, but nothing is piped in")
+        self.selection = piped_selection(port.name)
+        if port.tokenizer:
+            raise UsageError(f"'{port.name}' takes text; for a text on each line of stdin, write -i -.txt")
         if not self._item_bytes:
             raise UsageError(f"'{port.name}' has no elements, so stdin cannot tell how many items there are")
-        with contextlib.suppress(OSError):  # the file behind `< FILE`, which no result may overwrite
-            if (path := Path(f"/proc/self/fd/{sys.stdin.fileno()}")).is_file():
-                self.selection = Selection([str(path.resolve())])
 
     def has(self, count: int) -> bool:
         if (missing := count * self._item_bytes - self._unused_bytes) <= 0:

@@ -15,6 +15,7 @@ from gpuflow.engines.modules.source import Source
 from gpuflow.engines.protocol import FAILED, Request
 from gpuflow.engines.python.functions import load_function, summary
 from gpuflow.engines.torch import converting
+from gpuflow.engines.torch.preparing import guards_of
 from gpuflow.engines.torch.reading import output_name
 from gpuflow.errors import SpecError, abridged, did_you_mean, suggest
 from gpuflow.tensor import DType, Shape
@@ -145,23 +146,54 @@ def trace(
     source: Source, inputs: Mapping[str | int, tuple[Shape, DType]]
 ) -> list[tuple[str, str, list[Any]]]:
     """The name, dtype and shape of each output of a transformers model. It reads no weights."""
+    outputs = _outputs(_outlined(source, inputs, is_open=False))
+    return [
+        (name, dtype, [it if isinstance(it, int) else None for it in shape]) for name, dtype, shape in outputs
+    ]
+
+
+def trace_open(source: Source, inputs: Mapping[str | int, tuple[Shape, DType]]) -> dict[str, Any] | None:
+    """As `trace`, for any sizes within its ``guards``: an axis is a number, or an input and its axis.
+
+    None if the model is not that simple.
+    """
+    try:
+        program = _outlined(source, inputs, is_open=True)
+    except SpecError:
+        return None
+    given = [
+        it.meta["val"]
+        for it in program.graph.find_nodes(op="placeholder")
+        if it.name in program.graph_signature.user_inputs
+    ]
+    sizes = [(at, axis, size) for at, it in enumerate(given) for axis, size in enumerate(it.shape)]
+    places = {str(size): (at, axis) for at, axis, size in sizes if not str(size).isdigit()}
+    fixed = [f"inputs[{at}].shape[{axis}] == {size}" for at, axis, size in sizes if str(size).isdigit()]
+    outputs = [
+        (name, dtype, [int(str(it)) if str(it).isdigit() else places.get(str(it)) for it in shape])
+        for name, dtype, shape in _outputs(program)
+    ]
+    if any(None in axes for _, _, axes in outputs):
+        return None
+    return {"guards": [*fixed, *guards_of(program)], "outputs": outputs}
+
+
+def _outlined(source: Source, inputs: Mapping[str | int, tuple[Shape, DType]], is_open: bool) -> Any:
     config = pretrained.read_config(source)
     dtype = pretrained.dtype_of(source, config)
     bound = Bound(source.name, _part(source, pretrained.outline(source, config, dtype)), list(inputs), dtype)
     takes = f"it takes {abridged(bound.names, 8)}, and the option 'part' runs a submodule alone"
     # By exporting, since transformers then knows to keep these tensors out of its own caches.
     with converting.attempting(f"{source.name} does not take these inputs", takes), torch.device("meta"):
-        examples = [torch.empty(shape, dtype=getattr(torch, it.name)) for shape, it in inputs.values()]
-        program = converting.export(bound, examples, [it.shape for it in examples])
-    returned = program.graph.output_node().args[0]
-    results = {
-        name: it.meta["val"] for name, it in zip(program.call_spec.out_spec.context, returned, strict=True)
-    }
-    return [
-        (
-            name,
-            str(it.dtype).removeprefix("torch."),
-            [size if isinstance(size, int) else None for size in it.shape],
-        )
-        for name, it in results.items()
-    ]
+        examples = [
+            torch.empty([max(size, 2 * is_open) for size in shape], dtype=getattr(torch, it.name))
+            for shape, it in inputs.values()
+        ]
+        shapes = [[None] * it.ndim if is_open else it.shape for it in examples]
+        return converting.export(bound, examples, shapes, may_fix=True)
+
+
+def _outputs(program: Any) -> list[tuple[str, str, Any]]:
+    returned = (it.meta["val"] for it in program.graph.output_node().args[0])
+    named = zip(program.call_spec.out_spec.context, returned, strict=True)
+    return [(name, str(it.dtype).removeprefix("torch."), it.shape) for name, it in named]

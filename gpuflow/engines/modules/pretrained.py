@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from gpuflow.engines import libraries
-from gpuflow.engines.modules.source import Source
+from gpuflow.engines.modules.source import Repository, Source, read_json
 from gpuflow.errors import GpuflowError, SpecError, suggest
 
 
@@ -102,3 +103,13 @@ def outline(source: Source, config: Any, dtype: Any) -> Any:
     kind = class_of(source, config)
     with library(source.name, "the configuration"), torch.device("meta"):
         return kind._from_config(config, dtype=dtype).eval()
+
+
+def tokenizer(repository: Repository, files: Sequence[Path]) -> Any:
+    if any("auto_map" in read_json(it) for it in files if it.name == "tokenizer_config.json"):
+        raise SpecError(f"the tokenizer of {repository.shown} is the repository's own code, which never runs")
+    with library(repository.name, "the tokenizer") as transformers:
+        found = transformers.AutoTokenizer.from_pretrained(repository.folder, trust_remote_code=False)
+    if not hasattr(found, "backend_tokenizer"):
+        raise SpecError(f"the {type(found).__name__} of {repository.shown} cannot be made a tokenizer.json")
+    return found

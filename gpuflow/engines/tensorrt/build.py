@@ -88,15 +88,16 @@ def built_engine(
     request: Request,
     shapes: Mapping[str, Shape],
     varying: Mapping[str, int],
+    each: Sequence[Mapping[str, Shape]],
     plugins: Sequence[Path],
     device: int,
 ) -> bytes:
-    """The engine for these input shapes, with ``varying`` axes, from the cache if it is there."""
+    """The engine for these input shapes, with ``varying`` axes or for ``each`` of several, cached."""
     options = {name: request.options[name] for name in BUILD_OPTIONS if name in request.options}
     contents = [cache.file_digest(file) for file in (*model_files(request.model), *plugins)]
-    form = [*sorted(shapes.items()), *sorted(varying.items()), *request.buckets]
+    form = [*sorted(shapes.items()), *sorted(varying.items()), *request.buckets, *each]
     key = cache.digest(_REVISION, contents, form, options, gpu_traits(device), library().name)
-    return cache.cached("tensorrt", key, lambda: _build(request, shapes, varying, options))
+    return cache.cached("tensorrt", key, lambda: _build(request, shapes, varying, each, options))
 
 
 def gpu_traits(ordinal: int) -> tuple[object, ...]:
@@ -108,7 +109,11 @@ def gpu_traits(ordinal: int) -> tuple[object, ...]:
 
 
 def _build(
-    request: Request, shapes: Mapping[str, Shape], varying: Mapping[str, int], options: Mapping[str, Any]
+    request: Request,
+    shapes: Mapping[str, Shape],
+    varying: Mapping[str, int],
+    each: Sequence[Mapping[str, Shape]],
+    options: Mapping[str, Any],
 ) -> bytes:
     from gpuflow.engines.tensorrt import rewrites
 
@@ -119,7 +124,15 @@ def _build(
     strongly_typed = getattr(trt.NetworkDefinitionCreationFlag, "STRONGLY_TYPED", None)
     network = builder.create_network(0 if strongly_typed is None else 1 << int(strongly_typed))
     parser = trt.OnnxParser(network, tensorrt.logger)
-    if not parser.parse(rewrites.for_parser(path, shapes, varying), str(path)):
+    open_axes = {(name, axis) for name, axis in varying.items()}
+    open_axes |= {
+        (name, axis)
+        for own in each
+        for name in own
+        for axis, size in enumerate(own[name])
+        if size != shapes[name][axis]
+    }
+    if not parser.parse(rewrites.for_parser(path, shapes, open_axes), str(path)):
         faults = dict.fromkeys(parser.get_error(index).desc() for index in range(parser.num_errors))
         reason = "; ".join(faults) or tensorrt.take_errors()
         raise SpecError(
@@ -133,6 +146,12 @@ def _build(
             raise SpecError(f"{tensorrt.name} needs a buffer for '{name}' of {path.name}")
     config = builder.create_builder_config()
     inputs = [network.get_input(index).name for index in range(network.num_inputs)]
+    for sizes in each:
+        profile = builder.create_optimization_profile()
+        for own in inputs:
+            if any((name := declared_name(own, shapes)) == it for it, _ in open_axes):
+                profile.set_shape(own, *[sizes[name]] * 3)
+        config.add_optimization_profile(profile)
     for bucket in request.buckets or [None] * bool(varying):
         profile = builder.create_optimization_profile()
         for own in inputs:

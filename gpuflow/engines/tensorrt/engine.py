@@ -65,7 +65,11 @@ class TensorRtModel:
             bound = check_request(request, declared)
             shapes = _fixed_inputs(declared, bound, self._name)
             varying = by_name(request.varying, declared.inputs, "input", self._name)
-            self._deserialize(built_engine(request, shapes, varying, plugins, device), trusted=False)
+            each = [
+                _fixed_inputs(declared, by_name(it, declared.inputs, "input", self._name), self._name)
+                for it in request.each_shape
+            ]
+            self._deserialize(built_engine(request, shapes, varying, each, plugins, device), trusted=False)
         else:
             self._deserialize(_plan_in(request.model), request.options.get("trust_host_code", False))
         #: The engine's own tensors. They may come in another order than an ONNX model's.

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 import onnx
@@ -14,13 +14,15 @@ from gpuflow.tensor import Shape
 _SAMPLING_MODES = {b"linear": b"bilinear", b"cubic": b"bicubic"}
 
 
-def for_parser(path: Path, input_shapes: Mapping[str, Shape], varying: Mapping[str, int]) -> bytes:
+def for_parser(
+    path: Path, input_shapes: Mapping[str, Shape], open_axes: Collection[tuple[str, int]]
+) -> bytes:
     """The same computation, without its external weights. The parser crashes on some inputs of open size."""
     model = onnx.load(path, load_external_data=False)
     reading.set_shapes(model.graph.input, input_shapes)
     for value in model.graph.input:
-        if value.name in varying:
-            reading.tensor_type(value).shape.dim[varying[value.name]].ClearField("dim_value")
+        for axis in (axis for name, axis in open_axes if name == value.name):
+            reading.tensor_type(value).shape.dim[axis].ClearField("dim_value")
     for node in reading.nodes(model):
         attributes = {attribute.name: attribute for attribute in node.attribute}
         if node.op_type == "Trilu" and "upper" not in attributes:  # it has the other default

@@ -66,6 +66,7 @@ def file(
         dict(request.varying),
         request.buckets,
         request.writes,
+        [request.open_shape(key) for key in request.inputs],
     )
     key = cache.digest(
         model, usage, runtime, on_gpu, name, libraries.version("torch"), own_version(), *settings

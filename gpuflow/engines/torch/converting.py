@@ -52,12 +52,12 @@ def attempting(what: str, remedy: str = "") -> Iterator[None]:
             log.setLevel(level)
 
 
-def export(module: Any, examples: Sequence[Any], shapes: Sequence[Sequence[int | None]]) -> Any:
-    """Of a module whose ``forward`` takes a list of tensors."""
-    varying = [
-        {axis: torch.export.Dim.DYNAMIC for axis, size in enumerate(shape) if size is None}
-        for shape in shapes
-    ]
+def export(
+    module: Any, examples: Sequence[Any], shapes: Sequence[Sequence[int | None]], may_fix: bool = False
+) -> Any:
+    """Of a module whose ``forward`` takes a list of tensors. With ``may_fix``, it may fix an open axis."""
+    kind = torch.export.Dim.AUTO if may_fix else torch.export.Dim.DYNAMIC
+    varying = [{axis: kind for axis, size in enumerate(shape) if size is None} for shape in shapes]
     return torch.export.export(module, (list(examples),), dynamic_shapes=(varying,) if any(varying) else None)
 
 

@@ -1,4 +1,4 @@
-"""PyTorch programs and modules. Runners share the weights, but no temporaries."""
+"""PyTorch programs and modules. Runners share the weights, and only across buckets their temporaries."""
 
 from __future__ import annotations
 
@@ -44,6 +44,9 @@ class TorchModel:
         shapes = check_request(request, self.info)
         if not request.source:
             reading.output_shapes(request.model, self.info, shapes)
+        #: By stream. The runners of all buckets that share one never run at once, and share temporaries too.
+        self.arrays: dict[tuple[int, bool], TorchArrays] = {}
+        self.is_shared = bool(request.each_shape)
         self._run: Callable[..., Sequence[Any]] | None
         try:
             self.script, self._run = self._compiled() if compiles else self._interpreted()
@@ -139,9 +142,13 @@ class _Runner:
         self._binding = binding
         memory = binding.memory
         self._may_record = memory.device is not None and model.script.repeatable and not binding.counts
-        self._arrays = TorchArrays(
+        self._key = memory.stream, self._may_record
+        self._owns_arrays = self._key not in model.arrays
+        self._arrays = model.arrays.get(self._key) or TorchArrays(
             f"running {binding.model}", memory.device, memory.stream, private=self._may_record
         )
+        if model.is_shared:
+            model.arrays[self._key] = self._arrays
         self.take(binding.inputs)
         self._outputs = {name: self._arrays.wrap(tensor, True) for name, tensor in binding.outputs.items()}
 
@@ -172,4 +179,6 @@ class _Runner:
     def close(self) -> None:
         self._inputs.clear()
         self._outputs.clear()
-        self._arrays.close()
+        if self._owns_arrays:  # the first to open is the last to close
+            self._model.arrays.pop(self._key, None)
+            self._arrays.close()

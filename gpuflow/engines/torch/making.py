@@ -17,16 +17,22 @@ from gpuflow.engines.torch import archive, converting, reading
 from gpuflow.engines.torch.preparing import Runtime, Usage, prepare
 
 
+def _example(request: Request, key: str | int) -> list[int]:
+    """An export takes an axis of length 1 to be fixed."""
+    sizes = zip(request.inputs[key][0], request.open_shape(key), strict=True)
+    return [max(size, 2) if fixed is None else size for size, fixed in sizes]
+
+
 class Maker:
     def __init__(self, request: Request, info: ModelInfo, runtime: Runtime, on_gpu: bool) -> None:
         self._name = name = request.name
         bound = by_name({key: key for key in request.inputs}, info.inputs, "input", name)
         keys = [bound[it.name] for it in info.inputs]
+        self._shapes = [request.open_shape(key) for key in keys]
         self._examples = {
-            tensor.name: torch.zeros(request.inputs[key][0], dtype=getattr(torch, tensor.dtype.name))
+            tensor.name: torch.zeros(_example(request, key), dtype=getattr(torch, tensor.dtype.name))
             for tensor, key in zip(info.inputs, keys, strict=True)
         }
-        self._shapes = [request.open_shape(key) for key in keys]
         self._outputs = [it for it in by_name(request.outputs, info.outputs, "output", name) if it != FAILED]
         writes = [keys.index(key) for key in request.writes]
         usage = Usage(name, self._shapes, range(len(self._outputs)), writes, FAILED in request.outputs)

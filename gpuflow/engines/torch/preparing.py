@@ -60,7 +60,7 @@ def prepare(program: Any, usage: Usage, runtime: Runtime) -> script.Script:
     graph.drop_unused()
     repeatable = not any(draws(it) or free_unbacked_symbols(example(it)) for it in _calls(graph.fx))
     source, constants = script.write(graph.fx, graph.inputs)
-    return script.Script(source, constants, list(_guards(program)), repeatable, flags_failures)
+    return script.Script(source, constants, list(guards_of(program)), repeatable, flags_failures)
 
 
 def _check_weights(graph: Graph, usage: Usage) -> None:
@@ -97,7 +97,7 @@ def _calls(graph: Any) -> Iterator[Any]:
                 yield from module.graph.nodes
 
 
-def _guards(program: Any) -> Iterator[str]:
+def guards_of(program: Any) -> Iterator[str]:
     """PyTorch spells an input by its place among the arguments of ``forward``."""
     given = [it.arg for it in program.graph_signature.input_specs if it.kind.name == "USER_INPUT"]
     tensors = [it.name for it in given if not hasattr(it, "value")]

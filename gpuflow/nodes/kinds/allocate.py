@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 
 from gpuflow.errors import SpecError, format_bytes, suggest
-from gpuflow.nodes.kinds import contents
+from gpuflow.nodes.kinds import contents, text
 from gpuflow.nodes.kinds.initial import form_of_file, initial_data
 from gpuflow.nodes.rounding import unknown_width
 from gpuflow.nodes.scope import OpFields, Scope, Symbol, Unaddressable
@@ -26,7 +27,8 @@ def lower(node: Allocate, where: Cursor, scope: Scope, fields: OpFields) -> list
     if node.view is not None:
         region = _view(node, where, scope, name)
         names = contents.names(node, region.dtype, where, scope)
-        scope.define(name, Symbol(region, region, where, view=True, count=count, names=names))
+        details = text.described(node, name, region.shape, region.dtype, where, scope)
+        scope.define(name, Symbol(region, region, where, view=True, count=count, names=names, **details))
         return []
 
     shape, dtype = _shape_and_dtype(node, where, scope)
@@ -54,12 +56,15 @@ def lower(node: Allocate, where: Cursor, scope: Scope, fields: OpFields) -> list
 
     buffer.role = "input" if name in scope.inputs else "scratch" if node.init is None else "state"
     details = contents.described(node, buffer, where, scope)
+    details |= text.described(node, name, shape, dtype, where, scope)
     batched = scope.batched and buffer.role == "input"
     named = scope.define_buffer(buffer, where, count=count, batched=batched, **details)
     if named.region.buffer is buffer and fields["after"]:
         scope.held_back[buffer] = fields["after"]
     if node.init is not None and buffer.role != "scratch":  # a used pipeline's input that is bound
-        with where["init"]:
+        # A smaller bucket need not hold the default. An item that leaves it out then takes a larger one.
+        is_optional = scope.chosen and buffer.role == "input"
+        with contextlib.suppress(SpecError) if is_optional else contextlib.nullcontext(), where["init"]:
             buffer.init = initial_data(node.init, named, where["init"], scope)
         buffer.from_file = isinstance(node.init, FileData)
         buffer.is_random = isinstance(node.init, RandomData)

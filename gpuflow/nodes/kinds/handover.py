@@ -27,6 +27,7 @@ from gpuflow.errors import SpecError
 from gpuflow.nodes.axes import Length
 from gpuflow.nodes.counts import follow, leading
 from gpuflow.nodes.kinds.copy import uses_of
+from gpuflow.nodes.kinds.text import require_alike
 from gpuflow.nodes.pending import Pending
 from gpuflow.nodes.rounding import can_round
 from gpuflow.nodes.scope import OpFields, Scope, Symbol, require_visible
@@ -84,7 +85,7 @@ def sized_for(bound: Bound, name: str, own: Symbol) -> Symbol:
     """Refuses a region that the input cannot take. With ``fit: pad``, the input takes its shape."""
     given, wanted, buffer = bound.region.shape, own.region.shape, own.region.buffer
     first = bool(own.batched)
-    free = (first, first + 1) if own.fit else (first,) if own.count else ()
+    free = (first, first + 1) if own.fit else (first,) if own.count or own.tokenizer else ()
     differ = [axis for axis, pair in enumerate(zip(given, wanted, strict=False)) if pair[0] != pair[1]]
     too_long = not own.fit and any(given[axis] > wanted[axis] for axis in differ)
     fits = bound.region.dtype == buffer.dtype or can_round(bound.region, buffer.dtype)
@@ -160,7 +161,9 @@ class Handover:
         if own.size:
             given = () if bound.where else own.region.buffer.original_size
             self._set(child.named(own.size).region, size or given or region.shape[first:][:2])
-        if own.count:
+        if own.tokenizer:
+            self._tokens(bound, own, caller, child)
+        elif own.count:
             self._set(child.named(own.count).region, bound.count_along(first) or region.shape[first])
         resizes = is_resized(bound, own)
         if region == own.region:
@@ -182,6 +185,33 @@ class Handover:
             self._maker.assign(own.storage, False)
             target = regions.part(target, list(map(slice, value.shape)))
         self._maker.assign(target, value)
+
+    def _tokens(self, bound: Bound, own: Symbol, caller: Scope, child: Scope) -> None:
+        """The caller's mask tells which ids are real; or its count; or else the token that pads."""
+        assert own.tokenizer
+        region, named, first = bound.region, bound.named, int(own.batched)
+        if named.tokenizer:
+            require_alike(named.tokenizer, own.tokenizer, own.region.label)
+        if (named.mask or named.types) and (region != named.region or bound.length):
+            raise SpecError(f"'{named.region.label}' has a mask or types, so bind all of it")
+        if named.mask:
+            real = apply("not_equal", stored(caller.named(named.mask).region), 0)
+        elif count := bound.count_along(first):
+            real = positions(region.shape[first], 0) < as_length(reshaped(count, (*count.shape, 1)))
+        else:
+            real = (
+                True if own.tokenizer.pad is None else apply("not_equal", stored(region), own.tokenizer.pad)
+            )
+        types = stored(caller.named(named.types).region) if named.types else 0
+        for name, value in ((own.mask, real), (own.types, types)):
+            if name and (target := child.named(name).region).shape != region.shape:
+                self._maker.assign(target, False)
+            if name:
+                self._maker.assign(regions.part(target, list(map(slice, region.shape))), value)
+        if own.count:
+            if named.mask and not named.count:
+                raise SpecError(f"the input has a count, so give '{named.region.label}' one too")
+            self._set(child.named(own.count).region, bound.count_along(first) or region.shape[first])
 
     def samples(self, target: Region, rows: int, inputs: Sequence[Bound], caller: Scope) -> None:
         """For ``batch: {count: BUF}``."""

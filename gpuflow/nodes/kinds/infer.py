@@ -73,7 +73,8 @@ def lower(node: Infer, where: Cursor, scope: Scope, fields: OpFields) -> list[Pe
 
     def traced(given: Mapping[Key, Shape]) -> tuple[TensorInfo, ...]:
         assert model.source
-        return outputs_of(model.source, {key: (it, inputs[key].dtype) for key, it in given.items()})
+        typed = {key: (it, inputs[key].dtype) for key, it in given.items()}
+        return outputs_of(model.source, typed, others_follow=bool(scope.bucket_values))
 
     def shapes_for(given: Mapping[Key, Shape]) -> dict[str, OutputShape]:
         if model.format == "transformers":

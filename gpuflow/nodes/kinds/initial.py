@@ -13,11 +13,13 @@ import numpy as np
 
 from gpuflow import casting
 from gpuflow.casting import exact_scalar
+from gpuflow.engines import hub
 from gpuflow.errors import InputError, SpecError
+from gpuflow.nodes.kinds.text import initial_text
 from gpuflow.nodes.scope import Scope, Symbol
 from gpuflow.spec import expressions
 from gpuflow.spec.cursor import Cursor
-from gpuflow.spec.models import FileData, RandomData
+from gpuflow.spec.models import FileData, RandomData, TextData
 from gpuflow.tensor import Array, DType, Region, Shape, dtype_named, is_float
 
 _REAL = r"(\d+\.?\d*|\.\d+)(e[-+]?\d+)?"
@@ -29,6 +31,8 @@ def initial_data(init: Any, named: Symbol, where: Cursor, scope: Scope) -> Calla
     shape, dtype = named.region.shape, named.region.dtype
     if isinstance(init, FileData):
         return _from_file(init, named, where["file"], scope)
+    if isinstance(init, TextData):
+        return initial_text(init, named, where, scope)
     if isinstance(init, RandomData):
         return _random(init, named.region, where, scope)
     if (
@@ -37,13 +41,15 @@ def initial_data(init: Any, named: Symbol, where: Cursor, scope: Scope) -> Calla
         and re.fullmatch(r"zeros|ones|random|\S+\.(np[yz]|bin|raw)", init)
     ):
         raise SpecError(f"init is a number, a list, {{file: PATH}} or {{random: uniform}}, not '{init}'")
+    if named.tokenizer and isinstance(init, str) and not expressions.is_expression(init):
+        raise SpecError("a text is given as 'init: {text: ...}'")
     if isinstance(init, str) and isinstance(listed := scope.names.get(init), tuple):
         init = np.array(listed, object).tolist()
     if not isinstance(init, list):
         value = element(init, dtype, where, scope)
         return lambda: np.broadcast_to(value, shape)
     if (
-        named.count
+        (named.count or named.tokenizer)
         and named.region.buffer.role == "input"
         and not scope.batched
         and shape
@@ -94,10 +100,11 @@ def _listed(value: Any, shape: Shape, dtype: DType, where: Cursor, scope: Scope)
 def file_with_key(template: str, where: Cursor, scope: Scope) -> str:
     """An absolute ``PATH`` or ``PATH:KEY``."""
     text = scope.text(template, where)
-    path, colon, key = text.partition(":")
+    scheme = hub.PREFIX * text.startswith(hub.PREFIX)
+    path, colon, key = text.removeprefix(scheme).partition(":")
     if not colon or os.path.isfile(scope.folder / text):
         return str(scope.path(template, where))
-    return f"{scope.path(path, where)}:{key}"
+    return f"{scope.path(scheme + path, where)}:{key}"
 
 
 def form_of_file(

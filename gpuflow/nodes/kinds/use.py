@@ -184,7 +184,9 @@ class Inlining:
                 self._hand_back(name, output, after)
         self._scope.needed.update(child.buffers[name].region.buffer for name in outputs)
         for name, named in child.buffers.items():
-            self._scope.inner[child.prefix + name] = replace(named, count=None, size=None, fit=None)
+            self._scope.inner[child.prefix + name] = replace(
+                named, count=None, size=None, fit=None, mask=None, types=None
+            )
         return [*before.pending(), *pending, *after.pending()]
 
     def _hand_back(self, name: str, output: _Output, after: handover.Handover) -> None:
@@ -194,7 +196,9 @@ class Inlining:
             source = after.private(own.region, output.name)
             counter = axes.count_name(output.name) if count else None
             after.follow(output.name, source, counts.counted(name, self.child), scope)
-            scope.introduce(output.name, Symbol(source, source, output.where, names=own.names))
+            scope.introduce(
+                output.name, Symbol(source, source, output.where, names=own.names, tokenizer=own.tokenizer)
+            )
         else:
             sides = (own.region, output.region.dtype), (output.region, own.region.dtype)
             fits = own.region.dtype == output.region.dtype or any(can_round(*it) for it in sides)

@@ -23,7 +23,7 @@ from gpuflow.runtime.clients.future import Relay, ResultFuture
 from gpuflow.runtime.core.core import Core
 from gpuflow.runtime.core.flight import Flight
 from gpuflow.runtime.inputs import Prepared, detached
-from gpuflow.runtime.results import Outcome, Result
+from gpuflow.runtime.results import Outcome, Result, Speller
 from gpuflow.threads import JobThread, Sleepers
 
 if TYPE_CHECKING:
@@ -50,7 +50,8 @@ class _Request:
 
 
 class Batcher:
-    def __init__(self, core: Core) -> None:
+    def __init__(self, core: Core, spell: Speller | None) -> None:
+        self._spell = spell
         self._core, self._lanes, self._preparer = core, core.lanes, core.lanes.preparer
         self._resolver, self.intake = JobThread("results"), JobThread("intake")
         self._threads = [self.intake]
@@ -245,6 +246,7 @@ class Batcher:
     def _resolve(self, flight: Flight) -> None:
         try:
             outcomes = self._core.each(flight)
+            outcomes = list(map(self._spell, outcomes)) if self._spell else outcomes
         except Exception as error:
             outcomes = [error] * flight.rows
         promises, flight.promises = flight.promises, []

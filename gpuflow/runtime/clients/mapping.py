@@ -20,10 +20,13 @@ from gpuflow.data.sources.files import FileSource
 from gpuflow.data.sources.inputs import Inputs
 from gpuflow.data.sources.protocol import Records, Selection, Source, Spans
 from gpuflow.data.sources.sounds import SoundSource, as_file, is_sound
+from gpuflow.data.sources.undecoded import decoded
+from gpuflow.data.text import as_text
+from gpuflow.engines.tokenizers import Text
 from gpuflow.errors import GpuflowError, InputError
 from gpuflow.ports import Port, can_hold_sound, describe_port, holds_items
 from gpuflow.runtime.lanes.protocol import Lanes
-from gpuflow.runtime.results import Piece
+from gpuflow.runtime.results import Piece, Speller
 from gpuflow.tensor import describe
 
 
@@ -37,8 +40,22 @@ class _Listed(Source):
         return (Record(Origin(at), {self._name: self._values[at]}) for span in spans for at in span)
 
 
+class _Texts(_Listed):
+    def __init__(self, port: Port, values: Sequence[Text]) -> None:
+        super().__init__(port.name, values)
+        self._port = port
+
+    def records(self, spans: Spans, decoder: Decoder, unit: int) -> Records:
+        parts = ((span, list(self._values[span.start : span.stop])) for span in spans if span)
+        blocks = (Record(Origin(span.start), Rows({self._name: it}, len(it))) for span, it in parts)
+        return decoded(blocks, {self._name: self._port}, decoder)
+
+
 def map_all(
-    lanes: Lanes, given: Mapping[str, Any], stream: Callable[[Iterator[Any]], Iterator[Piece]]
+    lanes: Lanes,
+    given: Mapping[str, Any],
+    stream: Callable[[Iterator[Any]], Iterator[Piece]],
+    spell: Speller | None,
 ) -> dict[str, Any]:
     program = lanes.plan.program
     if not isinstance(given, Mapping):
@@ -65,7 +82,7 @@ def map_all(
         stacks = {
             it.name: np.empty((len(inputs.span), *it.shape), it.dtype)
             for it in ports
-            if on_host and not it.counted
+            if on_host and not (it.varies or (spell and it.tokenizer))
         }
         lists: dict[str, list[Any]] = {it.name: [] for it in ports if it.name not in stacks}
         records, done = inputs.records([inputs.span], lanes.decoder, lanes.unit), 0
@@ -76,8 +93,10 @@ def map_all(
                 count, arrays = (piece.count, piece.arrays) if isinstance(piece, Rows) else (1, piece)
                 for name, stack in stacks.items():
                     copier.copy(stack[done : done + count] if block else stack[done, ...], arrays[name])
-                for name, listed in lists.items():
-                    listed += (result[name] for result in singly([piece]))
+                for result in singly([piece]) if lists else ():
+                    result = spell(result) if spell else result
+                    for name, listed in lists.items():
+                        listed.append(result[name])
                 done += count
         except GpuflowError as error:
             error.message += f" (in sample {done})"
@@ -95,6 +114,18 @@ def _source(values: Any, port: Port) -> Source:
         return _Listed(port.name, list(values))
     if isinstance(values, Iterator | range):
         values = list(values)
+    if port.tokenizer:
+        if (
+            not isinstance(values, list | tuple)
+            and (array := as_array(values, port, what)).dtype.kind in "OUT"
+        ):
+            values = array.tolist()
+        if isinstance(values, list | tuple) and not any(isinstance(it, PurePath) for it in values[:1]):
+            with contextlib.suppress(InputError):  # it comes again, with its sample's number
+                texts = values if set(map(type, values)) == {str} else [as_text(it, port) for it in values]
+                if None not in texts:
+                    return _Texts(port, texts)  # type: ignore[arg-type]
+            return _Listed(port.name, values)
     if isinstance(values, list | tuple):
         kinds = (PurePath, bytes, bytearray) if len(port.shape) > 1 or can_hold_sound(port) else (PurePath,)
         if values and all(isinstance(it, kinds) for it in values):

@@ -71,8 +71,8 @@ class Stream:
     ) -> None:
         self._owner, self._core, self._items, self._raising = owner, core, items, raising
         self._lanes = lanes = core.lanes
-        self._prepare, self._batch = lanes.prepare, lanes.plan.program.batch
-        self._batcher, self._rows = batcher, lanes.plan.program.rows
+        self._prepare, self._batch = lanes.prepare, lanes.plan.program.batch and lanes.rows
+        self._batcher, self._rows = batcher, lanes.rows
         #: What is left of a block of items.
         self._block: Rows | None = None
         if self._batch:

@@ -35,7 +35,7 @@ _INTERRUPTED = Interrupted("the item was interrupted")
 class Core:
     def __init__(self, lanes: Lanes, max_wait: float) -> None:
         self.lanes, self._max_wait = lanes, max_wait
-        self._batch = lanes.plan.program.rows
+        self._batch = lanes.rows
         self._size = len(lanes.lanes)
         self._ring: list[Flight | None] = [None] * self._size
         #: How many flights have been sealed, launched and collected; and the last to start on lane 0.

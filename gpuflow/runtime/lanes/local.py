@@ -18,21 +18,24 @@ from gpuflow.tensor import Array
 
 
 class LocalLanes(Lanes):
-    """It owns ``machine``."""
+    """It owns ``machine`` and ``decoder``."""
 
-    def __init__(self, machine: Machine, decode: str | Decoder) -> None:
+    def __init__(self, machine: Machine, decoder: Decoder | None = None) -> None:
         self._machine = machine
         ordinals = machine.ordinals if isinstance(machine, SpreadMachine) else [machine.ordinal]
-        self.decoder = machines.decoder(decode, ordinals) if isinstance(decode, str) else decode
+        self.decoder = decoder or machines.decoder("auto", ordinals)
         self.plan = plan = machine.plan
         self.backend, self.description, self.engines = machine.backend, machine.description, machine.engines
         self.preparer = Preparer(plan.program, machine.borrow, self.decoder)
-        self.prepare = self.preparer.prepare
+        self.prepare, self.borrow = self.preparer.prepare, machine.borrow
         self._context = context = LaneContext(machine, self.preparer.defaults)
         plain = [(BatchLane if plan.program.batch else SlotLane)(context, slot) for slot in machine.slots]
         numbers = [0]
         self.lanes = [_TracedLane(lane, numbers) for lane in plain] if tracing.active() else plain
         self.depth = len(plain)
+        self.seats = (
+            machine.seats if isinstance(machine, SpreadMachine) else [(0, it) for it in range(len(plain))]
+        )
         groups = [GroupLane(context, lane, lane.slot.group) for lane in plain if lane.slot.group]
         self.groups, self.group_size = groups, groups[0].size if groups else 0
         self.threads = machine.threads if isinstance(machine, SpreadMachine) else ()
@@ -42,6 +45,10 @@ class LocalLanes(Lanes):
         self.launch_can_repeat = (
             self.launch_is_quick and uploaded and not (plan.program.written_state or self.threads)
         )
+
+    @property
+    def rows(self) -> int:
+        return self.plan.program.rows
 
     @property
     def fault(self) -> GpuflowError | None:

@@ -70,9 +70,14 @@ class Lanes(ABC):
         return None
 
     @property
+    def rows(self) -> int:
+        """How many items or samples a lane holds."""
+        return self.plan.program.most_rows
+
+    @property
     def unit(self) -> int:
         """How many rows of a block a lane takes at a time."""
-        return self.group_size or self.plan.program.rows
+        return self.group_size or self.rows
 
     @property
     @abstractmethod

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import itertools
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
@@ -51,20 +50,27 @@ def describe_all(descriptions: Iterable[str]) -> str:
     return " + ".join(f"{count} x {text}" for text, count in Counter(descriptions).items())
 
 
+def on_all(build: Callable[[int], Machine], count: int) -> Machine:
+    """``build`` is given each device's position."""
+    return build(0) if count == 1 else SpreadMachine(build, count)
+
+
 class SpreadMachine:
     """Owns one machine a device. Each submits on a thread of its own, since a node may block the host."""
 
-    def __init__(self, build: Callable[[int], Machine], ordinals: Sequence[int]) -> None:
+    def __init__(self, build: Callable[[int], Machine], count: int) -> None:
         self.context: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
         self._machines: list[Machine] = []
         self.threads: set[int | None] = set()
         groups = []
         with contextlib.ExitStack() as cleanup:
-            for ordinal in ordinals:
-                machine = cleanup.enter_context(contextlib.closing(build(ordinal)))
+            for position in range(count):
+                machine = cleanup.enter_context(contextlib.closing(build(position)))
                 self._machines.append(machine)
                 require_same(interface_of(self._machines[0].plan.program), interface_of(machine.plan.program))
-                thread = cleanup.enter_context(contextlib.closing(JobThread(f"device-{ordinal}")))
+                thread = cleanup.enter_context(
+                    contextlib.closing(JobThread(f"device-{machine.ordinal or 0}"))
+                )
                 self.threads.add(thread.ident)
                 groups.append([_DeviceSlot(slot, thread) for slot in machine.slots])
             self._cleanup = cleanup.pop_all()
@@ -72,9 +78,12 @@ class SpreadMachine:
         self.plan, self.backend, self.engines = first.plan, first.backend, first.engines
         self.ordinal, self.ordinals = first.ordinal, [machine.ordinal for machine in self._machines]
         self.description = describe_all(machine.description for machine in self._machines)
-        self.slots: Sequence[Slot] = [
-            slot for turn in itertools.zip_longest(*groups) for slot in turn if slot
-        ]
+        #: Of each slot: its device's position, and its number there.
+        self.seats = sorted(
+            ((at, number) for at, own in enumerate(groups) for number in range(len(own))),
+            key=lambda it: it[::-1],
+        )
+        self.slots: Sequence[Slot] = [groups[at][number] for at, number in self.seats]
 
     def borrow(self, name: str, value: Any) -> Borrowed:
         there = (machine for machine in self._machines if machine.ordinal == value.__dlpack_device__()[1])

@@ -11,6 +11,7 @@ import numpy as np
 from gpuflow import ops
 from gpuflow.backends.copier import Copier
 from gpuflow.backends.protocol import Loan
+from gpuflow.data.ragged import Ragged, Tokens
 from gpuflow.data.record import Rows
 from gpuflow.data.values import FileSlice, InputValue, Resident, Sample
 from gpuflow.dlpack import DeviceArray
@@ -105,6 +106,11 @@ class Stager:
                     if by_row
                     else np.broadcast_to(one, (block.count, *one.shape))
                 )
+            if (text := endpoint.port.tokenizer) and not isinstance(source, Ragged):
+                source = Ragged.of_ids(source.load() if isinstance(source, FileSlice) else source, text.pad)
+            if isinstance(source, Ragged):
+                self._fill_ragged(endpoint, source, {it: own[rows] for it, own in self._own.items()})
+                continue
             if endpoint.count:
                 self._staging[endpoint.count][rows] = source.shape[1]
             if endpoint.size:
@@ -115,6 +121,23 @@ class Stager:
             self._copier.read(place, source) if isinstance(source, FileSlice) else self._copier.copy(
                 place, source
             )
+
+    def _fill_ragged(self, endpoint: ops.Endpoint, source: Ragged, places: Mapping[str, Array]) -> None:
+        place, text = places[endpoint.port.name], endpoint.port.tokenizer
+        used, taken = source.spread(place.shape[1])
+        place[...] = (text and text.pad) or 0
+        place[(*map(slice, (*used.shape, *source.values.shape[1:])),)][used] = source.values[taken]
+        if endpoint.count:
+            places[endpoint.count][...] = source.lengths
+        # With ``pad_to``, the storage of each may be of another width.
+        for name, values in (
+            (endpoint.mask, 1),
+            (endpoint.types, 0 if source.types is None else source.types[taken]),
+        ):
+            if name:
+                width = min(places[name].shape[1], used.shape[1])
+                places[name][...] = 0
+                places[name][: len(used), :width][used[:, :width]] = values
 
     def loans_in(self, rows: int) -> list[Loan]:
         """Rows that follow each other in a decoder's block are one loan."""
@@ -156,7 +179,7 @@ class Stager:
     def unload(self, rows: int) -> list[Prepared | Rows]:
         """As `items`, but as one block where that is what the staging holds."""
         ends = self._endpoints.values()
-        if self.loans or rows < 2 or any(it.count or it.size or it.storage is not it.region for it in ends):
+        if self.loans or rows < 2 or any(it.companions or it.storage is not it.region for it in ends):
             return [*self.items(rows)]
         return [Rows({name: self._staging[name][:rows].copy() for name in self._endpoints}, rows)]
 
@@ -192,10 +215,20 @@ class Stager:
             used: Any = (*map(slice, shape), ...)
             held = lent.source if isinstance(lent, Loan) else lent
             inputs[name] = held or Sample(places[name][used].copy(), size)
+            if end.port.tokenizer:
+                length = np.count_nonzero(places[end.mask]) if end.mask else shape[0]
+                types = places[end.types][:length].astype(np.uint8) if end.types else None
+                inputs[name] = Tokens.of(places[name][:length].copy(), types)
         return inputs
 
     def _place(self, name: str, value: InputValue | DeviceArray, row: int) -> None:
         places, endpoint, shape = self._row(row), self._endpoints[name], shape_of(value)
+        if text := endpoint.port.tokenizer:
+            sample: Any = Sample(value.load()) if isinstance(value, FileSlice) else value
+            self._fill_ragged(
+                endpoint, Ragged.of_text(sample, text.pad), {it: own[None] for it, own in places.items()}
+            )
+            return
         if endpoint.count:
             places[endpoint.count][...] = shape[0]
         if endpoint.size:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 from gpuflow.data.record import Item
@@ -45,6 +45,18 @@ class Report:
 
 
 def verify(workload: Workload, progress: Callable[[int], None] = lambda done: None) -> Report:
+    """On default data, every bucket that has such; on other data, the last, which holds all of it."""
+    report = _verify(workload, progress)
+    for number, program in enumerate(() if workload.sources else workload.whole.each_bucket[:-1]):
+        if not report.findings and all(program.endpoints[it].region.buffer.init for it in program.inputs):
+            before, report = report.items, _verify(replace(workload, bucket=number), progress)
+            report.items += 0 if report.findings else before
+            where = " and ".join(f"{it} is {program.params[it]}" for it in program.bucket_values)
+            report.findings = [replace(it, message=f"where {where}: {it.message}") for it in report.findings]
+    return report
+
+
+def _verify(workload: Workload, progress: Callable[[int], None]) -> Report:
     program, options = workload.as_run
     batch = program.rows
     with (

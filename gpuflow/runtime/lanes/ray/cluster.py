@@ -16,6 +16,7 @@ from gpuflow.runtime import machines
 from gpuflow.runtime.definition import Definition
 from gpuflow.runtime.inputs import Prepared, Preparer, detached
 from gpuflow.runtime.lanes import spread
+from gpuflow.runtime.lanes.buckets.lanes import window
 from gpuflow.runtime.lanes.protocol import Lanes
 from gpuflow.runtime.lanes.ray import shipping
 from gpuflow.runtime.lanes.ray.connection import connected
@@ -43,8 +44,7 @@ class Assignment(Rows):
         self.origin, self.delegate, self.send_back = origin, delegate, send_back
 
     def part(self, start: int, stop: int) -> Assignment:
-        origin = Origin(self.origin.item + start) if start else self.origin
-        return Assignment(super().part(start, stop), origin, self.delegate, self.send_back)
+        return Assignment(super().part(start, stop), self.origin.after(start), self.delegate, self.send_back)
 
 
 class RayLanes(Lanes):
@@ -59,13 +59,14 @@ class RayLanes(Lanes):
             raise UsageError("results from a cluster come to the host; leave out outputs_on")
         if backend != "auto":
             machines.choose_backend(backend)
-        program, batch = pipeline.program, pipeline.program.rows
+        program, batch = pipeline.program, pipeline.program.most_rows
         self.plan = make_plan(program, options)
-        self.preparer, self.decoder = Preparer(program, None, None), Decoder()
+        self.preparer, self.decoder = Preparer(program, None, None), Decoder(defers=True)
         self.prepare = self._prepare
         regions = [program.endpoints[name].region for name in (*program.inputs, *program.outputs)]
         affordable = _CHUNK_BYTES // max(sum(region.nbytes for region in regions), 1)
-        most_tasks = max(1, min(affordable, _CHUNK_ITEMS // batch))
+        # The last batches of a chunk's buckets are not full, so it had better be long.
+        most_tasks = max(1, min(affordable, _CHUNK_ITEMS // batch), window(program) // 2)
         shipment = shipping.pack(pipeline)
         with contextlib.ExitStack() as cleanup:
             self._ray = cleanup.enter_context(connected(address))
@@ -73,7 +74,7 @@ class RayLanes(Lanes):
             target = program.target if self.backend == "cpu" else None
             interface = spread.interface_of(program)
             order = Order(__version__, shipment, target, self.backend, options, decode, interface)
-            self._pool = Pool(self._ray, order, resources, batch, most_tasks, self.decoder.count)
+            self._pool = Pool(self._ray, order, resources, batch, most_tasks, self.decoder)
             cleanup.callback(self._pool.close)
             cleanup.callback(self.decoder.close)
             facts = self._pool.start(count)

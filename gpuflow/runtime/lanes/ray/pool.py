@@ -6,11 +6,11 @@ import functools
 import pickle
 import time
 from collections import deque
-from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from gpuflow.data.decoding import Decoder
 from gpuflow.data.record import Cutter, count_of
 from gpuflow.errors import RunError, notice
 from gpuflow.runtime.lanes.ray.worker import Chunk, Facts, Order, Reply, SentError, Worker
@@ -76,9 +76,10 @@ class Pool:
         resources: dict[str, Any],
         batch: int,
         most_tasks: int,
-        count_decoded: Callable[[str, int], None],
+        decoder: Decoder,
     ) -> None:
-        self._count_decoded = count_decoded
+        #: It keeps the workers' counts.
+        self._decoder = decoder
         self._ray, self._batch, self._most_tasks = ray, batch, most_tasks
         self._class = ray.remote(Worker).options(**resources)
         self._order = ray.put(order)
@@ -215,7 +216,8 @@ class Pool:
 
     def _deliver(self, tasks: list[Task], reply: Reply) -> None:
         for processor, number in reply.decoded.items():
-            self._count_decoded(processor, number)
+            self._decoder.count(processor, number)
+        self._decoder.count_truncated(reply.truncated)
         self.exhausted += reply.exhausted
         values = Cutter(reply.values)
         for task in tasks:

@@ -7,13 +7,14 @@ import logging
 import pickle
 import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 from gpuflow import ops
 from gpuflow.data.record import Record, count_of
+from gpuflow.data.sources.undecoded import decoded
 from gpuflow.errors import GpuflowError, Location, RunError, UsageError, log
 from gpuflow.plan.options import Options
 from gpuflow.runtime import machines
@@ -48,7 +49,7 @@ class Delegate(Protocol):
 
     def start(self) -> None: ...
 
-    def run(self, executor: Executor, records: Sequence[Record], send_back: bool) -> Iterator[Piece]: ...
+    def run(self, executor: Executor, records: Iterable[Record], send_back: bool) -> Iterator[Piece]: ...
 
 
 class Chunk(NamedTuple):
@@ -97,6 +98,7 @@ class Reply:
     #: The images that were decoded for it, by processor.
     decoded: Counter[str] = field(default_factory=Counter)
     exhausted: int = 0
+    truncated: int = 0
 
 
 class _Notices(logging.Handler):
@@ -127,8 +129,8 @@ class Worker:
             pipeline = order.shipment.load(self._root, order.target or machines.target_of(0))
             require_same(order.interface, interface_of(pipeline.program))
             machines.check_decode(order.decode, order.backend)
-            machine = pipeline.machine(order.backend, order.options)
-            executor = self._executor = Executor(machine, decode=order.decode)
+            decoder = machines.decoder(order.decode, [0] if order.backend == "cuda" else [])
+            executor = self._executor = Executor(pipeline.lanes(order.backend, order.options, decoder))
             reply.values.append(Facts(executor.description, executor.engines))
         return pickle.dumps(reply)
 
@@ -146,17 +148,19 @@ class Worker:
                 self._delegate.start()
                 self._reference = chunk.delegate
             executor = self._executor
-            decoded, exhausted = Counter(executor.decoded), executor.exhausted
+            before, exhausted, truncated = Counter(executor.decoded), executor.exhausted, executor.truncated
 
             @cleanup.callback
             def count() -> None:
-                reply.decoded = Counter(executor.decoded) - decoded
+                reply.decoded = Counter(executor.decoded) - before
+                reply.truncated = executor.truncated - truncated
                 reply.exhausted = executor.exhausted - exhausted
 
+            records = decoded(chunk.records, executor.plan.program.input_ports, executor.lanes.decoder)
             for piece in (
-                self._delegate.run(executor, chunk.records, chunk.send_back)
+                self._delegate.run(executor, records, chunk.send_back)
                 if chunk.delegate
-                else executor.pieces((it.values for it in chunk.records), raising=False)
+                else executor.pieces((it.values for it in records), raising=False)
             ):
                 if isinstance(piece, Exception) and not isinstance(piece, GpuflowError):
                     raise piece

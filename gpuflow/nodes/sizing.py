@@ -7,7 +7,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-from gpuflow.runtime.definition import Definition
+from gpuflow import ops
 from gpuflow.spec import expressions
 
 #: Keys that say how work is laid out, which regions it touches, or nothing about results.
@@ -21,14 +21,11 @@ _LAYOUT_KEYS = frozenset({
 _SIZED = frozenset({"reshape", "zeros", "ones", "arange", "find"})
 
 
-def batch_params(pipeline: Definition) -> set[str]:
+def batch_params(program: ops.Program, document: dict[str, Any]) -> set[str]:
     """Those that reach the leading axis of the inputs, and are used as a value nowhere."""
-    program, document = pipeline.program, pipeline.document.value
-    if not program.batch or program.mixes_samples:
+    if not program.batch:
         return set()
-    derived = {
-        name: _words(it["expr"]) for name, it in document.get("params", {}).items() if isinstance(it, dict)
-    }
+    derived = {name: _words(it) for name, it in document.get("params", {}).items() if isinstance(it, dict)}
     ends = {*program.inputs, *program.outputs}
     leading = {
         word for node in _mappings(document) if node.get("allocate") in ends for word in _words(_first(node))

@@ -1,0 +1,1 @@
+"""What Parquet and CSV results need pyarrow for."""

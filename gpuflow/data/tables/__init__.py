@@ -1,0 +1,1 @@
+"""Tables and tar shards, read a block of rows at a time."""

@@ -1,0 +1,222 @@
+"""A table's cells as the values of an input. A whole block is converted at once, or not at all."""
+
+from __future__ import annotations
+
+import io
+import itertools
+import json
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.lib.format import MAGIC_PREFIX
+
+from gpuflow.data.convert import conform, convert_for_port, rounded_for_port
+from gpuflow.data.ragged import Ragged
+from gpuflow.data.tables.protocol import MOST_FILE_BYTES, Cells, Table
+from gpuflow.data.values import Encoded
+from gpuflow.errors import InputError
+from gpuflow.ports import Port, can_hold_sound, check_shape, describe_port, is_fitted, is_image_shape
+from gpuflow.tensor import Array
+
+_SPELT = re.compile(rb"[][\s\d.,eE+-]+")
+_WORDS = {"true": "1", "false": "0"}
+
+
+def takes_files(port: Port) -> bool:
+    return (is_image_shape(port.shape) or can_hold_sound(port)) and not port.tokenizer
+
+
+def converted(
+    columns: Sequence[Cells], port: Port, table: Table, what: str, name_of: Callable[[int], str]
+) -> Array | Ragged | list[Any]:
+    """A list holds texts or files. An error's message is right if the block has one row.
+
+    ``what`` is what messages call the cell, and ``name_of`` names the file in the row at a position.
+    """
+    try:
+        if port.tokenizer:
+            return _texts([_listed(it) for it in columns], port, table, what)
+        if any(map(_holds_bytes, columns)):
+            return _files(columns, port, what, name_of)
+        if len(columns) == 1:
+            return _numbers(columns[0], port, table, what)
+        stacked = np.stack([_array(it, port, table, what, is_list=False) for it in columns], 1)
+        return _checked(stacked, port, what, is_spelt=isinstance(columns[0], list))
+    except UnicodeError:
+        raise InputError(f"{what} is not UTF-8") from None
+    except (ValueError, TypeError, OverflowError, RecursionError):
+        shown = repr(
+            _listed(columns[0][:1])[0] if len(columns) == 1 else [_listed(it[:1])[0] for it in columns]
+        )
+        raise InputError(
+            f"{what} is {shown[:80]}{'...' * (len(shown) > 80)}; expected {describe_port(port)}"
+        ) from None
+
+
+def _listed(cells: Cells) -> list[Any]:
+    return cells if isinstance(cells, list) else cells.to_pylist()
+
+
+def _holds_bytes(cells: Cells) -> bool:
+    return isinstance(cells[0], bytes | dict) if isinstance(cells, list) else "binary" in str(cells.type)
+
+
+def _holds_lists(cells: Cells) -> bool:
+    return (
+        any(type(it) is list for it in cells[:1])
+        if isinstance(cells, list)
+        else hasattr(cells, "value_lengths")
+    )
+
+
+def _texts(columns: list[list[Any]], port: Port, table: Table, what: str) -> Array | Ragged | list[Any]:
+    if len(columns) == 2:
+        return list(zip(*(_only_texts(it, what) for it in columns), strict=True))
+    (cells,) = columns
+    if not isinstance(cells[0], list):
+        return _only_texts(cells, what)
+    if not (cells[0] and isinstance(cells[0][0], str)):
+        return _numbers(cells, port, table, what)
+    if any(type(it) is not list or len(it) != 2 for it in cells):
+        raise InputError(f"{what} is a list of texts, but no pair")
+    return _texts(list(map(list, zip(*cells, strict=True))), port, table, what)
+
+
+def _only_texts(cells: list[Any], what: str) -> list[str]:
+    if (kinds := set(map(type, cells))) == {bytes}:
+        return [it.decode("utf-8-sig") for it in cells]
+    if kinds != {str}:
+        raise InputError(f"{what} is {_kind(cells[0])}; expected text")
+    return cells
+
+
+def _kind(cell: Any) -> str:
+    return "null or missing" if cell is None else f"{cell!r:.80}"
+
+
+def _files(columns: Sequence[Cells], port: Port, what: str, name_of: Callable[[int], str]) -> list[Any]:
+    """Of several columns, each row has one. A small member of a shard may spell its numbers."""
+    cells = _listed(columns[0])
+    for other in map(_listed, columns[1:]):
+        if any(one is not None and two is not None for one, two in zip(cells, other, strict=True)):
+            raise InputError(f"{what} holds several files; name one column, as in FILE:COLUMN")
+        cells = [two if one is None else one for one, two in zip(cells, other, strict=True)]
+    values: list[Any] = []
+    for at, cell in enumerate(cells):
+        data = cell.get("bytes") if type(cell) is dict else cell
+        if type(data) is not bytes or not data:
+            problem = "empty" if data == b"" else _kind(cell)
+            raise InputError(f"{what} is {problem}; expected a file's bytes, or {describe_port(port)}")
+        if len(data) > MOST_FILE_BYTES:
+            raise InputError(f"{what} has {len(data):,} bytes, over the limit of {MOST_FILE_BYTES >> 20} MiB")
+        if data.startswith(MAGIC_PREFIX):
+            values.append(conform(_npy(data, what), port, what))
+        elif takes_files(port) and not _SPELT.fullmatch(data[:8]):
+            values.append(Encoded(data, name_of(at)))
+        else:
+            array = np.array(json.loads(data))
+            values.append(conform(array.reshape(port.shape) if port.shape == (1,) else array, port, what))
+    return values
+
+
+def _npy(data: bytes, what: str) -> Array:
+    try:
+        return np.lib.format.read_array(io.BytesIO(data), allow_pickle=False)
+    except (ValueError, MemoryError, SyntaxError) as error:
+        raise InputError(f"{what} is a .npy file that cannot be read: {error}") from None
+
+
+def _numbers(cells: Cells, port: Port, table: Table, what: str) -> Array | Ragged | list[Any]:
+    is_spelt = isinstance(cells, list) or "string" in str(cells.type)
+    if is_spelt:
+        cells = _listed(cells)
+        if port.shape and isinstance(cells[0], str) and cells[0].lstrip().startswith("["):
+            cells = list(map(json.loads, cells))
+    if not _holds_lists(cells):
+        array = _array(cells, port, table, what, is_list=False)
+        return _checked(array[:, None] if port.shape == (1,) else array, port, what, is_spelt)
+    if is_fitted(port):
+        return [conform(it, port, what) for it in _array(cells, port, table, what, is_list=True)]
+    if not port.takes_shorter:
+        return _checked(_array(cells, port, table, what, is_list=True), port, what, is_spelt)
+    values, lengths = _flattened(cells, what)
+    array = _array(values, port, table, what, is_list=True) if len(values) else np.zeros((0, *port.shape[1:]))
+    check_shape((int(lengths.max()), *array.shape[1:]), array.dtype, port, what)
+    return Ragged.packed((rounded_for_port if is_spelt else convert_for_port)(array, port, what), lengths)
+
+
+def _checked(array: Array, port: Port, what: str, is_spelt: bool) -> Array:
+    check_shape(array.shape[1:], array.dtype, port, what)
+    convert = rounded_for_port if is_spelt else convert_for_port
+    return convert(array, port, what) if len(array) > 1 else convert(array[0, ...], port, what)[None]
+
+
+def _flattened(cells: Cells, what: str) -> tuple[Cells, Array]:
+    """The elements of a column of lists, and the length of each."""
+    if isinstance(cells, list):
+        if set(map(type, cells)) != {list}:
+            raise InputError(f"{what} is {_kind(cells[0])}; expected a list")
+        return list(itertools.chain.from_iterable(cells)), np.fromiter(map(len, cells), int, len(cells))
+    _refuse_nulls(cells, what)
+    return cells.flatten(), cells.value_lengths().to_numpy()
+
+
+def _refuse_nulls(cells: Cells, what: str) -> None:
+    if None in cells if isinstance(cells, list) else cells.null_count:
+        raise InputError(f"{what} is null or missing, or holds a null")
+
+
+def _array(cells: Cells, port: Port, table: Table, what: str, is_list: bool) -> Array:
+    """With a row for each cell, in the dtype that the cells have."""
+    _refuse_nulls(cells, what)
+    if is_list and _holds_lists(cells):
+        values, lengths = _flattened(cells, what)
+        if lengths.min() != lengths.max():
+            raise ValueError
+        inner = _array(values, port, table, what, is_list)
+        return inner.reshape(len(cells), int(lengths[0]), *inner.shape[1:])
+    if not isinstance(cells, list):
+        if "decimal" in str(cells.type):
+            return _parsed(list(map(str, cells.to_pylist())), port, table, what)
+        return np.asarray(cells.to_numpy(zero_copy_only=False))
+    kinds = set(map(type, cells))
+    if kinds == {str} and not is_list:
+        return _parsed(cells, port, table, what)
+    if not kinds <= {int, float, bool}:
+        raise ValueError
+    return _exact(np.array(cells, None if port.dtype.kind in "iub" else float), port, what)
+
+
+def _parsed(cells: list[str], port: Port, table: Table, what: str) -> Array:
+    text = "".join(cells)
+    if table.has_decimal_commas:
+        if "." in text:
+            raise InputError(
+                f"{what} is {cells[0]!r:.80}, though other numbers in the table have a decimal comma"
+            )
+        cells = list(map(str.replace, cells, itertools.repeat(","), itertools.repeat(".")))
+    if len(cells) == 1 and not text.strip():
+        raise InputError(f"{what} is empty")
+    if "_" in text:  # Python reads 1_000
+        raise ValueError
+    if port.dtype.kind == "c":
+        return np.array(list(map(complex, cells)))
+    if "ue" in text.lower() or "se" in text.lower():
+        cells = [_WORDS.get(it.strip().lower(), it) for it in cells]
+    if port.dtype.kind in "iub" and not any(it in text for it in ".,eE"):
+        return _exact(np.array(list(map(int, cells))), port, what)
+    array = np.array(cells, float)
+    if np.isinf(array).sum() > text.lower().count("inf"):  # it is too large even for float64
+        raise ValueError
+    return _exact(array, port, what)
+
+
+def _exact(array: Array, port: Port, what: str) -> Array:
+    """A whole number that has come by way of a float may have lost digits."""
+    if array.dtype == object or (
+        port.dtype.kind in "iu" and array.dtype.kind == "f" and (abs(array) >= 2**53).any()
+    ):
+        raise ValueError
+    return array

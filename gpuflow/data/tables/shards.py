@@ -1,0 +1,156 @@
+"""WebDataset's shards: a row for each stem in a tar, and a column for each suffix. Nothing is unpacked.
+
+``tarfile`` takes longer over one header than a GPU does over a photo, and takes a damaged header for the
+archive's end. So the headers are read here.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+from collections.abc import Collection, Iterator
+from typing import IO, Any
+
+from gpuflow.data.tables.protocol import (
+    MOST_FILE_BYTES,
+    SAMPLE_ROWS,
+    Block,
+    Blocks,
+    Table,
+    by_column,
+    unpacked,
+)
+from gpuflow.errors import InputError
+
+KEY = "__key__"
+_RECORD, _BUFFER_BYTES, _MOST_EXTENSION_BYTES = 512, 4 << 20, 1 << 20
+_BLOCK_ROWS, _BLOCK_BYTES = 256, 32 << 20
+_FILES, _LINKS, _PAX, _LONG_NAME = b"0\x007", b"12", b"x", b"L"
+
+
+class Shard(Table):
+    is_open_ended = True
+
+    def __init__(self, path: str, hoped: Collection[str]) -> None:
+        self._path = path
+        with contextlib.closing(self._rows(())) as rows:
+            first = [row for row, _ in itertools.islice(rows, SAMPLE_ROWS)]
+        self.examples = by_column(first, None)
+
+    def blocks(self, names: Collection[str] | None, first: int = 0) -> Blocks:
+        rows: list[dict[str, Any]] = []
+        problems: dict[int, str] = {}
+        nbytes = 0
+
+        def block() -> Block:
+            keys = [row[KEY] for row in rows]
+            return Block(by_column(rows, names), len(rows), keys.__getitem__, problems)
+
+        with contextlib.closing(self._rows(names)) as each:
+            try:
+                for row, problem in each:
+                    problems |= {len(rows): problem} if problem else {}
+                    rows.append(row)
+                    nbytes += sum(map(len, row.values()))
+                    if len(rows) == _BLOCK_ROWS or nbytes > _BLOCK_BYTES or problem:
+                        yield block()
+                        rows, problems, nbytes = [], {}, 0
+            except (InputError, EOFError):
+                yield block()  # the rows before the damage are whole
+                raise
+        yield block()
+
+    def _rows(self, names: Collection[str] | None) -> Any:
+        """Each with its problem. A member that is not wanted is left empty."""
+        row: dict[str, Any] = {}
+        problem = None
+        is_packed = self._path.lower().endswith("gz")
+        with unpacked(self._path) if is_packed else open(self._path, "rb", _BUFFER_BYTES) as stream:
+            for path, size, is_link in _members(stream):
+                folder, slash, name = path.removeprefix("./").rpartition("/")
+                stem, _, suffix = name.partition(".")
+                if not stem:  # hidden, as the ._ files of macOS are
+                    continue
+                key, suffix = folder + slash + stem, suffix.lower()
+                if row and (key != row[KEY] or suffix in row):
+                    yield row, problem
+                    row, problem = {}, None
+                row[KEY], row[suffix] = key, b""
+                if names is not None and suffix not in names:
+                    continue
+                if is_link:
+                    problem = f"{path} is a link; pack the file itself (tar --dereference --hard-dereference)"
+                elif size > MOST_FILE_BYTES:
+                    problem = (
+                        f"{path} has {size:,} bytes, which is over the limit of {MOST_FILE_BYTES >> 20} MiB"
+                    )
+                else:
+                    row[suffix] = _read(stream, size)
+        if row:
+            yield row, problem
+
+
+def _members(stream: IO[bytes]) -> Iterator[tuple[str, int, bool]]:
+    """The path and size of each file, and whether it is a link. The stream then stands at its content."""
+    extension: dict[bytes, bytes] = {}
+    position = 0
+    while any(header := _read(stream, _RECORD)):
+        kind = header[156:157]
+        try:
+            # The sum takes its own field for spaces.
+            if sum(header) - sum(header[148:156]) + 8 * ord(" ") != _number(header[148:156]):
+                raise ValueError
+            size = int(extension[b"size"]) if b"size" in extension else _number(header[124:136])
+            if size < 0 or (kind in (_PAX, _LONG_NAME) and size > _MOST_EXTENSION_BYTES):
+                raise ValueError
+            if kind == _PAX:
+                extension |= _pax_records(_read(stream, size))
+        except ValueError:
+            problem = f"is damaged from byte {position:,} on" if position else "is no tar archive"
+            raise InputError(f"it {problem}") from None
+        if kind == _LONG_NAME:
+            extension[b"path"] = _read(stream, size).rstrip(b"\0")
+        elif kind not in b"xgK":
+            if kind == b"S" or any(it.startswith(b"GNU.sparse") for it in extension):
+                raise InputError("it holds a sparse file; pack it without --sparse")
+            if kind in _FILES + _LINKS:
+                yield os.fsdecode(extension.get(b"path") or _name(header)), size, kind in _LINKS
+            extension = {}
+        position += _RECORD + size + -size % _RECORD
+        stream.seek(position)
+    while rest := stream.read(_BUFFER_BYTES):
+        if rest.strip(b"\0"):
+            raise InputError(
+                f"it goes on behind its end at byte {position:,}; give joined archives one by one"
+            )
+
+
+def _read(stream: IO[bytes], size: int) -> bytes:
+    if len(data := stream.read(size)) < size:
+        raise EOFError("it ends within a member, or before the archive's end")
+    return data
+
+
+def _number(field: bytes) -> int:
+    """Octal digits; or, for what has too many, bytes."""
+    return (
+        int.from_bytes(field[1:]) if field[0] == 0x80 else int(field.partition(b"\0")[0].strip() or b"0", 8)
+    )
+
+
+def _name(header: bytes) -> bytes:
+    name = header[:100].partition(b"\0")[0]
+    has_folder = header[345] and header[257:263] == b"ustar\0"
+    return header[345:500].partition(b"\0")[0] + b"/" + name if has_folder else name
+
+
+def _pax_records(data: bytes) -> dict[bytes, bytes]:
+    """Each is ``LENGTH KEY=VALUE`` on a line."""
+    found = {}
+    while data:
+        if (length := int(data.partition(b" ")[0])) < 1:
+            raise ValueError
+        key, _, found[key] = data[: length - 1].partition(b" ")[2].partition(b"=")
+        data = data[length:]
+    return found

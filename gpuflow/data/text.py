@@ -1,0 +1,190 @@
+"""Texts into the ids of an input, many at a time; and the ids of an output into text."""
+
+from __future__ import annotations
+
+import array
+import functools
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpuflow.data.notices import notice_for_port
+from gpuflow.data.ragged import Ragged
+from gpuflow.engines import tokenizers
+from gpuflow.engines.tokenizers import Text, Tokenizer
+from gpuflow.errors import InputError
+from gpuflow.ports import Port
+from gpuflow.tensor import Array
+
+#: Of a text, a table's cell or a line.
+MOST_CHARACTERS = 1 << 24
+#: Tokenising takes 100 bytes a character, so of a long text only a start is tried: this much for each token.
+_CHARACTERS_A_TOKEN = 8
+#: So many tokens must be left over. The last ones could be others, if the rest were there.
+_SPARE_TOKENS = 32
+
+
+class Tokenised(NamedTuple):
+    rows: Ragged
+    #: By position, for the texts whose rows are empty for that reason.
+    errors: dict[int, InputError]
+    truncated: int
+
+
+def as_text(value: Any, port: Port) -> Text | None:
+    """What a program gives, if it is a text or a pair."""
+    if isinstance(value, bytes | bytearray):
+        try:
+            return value.decode("utf-8-sig")
+        except UnicodeError as error:
+            raise InputError(f"the text for '{port.name}' is not UTF-8: {error}") from None
+    if isinstance(value, str):
+        return str(value)
+    is_listed = isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim == 1)
+    if not (is_listed and len(value) and isinstance(value[0], str)):
+        return None
+    if len(value) != 2 or not isinstance(value[1], str):
+        raise InputError(f"input '{port.name}' takes a text or a pair of them; for many, use map")
+    return str(value[0]), str(value[1])
+
+
+def tokenise(texts: Sequence[Text], port: Port) -> Tokenised:
+    """A text that fails spoils no other."""
+    settings = port.tokenizer
+    assert settings
+    tokenizer, room = tokenizers.load(settings), port.shape[0]
+    are_single = set(map(type, texts)) <= {str}
+    if settings.prefix:
+        first = settings.prefix
+        texts = [first + it if isinstance(it, str) else (first + it[0], it[1]) for it in texts]
+    reach = _CHARACTERS_A_TOKEN * (room + _SPARE_TOKENS)
+    sizes = np.fromiter(map(len, texts) if are_single else (len(_parts(it)[-1]) for it in texts), int)
+    errors: dict[int, InputError] = {}
+    tried, shortened = list(texts), set[int]()
+    for at in (
+        range(len(texts)) if settings.pair or not are_single else np.flatnonzero(sizes > reach).tolist()
+    ):
+        if problem := _objection(texts[at], port):
+            errors[at], tried[at] = InputError(f"the text for '{port.name}' {problem}"), ""
+        elif sizes[at] > reach and (start := _start_of(texts[at], reach)):
+            tried[at] = start
+            shortened.add(at)
+
+    encodings = _encoded(tokenizer, tried, errors, port)
+    has_types = settings.has_types and (not are_single or _types_single_texts(tokenizer))
+    ids, types, truncated = array.array("q"), array.array("q"), 0
+    lengths = np.fromiter(map(len, encodings), int, len(encodings))
+    for at in shortened:
+        firsts = 0 if isinstance(texts[at], str) else len(tokenizer.encode([texts[at][0]])[0])
+        if at not in errors and lengths[at] - firsts < max(room, firsts) + _SPARE_TOKENS:
+            (encodings[at],) = _encoded(tokenizer, [texts[at]], errors, port, at)
+            lengths[at] = len(encodings[at])
+    for at in np.flatnonzero(lengths > room).tolist():
+        if settings.truncate:
+            encodings[at], lengths[at] = _cut(tokenizer, tried[at], encodings[at], room), room
+            truncated += 1
+        else:
+            errors[at] = InputError(
+                f"the text for '{port.name}' has {'over ' * (at in shortened)}{lengths[at]:,} tokens, and "
+                f"the buffer has room for {room:,}; make it longer, or give its tokenizer 'truncate: true'"
+            )
+    for at in errors:
+        encodings[at], lengths[at] = _Cut([], []), 0
+    for encoding in encodings:
+        ids.fromlist(encoding.ids)
+    for encoding in encodings if has_types else ():
+        types.fromlist(encoding.type_ids)
+    rows = Ragged.packed(np.array(ids, port.dtype), lengths)
+    rows = replace(rows, are_tokens=True, types=np.array(types, np.uint8) if has_types else None)
+    return Tokenised(rows, errors, truncated)
+
+
+def _parts(text: Text) -> Sequence[str]:
+    return (text,) if isinstance(text, str) else text
+
+
+def _objection(text: Text, port: Port) -> str | None:
+    if port.tokenizer and port.tokenizer.pair and isinstance(text, str):
+        return "is a single one, and a pair is needed; from a table, name two columns, as in FILE:A,B"
+    if max(map(len, _parts(text))) > MOST_CHARACTERS:
+        return f"is over the limit of {MOST_CHARACTERS:,} characters"
+    return None
+
+
+def _start_of(text: Text, reach: int) -> Text | None:
+    """Up to the end of a word."""
+    last = _parts(text)[-1]
+    if (end := last.find(" ", reach)) < 0:
+        return None
+    return last[:end] if isinstance(text, str) else (text[0], last[:end])
+
+
+def _encoded(
+    tokenizer: Tokenizer, texts: Sequence[Text], errors: dict[int, InputError], port: Port, first: int = 0
+) -> list[Any]:
+    """The library fails a whole call for one text, so that is halved until each bad one is alone."""
+    try:
+        return tokenizer.encode(texts)
+    except Exception as error:
+        if half := len(texts) // 2:
+            return [
+                *_encoded(tokenizer, texts[:half], errors, port, first),
+                *_encoded(tokenizer, texts[half:], errors, port, first + half),
+            ]
+        reason = "it is not valid Unicode" if isinstance(error, TypeError | UnicodeError) else error
+        errors[first] = InputError(f"the text for '{port.name}' cannot be tokenised: {reason}")
+        return [()]
+
+
+@functools.lru_cache(8)
+def _types_single_texts(tokenizer: Tokenizer) -> bool:
+    """Hardly any does, and reading the types takes as long as reading the ids."""
+    return any(tokenizer.encode([tokenizer.decode(list(range(min(tokenizer.size, 1024))))])[0].type_ids)
+
+
+class _Cut(NamedTuple):
+    ids: list[int]
+    type_ids: list[int]
+
+
+def _cut(tokenizer: Tokenizer, text: Text, encoding: Any, room: int) -> _Cut:
+    """As the library's ``longest_first``, which would also make every combination of what it cuts off."""
+    ids, types, parts = encoding.ids, encoding.type_ids, _parts(text)
+    before, *gaps = _special_tokens(tokenizer, len(parts))
+    own = [len(it) for it in tokenizer.encode(parts[:-1], special=False)]
+    own.append(len(ids) - before - sum(gaps) - sum(own))
+    room -= before + sum(gaps)
+    kept = [room]
+    if len(own) == 2:
+        shorter = min(*own, room // 2)
+        kept = [shorter, room - shorter][:: 1 if own[0] <= own[1] else -1]
+    end = len(ids)
+    for length, keep, gap in reversed(list(zip(own, kept, gaps, strict=True))):
+        end -= gap
+        del ids[end - length + keep : end], types[end - length + keep : end]
+        end -= length
+    return _Cut(ids, types)
+
+
+@functools.lru_cache(16)
+def _special_tokens(tokenizer: Tokenizer, parts: int) -> list[int]:
+    """How many stand before the first text, and after each."""
+    probe = tokenizer.decode(list(range(max(tokenizer.size - 512, 0), tokenizer.size)))
+    own = tokenizer.encode([probe], special=False)[0].ids
+    ids, gaps = tokenizer.encode([probe if parts == 1 else (probe, probe)])[0].ids, []
+    for _ in range(parts):
+        gaps.append(start := next(at for at in range(len(ids) + 1) if ids[at : at + len(own)] == own))
+        ids = ids[start + len(own) :]
+    return [*gaps, len(ids)]
+
+
+def spelt(ids: Array, port: Port) -> str:
+    """Without special tokens."""
+    assert port.tokenizer
+    tokenizer = tokenizers.load(port.tokenizer)
+    if not (known := (ids >= 0) & (ids < tokenizer.size)).all():
+        message = f"'{port.name}' has the id {ids[~known][0]}, which is no token, and is left out of its text"
+        notice_for_port(port, "tokens", message)
+    return tokenizer.decode(ids[known].tolist())

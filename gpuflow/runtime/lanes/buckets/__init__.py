@@ -1,0 +1,1 @@
+"""A pipeline whose params have buckets: a machine for each, behind one set of lanes."""

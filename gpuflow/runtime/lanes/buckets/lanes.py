@@ -1,0 +1,96 @@
+"""Lanes that take samples of any size, and give their results in order."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Sequence
+from dataclasses import replace
+
+from gpuflow import ops
+from gpuflow.data.record import Rows
+from gpuflow.errors import GpuflowError
+from gpuflow.runtime.inputs import Prepared, Preparer, detached
+from gpuflow.runtime.lanes.buckets.router import Router
+from gpuflow.runtime.lanes.buckets.tickets import Ticket
+from gpuflow.runtime.lanes.local import LocalLanes
+from gpuflow.runtime.lanes.protocol import Lanes
+from gpuflow.runtime.results import Piece
+from gpuflow.tensor import Array
+
+#: A sample waits for its batch to fill while at most so many of the largest batches, or so many bytes, come.
+_WINDOW_BATCHES, _WINDOW_BYTES = 32, 64 << 20
+
+
+def window(program: ops.Program) -> int:
+    """In the largest batches."""
+    if len(program.buckets) < 2 or not program.batch:
+        return 0
+    nbytes = sum(program.endpoints[name].port.nbytes for name in program.outputs)
+    nbytes += sum(it.nbytes for it in program.buckets[0][0].input_ports.values())
+    return min(_WINDOW_BATCHES, _WINDOW_BYTES // max(nbytes * program.most_rows, 1))
+
+
+class BucketLanes(Lanes):
+    """``groups`` are as ``program.buckets``. ``cleanup`` closes them."""
+
+    launch_is_quick = True
+
+    def __init__(
+        self, program: ops.Program, groups: Sequence[Sequence[LocalLanes]], cleanup: contextlib.ExitStack
+    ) -> None:
+        self._each, self._cleanup = [it for group in groups for it in group], cleanup
+        self._largest = largest = self._each[-1]
+        self.plan, self.decoder = replace(largest.plan, program=program), largest.decoder
+        self.backend, self.description, self.engines = largest.backend, largest.description, largest.engines
+        self.preparer = Preparer(program, largest.borrow, self.decoder)
+        self.prepare = self.preparer.prepare
+        self.depth = max(window(program), largest.depth + 1)
+        router = cleanup.enter_context(contextlib.closing(Router(program, groups, self.plan.options)))
+        self.threads = {router.ident, *(thread for it in self._each for thread in it.threads)}
+        self.lanes = [_Lane(router) for _ in range(self.depth)]
+
+    @property
+    def fault(self) -> GpuflowError | None:
+        return next(filter(None, (it.fault for it in self._each)), None)
+
+    @property
+    def exhausted(self) -> int:
+        return sum(it.exhausted for it in self._each)
+
+    def read(self, name: str) -> Array:
+        return self._largest.read(name)
+
+    def reset(self) -> None:
+        """No state is written, so there is none to put back."""
+
+    def close(self) -> None:
+        self._cleanup.close()
+
+
+class _Lane:
+    def __init__(self, router: Router) -> None:
+        self._router = router
+        #: By their first row.
+        self._rows: dict[int, Prepared | Rows] = {}
+        self._ticket: Ticket | None = None
+
+    def fill(self, inputs: Prepared | Rows, row: int) -> None:
+        if not row:
+            self._rows, self._ticket = {}, None
+        self._rows[row] = inputs if isinstance(inputs, Rows) else detached(inputs)
+
+    def unload(self, rows: int) -> list[Prepared | Rows]:
+        return [inputs for row, inputs in self._rows.items() if row < rows]
+
+    def launch(self, rows: int, alone: bool) -> None:
+        ticket = Ticket(self.unload(rows), rows)
+        # No interrupt comes between the assignment and the call.
+        self._rows, self._ticket = {}, ticket
+        self._router.put(ticket)
+
+    def done(self) -> bool:
+        return not self._ticket or self._ticket.pieces is not None
+
+    def collect(self, rows: int, failure: GpuflowError | None) -> list[Piece]:
+        pieces = self._router.wait(self._ticket) if self._ticket else []
+        return [failure] * rows if failure else pieces
