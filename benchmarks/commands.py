@@ -19,8 +19,8 @@ def bare() -> Iterator[Comparison]:
     context = "import ctypes, numpy; cuda = ctypes.CDLL('libcuda.so.1'); context = ctypes.c_void_p(); "
     context += "assert not (cuda.cuInit(0) or cuda.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0))"
     ours, theirs = (
-        _python("-m", "gpuflow", "run", files.PIPELINES / "vector_add/pipeline.yaml"),
-        _python("-c", context),
+        python("-m", "gpuflow", "run", files.PIPELINES / "vector_add/pipeline.yaml"),
+        python("-c", context),
     )
     yield compare_times(
         "all of `gpuflow run vector_add`", "Python, NumPy and a CUDA context", 0.5, ours, theirs
@@ -28,7 +28,7 @@ def bare() -> Iterator[Comparison]:
 
 
 def few() -> Iterator[Comparison]:
-    context = _python("-c", "import torch; torch.zeros(1, device='cuda')")
+    context = python("-c", "import torch; torch.zeros(1, device='cuda')")
     with files.scratch() as root:
         files.photos(folder := root / "photos", files.SMALL, ".jpg", FEW)
         lines = {name: _run(f"hf://{name}", folder) for name in MODELS}
@@ -62,7 +62,7 @@ def detect() -> Iterator[Comparison]:
         )
 
 
-def _python(*arguments: object) -> Timed:
+def python(*arguments: object) -> Timed:
     line = [sys.executable, *map(str, arguments)]
     return lambda: seconds(lambda: subprocess.run(line, check=True, stdout=subprocess.DEVNULL))
 
@@ -79,9 +79,9 @@ def _counted(timed: Timed, folder: Path) -> Timed:
 
 def _run(pipeline: object, folder: Path, *flags: str) -> Timed:
     return _counted(
-        _python("-m", "gpuflow", "run", pipeline, "-i", folder, "-o", f"{folder}.jsonl", *flags), folder
+        python("-m", "gpuflow", "run", pipeline, "-i", folder, "-o", f"{folder}.jsonl", *flags), folder
     )
 
 
 def _script(name: str, folder: Path, *arguments: str) -> Timed:
-    return _counted(_python(Path(__file__).with_name("scripts.py"), name, folder, *arguments), folder)
+    return _counted(python(Path(__file__).with_name("scripts.py"), name, folder, *arguments), folder)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
 from pathlib import Path
@@ -131,14 +131,15 @@ def running(
 def timed_job(
     pipeline: gpuflow.Pipeline,
     executor: gpuflow.Executor,
-    source: Path,
+    source: Path | str,
     results: Path,
     skipping: bool = False,
+    keep: Sequence[str] = (),
 ) -> float:
     """All of ``gpuflow run``, on an executor that is there already."""
     results.unlink(missing_ok=True)
     places = dict.fromkeys(pipeline.outputs, str(results))
-    job = Job(pipeline, {pipeline.inputs[0]: str(source)}, places, skipping=skipping)
+    job = Job(pipeline, {pipeline.inputs[0]: str(source)}, places, skipping=skipping, keep=keep)
     return seconds(
         lambda: as_text(run_job(job, lambda *_: contextlib.nullcontext(executor), watching).as_json())
     )

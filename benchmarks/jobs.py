@@ -163,7 +163,8 @@ def generate() -> Iterator[Comparison]:
             return list(text[0, len(prompt) :].tolist())
 
         ours = functools.partial(executor.run, {"prompt": prompt})
-        tokens = ours()["tokens"].tolist()
+        (result,) = executor.pieces(iter([{"prompt": prompt}]))  # with its ids, not its text
+        tokens = result["continuation"].tolist()
         for cache, baseline in (
             ("dynamic", "`generate`"),
             ("static", "`generate`, compiled, with a static cache"),

@@ -57,7 +57,9 @@ def load(*nodes, params=None, **top):
 
 def write(folder, text, name="pipeline.yaml"):
     path = folder / name
-    path.write_text(textwrap.dedent(text).lstrip("\n") if isinstance(text, str) else yaml.safe_dump(text))
+    path.write_text(
+        textwrap.dedent(text).lstrip("\n") if isinstance(text, str) else yaml.safe_dump(text, sort_keys=False)
+    )
     return path
 
 

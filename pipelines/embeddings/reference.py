@@ -1,4 +1,4 @@
-"""One sentence at a time, on the host, with its padding cut off rather than masked."""
+"""One sentence at a time, on the host, with no padding."""
 
 import functools
 from pathlib import Path
@@ -19,9 +19,8 @@ def session(model):
     return onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
 
 
-def embedding(input_ids, attention_mask, token_type_ids, model):
-    tokens = {"input_ids": input_ids, "attention_mask": attention_mask, "token_type_ids": token_type_ids}
-    real = {name: values[None, attention_mask != 0] for name, values in tokens.items()}
+def embedding(text, mask, types, model):
+    real = {"input_ids": text[None], "attention_mask": mask[None], "token_type_ids": types[None]}
     (hidden,) = session(model).run(["last_hidden_state"], real)
     mean = hidden[0].mean(axis=0, dtype=np.float64)
     return mean / np.linalg.norm(mean)

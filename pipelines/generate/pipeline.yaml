@@ -4,9 +4,7 @@
 # the cache of keys and values is updated in place. The prompt goes through the same loop, a token a pass.
 #
 #   python pipelines/generate/export.py      # once: fetches 350 MB, writes step.pt2
-#   python pipelines/generate/text.py prompts.txt prompts/
-#   gpuflow run pipelines/generate/pipeline.yaml -i prompts/ -o continued.jsonl
-#   python pipelines/generate/text.py continued.jsonl
+#   gpuflow run pipelines/generate/pipeline.yaml -i prompts.txt --keep text -o continued.jsonl
 version: 1
 name: generate
 params:
@@ -14,14 +12,15 @@ params:
   new: 64 # tokens to add, unless the text ends sooner
   end: 50256 # the token that ends it
   room: {expr: longest + new}
+  vocabulary: hf://distilbert/distilgpt2/tokenizer.json
 inputs: [prompt]
-outputs: [tokens]
+outputs: [continuation]
 
 nodes:
   - {allocate: length, shape: [], dtype: int32}
-  - {allocate: prompt, shape: [longest], dtype: int32, count: length, init: [464, 3616, 286, 1204, 318]} # The meaning of life is
+  - {allocate: prompt, shape: [longest], dtype: int32, count: length, tokenizer: "{vocabulary}", init: {text: The meaning of life is}}
   - {allocate: count, shape: [], dtype: int32}
-  - {allocate: tokens, shape: [new], dtype: int32, count: count}
+  - {allocate: continuation, shape: [new], dtype: int32, count: count, tokenizer: "{vocabulary}"}
   - compute: start
     do: |
       text = pad(prompt, (0, new))
@@ -40,7 +39,7 @@ nodes:
           text[step + 1] = token
 
   - compute: result
-    do: tokens = text[given + arange(new)][:step - given + 1]
+    do: continuation = text[given + arange(new)][:step - given + 1]
 
 expect:
-  tokens: {reference: "reference.py:tokens"}
+  continuation: {reference: "reference.py:tokens"}

@@ -101,7 +101,7 @@ def test_check_and_load_refuse_alike(check):
         ("weights.npy", port([3]), r"weights.npy: .* is int64\[2\]; expected float32\[3\]"),
         ("weights.npy", port([2], "int8"), "300"),
         ("wieghts.npy", port([2]), "no such file; did you mean 'weights.npy'"),
-        ("weights.csv", port([2]), "unknown format '.csv'"),
+        ("weights.csv", port([2]), "it is a table"),
         (".", port([2]), "folder"),
     ]:
         with pytest.raises(InputError, match=message):

@@ -106,7 +106,7 @@ def test_counted_outputs():
 @pytest.mark.parametrize(
     ("bindings", "message"),
     [
-        ({"aa": "a.npy"}, "did you mean 'a'"), ({"a": "a.csv"}, r"unknown format '.csv'.* \.raw \.jsonl, a"),
+        ({"aa": "a.npy"}, "did you mean 'a'"), ({"a": "a.xls"}, r"unknown format '.xls'.* \.jsonl \.csv, a"),
         ({"a": "out"}, "no suffix.*ends in '/'"), ({"a": ""}, "bound to nothing"),
         ({"a": "o.npy", "b": "./o.npy"}, "'a' goes there too"), ({"a": "-", "b": "-"}, "goes there too"),
         ({"a": "o.npz:k", "b": "o.npz:k"}, "goes there too"),

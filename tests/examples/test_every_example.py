@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 
 import gpuflow
+from gpuflow.data.record import singly
+from gpuflow.data.values import Sample
 from gpuflow.runtime.expect import item_values
 from tests.examples.support import (
     PIPELINES,
@@ -71,7 +73,7 @@ def test_overlapping_items_each_get_their_own_result(example, backend):
         # Shuffled default data differs from item to item, and stays within the values that are valid.
         defaults = {name: executor.defaults.sample(name)[0] for name in pipeline.inputs}
         items = [{name: generator.permuted(data) for name, data in defaults.items()} for _ in range(9)]
-        results = list(executor.stream(items))
+        results = list(singly(executor.pieces(iter(items))))
         overlapped = {name: executor.read(name) for name in program.final}
 
         executor.reset()
@@ -79,7 +81,7 @@ def test_overlapping_items_each_get_their_own_result(example, backend):
             before = {buffer.name: executor.read(buffer.name) for buffer in program.written_state}
             if before:
                 executor.run(item)
-            given = item_values(program, {name: (data, None) for name, data in item.items()}) | before
+            given = item_values(program, {name: Sample(data) for name, data in item.items()}) | before
             check(pipeline, result | {name: executor.read(name) for name in program.final}, given)
         for name, value in overlapped.items():
             np.testing.assert_array_equal(value, executor.read(name))

@@ -8,7 +8,7 @@ import pytest
 from PIL import Image, ImageOps
 
 import gpuflow
-from tests.examples.support import SMALL_SIDE, python, run_command
+from tests.examples.support import SMALL_SIDE, run_command
 from tests.media.support import by_pyav, lines
 
 
@@ -90,19 +90,19 @@ def test_watch_looks_only_at_frames_with_motion(detect, photos, backend, tmp_pat
 def test_generate_gives_the_tokens_of_transformers(generate, backend, tmp_path):
     prompts = ["One, two, three, four, five,", "", "日本語", "The capital of France is the"]
     (tmp_path / "prompts.txt").write_text("\n".join(prompts), "utf-8-sig")
-    python(generate.with_name("text.py"), tmp_path / "prompts.txt", tmp_path / "prompts")
     full_stop, new = 13, 12
     params = {"longest": 10, "new": new, "end": full_stop}
-    run_command(
-        generate, backend, params, "-i", tmp_path / "prompts", "-o", results := tmp_path / "text.jsonl"
-    )
+    flags = "-i", tmp_path / "prompts.txt", "--keep", "text", "-o", tmp_path / "text.jsonl"
+    run_command(generate, backend, params, *flags)
 
     tokens = runpy.run_path(str(generate.with_name("reference.py")))["tokens"]
-    for line in (found := lines(results)):
-        assert line["tokens"] == tokens(np.load(line["source"]), new, full_stop).tolist()
-    assert len(found) == 4 and min(lengths := [len(line["tokens"]) for line in found]) < max(lengths) == new
-    text = python(generate.with_name("text.py"), results)
-    assert text.startswith(f"{prompts[0]} six") and "\n\n日本語" in text
+    tokenizer = pytest.importorskip("transformers").AutoTokenizer.from_pretrained("distilbert/distilgpt2")
+    expected = [tokens(np.array(tokenizer.encode(it), int), new, full_stop) for it in prompts]
+    found = [(line["text"], line["continuation"]) for line in lines(tmp_path / "text.jsonl")]
+    assert found == list(
+        zip(prompts, tokenizer.batch_decode(expected, skip_special_tokens=True), strict=True)
+    )
+    assert min(map(len, expected)) < max(map(len, expected)) == new and found[0][1].startswith(" six")
 
 
 def test_generate_is_one_loop_on_the_device_that_never_copies_its_cache(generate):

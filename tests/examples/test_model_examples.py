@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import gpuflow
-from tests.examples.support import check, from_hub, pipeline_file, python, require_onnx_engine, run_command
+from tests.examples.support import from_hub, pipeline_file, python, require_onnx_engine, run_command
+from tests.text import support as text
 
-TOKENS = ("input_ids", "attention_mask", "token_type_ids")
 SMALL_ENCODER = """
 <ir_version: 9, opset_import: ["" : 17]>
 encoder (int64[batch, length] input_ids, int64[batch, length] attention_mask,
@@ -38,29 +38,21 @@ def small_encoder(tmp_path):
     return tmp_path / "encoder.onnx", weights
 
 
-def test_embeddings_pool_only_the_real_tokens(backend, engine, small_encoder):
+def test_embeddings_pool_only_the_real_tokens(backend, engine, small_encoder, tmp_path):
     if engine == "torch" or (backend, engine) == ("cpu", "tensorrt"):
         pytest.skip(f"{engine} does not run ONNX models on {backend}")
     path, weights = small_encoder
-    generator = np.random.default_rng(1)
-    sentences = [
-        {
-            "input_ids": generator.integers(0, 5000, 20),
-            "attention_mask": (np.arange(20) < length).astype(np.int64),
-            "token_type_ids": generator.integers(0, 2, 20),
-        }
-        for length in range(1, 21)
-    ]
-    params = {"model": str(path), "engine": engine, "batch": 3, "length": 20}
-    pipeline = gpuflow.load(pipeline_file("embeddings"), params)
-    with pipeline.compile(backend, in_flight=2) as executor:
-        results = list(executor.stream(sentences))
+    vocabulary = text.tokenizer(tmp_path / "tokenizer.json")
+    texts = [*text.sentences(20, 18), ("the cat", "a dog")]
+    params = {"model": str(path), "vocabulary": vocabulary, "engine": engine, "batch": 3, "length": [8, 20]}
+    with gpuflow.load(pipeline_file("embeddings"), params).compile(backend, in_flight=2) as executor:
+        results = executor.map({"text": texts})["embeddings"]
 
-    for sentence, result in zip(sentences, results, strict=True):
-        embedded = weights["words"][sentence["input_ids"]] + weights["kinds"][sentence["token_type_ids"]]
-        mean = (1 / (1 + np.exp(-embedded[sentence["attention_mask"] == 1] @ weights["mixing"]))).mean(axis=0)
-        np.testing.assert_allclose(result["embeddings"], mean / np.linalg.norm(mean), atol=5e-4)
-        check(pipeline, result, sentence)
+    for sentence, result in zip(texts, results, strict=True):
+        tokens = text.by_the_library(sentence, path=vocabulary)
+        embedded = weights["words"][tokens.ids] + weights["kinds"][tokens.type_ids]
+        mean = (1 / (1 + np.exp(-embedded @ weights["mixing"]))).mean(axis=0)
+        np.testing.assert_allclose(result, mean / np.linalg.norm(mean), atol=5e-4)
 
 
 def test_sentences_of_like_meaning_are_nearest(backend, minilm, tmp_path):
@@ -73,18 +65,11 @@ def test_sentences_of_like_meaning_are_nearest(backend, minilm, tmp_path):
         "There is a kitten napping on our couch.",
         "Borrowing became more expensive.",
     ]
-    text, tokens, result = (tmp_path / name for name in ("sentences.txt", "tokens.npz", "embeddings.npy"))
-    text.write_text("\n".join(sentences))
-    python(minilm.with_name("tokenise.py"), text, tokens)
-    inputs = [f"--input={name}={tokens}" for name in TOKENS]
-    run_command(minilm, backend, {}, *inputs, f"--output=embeddings={result}")
+    (source := tmp_path / "sentences.txt").write_text("\n".join(sentences))
+    run_command(minilm, backend, {}, "-i", source, "-o", result := tmp_path / "embeddings.npy")
 
     embeddings = np.load(result)
     assert (embeddings @ embeddings.T - np.eye(4)).argmax(axis=1).tolist() == [2, 3, 0, 1]
-    pipeline = gpuflow.load(minilm)
-    with np.load(tokens) as arrays:
-        for row, embedding in enumerate(embeddings):
-            check(pipeline, {"embeddings": embedding}, {name: arrays[name][row] for name in TOKENS})
 
 
 def test_the_two_models_run_on_separate_streams(two_models):

@@ -31,6 +31,8 @@ from tests.failures.support import (
 from tests.media import support as media
 from tests.scale import project, promises
 from tests.support import halving
+from tests.tables import support as tables
+from tests.text import support as text
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -246,3 +248,25 @@ def test_local_stays_on_loopback_and_ends_with_the_run(backend, monkeypatch, ray
     assert ("because the cluster has no GPU" in said) == (asked == "auto")
     assert not Path("y.npy").exists()
     wait_until(lambda: not any(is_running(member.pid) for member in family))
+
+
+def test_tables_of_texts_and_photos_are_decoded_by_the_workers(address):
+    spec, texts = text.summing(truncate=True), text.sentences(3000, 40)
+    expected = text.summed(texts)
+    source = tables.parquet("in.parquet", {"id": range(3001), "text": [*texts, None]})
+    flags = {"ray": address, "keep": "id", "on_error": "skip"}
+    text.process(spec, source, "out.parquet", items=1000, **flags)
+    summary = text.process(spec, source, "out.parquet", resume=True, **flags)
+    rows = tables.rows_of("out.parquet")
+    assert text.pairs_of(rows) == expected and [it["id"] for it in rows] == list(range(3000))
+    assert summary["truncated"] == sum(len(it.split()) > 30 for it in texts[1000:])
+    assert (summary["resumed"], len(summary["skipped"])) == (1000, 1)
+    with gpuflow.load(spec).compile("cpu", ray=address) as executor:
+        assert executor.map({"text": texts})["total"].tolist() == [it for it, _ in expected]
+        assert text.pairs_of(executor.submit({"text": it}).result() for it in texts[:5]) == expected[:5]
+
+    source = tables.shard("in.tar", {f"{n}.jpg": media.photo(20, 30, n) for n in range(9)})
+    spec = tables.passing([4, 4, 3], "uint8", fit="stretch")
+    assert tables.results(spec, source, ray=address, keep="__key__") == tables.results(
+        spec, source, keep="__key__"
+    )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import glob
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -74,9 +75,11 @@ def select(source: str, port: Port, recursive: bool) -> Selection:
     if re.fullmatch(r"-\.(csv|tsv|parquet|tar)(:.*)?", source) and not os.path.lexists(source):
         raise UsageError(f"stdin cannot be {source}; it takes -.txt, -.jsonl, or raw items as -")
     path, key = registry.split_key(os.path.expanduser(source))
-    folder, _, column = path.rpartition(":")
-    if not (key or os.path.lexists(path)) and os.sep not in column and os.path.isdir(folder):
-        path, key = folder, column
+    files, _, column = path.rpartition(":")
+    if (os.path.isdir(files) or listing.is_glob(files)) and not (
+        key or os.sep in column or glob.glob(path, recursive=True)
+    ):
+        path, key = (path, key) if os.path.lexists(path) else (files, column)
     implied = "" if os.path.isabs(path) else os.path.join(os.getcwd(), "")
     if os.path.isdir(path):
         root, pattern, paths = path, "", listing.list_folder(path, port, recursive)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import io
 import itertools
 import json
-import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -20,7 +19,6 @@ from gpuflow.errors import InputError
 from gpuflow.ports import Port, can_hold_sound, check_shape, describe_port, is_fitted, is_image_shape
 from gpuflow.tensor import Array
 
-_SPELT = re.compile(rb"[][\s\d.,eE+-]+")
 _WORDS = {"true": "1", "false": "0"}
 
 
@@ -97,7 +95,7 @@ def _kind(cell: Any) -> str:
 
 
 def _files(columns: Sequence[Cells], port: Port, what: str, name_of: Callable[[int], str]) -> list[Any]:
-    """Of several columns, each row has one. A small member of a shard may spell its numbers."""
+    """Of several columns, each row has one."""
     cells = _listed(columns[0])
     for other in map(_listed, columns[1:]):
         if any(one is not None and two is not None for one, two in zip(cells, other, strict=True)):
@@ -113,11 +111,10 @@ def _files(columns: Sequence[Cells], port: Port, what: str, name_of: Callable[[i
             raise InputError(f"{what} has {len(data):,} bytes, over the limit of {MOST_FILE_BYTES >> 20} MiB")
         if data.startswith(MAGIC_PREFIX):
             values.append(conform(_npy(data, what), port, what))
-        elif takes_files(port) and not _SPELT.fullmatch(data[:8]):
+        elif takes_files(port):
             values.append(Encoded(data, name_of(at)))
         else:
-            array = np.array(json.loads(data))
-            values.append(conform(array.reshape(port.shape) if port.shape == (1,) else array, port, what))
+            raise InputError(f"{what} holds a file's bytes; expected {describe_port(port)}")
     return values
 
 

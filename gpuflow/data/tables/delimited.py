@@ -157,9 +157,10 @@ def _layout(lines: list[str], delimiters: str, hoped: Collection[str]) -> tuple[
             rows = next(_parsed([lines], dialect := _Dialect(delimiter, spaced=True)))
             at = int(np.searchsorted(rows.numbers, next(_parsed([lines], _Dialect(delimiter))).numbers[at]))
         body = [len(it) == len(header) for it in rows.cells[at + 1 :] if _is_filled(it)]
-        fits = np.mean(body) if body else 1.0
-        rank = _names_any(header, hoped), is_sure, len(header) > 1, round(fits, 1), len(header)
-        readings.append((rank, dialect, rows, at))
+        fits, is_named = round(sum(body) / len(body), 1) if body else float(not at), _names_any(header, hoped)
+        # A title may be the very name that is hoped for.
+        is_sure = is_sure or (is_named and fits >= 0.9)
+        readings.append(((is_named, is_sure, len(header) > 1, fits, len(header)), dialect, rows, at))
     if not readings:
         raise InputError(f"line 1: {_STRAY_QUOTE}")
     (is_named, _, has_several, *_), dialect, rows, at = max(readings, key=lambda it: it[0])

@@ -26,6 +26,8 @@ from gpuflow.errors import InputError
 KEY = "__key__"
 _RECORD, _BUFFER_BYTES, _MOST_EXTENSION_BYTES = 512, 4 << 20, 1 << 20
 _BLOCK_ROWS, _BLOCK_BYTES = 256, 32 << 20
+#: Members with these suffixes are cells of text, and all others files.
+_TEXTS = ("txt", "text", "cls", "json", "md", "html", "xml", "csv")
 _FILES, _LINKS, _PAX, _LONG_NAME = b"0\x007", b"12", b"x", b"L"
 
 
@@ -86,7 +88,8 @@ class Shard(Table):
                         f"{path} has {size:,} bytes, which is over the limit of {MOST_FILE_BYTES >> 20} MiB"
                     )
                 else:
-                    row[suffix] = _read(stream, size)
+                    data, is_text = _read(stream, size), suffix.rpartition(".")[2] in _TEXTS
+                    row[suffix] = data.decode("utf-8-sig", "surrogateescape") if is_text else data
         if row:
             yield row, problem
 

@@ -1,0 +1,1 @@
+from tests.failures.conftest import in_its_own_folder  # noqa: F401
