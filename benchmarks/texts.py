@@ -140,11 +140,16 @@ def _model_alone(name: str, pipeline: gpuflow.Pipeline, texts: list[Any]) -> tup
         ids = torch.randint(1000, 9000, (program.rows, program.params["length"]), device="cuda")
         hidden = torch.zeros(len(ids), 1, 1, ids.shape[1], dtype=torch.float16, device="cuda")
         hidden[..., -1] = -1e4
+        if name == MPNET:  # it would work its table of positions out on the host, which no graph can hold
+            bias = type(model.encoder).compute_position_bias(model.encoder, hidden.view(ids.shape))
+            model.encoder.compute_position_bias = lambda *_, bias=bias: bias
         repeated(model, 3, ids, hidden)()
         with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
             model(ids, hidden)
         replay = lambda graph=graph: (repeated(graph.replay, 10)(), torch.cuda.synchronize())  # noqa: E731
         total += share * min(seconds(replay) for _ in range(2)) / 10 / len(ids)
+
+    vars(model.base_model.encoder).pop("compute_position_bias", None)
 
     def check(found: Any) -> None:
         tokenizer = transformers.AutoTokenizer.from_pretrained(name)
