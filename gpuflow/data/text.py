@@ -55,17 +55,22 @@ def tokenise(texts: Sequence[Text], port: Port) -> Tokenised:
     settings = port.tokenizer
     assert settings
     tokenizer, room = tokenizers.load(settings), port.shape[0]
-    are_single = set(map(type, texts)) <= {str}
+    are_single = (kinds := set(map(type, texts))) <= {str}
     if settings.prefix:
         first = settings.prefix
         texts = [first + it if isinstance(it, str) else (first + it[0], it[1]) for it in texts]
     reach = _CHARACTERS_A_TOKEN * (room + _SPARE_TOKENS)
-    sizes = np.fromiter(map(len, texts) if are_single else (len(_parts(it)[-1]) for it in texts), int)
+    are_pairs = kinds == {tuple}
+    firsts, lasts = (
+        zip(*texts, strict=True)
+        if are_pairs
+        else ((), texts if are_single else [_parts(it)[-1] for it in texts])
+    )
+    sizes = np.fromiter(map(len, lasts), int, len(texts))
     errors: dict[int, InputError] = {}
     tried, shortened = list(texts), set[int]()
-    for at in (
-        range(len(texts)) if settings.pair or not are_single else np.flatnonzero(sizes > reach).tolist()
-    ):
+    are_usual = max(map(len, firsts)) <= reach if are_pairs else are_single and not settings.pair
+    for at in np.flatnonzero(sizes > reach).tolist() if are_usual else range(len(texts)):
         if problem := _objection(texts[at], port):
             errors[at], tried[at] = InputError(f"the text for '{port.name}' {problem}"), ""
         elif sizes[at] > reach and (start := _start_of(texts[at], reach)):
@@ -74,11 +79,11 @@ def tokenise(texts: Sequence[Text], port: Port) -> Tokenised:
 
     encodings = _encoded(tokenizer, tried, errors, port)
     has_types = settings.has_types and (not are_single or _types_single_texts(tokenizer))
-    ids, types, truncated = array.array("q"), array.array("q"), 0
+    ids, truncated = array.array("I"), 0
     lengths = np.fromiter(map(len, encodings), int, len(encodings))
     for at in shortened:
-        firsts = 0 if isinstance(texts[at], str) else len(tokenizer.encode([texts[at][0]])[0])
-        if at not in errors and lengths[at] - firsts < max(room, firsts) + _SPARE_TOKENS:
+        first_tokens = 0 if isinstance(texts[at], str) else len(tokenizer.encode([texts[at][0]])[0])
+        if at not in errors and lengths[at] - first_tokens < max(room, first_tokens) + _SPARE_TOKENS:
             (encodings[at],) = _encoded(tokenizer, [texts[at]], errors, port, at)
             lengths[at] = len(encodings[at])
     for at in np.flatnonzero(lengths > room).tolist():
@@ -94,10 +99,9 @@ def tokenise(texts: Sequence[Text], port: Port) -> Tokenised:
         encodings[at], lengths[at] = _Cut([], []), 0
     for encoding in encodings:
         ids.fromlist(encoding.ids)
-    for encoding in encodings if has_types else ():
-        types.fromlist(encoding.type_ids)
+    types = np.frombuffer(b"".join([bytes(it.type_ids) for it in encodings]), np.uint8) if has_types else None
     rows = Ragged.packed(np.array(ids, port.dtype), lengths)
-    rows = replace(rows, are_tokens=True, types=np.array(types, np.uint8) if has_types else None)
+    rows = replace(rows, are_tokens=True, types=types)
     return Tokenised(rows, errors, truncated)
 
 

@@ -98,9 +98,14 @@ class Resident(NamedTuple):
 class Encoded(NamedTuple):
     """The content of an image file."""
 
-    data: bytes
+    data: bytes | memoryview
     #: What messages call it.
     name: str
+    #: Of a view, its place in the array that it is a view of. Neighbours there can be copied together.
+    start: int = 0
+
+    def alone(self) -> Encoded:
+        return Encoded(bytes(self.data), self.name)
 
 
 #: One input's data, as a source gives it.

@@ -14,6 +14,8 @@ import numpy as np
 import pytest
 
 from gpuflow import InputError
+from gpuflow.backends.copier.files import FileReader
+from gpuflow.data.values import Encoded
 from tests.media.support import folder_of, photo
 from tests.support import write
 from tests.tables.support import parquet, passing, reading, results, shard
@@ -209,3 +211,18 @@ def test_a_pair_comes_from_two_columns():
     for key in ("", ":a"):
         with pytest.raises(InputError, match="takes a pair of texts; name two"):
             process(spec, source + key, "out.jsonl")
+
+
+def test_neighbouring_views_are_copied_together_and_keep_their_content():
+    arrays = [np.random.default_rng(seed).integers(0, 256, 3 << 20, np.uint8) for seed in range(2)]
+    files = [Encoded(it.data[at : at + 999], "", at) for it in arrays for at in (5, 1004, 2 << 20)]
+    reader = FileReader(np.empty)
+    reader.read([Encoded(bytes(3 << 20), "makes room")])
+    places = reader.read(files[:2] + files[3:])
+    assert [reader.data[start : start + size] for start, size in places] == [
+        it.data for it in files[:2] + files[3:]
+    ]
+    places = reader.read(files[3:] + files[:2])
+    assert [reader.data[start : start + size] for start, size in places] == [
+        it.data for it in files[3:] + files[:2]
+    ]

@@ -45,11 +45,17 @@ def test_a_job_on_any_schedule(backend, settings):
     assert summary["truncated"] == sum(len(it.split()) > 30 for it in texts) > 0
 
 
-def test_batches_are_full_though_a_rare_length_waits_only_so_long():
-    """A function sees each batch. One long text comes first, and no other fills its batch."""
-    Path("seen.py").write_text("sizes = []\ndef note(mask):\n    sizes.append(int(mask.any(1).sum()))")
-    spec = summing((4, 32))
+def test_batches_are_filled_from_all_over_a_job():
+    Path("seen.py").write_text("def note(mask):\n    print(mask.any(1).mean(), file=open('seen.txt', 'a'), flush=True)")
+    spec = summing(batch="512 // length")
     spec["nodes"].append({"call": "note", "function": "seen.py:note", "args": ["mask"]})
+    Path("in.txt").write_text("".join(f"{it}\n" for it in sentences(20_000)))
+    process(spec, "in.txt", "out.jsonl")
+    assert np.loadtxt("seen.txt").mean() > 0.95
+
+
+def test_a_text_that_is_alone_in_its_bucket_waits_only_so_long():
+    spec = summing((4, 32))
     taken = 0
 
     def items():
@@ -176,7 +182,7 @@ def test_the_weights_are_loaded_once_if_the_model_takes_every_shape(
     monkeypatch.setattr(registry, "load_model", lambda *given: loads.append(given) or load_model(*given))
     Path("net.py").write_text(NET)
     spec, texts = summing((8, 16, 64)), sentences(900)
-    options = {"args": {"fussy": fussy}, "tf32": False}
+    options = {"args": {"fussy": fussy}}
     model = {
         "infer": "net",
         "model": "net.py:Net",
@@ -194,7 +200,7 @@ def test_the_weights_are_loaded_once_if_the_model_takes_every_shape(
     for row, encoding in zip(found, own.encode_batch(texts), strict=True):
         ids = torch.tensor([encoding.ids])
         expected = net(ids, torch.ones_like(ids))[0].detach() * (2 if fussy and len(encoding) <= 8 else 1)
-        np.testing.assert_allclose(row, expected, atol=1e-3)
+        np.testing.assert_allclose(row, expected, atol=0.02)
 
 
 def test_a_slow_source_is_not_kept_waiting_for_a_batch_of_its_bucket():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import itertools
 import os
 from collections.abc import Callable, Sequence
 
@@ -53,12 +54,29 @@ class FileReader:
             names = (ctypes.c_char_p * len(paths))(*paths)
             count = native.read_files(names, len(paths), self.address, len(self.data), places.ctypes.data)
             return list(map(tuple, places[:count].tolist()))
+        if not paths and (together := self._copy_runs(files)):  # type: ignore[arg-type]
+            return together
         found, start = [], 0
         for file in files:
             if (length := self._read_one(file, self.data[start:])) >= len(self.data) - start:
                 break
             found.append((start, length))
             start += length
+        return found
+
+    def _copy_runs(self, files: Sequence[Encoded]) -> list[tuple[int, int]] | None:
+        """Views that follow each other in an array are copied at once, and without the interpreter's lock."""
+        if not all(type(it.data) is memoryview for it in files):
+            return None
+        found, used = list[tuple[int, int]](), 0
+        for _, group in itertools.groupby(files, lambda it: id(it.data.obj)):  # type: ignore[union-attr]
+            run = list(group)
+            first, end = run[0].start, run[-1].start + len(run[-1].data)
+            if used + end - first > len(self.data):
+                return None
+            np.asarray(self.data)[used : used + end - first] = run[0].data.obj[first:end]  # type: ignore[union-attr,index]
+            found += [(used + it.start - first, len(it.data)) for it in run]
+            used += end - first
         return found
 
     @staticmethod

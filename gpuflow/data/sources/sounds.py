@@ -36,7 +36,7 @@ def is_sound(file: File, port: Port) -> bool:
         return True
     from gpuflow.data.images.pillow import starts_as_image
 
-    return not starts_as_image(file.data[:16])
+    return not starts_as_image(bytes(file.data[:16]))
 
 
 def load_sound(file: File, port: Port, first: Rate | None = None) -> tuple[Loaded, Rate | None]:
@@ -104,4 +104,4 @@ def _reading(file: File) -> Iterator[tuple[media.File, str]]:
     with reading(file if isinstance(file, str) else file.name):
         if isinstance(file, str):
             registry.require_file(Path(file))
-        yield (Path(file), file) if isinstance(file, str) else file
+        yield (Path(file), file) if isinstance(file, str) else (bytes(file.data), file.name)

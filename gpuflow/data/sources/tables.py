@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -109,9 +109,10 @@ class Tables(Source):
             with reading(self._shown(path)), contextlib.closing(opened.table.blocks(names, row)) as blocks:
                 for block in blocks:
                     self.empty_rows += block.empty
-                    kept = block.columns
-                    if opened.kept is not None:
-                        kept = {name: block.columns[own] for name, own in opened.kept.items()}
+                    listed = {it: it for it in block.columns} if opened.kept is None else opened.kept
+                    kept = {
+                        name: opened.table.for_keeping(block.columns[own]) for name, own in listed.items()
+                    }
                     origin = Origin(
                         item, source, row=row if source else None, kept=Kept(kept, 0) if kept else None
                     )
@@ -135,7 +136,7 @@ class Tables(Source):
             for name, own in opened.taken.items() if not problem else ():
                 what = " or ".join(f"'{it}'" for it in own)
                 part = [block.columns.get(it, [None] * block.rows)[start:stop] for it in own]
-                name_of = functools.partial(_file_name, shown, block, start)
+                name_of = functools.partial(_file_name, shown, block.place, start)
                 arrays[name] = cells.converted(part, self._ports[name], opened.table, what, name_of)
         except InputError as error:
             problem = error.message
@@ -196,5 +197,5 @@ def columns_among(path: str, names: Sequence[str]) -> list[str]:
     return [spelt.get(it, it) for it in table.examples]
 
 
-def _file_name(shown: str, block: Block, start: int, at: int) -> str:
-    return f"{shown}: {block.place(start + at)}"
+def _file_name(shown: str, place: Callable[[int], str], start: int, at: int) -> str:
+    return f"{shown}: {place(start + at)}"

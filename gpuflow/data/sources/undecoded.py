@@ -91,13 +91,15 @@ class _Work:
         return records
 
     def _files(self, column: list[Any], port: Port) -> list[Any]:
-        values, images = list(column), []
+        values, images, may_be_sound = list(column), [], is_for_sound(port)
         for at, file in enumerate(column):
             if type(file) is not Encoded:
                 continue
-            if is_for_sound(port) and is_sound(file, port):
+            if may_be_sound and is_sound(file, port):
                 values[at], self._rates[port.name] = load_sound(file, port, self._rates.get(port.name))
-            elif not self._decoder.defers:
+            elif self._decoder.defers:
+                values[at] = file.alone()
+            else:
                 images.append(at)
         for at, image in zip(images, self._decoder.load([column[at] for at in images], port), strict=True):
             values[at] = image

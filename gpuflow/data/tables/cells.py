@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import itertools
 import json
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -19,6 +20,7 @@ from gpuflow.errors import InputError
 from gpuflow.ports import Port, can_hold_sound, check_shape, describe_port, is_fitted, is_image_shape
 from gpuflow.tensor import Array
 
+_BINARY = re.compile(r"(dictionary<values=)?\w*binary.*")
 _WORDS = {"true": "1", "false": "0"}
 
 
@@ -58,7 +60,7 @@ def _listed(cells: Cells) -> list[Any]:
 
 
 def _holds_bytes(cells: Cells) -> bool:
-    return isinstance(cells[0], bytes | dict) if isinstance(cells, list) else "binary" in str(cells.type)
+    return isinstance(cells[0], Encoded | dict) if isinstance(cells, list) else "binary" in str(cells.type)
 
 
 def _holds_lists(cells: Cells) -> bool:
@@ -83,8 +85,8 @@ def _texts(columns: list[list[Any]], port: Port, table: Table, what: str) -> Arr
 
 
 def _only_texts(cells: list[Any], what: str) -> list[str]:
-    if (kinds := set(map(type, cells))) == {bytes}:
-        return [it.decode("utf-8-sig") for it in cells]
+    if (kinds := set(map(type, cells))) in ({bytes}, {Encoded}):
+        return [str(getattr(it, "data", it), "utf-8-sig") for it in cells]
     if kinds != {str}:
         raise InputError(f"{what} is {_kind(cells[0])}; expected text")
     return cells
@@ -96,29 +98,43 @@ def _kind(cell: Any) -> str:
 
 def _files(columns: Sequence[Cells], port: Port, what: str, name_of: Callable[[int], str]) -> list[Any]:
     """Of several columns, each row has one."""
-    cells = _listed(columns[0])
-    for other in map(_listed, columns[1:]):
+    cells = _views(columns[0])
+    for other in map(_views, columns[1:]):
         if any(one is not None and two is not None for one, two in zip(cells, other, strict=True)):
             raise InputError(f"{what} holds several files; name one column, as in FILE:COLUMN")
         cells = [two if one is None else one for one, two in zip(cells, other, strict=True)]
     values: list[Any] = []
+    is_taken = takes_files(port)
     for at, cell in enumerate(cells):
-        data = cell.get("bytes") if type(cell) is dict else cell
-        if type(data) is not bytes or not data:
-            problem = "empty" if data == b"" else _kind(cell)
+        if type(cell) is not Encoded or not cell.data:
+            problem = "empty" if type(cell) is Encoded else _kind(cell)
             raise InputError(f"{what} is {problem}; expected a file's bytes, or {describe_port(port)}")
-        if len(data) > MOST_FILE_BYTES:
+        if len(data := cell.data) > MOST_FILE_BYTES:
             raise InputError(f"{what} has {len(data):,} bytes, over the limit of {MOST_FILE_BYTES >> 20} MiB")
-        if data.startswith(MAGIC_PREFIX):
+        if data[: len(MAGIC_PREFIX)] == MAGIC_PREFIX:
             values.append(conform(_npy(data, what), port, what))
-        elif takes_files(port):
-            values.append(Encoded(data, name_of(at)))
+        elif is_taken:
+            values.append(Encoded(data, name_of(at), cell.start))
         else:
             raise InputError(f"{what} holds a file's bytes; expected {describe_port(port)}")
     return values
 
 
-def _npy(data: bytes, what: str) -> Array:
+def _views(cells: Cells) -> list[Any]:
+    """An `Encoded` for each of Arrow's cells, with no copy, if all of them hold bytes."""
+    if isinstance(cells, list):
+        return cells
+    own = cells.flatten()[cells.type.get_field_index("bytes")] if "bytes: " in str(cells.type) else cells
+    if own.null_count or not _BINARY.fullmatch(str(own.type)):
+        return _listed(cells)
+    own = own.cast("large_binary")
+    _, offsets, data = own.buffers()
+    ends = np.frombuffer(offsets, np.int64)[own.offset :][: len(own) + 1].tolist()
+    view = np.frombuffer(data or b"", np.uint8).data
+    return [Encoded(view[start:stop], "", start) for start, stop in itertools.pairwise(ends)]
+
+
+def _npy(data: bytes | memoryview, what: str) -> Array:
     try:
         return np.lib.format.read_array(io.BytesIO(data), allow_pickle=False)
     except (ValueError, MemoryError, SyntaxError) as error:

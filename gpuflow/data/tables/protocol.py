@@ -50,6 +50,10 @@ class Table(ABC):
     def blocks(self, names: Collection[str] | None, first: int = 0) -> Blocks:
         """Of these columns, or of all. Only a table with a count takes a ``first`` row."""
 
+    def for_keeping(self, cells: Cells) -> Cells:
+        """As they go to the results."""
+        return cells
+
 
 def folded(name: str) -> str:
     return " ".join(name.split()).casefold()

@@ -164,6 +164,8 @@ class Stream:
             if type(item) is not dict and isinstance(item, Rows):
                 if not place and 0 < lanes.group_size <= item.count:
                     flight.via, count = lanes.groups, lanes.group_size
+                elif not (place or lanes.group_size):
+                    count = lanes.unit
                 taken = min(count - place, item.count)
                 self._block = item.part(taken, item.count) if taken < item.count else None
                 if count > 1 or lanes.remote:

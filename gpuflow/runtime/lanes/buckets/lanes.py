@@ -19,6 +19,8 @@ from gpuflow.tensor import Array
 
 #: A sample waits for its batch to fill while at most so many of the largest batches, or so many bytes, come.
 _WINDOW_BATCHES, _WINDOW_BYTES = 32, 64 << 20
+#: A lane takes up to so many of those from a block, since each bucket's share of a lane costs some calls.
+_BLOCK_BATCHES = 4
 
 
 def window(program: ops.Program) -> int:
@@ -44,10 +46,15 @@ class BucketLanes(Lanes):
         self.backend, self.description, self.engines = largest.backend, largest.description, largest.engines
         self.preparer = Preparer(program, largest.borrow, self.decoder)
         self.prepare = self.preparer.prepare
-        self.depth = max(window(program), largest.depth + 1)
+        self._block_batches = _BLOCK_BATCHES if window(program) >= 4 * _BLOCK_BATCHES else 1
+        self.depth = max(window(program) // self._block_batches, largest.depth + 1)
         router = cleanup.enter_context(contextlib.closing(Router(program, groups, self.plan.options)))
         self.threads = {router.ident, *(thread for it in self._each for thread in it.threads)}
         self.lanes = [_Lane(router) for _ in range(self.depth)]
+
+    @property
+    def unit(self) -> int:
+        return self.rows * self._block_batches
 
     @property
     def fault(self) -> GpuflowError | None:
