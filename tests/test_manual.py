@@ -26,6 +26,7 @@ from tests.examples.conftest import photos, resnet, resnet_weights  # noqa: F401
 from tests.examples.support import from_hub
 from tests.media.support import by_pyav, clip, folder_of, lines, photo
 from tests.support import ROOT, buffer, command, visible, write
+from tests.tables import support as tables
 
 PAGES = {path.stem: path for path in (*(ROOT / "docs").glob("*.md"), ROOT / "README.md")}
 PAGES["examples"] = ROOT / "pipelines/README.md"
@@ -127,6 +128,37 @@ def test_models(photos):  # noqa: F811
     np.testing.assert_allclose(tokens[0], np.load("vectors.npy")[0], atol=0.01)
     Path("net.py").write_text(function)
     np.testing.assert_allclose(results(node, [floats("rows", [8, 16], 1)], "odds")[0].sum(1), 1, atol=1e-6)
+
+
+def test_text():
+    commands, program, pipeline = blocks("text")
+    for repository in re.findall(r"hf://(\S+)", commands):
+        from_hub(repository, "model.safetensors")
+    columns = {"id": [7, 8], "title": ["Is it good?"] * 2, "body": ["It is very good.", "Awful pasta."]}
+    tables.parquet("reviews.parquet", columns)
+    shell(commands)
+    assert [(it["id"], len(it["embedding"])) for it in tables.rows_of("vectors.parquet")] == [
+        (7, 384),
+        (8, 384),
+    ]
+    assert Path("found.csv").read_text().splitlines()[2].startswith('1,"[""NEGATIVE')
+    first, second = lines("scores.jsonl")
+    assert first["score"] > second["score"] and first["body"] == columns["body"][0]
+    got = execute(program.replace("compile()", "compile('cpu')"))
+    assert (got["vectors"] @ got["one"]).argmax() == 0
+    with gpuflow.load(yaml.safe_load(pipeline)).compile("cpu") as executor:
+        assert executor.map({"text": ["a cat", "a " * 999]})["tokens"].tolist() == [4, 256]
+
+
+def test_tables():
+    (commands,) = blocks("tables")
+    doubling()
+    Path("samples.csv").write_text("id,a,b,c,d\n007,1,2,3,4\n")
+    np.save("a.npy", np.ones(4, np.float32))
+    tables.shard(Path(folder_of({}, "shards"), "0.tar"), {"a.npy": Path("a.npy").read_bytes()})
+    shell(commands)
+    assert tables.rows_of("results.parquet") == [{"item": 0, "id": "007", "y": [2, 4, 6, 8]}]
+    assert Path("results.csv").read_text().splitlines()[1] == '0,shards/0.tar,0,a,"[2.0, 2.0, 2.0, 2.0]"'
 
 
 def test_examples():

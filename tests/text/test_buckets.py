@@ -46,7 +46,9 @@ def test_a_job_on_any_schedule(backend, settings):
 
 
 def test_batches_are_filled_from_all_over_a_job():
-    Path("seen.py").write_text("def note(mask):\n    print(mask.any(1).mean(), file=open('seen.txt', 'a'), flush=True)")
+    Path("seen.py").write_text(
+        "def note(mask):\n    print(mask.any(1).mean(), file=open('seen.txt', 'a'), flush=True)"
+    )
     spec = summing(batch="512 // length")
     spec["nodes"].append({"call": "note", "function": "seen.py:note", "args": ["mask"]})
     Path("in.txt").write_text("".join(f"{it}\n" for it in sentences(20_000)))
