@@ -14,6 +14,7 @@ from gpuflow.data.notices import notice_for_port
 from gpuflow.data.ragged import Ragged
 from gpuflow.engines import tokenizers
 from gpuflow.engines.tokenizers import Text, Tokenizer
+from gpuflow.engines.truncation import Cut, cut, parts_of
 from gpuflow.errors import InputError
 from gpuflow.ports import Port
 from gpuflow.tensor import Array
@@ -42,6 +43,8 @@ def as_text(value: Any, port: Port) -> Text | None:
             raise InputError(f"the text for '{port.name}' is not UTF-8: {error}") from None
     if isinstance(value, str):
         return str(value)
+    if isinstance(value, float):
+        raise InputError(f"input '{port.name}' is {value}; expected a text")
     is_listed = isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim == 1)
     if not (is_listed and len(value) and isinstance(value[0], str)):
         return None
@@ -64,7 +67,7 @@ def tokenise(texts: Sequence[Text], port: Port) -> Tokenised:
     firsts, lasts = (
         zip(*texts, strict=True)
         if are_pairs
-        else ((), texts if are_single else [_parts(it)[-1] for it in texts])
+        else ((), texts if are_single else [parts_of(it)[-1] for it in texts])
     )
     sizes = np.fromiter(map(len, lasts), int, len(texts))
     errors: dict[int, InputError] = {}
@@ -88,7 +91,7 @@ def tokenise(texts: Sequence[Text], port: Port) -> Tokenised:
             lengths[at] = len(encodings[at])
     for at in np.flatnonzero(lengths > room).tolist():
         if settings.truncate:
-            encodings[at], lengths[at] = _cut(tokenizer, tried[at], encodings[at], room), room
+            encodings[at], lengths[at] = cut(tokenizer, tried[at], encodings[at], room), room
             truncated += 1
         else:
             errors[at] = InputError(
@@ -96,7 +99,7 @@ def tokenise(texts: Sequence[Text], port: Port) -> Tokenised:
                 f"the buffer has room for {room:,}; make it longer, or give its tokenizer 'truncate: true'"
             )
     for at in errors:
-        encodings[at], lengths[at] = _Cut([], []), 0
+        encodings[at], lengths[at] = Cut([], []), 0
     for encoding in encodings:
         ids.fromlist(encoding.ids)
     types = np.frombuffer(b"".join([bytes(it.type_ids) for it in encodings]), np.uint8) if has_types else None
@@ -105,21 +108,17 @@ def tokenise(texts: Sequence[Text], port: Port) -> Tokenised:
     return Tokenised(rows, errors, truncated)
 
 
-def _parts(text: Text) -> Sequence[str]:
-    return (text,) if isinstance(text, str) else text
-
-
 def _objection(text: Text, port: Port) -> str | None:
     if port.tokenizer and port.tokenizer.pair and isinstance(text, str):
         return "is a single one, and a pair is needed; from a table, name two columns, as in FILE:A,B"
-    if max(map(len, _parts(text))) > MOST_CHARACTERS:
+    if max(map(len, parts_of(text))) > MOST_CHARACTERS:
         return f"is over the limit of {MOST_CHARACTERS:,} characters"
     return None
 
 
 def _start_of(text: Text, reach: int) -> Text | None:
     """Up to the end of a word."""
-    last = _parts(text)[-1]
+    last = parts_of(text)[-1]
     if (end := last.find(" ", reach)) < 0:
         return None
     return last[:end] if isinstance(text, str) else (text[0], last[:end])
@@ -146,42 +145,6 @@ def _encoded(
 def _types_single_texts(tokenizer: Tokenizer) -> bool:
     """Hardly any does, and reading the types takes as long as reading the ids."""
     return any(tokenizer.encode([tokenizer.decode(list(range(min(tokenizer.size, 1024))))])[0].type_ids)
-
-
-class _Cut(NamedTuple):
-    ids: list[int]
-    type_ids: list[int]
-
-
-def _cut(tokenizer: Tokenizer, text: Text, encoding: Any, room: int) -> _Cut:
-    """As the library's ``longest_first``, which would also make every combination of what it cuts off."""
-    ids, types, parts = encoding.ids, encoding.type_ids, _parts(text)
-    before, *gaps = _special_tokens(tokenizer, len(parts))
-    own = [len(it) for it in tokenizer.encode(parts[:-1], special=False)]
-    own.append(len(ids) - before - sum(gaps) - sum(own))
-    room -= before + sum(gaps)
-    kept = [room]
-    if len(own) == 2:
-        shorter = min(*own, room // 2)
-        kept = [shorter, room - shorter][:: 1 if own[0] <= own[1] else -1]
-    end = len(ids)
-    for length, keep, gap in reversed(list(zip(own, kept, gaps, strict=True))):
-        end -= gap
-        del ids[end - length + keep : end], types[end - length + keep : end]
-        end -= length
-    return _Cut(ids, types)
-
-
-@functools.lru_cache(16)
-def _special_tokens(tokenizer: Tokenizer, parts: int) -> list[int]:
-    """How many stand before the first text, and after each."""
-    probe = tokenizer.decode(list(range(max(tokenizer.size - 512, 0), tokenizer.size)))
-    own = tokenizer.encode([probe], special=False)[0].ids
-    ids, gaps = tokenizer.encode([probe if parts == 1 else (probe, probe)])[0].ids, []
-    for _ in range(parts):
-        gaps.append(start := next(at for at in range(len(ids) + 1) if ids[at : at + len(own)] == own))
-        ids = ids[start + len(own) :]
-    return [*gaps, len(ids)]
 
 
 def spelt(ids: Array, port: Port) -> str:

@@ -9,7 +9,7 @@ from typing import Any
 from gpuflow.engines.modules import exporting, pretrained
 from gpuflow.engines.modules.source import Repository, Source
 from gpuflow.errors import SpecError
-from gpuflow.recipes import modules, processors, sentences, texts
+from gpuflow.recipes import modules, processors, sentences
 from gpuflow.tensor import DTYPES
 
 _BEST = 5
@@ -23,7 +23,7 @@ def read(repository: Repository, processor_files: Sequence[Path]) -> tuple[str, 
         return "sentence_embedding", sentences.described(repository, config)
     kind = pretrained.class_of(source, config)
     if named.endswith("ForSequenceClassification") and kind.main_input_name == "input_ids":
-        values = texts.described(repository, config, kind)
+        values = sentences.classifier(repository, config, kind)
         is_marked = repository.find(modules.LIST) or any(
             "sbert" in it or "sentence_t" in it for it in repository.config
         )
@@ -46,7 +46,8 @@ def read(repository: Repository, processor_files: Sequence[Path]) -> tuple[str, 
         )
     projects = kind.__name__.endswith("WithProjection")
     if not (classifies or ((is_bare or projects) and kind.main_input_name == "pixel_values")):
-        raise refusal("which has no recipe")
+        lack = f" without sentence-transformers' {modules.LIST}" * (kind.main_input_name == "input_ids")
+        raise refusal(f"which has no recipe{lack}")
     if getattr(config, "num_channels", 3) != 3:
         raise refusal("which takes no RGB pictures")
     values, (height, width) = processors.match(repository, processor_files)

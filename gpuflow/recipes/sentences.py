@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import posixpath
 from collections.abc import Iterator, Mapping
@@ -42,31 +43,38 @@ _ACTIVATIONS = {
 }
 #: Settings with the only value that is matched, besides an empty one.
 _USUAL = {
-    "transformer_task": "feature-extraction",
-    "module_output_name": "token_embeddings",
-    "modality_config": {"text": {"method": "forward", "method_output_name": "last_hidden_state"}},
+    kind: {
+        "transformer_task": task,
+        "module_output_name": name,
+        "modality_config": {"text": {"method": "forward", "method_output_name": output}},
+    }
+    for kind, task, name, output in (
+        ("SentenceTransformer", "feature-extraction", "token_embeddings", "last_hidden_state"),
+        ("CrossEncoder", "sequence-classification", "scores", "logits"),
+    )
 }
 _UNDERSTOOD = ("max_seq_length", "do_lower_case", "unpad_inputs")
 
 
-def described(repository: Repository, config: Any) -> dict[str, Any]:
-    def refusal(why: str) -> SpecError:
-        return SpecError(
-            f"{repository.shown} cannot be matched, as {why}; run its model from an `infer` node in a "
-            "pipeline of your own"
-        )
+def classifier(repository: Repository, config: Any, model: Any) -> dict[str, Any]:
+    """With the settings of a CrossEncoder, if it was saved as one."""
+    if not (modules := listed_modules(repository)):
+        return texts.described(repository, config, model) | {"prompt": ""}
+    if modules != [("Transformer", "")]:
+        names = ", ".join(kind for kind, _ in modules)
+        raise _refusal(repository, f"it is a classifier, and its modules are {names}, not one Transformer")
+    own, whole = _followed(repository, "CrossEncoder")
+    return _with_prompt(_tokenising(repository, config, model, own), whole)
 
-    modules = listed_modules(repository)
-    own, whole = (_settings(repository, *it) for it in (TRANSFORMER_SETTINGS, [MODEL_SETTINGS]))
-    if (kind := whole.get("model_type", "SentenceTransformer")) != "SentenceTransformer":
-        raise refusal(f"it is a {kind}")
+
+def described(repository: Repository, config: Any) -> dict[str, Any]:
+    refusal, modules = functools.partial(_refusal, repository), listed_modules(repository)
+    own, whole = _followed(repository, "SentenceTransformer")
     names = [kind for kind, _ in modules]
     for name in (it for it in names if it not in ("Transformer", "Pooling", "Dense", "Normalize", "Dropout")):
         raise refusal(f"it has the module {name}")
     if modules[:1] != [("Transformer", "")] or names[1:2] != ["Pooling"] or {*names[2:]} & {*names[:2]}:
         raise refusal(f"its modules are {', '.join(names)}, and not one Transformer and one Pooling first")
-    for key in (key for key, it in own.items() if it and key not in _UNDERSTOOD and it != _USUAL.get(key)):
-        raise refusal(f"its Transformer has the setting '{key}'")
     name = next(iter(config.architectures or ()), "")
     if config.is_encoder_decoder and not name.endswith("EncoderModel"):
         raise refusal(f"its {name} has a decoder")
@@ -75,18 +83,11 @@ def described(repository: Repository, config: Any) -> dict[str, Any]:
         Source(repository.name, repository.folder, (), options={"class": name}), config
     )
 
-    values = texts.described(repository, config, model, own.get("max_seq_length"))
-    prompts, pooling = (
-        whole.get("prompts") or {},
-        _settings(repository, posixpath.join(modules[1][1], CONFIG)),
-    )
-    prompt, first = prompts.get(whole.get("default_prompt_name")) or "", 0
-    values["tokenizer"] += ", lowercase: true" * bool(own.get("do_lower_case"))
+    values = _tokenising(repository, config, model, own)
+    pooling = _settings(repository, posixpath.join(modules[1][1], CONFIG))
+    prompt, first = _default_prompt(whole), 0
     if pooling.get("include_prompt", True):
-        others = " or ".join(dict.fromkeys(json.dumps(it) for it in prompts.values() if it and it != prompt))
-        remark = f"goes before each text{f'; the model also knows {others}' * bool(others)}"
-        values["prompt"] = f"  prompt: {json.dumps(prompt, ensure_ascii=False)} # {remark}\n"
-        values["tokenizer"] += ', prefix: "{prompt}"'
+        values = _with_prompt(values, whole)
     else:  # the statements depend on its length, so it is no param
         if "{" in prompt:
             raise refusal("its prompt has braces")
@@ -114,6 +115,45 @@ def described(repository: Repository, config: Any) -> dict[str, Any]:
         else "embedding = vector"
     )
     return values | {"class": name, "steps": "\n".join(f"      {it}" for it in steps), "weights": weights}
+
+
+def _refusal(repository: Repository, why: str) -> SpecError:
+    return SpecError(
+        f"{repository.shown} cannot be matched, as {why}; run its model from an `infer` node in a "
+        "pipeline of your own"
+    )
+
+
+def _followed(repository: Repository, kind: str) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The settings of its Transformer, and of the whole."""
+    own, whole = (_settings(repository, *it) for it in (TRANSFORMER_SETTINGS, [MODEL_SETTINGS]))
+    if (found := whole.get("model_type", kind)) != kind:
+        raise _refusal(repository, f"it is a {found}")
+    for key, value in own.items():
+        if value and key not in _UNDERSTOOD and value != _USUAL[kind].get(key):
+            raise _refusal(repository, f"its Transformer has the setting '{key}'")
+    return own, whole
+
+
+def _tokenising(repository: Repository, config: Any, model: Any, own: Mapping[str, Any]) -> dict[str, Any]:
+    values = texts.described(repository, config, model, own.get("max_seq_length"))
+    values["tokenizer"] += ", lowercase: true" * bool(own.get("do_lower_case"))
+    return values
+
+
+def _default_prompt(whole: Mapping[str, Any]) -> str:
+    return (whole.get("prompts") or {}).get(whole.get("default_prompt_name")) or ""
+
+
+def _with_prompt(values: Mapping[str, Any], whole: Mapping[str, Any]) -> dict[str, Any]:
+    prompt, known = _default_prompt(whole), (whole.get("prompts") or {}).values()
+    others = " or ".join(dict.fromkeys(json.dumps(it) for it in known if it and it != prompt))
+    remark = f"goes before each text{f'; the model also knows {others}' * bool(others)}"
+    return {
+        **values,
+        "prompt": f"  prompt: {json.dumps(prompt, ensure_ascii=False)} # {remark}\n",
+        "tokenizer": values["tokenizer"] + ', prefix: "{prompt}"',
+    }
 
 
 def _settings(repository: Repository, *names: str) -> dict[str, Any]:

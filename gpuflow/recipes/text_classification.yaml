@@ -6,7 +6,7 @@ name: $name
 params:
   length: {buckets: $lengths} # in tokens; a longer text is cut
   batch: $batch
-  engine: auto # or torch, onnxruntime, tensorrt
+$prompt  engine: auto # or torch, onnxruntime, tensorrt
   compile: false # true uses Inductor; `gpuflow tune` tells whether that is quicker
   dtype: float16 # or bfloat16, float32
 batch: true

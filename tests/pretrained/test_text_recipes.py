@@ -112,6 +112,18 @@ def test_reranking(tmp_path, backend):
     assert_near(mapped(model, PAIRS, backend, **FEW)["score"], texts.logits(model), 0.02)
 
 
+def test_a_saved_cross_encoder_keeps_its_settings(tmp_path):
+    library = pytest.importorskip("sentence_transformers")
+    base = texts.save(tmp_path / "base", "BertForSequenceClassification", num_labels=1)
+    prompt = {"prompts": {"query": "good dog: "}, "default_prompt_name": "query"}
+    library.CrossEncoder(str(base), device="cpu", **prompt).save(str(model := tmp_path / "model"))
+    edit(model / "sentence_bert_config.json", max_seq_length=17)
+    assert_near(mapped(model, PAIRS, dtype="float32", batch=4)["score"], texts.logits(model), 1e-4)
+    edit(model / "sentence_bert_config.json", processing_kwargs={"text": {"max_length": 8}})
+    with pytest.raises(SpecError, match="the setting 'processing_kwargs'"):
+        gpuflow.load(model)
+
+
 def fetched(repository, *files):
     for file in ("config.json", "model.safetensors", "tokenizer_config.json", *files):
         from_hub(repository, file)

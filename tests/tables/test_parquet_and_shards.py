@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import gpuflow
 from gpuflow import InputError
 from gpuflow.backends.copier.files import FileReader
 from gpuflow.data.values import Encoded
@@ -201,6 +202,14 @@ def test_a_member_that_is_too_large_missing_or_a_link_fails_its_row():
     for failure, cause in zip(skipped, ("over the limit of 256 MiB", "is a link", "missing"), strict=True):
         assert cause in failure["error"]
     assert lines() == [{"item": 3, "tokens": 1}]
+
+
+def test_map_takes_a_column_of_arrow_and_names_a_text_that_is_missing():
+    column = pytest.importorskip("pyarrow").chunked_array([["the cat"], ["dog"]])
+    with gpuflow.load(reading()).compile("cpu") as executor:
+        assert executor.map({"text": column})["tokens"].tolist() == [2, 1]
+        with pytest.raises(InputError, match="is nan; expected a text"):
+            executor.map({"text": ["cat", float("nan")]})
 
 
 def test_a_pair_comes_from_two_columns():

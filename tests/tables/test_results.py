@@ -103,6 +103,30 @@ def test_json_values_of_changing_types_are_not_lost(monkeypatch):
     assert found == [(None, "1", None)] * 2000 + [(2.5, "a", {"k": [1]})] * 2
 
 
+@pytest.mark.parametrize("rows", [1, 70_000])
+def test_kept_columns_of_files_that_differ_take_the_wider_type(rows):
+    Path("all").mkdir()
+    first = {"x": 1, "id": np.int32(1), "stars": 9, "large": 2**53 + 1, "at": np.datetime64(1, "s")}
+    second = {"x": 2, "id": 2**40, "stars": 2.5, "large": 0.5, "at": np.datetime64(2000, "us")}
+    for number, row in enumerate((first, second)):
+        parquet(f"all/{number}.parquet", {name: np.full(rows, it) for name, it in row.items()})
+    process(passing(batch=4096), "all/", "out.parquet", keep="*")
+    found = rows_of("out.parquet")
+    assert [[it["id"], it["stars"], it["large"], it["at"].microsecond] for it in (found[0], found[-1])] == [
+        [1, 9, str(2**53 + 1), 0],
+        [2**40, 2.5, "0.5", 2000],
+    ]
+
+
+def test_times_that_python_cannot_hold_are_kept():
+    arrow = pytest.importorskip("pyarrow")
+    times = {"until": ([2**31 - 1, 0], arrow.date32()), "took": ([1, 10**10], arrow.duration("ns"))}
+    source = parquet("in.parquet", {"x": [1, 2]} | {name: arrow.array(*it) for name, it in times.items()})
+    never, usual = results(passing(), source, keep="until,took")
+    assert str(2**31 - 1) in never["until"] and usual["until"] == "1970-01-01"
+    assert (never["took"], usual["took"]) == ("PT0.000000001S", "PT10S")
+
+
 def test_a_csv_runs_no_formula(caplog):
     harmless = ["-5", "+1.5e3", "-0,5", "a=b", "'=x", "007"]
     formulas = ["=1+1", "+A1", "-1+2", "@SUM(A1)", "\t=x", "\r=x", "  =x", "-"]

@@ -121,6 +121,44 @@ def test_a_tsv_need_not_quote_anything():
     assert kept("in.tsv:body") == [["1", '"good" dog'], ["2", '"the cat'], ["3", "on"]]
 
 
+def test_a_quotation_over_several_rows_of_a_tsv_swallows_none():
+    rows = [["1", '"the cat'], ["2", "sat"], ["3", 'on"'], ["4", "dog"]]
+    Path("in.tsv").write_text(text := "".join("\t".join(it) + "\n" for it in (["id", "body"], *rows)))
+    with pytest.raises(InputError, match="line 2: a quote opens a cell that runs over 3 lines"):
+        kept("in.tsv:body")
+    Path("in.csv").write_text(text)
+    assert kept("in.csv:body") == [["1", "the cat\n2\tsat\n3\ton"], ["4", "dog"]]
+    Path("in.tsv").write_text(text + '5\ta "good" dog\n6\t"cat"\n')
+    assert kept("in.tsv:body") == [*rows, ["5", 'a "good" dog'], ["6", '"cat"']]
+    Path("in.tsv").write_text(FORMS["tabs"])
+    assert kept("in.tsv:body") == ROWS
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [("in.txt", "a\rb\nc\n"), ("in.csv", "text,n\r\na\rb,1\r\nc,2"), ("in.tsv", "n\ttext\n1\ta\rb\n2\tc\n")],
+)
+def test_a_return_within_a_line_is_text(name, text):
+    Path(name).write_bytes(text.encode())
+    assert [it["text"] for it in results(reading(), name, keep="text")] == ["a\rb", "c"]
+
+
+def test_a_header_may_name_only_its_first_column():
+    Path("in.csv").write_text("body,\ngood,pos\nbad,neg\n")
+    assert kept("in.csv:body") == [["good", "pos"], ["bad", "neg"]]
+
+
+def test_a_number_is_not_taken_from_the_ids_because_others_are_missing():
+    Path("in.csv").write_text("id,v\n1,N/A\n2,5\n")
+    with pytest.raises(InputError, match="id, v could each be"):
+        results(passing(), "in.csv")
+
+
+def test_decimal_points_stay_so_beside_a_column_with_commas():
+    Path("in.csv").write_text("x;v\n1.5;1,2\n2.125;3,4\n")
+    assert [it["x"] for it in results(passing(), "in.csv")] == [1.5, 2.125]
+
+
 @pytest.mark.parametrize(
     ("source", "content", "message"),
     [
@@ -130,6 +168,9 @@ def test_a_tsv_need_not_quote_anything():
         ("in.csv:id,body,stars", saved(), "a text or a pair"),
         ("in.csv", "Reviews\nid,body\n1,cat\n2,dog\n", "line 1 may be a title"),
         ("in.csv", "1,2\n3,4\n", "expected a header"),
+        ("in.tsv", "1\tcat\n2\tdog\n", "expected a header"),
+        ("in.csv", "review,\ngood,5\nbad,1\ncat,3\n", "expected a header"),
+        ("in.csv", "id,body\n" + "a1,\n" * 150 + "a2,cat\n", "id, body could each be"),
         ("in.csv:body", saved().encode("utf-16"), "not UTF-8"),
         ("in.txt", "cat\n".encode("utf-16-le"), "not UTF-8"),
         ("in.txt.gz", gzip.compress(b"cat\n" * 99, mtime=0)[:-12], "damaged or truncated"),
@@ -202,6 +243,21 @@ def test_inputs_take_their_columns_by_name_or_from_other_files():
     np.save("a.npy", np.ones(9, np.int32))
     with pytest.raises(InputError, match="'a' has 9 items, and 'b' from a table has 8"):
         process(two_inputs(), ["a=a.npy", "b=in.csv"], "out.jsonl")
+
+
+def test_two_tables_do_not_shift_against_each_other_at_empty_rows():
+    Path("a.csv").write_text("id,a\n1,1\n,\n3,3\n4,4\n")
+    for text in ('{"b": 1}\n\n{"b": 3}\n{"b": 4}\n', '{"b": 1}\n{"b": 3}\n{"b": 4}\n\n'):
+        Path("b.jsonl").write_text(text)
+        assert [it["y"] for it in results(two_inputs(), ["a=a.csv", "b=b.jsonl"])] == [11, 33, 44]
+    Path("b.csv").write_text("id,b\n1,1\n2,2\n,\n4,4\n")
+    with pytest.raises(InputError, match="'a' and 'b' have empty rows at different places"):
+        results(two_inputs(), ["a=a.csv", "b=b.csv"])
+
+
+def test_an_empty_table_has_no_rows_for_any_input():
+    Path("in.csv").write_text("")
+    assert results(two_inputs(), "in.csv") == []
 
 
 def test_stdin_gives_each_result_as_its_line_comes():

@@ -7,11 +7,12 @@ import datetime
 import json
 import math
 from collections.abc import Collection, Iterable, Sequence
+from decimal import Decimal
 from typing import Any
 
 from gpuflow.data.record import Kept, Record, Rows, count_of
 from gpuflow.data.sinks.numbers import as_text
-from gpuflow.data.tables.protocol import Cells
+from gpuflow.data.tables.protocol import Cells, values_of
 
 
 def kept_columns(records: Sequence[Record], taken: Collection[str]) -> dict[str, list[Cells]]:
@@ -49,9 +50,11 @@ def _listed(cells: Cells) -> list[Any]:
     # As a Python float, it would get digits that it does not have. Python's times lack nanoseconds.
     if kind == "float":
         return [it and float(it) for it in cells.cast("string").to_pylist()]
-    return list(
-        cells.cast("string").to_pylist() if kind.startswith("time") and "[ns" in kind else cells.to_pylist()
-    )
+    if kind.startswith("duration"):
+        digits = 3 * ("s", "ms", "us", "ns").index(cells.type.unit)
+        counts = cells.cast("int64").to_pylist()
+        return [None if it is None else f"PT{Decimal(it).scaleb(-digits).normalize():f}S" for it in counts]
+    return values_of(cells.cast("string") if kind.startswith("time") and "[ns" in kind else cells)
 
 
 def as_json(value: Any) -> str:

@@ -167,6 +167,7 @@ class Inputs:
     def _joined(self, columns: Mapping[str, Records], shared: Mapping[str, InputValue]) -> Records:
         """Rows stay a block for as far as they are one in every column."""
         heads: dict[str, Record | None] = dict.fromkeys(columns)
+        end = 0
         while True:
             for name, column in columns.items():
                 heads[name] = heads[name] or next(column, None)
@@ -174,6 +175,7 @@ class Inputs:
             if len(present) < len(heads):
                 if present:
                     raise self._uneven(next(name for name in heads if name not in present), *present.items())
+                self._require_same_gaps(end)
                 return
             count = min(count_of(it.values) for it in present.values())
             origins = [it.origin for it in present.values()]
@@ -192,6 +194,17 @@ class Inputs:
                     heads[name] = Record(its_origin.after(count), own.part(count, own.count))
             rows = Rows(arrays, count, values)
             yield Record(origin, rows if count > 1 else next(iter(rows)))
+            end = origin.item + count
+
+    def _require_same_gaps(self, end: int) -> None:
+        """Where only one table has empty rows, the equal numbers of items show that they stand for none."""
+        gaps = {name: own for name, it in self._sources.items() if (own := [n for n in it.gaps if n < end])}
+        for (one, first), (other, second) in itertools.pairwise(gaps.items()):
+            if first != second:
+                raise InputError(
+                    f"the tables for '{one}' and '{other}' have empty rows at different places, so their "
+                    "rows may not belong together; fill or delete the empty ones"
+                )
 
     def _uneven(self, ended: str, longer: tuple[str, Record], *others: tuple[str, Record]) -> InputError:
         def has(name: str, otherwise: object) -> str:

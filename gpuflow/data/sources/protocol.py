@@ -51,6 +51,8 @@ class Source(ABC):
     #: Its items are rows. It may feed several inputs, and pass over so many rows that are empty.
     is_table: ClassVar[bool] = False
     empty_rows = 0
+    #: For the first of those rows, the number of the next item.
+    gaps: Sequence[int] = ()
     #: Where messages say that its items come from, if it has no count.
     noun: ClassVar[str] = "from stacks"
     selection: Selection = Selection()

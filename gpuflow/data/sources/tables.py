@@ -19,10 +19,12 @@ from gpuflow.data.sources.undecoded import decoded
 from gpuflow.data.tables import cells, columns
 from gpuflow.data.tables.lines import STDIN
 from gpuflow.data.tables.protocol import Block, Table, folded
+from gpuflow.data.tables.shards import Shard
 from gpuflow.errors import InputError, Location, notice
 from gpuflow.ports import Port
 
 ALL = "*"
+_MOST_GAPS = 1 << 16
 
 
 class _Opened(NamedTuple):
@@ -96,6 +98,7 @@ class Tables(Source):
     def _blocks(self, first: int) -> Generator[tuple[_Opened, Origin, Block], None, None]:
         """From that item on, or from an earlier one."""
         item = self.empty_rows = 0
+        self.gaps = gaps = list[int]()
         for number, path in enumerate(self._paths):
             row = 0
             if self.count is not None:
@@ -108,7 +111,8 @@ class Tables(Source):
             source = self.selection.shown(path) if self.selection.listed else None
             with reading(self._shown(path)), contextlib.closing(opened.table.blocks(names, row)) as blocks:
                 for block in blocks:
-                    self.empty_rows += block.empty
+                    self.empty_rows += len(block.gaps)
+                    gaps += [item + it for it in block.gaps[: _MOST_GAPS - len(gaps)]]
                     listed = {it: it for it in block.columns} if opened.kept is None else opened.kept
                     kept = {
                         name: opened.table.for_keeping(block.columns[own]) for name, own in listed.items()
@@ -137,7 +141,8 @@ class Tables(Source):
                 what = " or ".join(f"'{it}'" for it in own)
                 part = [block.columns.get(it, [None] * block.rows)[start:stop] for it in own]
                 name_of = functools.partial(_file_name, shown, block.place, start)
-                arrays[name] = cells.converted(part, self._ports[name], opened.table, what, name_of)
+                has_commas = any(it in opened.table.with_commas for it in own)
+                arrays[name] = cells.converted(part, self._ports[name], has_commas, what, name_of)
         except InputError as error:
             problem = error.message
         if not problem:
@@ -146,6 +151,8 @@ class Tables(Source):
             yield from self._converted(opened, origin, block, start, start + half)
             yield from self._converted(opened, origin, block, start + half, stop)
         else:
+            if isinstance(opened.table, Shard) and "missing" in problem:
+                problem += "; a row's members must follow each other (tar --sort=name)"
             failure = InputError(f"{block.place(start)}: {problem}", Location(shown))
             yield Record(origin.after(start), {next(iter(self._ports)): failure})
 
@@ -193,6 +200,8 @@ def open_table(path: str, suffix: str, hoped: Sequence[str]) -> Table:
 def columns_among(path: str, names: Sequence[str]) -> list[str]:
     """All its columns, of which those that have one of these names are spelt so."""
     table = open_table(path, registry.suffix_of(path), names)
+    if not table.examples:  # it has no rows, for any input
+        return list(names)
     spelt = {columns.find(name, table): name for name in names}
     return [spelt.get(it, it) for it in table.examples]
 

@@ -14,7 +14,7 @@ from numpy.lib.format import MAGIC_PREFIX
 
 from gpuflow.data.convert import conform, convert_for_port, rounded_for_port
 from gpuflow.data.ragged import Ragged
-from gpuflow.data.tables.protocol import MOST_FILE_BYTES, Cells, Table
+from gpuflow.data.tables.protocol import MOST_FILE_BYTES, Cells, values_of
 from gpuflow.data.values import Encoded
 from gpuflow.errors import InputError
 from gpuflow.ports import Port, can_hold_sound, check_shape, describe_port, is_fitted, is_image_shape
@@ -29,34 +29,31 @@ def takes_files(port: Port) -> bool:
 
 
 def converted(
-    columns: Sequence[Cells], port: Port, table: Table, what: str, name_of: Callable[[int], str]
+    columns: Sequence[Cells], port: Port, has_commas: bool, what: str, name_of: Callable[[int], str]
 ) -> Array | Ragged | list[Any]:
     """A list holds texts or files. An error's message is right if the block has one row.
 
-    ``what`` is what messages call the cell, and ``name_of`` names the file in the row at a position.
+    ``has_commas`` tells of decimal ones. ``what`` is what messages call the cell,
+    and ``name_of`` names the file in the row at a position.
     """
     try:
         if port.tokenizer:
-            return _texts([_listed(it) for it in columns], port, table, what)
+            return _texts([values_of(it) for it in columns], port, has_commas, what)
         if any(map(_holds_bytes, columns)):
             return _files(columns, port, what, name_of)
         if len(columns) == 1:
-            return _numbers(columns[0], port, table, what)
-        stacked = np.stack([_array(it, port, table, what, is_list=False) for it in columns], 1)
+            return _numbers(columns[0], port, has_commas, what)
+        stacked = np.stack([_array(it, port, has_commas, what, is_list=False) for it in columns], 1)
         return _checked(stacked, port, what, is_spelt=isinstance(columns[0], list))
     except UnicodeError:
         raise InputError(f"{what} is not UTF-8") from None
     except (ValueError, TypeError, OverflowError, RecursionError):
         shown = repr(
-            _listed(columns[0][:1])[0] if len(columns) == 1 else [_listed(it[:1])[0] for it in columns]
+            values_of(columns[0][:1])[0] if len(columns) == 1 else [values_of(it[:1])[0] for it in columns]
         )
         raise InputError(
             f"{what} is {shown[:80]}{'...' * (len(shown) > 80)}; expected {describe_port(port)}"
         ) from None
-
-
-def _listed(cells: Cells) -> list[Any]:
-    return cells if isinstance(cells, list) else cells.to_pylist()
 
 
 def _holds_bytes(cells: Cells) -> bool:
@@ -71,17 +68,17 @@ def _holds_lists(cells: Cells) -> bool:
     )
 
 
-def _texts(columns: list[list[Any]], port: Port, table: Table, what: str) -> Array | Ragged | list[Any]:
+def _texts(columns: list[list[Any]], port: Port, has_commas: bool, what: str) -> Array | Ragged | list[Any]:
     if len(columns) == 2:
         return list(zip(*(_only_texts(it, what) for it in columns), strict=True))
     (cells,) = columns
     if not isinstance(cells[0], list):
         return _only_texts(cells, what)
     if not (cells[0] and isinstance(cells[0][0], str)):
-        return _numbers(cells, port, table, what)
+        return _numbers(cells, port, has_commas, what)
     if any(type(it) is not list or len(it) != 2 for it in cells):
         raise InputError(f"{what} is a list of texts, but no pair")
-    return _texts(list(map(list, zip(*cells, strict=True))), port, table, what)
+    return _texts(list(map(list, zip(*cells, strict=True))), port, has_commas, what)
 
 
 def _only_texts(cells: list[Any], what: str) -> list[str]:
@@ -126,7 +123,7 @@ def _views(cells: Cells) -> list[Any]:
         return cells
     own = cells.flatten()[cells.type.get_field_index("bytes")] if "bytes: " in str(cells.type) else cells
     if own.null_count or not _BINARY.fullmatch(str(own.type)):
-        return _listed(cells)
+        return values_of(cells)
     own = own.cast("large_binary")
     _, offsets, data = own.buffers()
     ends = np.frombuffer(offsets, np.int64)[own.offset :][: len(own) + 1].tolist()
@@ -141,21 +138,25 @@ def _npy(data: bytes | memoryview, what: str) -> Array:
         raise InputError(f"{what} is a .npy file that cannot be read: {error}") from None
 
 
-def _numbers(cells: Cells, port: Port, table: Table, what: str) -> Array | Ragged | list[Any]:
+def _numbers(cells: Cells, port: Port, has_commas: bool, what: str) -> Array | Ragged | list[Any]:
     is_spelt = isinstance(cells, list) or "string" in str(cells.type)
     if is_spelt:
-        cells = _listed(cells)
+        cells = values_of(cells)
         if port.shape and isinstance(cells[0], str) and cells[0].lstrip().startswith("["):
             cells = list(map(json.loads, cells))
     if not _holds_lists(cells):
-        array = _array(cells, port, table, what, is_list=False)
+        array = _array(cells, port, has_commas, what, is_list=False)
         return _checked(array[:, None] if port.shape == (1,) else array, port, what, is_spelt)
     if is_fitted(port):
-        return [conform(it, port, what) for it in _array(cells, port, table, what, is_list=True)]
+        return [conform(it, port, what) for it in _array(cells, port, has_commas, what, is_list=True)]
     if not port.takes_shorter:
-        return _checked(_array(cells, port, table, what, is_list=True), port, what, is_spelt)
+        return _checked(_array(cells, port, has_commas, what, is_list=True), port, what, is_spelt)
     values, lengths = _flattened(cells, what)
-    array = _array(values, port, table, what, is_list=True) if len(values) else np.zeros((0, *port.shape[1:]))
+    array = (
+        _array(values, port, has_commas, what, is_list=True)
+        if len(values)
+        else np.zeros((0, *port.shape[1:]))
+    )
     check_shape((int(lengths.max()), *array.shape[1:]), array.dtype, port, what)
     return Ragged.packed((rounded_for_port if is_spelt else convert_for_port)(array, port, what), lengths)
 
@@ -181,30 +182,30 @@ def _refuse_nulls(cells: Cells, what: str) -> None:
         raise InputError(f"{what} is null or missing, or holds a null")
 
 
-def _array(cells: Cells, port: Port, table: Table, what: str, is_list: bool) -> Array:
+def _array(cells: Cells, port: Port, has_commas: bool, what: str, is_list: bool) -> Array:
     """With a row for each cell, in the dtype that the cells have."""
     _refuse_nulls(cells, what)
     if is_list and _holds_lists(cells):
         values, lengths = _flattened(cells, what)
         if lengths.min() != lengths.max():
             raise ValueError
-        inner = _array(values, port, table, what, is_list)
+        inner = _array(values, port, has_commas, what, is_list)
         return inner.reshape(len(cells), int(lengths[0]), *inner.shape[1:])
     if not isinstance(cells, list):
         if "decimal" in str(cells.type):
-            return _parsed(list(map(str, cells.to_pylist())), port, table, what)
+            return _parsed(list(map(str, cells.to_pylist())), port, has_commas, what)
         return np.asarray(cells.to_numpy(zero_copy_only=False))
     kinds = set(map(type, cells))
     if kinds == {str} and not is_list:
-        return _parsed(cells, port, table, what)
+        return _parsed(cells, port, has_commas, what)
     if not kinds <= {int, float, bool}:
         raise ValueError
     return _exact(np.array(cells, None if port.dtype.kind in "iub" else float), port, what)
 
 
-def _parsed(cells: list[str], port: Port, table: Table, what: str) -> Array:
+def _parsed(cells: list[str], port: Port, has_commas: bool, what: str) -> Array:
     text = "".join(cells)
-    if table.has_decimal_commas:
+    if has_commas:
         if "." in text:
             raise InputError(
                 f"{what} is {cells[0]!r:.80}, though other numbers in the table have a decimal comma"

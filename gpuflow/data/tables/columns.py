@@ -8,7 +8,7 @@ from typing import Any
 
 from gpuflow.data import registry
 from gpuflow.data.tables.cells import takes_files
-from gpuflow.data.tables.protocol import Table, folded
+from gpuflow.data.tables.protocol import UNNAMED, Table, folded
 from gpuflow.data.tables.shards import KEY, Shard
 from gpuflow.errors import InputError, abridged, did_you_mean, notice
 from gpuflow.ports import Port, describe_port, is_for_sound
@@ -55,6 +55,8 @@ def chosen(port: Port, key: str | None, table: Table, path: str) -> list[str]:
 
 def _suitable(port: Port, table: Table, path: str) -> list[str]:
     names = [name for name in table.examples if _suits(name, table, port)]
+    if names and not isinstance(table, Shard):
+        names = [name for name in table.examples if name in names or _may_suit(name, table, port)]
     if len(table.examples) == 1:
         names = list(table.examples)
     # The photos of a shard may be of several formats.
@@ -95,14 +97,23 @@ def _suits(name: str, table: Table, port: Port) -> bool:
         if is_for_sound(port):
             return kind == "audio" or suffix == "npy"
         return kind == "image" or suffix == "npy" if takes_files(port) else suffix in ("cls", "npy")
-    values = [it for it in table.examples[name] if it is not None and it != ""]
-    kinds = [_kind(it, table) for it in values]
-    if port.tokenizer:
-        return "text" in kinds or "texts" in kinds
+    suiting, filled = _tally(name, table, port)
+    return bool(suiting) if port.tokenizer else 2 * suiting > filled
+
+
+def _may_suit(name: str, table: Table, port: Port) -> bool:
+    """Its first cells are empty, or are such as N/A."""
+    suiting, filled = _tally(name, table, port)
+    return 4 * suiting >= filled and not (name.startswith(UNNAMED) and not filled)
+
+
+def _tally(name: str, table: Table, port: Port) -> tuple[int, int]:
+    """How many of its first cells suit the port, and how many hold anything."""
+    kinds = [_kind(it, table) for it in table.examples[name] if it is not None and it != ""]
     wanted = {"list"} if port.shape else set[str]()
     wanted |= {"number"} if port.shape in ((), (1,)) else set()
     wanted |= {"file"} if takes_files(port) else set()
-    return 2 * sum(it in wanted for it in kinds) > len(kinds)
+    return sum(it in (("text", "texts") if port.tokenizer else wanted) for it in kinds), len(kinds)
 
 
 def _kind(value: Any, table: Table) -> str:

@@ -7,20 +7,28 @@ import csv
 import itertools
 import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpuflow.data.tables.lines import NOT_UTF8, stretches, undecoded
-from gpuflow.data.tables.protocol import SAMPLE_ROWS, Block, Blocks, Table, folded, lines_of
+from gpuflow.data.tables.lines import LONE_RETURN, NOT_UTF8, stretches, undecoded
+from gpuflow.data.tables.protocol import SAMPLE_ROWS, UNNAMED, Block, Blocks, Table, folded, lines_of
 from gpuflow.data.text import MOST_CHARACTERS
-from gpuflow.errors import InputError, notice
+from gpuflow.errors import InputError, counted, notice
 
 #: No decoded text holds it. A file of one column is not split at its commas.
 _NO_DELIMITER = "\ud800"
 _NUMBER = re.compile(r"\s*[-+]?(\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?\s*", re.IGNORECASE)
 #: As opposed to 1,234.
 _DECIMAL_COMMA = re.compile(r"\s*[-+]?(\d+,(\d{1,2}|\d{4,})|(0|\d{4,}),\d+)(e[-+]?\d+)?\s*", re.IGNORECASE)
+#: As opposed to 1.234.
+_DECIMAL_POINT = re.compile(_DECIMAL_COMMA.pattern.replace("+,", r"+\.").replace("),", r")\."), re.IGNORECASE)
+#: No program that quotes its cells leaves one alone within a cell.
+_BARE_QUOTE = re.compile(r'[^\t"\r\n]"[^\t"\r\n]')
+_ROWS_OR_CELL = (
+    "a quote opens a cell that runs over {} lines, though each looks like a whole row; if they are rows, "
+    "put that cell in quotes and double those within it, and if not, name the file .csv"
+)
 _STRAY_QUOTE = (
     "a quote opens a cell, and does not close it; put the cell in quotes, and double those within it"
 )
@@ -32,6 +40,8 @@ class _Dialect(NamedTuple):
     delimiter: str
     #: Each delimiter is followed by a space.
     spaced: bool = False
+    #: Many programs write TSV without quoting anything. None where the first lines do not tell.
+    quotes: bool | None = True
 
 
 class _Rows(NamedTuple):
@@ -53,13 +63,19 @@ class Delimited(Table):
             lines = list(itertools.islice(itertools.chain.from_iterable(_bounded(each)), 20 * SAMPLE_ROWS))
         if not any(map(str.strip, lines)):
             return
-        self._dialect, rows, at = _layout(lines, "\t,;|" if ".tsv" in path[-7:].lower() else ",;\t|", hoped)
+        is_tsv = ".tsv" in path[-7:].lower()
+        self._dialect, rows, at = _layout(lines, "\t,;|" if is_tsv else ",;\t|", hoped)
         header, self._header_line = rows.cells[at], rows.numbers[at]
+        if is_tsv and self._dialect == _Dialect("\t"):
+            below = lines[self._header_line :]
+            is_bare = _are_rows(below, len(header)) and any(map(_BARE_QUOTE.search, below))
+            self._dialect = _Dialect("\t", quotes=False if is_bare else None)
         if problem := rows.problems.get(at):
             raise InputError(f"line {self._header_line}: {problem}")
-        if all(map(_NUMBER.fullmatch, header)) and not _names_any(header, hoped):
+        if any(map(_NUMBER.fullmatch, header)) and not _names_any(header, hoped):
             raise InputError(
-                f"line {self._header_line} holds numbers; expected a header with the columns' names"
+                f"line {self._header_line} holds a number; expected a header with the columns' names. "
+                "If it is one, name the column that is meant, as in FILE:COLUMN"
             )
         if any(_is_filled(it) for it in rows.cells[:at]):
             notice(
@@ -68,8 +84,12 @@ class Delimited(Table):
         self._names = _distinct(header)
         body = [it for it in rows.cells[at + 1 :] if len(it) == len(header)][:SAMPLE_ROWS]
         self.examples = {name: [row[place] for row in body] for place, name in enumerate(self._names)}
-        numbers = [cell for row in body for cell in row if _NUMBER.fullmatch(cell)]
-        self.has_decimal_commas = any(map(_DECIMAL_COMMA.fullmatch, numbers))
+        if any(_DECIMAL_COMMA.fullmatch(cell) for row in body for cell in row):
+            self.with_commas = {
+                name
+                for name, cells in self.examples.items()
+                if any(map(_DECIMAL_COMMA.fullmatch, cells)) or not any(map(_DECIMAL_POINT.fullmatch, cells))
+            }
 
     def blocks(self, names: Collection[str] | None, first: int = 0) -> Blocks:
         width = len(self._names)
@@ -83,7 +103,9 @@ class Delimited(Table):
                     taken &= is_filled
                 for at in np.flatnonzero(np.fromiter(map(len, cells), int, len(cells)) != width).tolist():
                     if cells[at]:
-                        problems.setdefault(at, f"it has {len(cells[at])} cells, and the header has {width}")
+                        problems.setdefault(
+                            at, f"it has {counted(len(cells[at]), 'cell')}, and the header has {width}"
+                        )
                     cells[at] = [""] * width
                 rows, places = list(itertools.compress(cells, taken.tolist())), np.flatnonzero(taken)
                 columns = zip(self._names, zip(*rows, strict=True) if rows else [()] * width, strict=True)
@@ -92,7 +114,7 @@ class Delimited(Table):
                     len(rows),
                     lines_of(np.asarray(numbers)[places].tolist()),
                     {int(places.searchsorted(at)): it for at, it in problems.items() if taken[at]},
-                    int(is_body.sum()) - len(rows),
+                    places.searchsorted(np.flatnonzero(is_body & ~taken)).tolist(),
                 )
 
 
@@ -111,20 +133,23 @@ def _parsed(each: Iterable[list[str]], dialect: _Dialect) -> Iterator[_Rows]:
     for more in itertools.chain(each, [[]]):
         lines, cells, starts, problems = rest + more, list[list[str]](), list[int](), {}
         done = 0
-        if '"' not in "".join(lines):
+        text = "".join(lines)
+        if ('"' not in text or dialect.quotes is False) and not ("\n" in text and LONE_RETURN.search(text)):
             cells, starts, done = list(_reader(lines, dialect)), list(range(len(lines))), len(lines)
         while done < len(lines):
             first, reader = done, _reader(map(lines.__getitem__, range(done, len(lines))), dialect)
             try:
                 for row in reader:
+                    end = first + reader.line_num
+                    if dialect.quotes is None and end - done > 1 and _are_rows(lines[done:end], len(row)):
+                        problems[len(cells)] = _ROWS_OR_CELL.format(end - done)
                     cells.append(row)
                     starts.append(done)
-                    done = first + reader.line_num
+                    done = end
             except csv.Error as error:
                 if more and "end of data" in str(error):
                     break
-                # Many programs write TSV without quoting anything.
-                if dialect.delimiter != "\t":
+                if dialect.delimiter != "\t" and '"' in lines[done]:
                     problems[len(cells)] = _STRAY_QUOTE
                 cells.append(lines[done].rstrip("\r\n").split(dialect.delimiter))
                 starts.append(done)
@@ -141,7 +166,14 @@ def _parsed(each: Iterable[list[str]], dialect: _Dialect) -> Iterator[_Rows]:
 
 
 def _reader(lines: Iterable[str], dialect: _Dialect) -> csv.Reader:  # type: ignore[name-defined]
-    return csv.reader(lines, delimiter=dialect.delimiter, skipinitialspace=dialect.spaced, strict=True)
+    quoting: Any = csv.QUOTE_NONE if dialect.quotes is False else csv.QUOTE_MINIMAL
+    return csv.reader(
+        lines, delimiter=dialect.delimiter, skipinitialspace=dialect.spaced, quoting=quoting, strict=True
+    )
+
+
+def _are_rows(lines: Iterable[str], width: int) -> bool:
+    return all(it.count("\t") == width - 1 for it in lines if it.strip())
 
 
 def _layout(lines: list[str], delimiters: str, hoped: Collection[str]) -> tuple[_Dialect, _Rows, int]:
@@ -189,9 +221,10 @@ def _header(rows: _Rows, hoped: Collection[str], has_several: bool) -> tuple[int
         row = cells[at]
         is_title = len(_stripped(row)) == 1 < max(used, 2) and (len(row) == 1 or used > 1)
         is_narrow = len(row) < width and at + 1 not in filled and place + 1 < len(top)
-        if len(row) > 1 and (
-            not (is_title or is_narrow) or (len(row) == width > used and _names_any(row, hoped))
-        ):
+        # Its other columns may have no names.
+        is_last_named = at + 1 in filled and not any(_names_any(cells[it], hoped) for it in top[place + 1 :])
+        is_named = len(row) == width and (width > used or is_last_named) and _names_any(row, hoped)
+        if len(row) > 1 and (is_named or not (is_title or is_narrow)):
             is_padded = all(len(cells[it]) > 1 for it in top[:place])
             return at, not place or is_padded or at - 1 not in filled
     return None
@@ -214,7 +247,7 @@ def _distinct(header: Sequence[str]) -> list[str]:
     """One with no name is called by its number. A repeated one gets spaces, so that it stays ambiguous."""
     names: list[str] = []
     for number, name in enumerate(header, 1):
-        name = name.strip() or f"column {number}"
+        name = name.strip() or f"{UNNAMED}{number}"
         while name in names:
             name += " "
         names.append(name)

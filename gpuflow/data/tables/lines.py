@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import contextlib
 import io
 import itertools
@@ -18,30 +19,38 @@ from gpuflow.errors import InputError
 
 STDIN = "stdin"
 NOT_UTF8 = "is not UTF-8; save the file as that"
+LONE_RETURN = re.compile(r"\r(?![\r\n])")
 _READ_BYTES = 1 << 20
 #: What stands for the bytes that are not UTF-8.
 _UNDECODED = re.compile("[\udc80-\udcff]")
 
 
 def stretches(path: str) -> Generator[list[str], None, None]:
-    """Whole lines with their ends: from stdin, those that have come."""
+    """Whole lines with their ends: from stdin, those that have come.
+
+    A return alone ends a line only where most of the first lines end so.
+    """
     with contextlib.ExitStack() as stack:
         # A thread that waits in stdin's buffered reader would hold its lock, which Python needs as it exits.
         stream: Any = sys.stdin.buffer.raw if path == STDIN else stack.enter_context(unpacked(path))  # type: ignore[union-attr]
-        rest, number = b"", 1
+        rest, number, newline = b"", 1, ""
         while (data := stream.read(_READ_BYTES)) != b"" or rest:
             if data is None:  # a parent left the pipe non-blocking
                 select.select([stream], [], [])
                 continue
             rest += data
-            if len(rest) > MOST_CHARACTERS and not re.search(b"[\r\n]", rest[: MOST_CHARACTERS + 1]):
+            ends = b"\n" if newline else b"[\r\n]"
+            if len(rest) > MOST_CHARACTERS and not re.search(ends, rest[: MOST_CHARACTERS + 1]):
                 raise InputError(f"line {number} is over the limit of {MOST_CHARACTERS >> 20} MiB")
-            end = (rest.rfind(b"\n") + 1 or rest.rfind(b"\r", 0, -1) + 1) if data else len(rest)
+            end = rest.rfind(b"\n") + 1 if data else len(rest)
+            end = end or (0 if newline else rest.rfind(b"\r", 0, -1) + 1)
             text, rest = (
                 rest[:end].decode("utf-8" if number > 1 else "utf-8-sig", "surrogateescape"),
                 rest[end:],
             )
-            if lines := io.StringIO(text, newline="").readlines():
+            if number == 1:
+                newline = "\n" * (len(LONE_RETURN.findall(text)) <= text.count("\n") > 0)
+            if lines := io.StringIO(text, newline=newline).readlines():
                 if number == 1 and (
                     "\0" in lines[0] or lines[0].startswith(("\udcff\udcfe", "\udcfe\udcff"))
                 ):
@@ -112,7 +121,8 @@ class JsonLines(Table):
                         problems[position], row = row, {}
                     rows.append(row)
                 place = lines_of([number + at for at in filled])
-                yield rows, Block({}, len(rows), place, problems, len(lines) - len(rows))
+                gaps = [bisect.bisect(filled, at) for at, line in enumerate(lines) if line.isspace()]
+                yield rows, Block({}, len(rows), place, problems, gaps)
                 number += len(lines)
 
 

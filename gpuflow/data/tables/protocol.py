@@ -13,6 +13,8 @@ Cells: TypeAlias = Any
 MOST_FILE_BYTES = 256 << 20
 #: So many rows tell a table's columns, and what they hold.
 SAMPLE_ROWS = 100
+#: Before the number of a column that has no name.
+UNNAMED = "column "
 
 
 class Block(NamedTuple):
@@ -22,8 +24,8 @@ class Block(NamedTuple):
     place: Callable[[int], str]
     #: By position, why a row cannot be read. Its cells are only stand-ins.
     problems: Mapping[int, str] = {}
-    #: How many empty rows were passed over among them.
-    empty: int = 0
+    #: For each empty row that was passed over, how many of these stand before it.
+    gaps: Sequence[int] = ()
 
 
 Blocks: TypeAlias = Generator[Block, None, None]
@@ -40,7 +42,8 @@ class Table(ABC):
     examples: Mapping[str, Sequence[Any]]
     #: None where only reading to the end tells.
     count: int | None = None
-    has_decimal_commas: bool = False
+    #: The columns whose numbers have decimal commas.
+    with_commas: Collection[str] = ()
 
     @abstractmethod
     def __init__(self, path: str, hoped: Collection[str]) -> None:
@@ -53,6 +56,18 @@ class Table(ABC):
     def for_keeping(self, cells: Cells) -> Cells:
         """As they go to the results."""
         return cells
+
+
+def values_of(cells: Cells) -> list[Any]:
+    """A time that Python cannot hold, such as a date that stands for never, is Arrow's text for it."""
+    try:
+        return cells if isinstance(cells, list) else list(cells.to_pylist())
+    except (OverflowError, ValueError):
+        if "date" not in (kind := str(cells.type)) and "time" not in kind and "duration" not in kind:
+            raise
+    if len(cells) > 1:
+        return [it for at in range(len(cells)) for it in values_of(cells[at : at + 1])]
+    return [cells.to_string(skip_new_lines=True, container_window=1 << 30)[1:-1]]
 
 
 def folded(name: str) -> str:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from gpuflow import cache
-from gpuflow.engines import tokenizers
+from gpuflow.engines import tokenizers, truncation
 from gpuflow.engines.modules.source import Repository
 from gpuflow.engines.resolve import is_repository
 from gpuflow.errors import SpecError
@@ -79,8 +79,11 @@ def initial_text(init: TextData, named: Symbol, where: Cursor, scope: Scope) -> 
         raise SpecError("'init: {text: ...}' is for an input with a 'tokenizer'")
     with where["text"]:
         text = named.tokenizer.prefix + expressions.fill_in(init.text, scope.names)
-        ids = np.array(tokenizers.load(named.tokenizer).encode([text])[0].ids, named.region.dtype)
-        *rows, room = named.region.shape
+        tokenizer, (*rows, room) = tokenizers.load(named.tokenizer), named.region.shape
+        (encoding,) = tokenizer.encode([text])
+        if named.tokenizer.truncate and len(encoding) > room:
+            encoding = truncation.cut(tokenizer, text, encoding, room)
+        ids = np.array(encoding.ids, named.region.dtype)
         if len(ids) > room:
             raise SpecError(f"the text has {len(ids)} tokens, and the buffer has room for {room}")
     return lambda: np.broadcast_to(ids, (*rows, len(ids)))

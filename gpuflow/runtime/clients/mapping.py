@@ -112,6 +112,8 @@ def _source(values: Any, port: Port) -> Source:
         )
     if dlpack.on_gpu(values):
         return _Listed(port.name, list(values))
+    if port.tokenizer and hasattr(values, "to_pylist"):  # Arrow's
+        values = values.to_pylist()
     if isinstance(values, Iterator | range):
         values = list(values)
     if port.tokenizer:

@@ -20,6 +20,8 @@ def advice_on(profile: Profile, bound: str, phase: str, row: Row | None) -> list
         if profile.backend == "cuda" and profile.decoding.on_gpu < 1:
             advice.insert(0, "The GPU decodes baseline JPEG, and 8-bit 4:2:0 video; store the rest as those.")
         return advice
+    if bound == "input" and any(it.tokenizer for it in profile.plan.program.input_ports.values()):
+        return ["Tokenising takes every core: run on more of them, or store the ids."]
     if bound == "input":
         return [
             "Store the input as .npy or raw files in the buffer's own dtype, so that nothing is decoded or "

@@ -130,7 +130,8 @@ class ChunkFile(PartFile):
     def _sorted(self, file: IO[bytes], path: Path) -> _Output:
         found = [(_Chunk(offset, it.schema), it["item"].to_numpy().copy()) for offset, it in _chunks(file)]
         chunks, items = [it for it, _ in found], [it for _, it in found]
-        schema = _unified([it.schema for it in chunks] or [self._format.empty().schema], self._format.keys)
+        schemas = [it.schema for it in chunks] or [self._format.empty().schema]
+        schema = _unified(schemas, self._format.keys, file)
 
         @functools.lru_cache(_CHUNKS_AT_HAND)
         def table_of(number: int) -> Any:
@@ -216,14 +217,17 @@ def _runs(items: Sequence[Array]) -> Iterable[tuple[int, int, int]]:
     )
 
 
-def _unified(schemas: Sequence[Any], last: Sequence[str]) -> Any:
-    """A kept column whose types have nothing in common becomes text."""
+def _unified(schemas: Sequence[Any], last: Sequence[str], file: IO[bytes]) -> Any:
+    """A kept column whose values no one type holds becomes text."""
     fields = []
     names = dict.fromkeys(name for it in schemas for name in it.names)
     for name in sorted(names, key=last.__contains__):
         own = [pa.schema([it.field(name)]) for it in schemas if name in it.names]
         try:
-            fields.append(pa.unify_schemas(own, promote_options="permissive").field(0))
+            common = pa.unify_schemas(own, promote_options="permissive")
+            for _, table in _chunks(file) if any(it != common for it in own) else ():
+                _conformed(table, common)  # a float may not hold a large whole number
+            fields.append(common.field(0))
         except MISMATCHES:
             notice(f"the kept column '{name}' holds values of several types, so it is written as text")
             fields.append(pa.field(name, pa.string()))

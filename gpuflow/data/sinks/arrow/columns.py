@@ -50,15 +50,12 @@ def texts(values: Sequence[str | None]) -> Any:
 
 
 def of_kept(parts: Sequence[Cells]) -> Any:
-    """Values of several types, as JSON lines may have, become text."""
+    """Values that no one type holds, as JSON lines may have, become text."""
     with contextlib.suppress(*MISMATCHES):
         if all(isinstance(it, list) for it in parts):
             return pa.array(list(itertools.chain.from_iterable(parts)))
-        return (
-            pa.concat_arrays(parts)
-            if all(isinstance(it, pa.Array) for it in parts)
-            else pa.array(as_values(parts))
-        )
+        tables = [pa.table({"kept": it}) for it in parts]
+        return pa.concat_tables(tables, promote_options="permissive")["kept"].combine_chunks()
     return as_text_column(parts)
 
 
