@@ -170,3 +170,7 @@ def frames(source, *flags, shape=(96, 160, 3), backend="cpu", batch=4, fit="pad"
 def gap(got, expected):
     assert np.shape(got) == np.shape(expected)
     return np.abs(np.asarray(got, float) - expected).max()
+
+
+def tone(length, rate, pitch=440):
+    return 0.5 * np.sin(2 * np.pi * pitch * np.arange(length) / rate)

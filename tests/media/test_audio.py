@@ -7,13 +7,9 @@ import pytest
 
 import gpuflow
 from tests.data.support import assert_same, port, read
-from tests.media.support import gap, lines, passing, run
+from tests.media.support import gap, lines, passing, run, tone
 
 av = pytest.importorskip("av")
-
-
-def tone(length, rate, pitch=440):
-    return 0.5 * np.sin(2 * np.pi * pitch * np.arange(length) / rate)
 
 
 def sound(name, samples, rate=48_000):

@@ -10,8 +10,7 @@ import pytest
 
 import gpuflow
 from tests.data.support import assert_same, port, read
-from tests.media.support import folder_of, gap, lines, passing, photo, run
-from tests.media.test_audio import tone
+from tests.media.support import folder_of, gap, lines, passing, photo, run, tone
 
 av = pytest.importorskip("av")
 
