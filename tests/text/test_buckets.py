@@ -13,7 +13,7 @@ import gpuflow
 from gpuflow import InputError, RunError, SpecError, UsageError
 from gpuflow.engines import registry
 from tests.support import buffer, command, write
-from tests.text.support import lines, pairs_of, process, sentences, summed, summing
+from tests.text.support import lines, pairs_of, process, sentences, summed, summing, tokenizer
 
 
 def test_each_text_takes_its_smallest_bucket_and_results_keep_their_order(backend):
@@ -271,3 +271,17 @@ def test_verify_finds_what_only_a_small_bucket_does_wrong():
     spec["nodes"][1]["init"] = 1
     done = command("verify", write(Path.cwd(), spec), "--backend", "cpu")
     assert done.returncode == 1 and "where size is 2" in done.stderr
+
+
+def test_a_default_text_is_cut_only_to_the_largest_bucket():
+    text = {"file": tokenizer(), "truncate": True}
+    nodes = [
+        buffer("n", ["batch"], "int32"),
+        buffer("x", ["batch"], "int32"),
+        buffer("text", ["batch", "length"], "int32", count="n", tokenizer=text, init={"text": "cat " * 40}),
+        {"compute": "add", "do": "y = n + x"},
+    ]
+    params = {"length": {"buckets": [8, 16]}, "batch": {"buckets": [1, 4]}}
+    spec = {"version": 1, "params": params, "batch": True, "inputs": ["text", "x"], "outputs": ["y"]}
+    with gpuflow.load(spec | {"nodes": nodes}).compile("cpu") as executor:
+        assert executor.run({"x": 100})["y"] == 116

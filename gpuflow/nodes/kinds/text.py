@@ -81,7 +81,9 @@ def initial_text(init: TextData, named: Symbol, where: Cursor, scope: Scope) -> 
         text = named.tokenizer.prefix + expressions.fill_in(init.text, scope.names)
         tokenizer, (*rows, room) = tokenizers.load(named.tokenizer), named.region.shape
         (encoding,) = tokenizer.encode([text])
-        if named.tokenizer.truncate and len(encoding) > room:
+        # The largest bucket comes first. Only it cuts the text, as for any other.
+        most = scope.memo.setdefault(("room", named.region.label), room)
+        if named.tokenizer.truncate and len(encoding) > room >= most:
             encoding = truncation.cut(tokenizer, text, encoding, room)
         ids = np.array(encoding.ids, named.region.dtype)
         if len(ids) > room:
