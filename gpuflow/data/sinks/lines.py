@@ -7,72 +7,32 @@ import itertools
 import math
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 
 from gpuflow.data.atomic import writing
-from gpuflow.data.record import ORIGIN_KEYS, Cutter, Origin, Record, Rows, count_of, singly
+from gpuflow.data.record import ORIGIN_KEYS, Cutter, Origin, Record, count_of
 from gpuflow.data.sinks.kept import as_json, as_values, kept_columns
 from gpuflow.data.sinks.line_file import LineFile, encoded, parsed
 from gpuflow.data.sinks.numbers import as_text, as_texts
-from gpuflow.data.sinks.part_file import journals, part_path
-from gpuflow.data.sinks.protocol import CHANGED, Destination, Renumber, ResumableSink, entry_objection
+from gpuflow.data.sinks.protocol import Destination
+from gpuflow.data.sinks.rows import RowSink, column_of
 from gpuflow.data.sources.inputs import Inputs
-from gpuflow.data.stdout import open_stdout
 from gpuflow.tensor import Array
 
-#: An output with more goes into JSON lines only if it is named.
-_LINE_VALUES = 1 << 16
 #: So many become text at a time. As Python's lists, more would only keep the garbage collector busy.
 _VALUES_AT_ONCE = 1 << 13
 
 
-class RowSink(ResumableSink):
-    """A file with a row for each item, which has the item's origin and kept columns too."""
-
-    names_items = takes_kept = True
-
-    @classmethod
-    def objection(cls, place: Destination) -> str | None:
-        if place.key in ORIGIN_KEYS and not entry_objection(place):
-            row = "line" if place.suffix == ".jsonl" else "row"
-            return f"each {row} has a '{place.key}' of its own; give another key, as in F{place.suffix}:KEY"
-        return entry_objection(place)
-
-    @classmethod
-    def takes_unnamed(cls, place: Destination) -> bool:
-        return math.prod(place.port.shape) <= _LINE_VALUES
-
-    @classmethod
-    def has_keys(cls, place: Destination) -> bool:
-        return True
-
-    @classmethod
-    def paths(cls, place: Destination) -> list[Path]:
-        return [part_path(place.path), place.path]
-
-    @classmethod
-    def resumes(cls, place: Destination) -> bool:
-        return place.kind == "file"
-
-
-class LinesSink(RowSink):
+class LinesSink(RowSink[LineFile]):
     is_text = True
 
     def __init__(self, places: Sequence[Destination], inputs: Inputs, cleanup: contextlib.ExitStack) -> None:
-        self._places, self._place, self._inputs = places, places[0], inputs
+        super().__init__(places, inputs, cleanup, lambda: LineFile(places[0], cleanup))
         self._at_once = max(_VALUES_AT_ONCE // (8 + sum(math.prod(it.port.shape) for it in places)), 1)
         #: The last line of an earlier run with no journal, until it has been held against its item.
         self._last: dict[str, Any] = {}
-        self._stdout: IO[bytes] | None = None
-        if self._place.kind == "stdout":
-            self._stdout = open_stdout(cleanup)
-            return
-        self._part = LineFile(self._place, cleanup)
-        self.journal, self.final_journal = journals(self._place)
-        if self._part.is_empty:
-            self.journal.unlink(missing_ok=True)
 
     def write(self, records: Sequence[Record]) -> None:
         origins = itertools.chain.from_iterable(it.origins() for it in records)
@@ -104,16 +64,6 @@ class LinesSink(RowSink):
                 elif known < len(lines):
                     self._part.append(lines[known:], heads[known]["item"], heads[-1]["item"])
 
-    def finish(self) -> None:
-        if not self._stdout:
-            with writing(self._place.text):
-                self._part.finish()
-
-    def publish(self) -> None:
-        if not self._stdout:
-            with writing(self._place.text):
-                self._part.publish()
-
     def earlier_journal(self) -> Path | None:
         if not (last := self._part.last_earlier_line()):
             return None
@@ -122,12 +72,6 @@ class LinesSink(RowSink):
         if not line or not (line.keys() >= own and (self._inputs.tables or line.keys() <= own | ORIGIN_KEYS)):
             self._place.refuse("--resume finds a last line there that these outputs did not write")
         return self.final_journal if self._part.is_empty else self.journal
-
-    def keep(self, done: Iterable[int], renumber: Renumber) -> Array:
-        return self._part.keep(renumber, self._inputs)
-
-    def keep_below(self, end: int) -> None:
-        self._part.keep(lambda index: index if index < end else CHANGED, self._inputs)
 
     def keep_unrecorded(self) -> Array:
         """All up to the last line. What a frame was shows only once it is read, so that one is run again."""
@@ -143,8 +87,7 @@ class LinesSink(RowSink):
     def begin(self, first: Origin | None) -> None:
         if first and first.item == self._last.get("item"):
             self._require_same(self._last, first)
-        with writing(self._place.text):
-            self._part.begin()
+        super().begin(first)
 
     def _require_same(self, line: dict[str, Any], origin: Origin) -> None:
         was, now = (
@@ -155,9 +98,3 @@ class LinesSink(RowSink):
             self._place.refuse(
                 f"its item {origin.item} was {was}, and is {now}; --resume needs the same inputs"
             )
-
-
-def column_of(pieces: Sequence[Any], name: str) -> Sequence[Array] | Array:
-    if all(isinstance(it, Rows) for it in pieces) and len({it.arrays[name].shape[1:] for it in pieces}) == 1:
-        return np.concatenate([it.arrays[name] for it in pieces])
-    return [it[name] for it in singly(pieces)]

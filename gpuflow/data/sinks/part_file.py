@@ -5,22 +5,19 @@ from __future__ import annotations
 import contextlib
 import fcntl
 import os
+from abc import ABC, abstractmethod
 from pathlib import Path
 from typing import IO
 
 from gpuflow.data.atomic import PendingFile, close_quietly
-from gpuflow.data.sinks.protocol import Destination
+from gpuflow.data.sinks.protocol import Destination, Renumber
 from gpuflow.data.sources.inputs import Inputs
 from gpuflow.errors import notice
+from gpuflow.tensor import Array
 
 
 def part_path(path: Path) -> Path:
     return path.with_name(f"{path.name}.part")
-
-
-def journals(place: Destination) -> list[Path]:
-    """While the rows gather, and once they are published."""
-    return [it.with_name(f".{it.name}.job") for it in (part_path(place.path), place.path)]
 
 
 def is_of_its_file(source: object, item: int, inputs: Inputs) -> bool:
@@ -29,7 +26,7 @@ def is_of_its_file(source: object, item: int, inputs: Inputs) -> bool:
     return f"/{source}".endswith(f"/{name}")
 
 
-class PartFile:
+class PartFile(ABC):
     """It is locked against other runs. What an earlier one left stays as it is until `begin`, or is kept."""
 
     noun = "rows"
@@ -42,6 +39,16 @@ class PartFile:
         self._is_own = False
         self._published = False
         cleanup.callback(self._leave)
+
+    @abstractmethod
+    def keep(self, renumber: Renumber, inputs: Inputs) -> Array:
+        """Takes up the earlier rows that still hold. Gives their items' present numbers."""
+
+    @abstractmethod
+    def finish(self) -> None: ...
+
+    @abstractmethod
+    def publish(self) -> None: ...
 
     def begin(self) -> None:
         if not (self._is_own or self.is_empty):

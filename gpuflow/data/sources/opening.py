@@ -77,9 +77,9 @@ def select(source: str, port: Port, recursive: bool) -> Selection:
     path, key = registry.split_key(os.path.expanduser(source))
     files, _, column = path.rpartition(":")
     if (os.path.isdir(files) or listing.is_glob(files)) and not (
-        key or os.sep in column or glob.glob(path, recursive=True)
+        key or os.sep in column or os.path.lexists(path) or glob.glob(path, recursive=True)
     ):
-        path, key = (path, key) if os.path.lexists(path) else (files, column)
+        path, key = files, column
     implied = "" if os.path.isabs(path) else os.path.join(os.getcwd(), "")
     if os.path.isdir(path):
         root, pattern, paths = path, "", listing.list_folder(path, port, recursive)

@@ -19,10 +19,13 @@ from gpuflow.errors import InputError, counted, notice
 #: No decoded text holds it. A file of one column is not split at its commas.
 _NO_DELIMITER = "\ud800"
 _NUMBER = re.compile(r"\s*[-+]?(\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?\s*", re.IGNORECASE)
-#: As opposed to 1,234.
-_DECIMAL_COMMA = re.compile(r"\s*[-+]?(\d+,(\d{1,2}|\d{4,})|(0|\d{4,}),\d+)(e[-+]?\d+)?\s*", re.IGNORECASE)
-#: As opposed to 1.234.
-_DECIMAL_POINT = re.compile(_DECIMAL_COMMA.pattern.replace("+,", r"+\.").replace("),", r")\."), re.IGNORECASE)
+#: As opposed to a mark between thousands, as in 1,234.
+_DECIMAL_COMMA, _DECIMAL_POINT = (
+    re.compile(
+        rf"\s*[-+]?(\d+{mark}(\d{{1,2}}|\d{{4,}})|(0|\d{{4,}}){mark}\d+)(e[-+]?\d+)?\s*", re.IGNORECASE
+    )
+    for mark in (",", r"\.")
+)
 #: No program that quotes its cells leaves one alone within a cell.
 _BARE_QUOTE = re.compile(r'[^\t"\r\n]"[^\t"\r\n]')
 _ROWS_OR_CELL = (

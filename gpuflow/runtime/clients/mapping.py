@@ -112,22 +112,12 @@ def _source(values: Any, port: Port) -> Source:
         )
     if dlpack.on_gpu(values):
         return _Listed(port.name, list(values))
-    if port.tokenizer and hasattr(values, "to_pylist"):  # Arrow's
-        values = values.to_pylist()
     if isinstance(values, Iterator | range):
         values = list(values)
     if port.tokenizer:
-        if (
-            not isinstance(values, list | tuple)
-            and (array := as_array(values, port, what)).dtype.kind in "OUT"
-        ):
-            values = array.tolist()
+        values = _texts_listed(values, port, what)
         if isinstance(values, list | tuple) and not any(isinstance(it, PurePath) for it in values[:1]):
-            with contextlib.suppress(InputError):  # it comes again, with its sample's number
-                texts = values if set(map(type, values)) == {str} else [as_text(it, port) for it in values]
-                if None not in texts:
-                    return _Texts(port, texts)  # type: ignore[arg-type]
-            return _Listed(port.name, values)
+            return _text_source(values, port)
     if isinstance(values, list | tuple):
         kinds = (PurePath, bytes, bytearray) if len(port.shape) > 1 or can_hold_sound(port) else (PurePath,)
         if values and all(isinstance(it, kinds) for it in values):
@@ -141,3 +131,20 @@ def _source(values: Any, port: Port) -> Source:
             f"a sample's {describe_port(port)}"
         )
     return RowSource(InMemory(Path(what), array.shape, array.dtype, array=array), port, Selection())
+
+
+def _texts_listed(values: Any, port: Port, what: str) -> Any:
+    """A column of Arrow, pandas or NumPy becomes a list. An array of ids stays as it is."""
+    if hasattr(values, "to_pylist"):
+        return values.to_pylist()
+    if not isinstance(values, list | tuple) and (array := as_array(values, port, what)).dtype.kind in "OUT":
+        return array.tolist()
+    return values
+
+
+def _text_source(values: Sequence[Any], port: Port) -> Source:
+    with contextlib.suppress(InputError):  # it comes again, with its sample's number
+        texts = values if set(map(type, values)) == {str} else [as_text(it, port) for it in values]
+        if None not in texts:
+            return _Texts(port, texts)  # type: ignore[arg-type]
+    return _Listed(port.name, values)

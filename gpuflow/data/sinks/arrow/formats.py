@@ -18,9 +18,9 @@ from pyarrow import parquet
 from gpuflow.data.record import Record
 from gpuflow.data.sinks.arrow import columns
 from gpuflow.data.sinks.kept import kept_columns
-from gpuflow.data.sinks.lines import column_of
 from gpuflow.data.sinks.numbers import as_texts
 from gpuflow.data.sinks.protocol import Destination
+from gpuflow.data.sinks.rows import column_of
 from gpuflow.data.tables.protocol import Cells
 from gpuflow.errors import notice
 from gpuflow.ports import Port
