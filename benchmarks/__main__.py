@@ -24,6 +24,8 @@ WORKLOADS = {
     "mpnet": "texts.mpnet",
     "reranker": "texts.reranker",
     "shards": "texts.shards",
+    "serve": "servers.jpegs",
+    "serve-text": "servers.minilm",
     "detect": "jobs.detect",
     "generate": "jobs.generate",
     "stream": "streaming.run",

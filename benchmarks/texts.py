@@ -54,7 +54,7 @@ def minilm() -> Iterator[Comparison]:
     slowly = min(map(theirs, (128, 512, 2048)))
     torch.backends.cuda.enable_cudnn_sdp(True)
     pipeline = gpuflow.load(f"hf://{MINILM}")
-    ours, found = _job(pipeline, {"body": texts})
+    ours, found = job(pipeline, {"body": texts})
     np.testing.assert_allclose(np.stack(found["embedding"].to_numpy(False)), expected, atol=0.01)
     name, tokenising = _name(pipeline, texts), _tokenizer_alone(pipeline, texts)
     yield Comparison(name, "sentence-transformers", 8, ours, [slowly] * len(ours))
@@ -75,7 +75,7 @@ def _against_the_bound(name: str, columns: dict[str, list[str]]) -> Iterator[Com
     pipeline = gpuflow.load(f"hf://{name}")
     samples = (it[:SAMPLE] for it in columns.values())
     texts: list[Any] = list(zip(*samples, strict=True)) if len(columns) > 1 else next(samples)
-    ours, found = _job(pipeline, columns)
+    ours, found = job(pipeline, columns)
     (model, check), tokenising = _model_alone(name, pipeline, texts), _tokenizer_alone(pipeline, texts)
     check(found)
     is_by_model = 0.85 / model < 0.6 / tokenising
@@ -86,12 +86,13 @@ def _against_the_bound(name: str, columns: dict[str, list[str]]) -> Iterator[Com
         yield Comparison(_name(pipeline, texts), baseline, target, ours, [theirs] * len(ours))
 
 
-def _job(pipeline: gpuflow.Pipeline, columns: dict[str, list[str]]) -> tuple[list[float], Any]:
+def job(pipeline: gpuflow.Pipeline, columns: dict[str, list[str]]) -> tuple[list[float], Any]:
     """The time for a text in each round, and the first results."""
     with files.scratch() as root, pipeline.compile("cuda") as executor:
-        table = pa.table({"id": np.arange(TEXTS), **columns})
+        count = len(next(iter(columns.values())))
+        table = pa.table({"id": np.arange(count), **columns})
         times = []
-        for rows in (SAMPLE, *[TEXTS] * measure.ROUNDS):
+        for rows in (SAMPLE, *[count] * measure.ROUNDS):
             parquet.write_table(table[:rows], source := root / "texts.parquet")
             results, key = root / "results.parquet", ",".join(columns)
             times.append(files.timed_job(pipeline, executor, f"{source}:{key}", results, keep=["id"]) / rows)

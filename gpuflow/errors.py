@@ -91,6 +91,10 @@ class RunError(GpuflowError):
     """A valid pipeline failed while running, or gave a wrong result."""
 
 
+class CheckError(RunError):
+    """An item has failed a check of its values, such as an ``assert`` or the range of an index."""
+
+
 class OutOfMemoryError(RunError):
     """The pipeline needs more memory than is free."""
 

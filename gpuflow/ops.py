@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Literal, NamedTuple, TypeAlias, TypeVar
 
 from gpuflow.engines.math.routines import Routine
 from gpuflow.engines.protocol import Request
-from gpuflow.errors import Location, RunError, notice
+from gpuflow.errors import CheckError, Location, RunError, notice
 from gpuflow.kernels.model import Kernel, Module, Variable
 from gpuflow.ports import Port
 from gpuflow.tensor import Access, Array, Buffer, Region, Shape
@@ -352,7 +352,7 @@ class Failure(NamedTuple):
     holds_back: bool = False
 
     def error(self, flag: int) -> RunError:
-        error = RunError(f"{self.before}{flag if self.after else ''}{self.after}", self.location)
+        error = CheckError(f"{self.before}{flag if self.after else ''}{self.after}", self.location)
         error.spoils_state = self.after_state
         return error
 

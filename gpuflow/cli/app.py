@@ -80,8 +80,36 @@ def run(
 
 
 @app.command()
+@groups.taking(groups.schedule)
+def serve(
+    schedule: groups.Schedule,
+    pipelines: flags.PipelineFiles,
+    params: flags.Params = None,
+    host: flags.Host = "127.0.0.1",
+    port: flags.Port = 8000,
+    grpc_port: flags.GrpcPort = None,
+    is_open: flags.Open = False,
+    workers: flags.Workers = None,
+    max_body: flags.MaxBody = "64MiB",
+    max_queue: flags.MaxQueue = 1024,
+    max_pixels: flags.MaxPixels = 1 << 26,
+    shared_state: flags.SharedState = False,
+    decode: flags.Decode = "auto",
+    backend: flags.Backend = "auto",
+    device: flags.Device = None,
+) -> None:
+    """Answer requests over HTTP and gRPC. Those of all clients share batches."""
+    with garbage.importing():
+        from gpuflow.cli.serve import settings_from, show
+
+    where = {"host": host, "port": port, "grpc_port": grpc_port, "is_open": is_open}
+    settings = settings_from(max_body, workers, **where, max_queue=max_queue, max_pixels=max_pixels)
+    show(settings, pipelines, params or (), shared_state, schedule(), backend, device, decode)
+
+
+@app.command()
 def check(
-    pipelines: Annotated[list[str], typer.Argument(metavar="PIPELINE...", show_default=False)],
+    pipelines: flags.PipelineFiles,
     params: flags.Params = None,
     arch: flags.Arch = None,
     json: flags.Json = False,

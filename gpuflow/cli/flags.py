@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated
 
@@ -13,12 +14,18 @@ from gpuflow.jobs.assignments import assignments
 if TYPE_CHECKING:
     from gpuflow.pipeline import Pipeline
 
-_DATA, _SCHEDULE = "Data", "Schedule"
+_DATA, _SCHEDULE, _SERVER = "Data", "Schedule", "Server"
 
 PipelineFile = Annotated[
     str,
     Argument(
         metavar="PIPELINE", help="A YAML file, hf://OWNER/REPO, or a model's folder.", show_default=False
+    ),
+]
+PipelineFiles = Annotated[
+    list[str],
+    Argument(
+        metavar="PIPELINE...", help="YAML files, hf://OWNER/REPO, or models' folders.", show_default=False
     ),
 ]
 Params = Annotated[list[str] | None, Option("--param", "-p", metavar="NAME=VALUE", help="Set a param.")]
@@ -117,6 +124,23 @@ Disable = Annotated[
 ]
 Arch = Annotated[str | None, Option(metavar="sm_80", help="Compile for another GPU than this machine's.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
+
+_server = functools.partial(Option, rich_help_panel=_SERVER)
+Host = Annotated[str, _server(metavar="ADDRESS", help="Any but loopback needs GPUFLOW_TOKEN, or --open.")]
+Port = Annotated[int, _server(metavar="N", min=0, max=65535, help="For HTTP. 0 takes any that is free.")]
+GrpcPort = Annotated[
+    int | None, _server(metavar="N", min=0, max=65535, help="For gRPC, which is off without.")
+]
+Open = Annotated[bool, _server("--open", help="Let anyone in, with no token.")]
+Workers = Annotated[int | None, _server(metavar="N", min=1, max=256, help="Processes that talk to clients.")]
+MaxBody = Annotated[str, _server(metavar="SIZE", help="A larger request gets 413.")]
+MaxQueue = Annotated[
+    int, _server(metavar="N", min=1, help="Past so many unanswered requests to a model, 503.")
+]
+MaxPixels = Annotated[int, _server(metavar="N", min=1, max=1 << 28, help="A larger picture gets 400.")]
+SharedState = Annotated[
+    bool, _server("--shared-state", help="Let all clients share the state that is written.")
+]
 
 
 def _positive(seconds: float) -> float:

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any, TypeAlias
 
+from gpuflow.data.images import picture
 from gpuflow.errors import InputError, UsageError
 
 #: A path, or what a file holds.
@@ -43,7 +44,14 @@ def opened(
     tags = {"metadata_errors": "replace"} if av.__version__.startswith("18.") else {}
     try:
         container = av.open(
-            _source(file, part), container_options=options | _ALLOWED, hwaccel=hwaccel, **tags
+            _source(file, part),
+            # To learn what streams there are, FFmpeg may decode a picture.
+            options={"max_pixels": str(picture.most_pixels)},
+            container_options=options
+            | _ALLOWED
+            | ({"protocol_whitelist": "none"} if isinstance(file, bytes) else {}),
+            hwaccel=hwaccel,
+            **tags,
         )
     except av.PatchWelcomeError:
         example = ", such as some big-endian WAVs" * (kind == "audio")

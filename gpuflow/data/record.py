@@ -75,7 +75,7 @@ class Origin(NamedTuple):
 class Rows:
     """Consecutive items or results, as one array for each name. Each row is just what its port holds.
 
-    An input's array may be a `FileSlice`, a `Ragged`, or a list of what is still to be decoded.
+    An input's array may be a `FileSlice`, a `Ragged`, or a list of values, or of what is still to be decoded.
     ``shared`` has the values that are the same in every row.
     ``origins`` are given where the rows differ in more than their numbers.
     """

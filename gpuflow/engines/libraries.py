@@ -26,6 +26,10 @@ _LIBRARIES = {
     "tokenizers": ("'gpuflow[text]'", ("tokenizers",)),
     "pyarrow": ("'gpuflow[tables]'", ("pyarrow",)),
     "onnxscript": ("'gpuflow[export]'", ("onnxscript",)),
+    **{
+        module: ("'gpuflow[serve]'", (module.replace("_", "-"),))
+        for module in ("aiohttp", "grpc", "prometheus_client", "uvloop")
+    },
     "huggingface_hub": ("huggingface-hub", ("huggingface-hub",)),
 }
 _FOR_CUDA_12 = {

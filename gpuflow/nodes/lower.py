@@ -59,7 +59,7 @@ def _program(spec: Spec, where: Cursor, attempt: Attempt, dumps: Sequence[str]) 
             raise SpecError(message, scope.nodes[op.name].location)
     headers = [header for module in linker.modules.values() for header in module.headers]
     empty = ops.Program(
-        name=spec.name or Path(where.file).stem.strip("<>"),
+        name=name_of(spec, where),
         folder=scope.folder,
         target=scope.target,
         params={name: scope.names[name] for name in spec.params},
@@ -175,3 +175,7 @@ def _report_unread_creations(program: ops.Program, written: Sequence[ops.BaseOp]
     for buffer in scope.creations.values():
         if buffer not in read and buffer.nbytes:
             scope.hint(f"'{buffer.name}' is created here, and nothing reads it or lists it", buffer.location)
+
+
+def name_of(spec: Spec, where: Cursor) -> str:
+    return spec.name or Path(where.file).stem.strip("<>")

@@ -35,6 +35,22 @@ if TYPE_CHECKING:
     import networkx as nx
 
 
+def read(source: str | os.PathLike[str] | Mapping[str, Any]) -> tuple[Cursor, Path | None]:
+    """The pipeline as it is written, and its file."""
+    if isinstance(source, Mapping):
+        return Cursor(validation.from_python(source), "<pipeline>"), None
+    if not isinstance(source, str | os.PathLike):
+        raise UsageError(f"a pipeline is a path or a mapping, not {type(source).__name__}")
+    path, shown = Path(source), None
+    if is_model(name := os.fspath(source), Path()):
+        path, shown = file_of(name, Path()), name
+    elif path.name in (CONFIG, "model.safetensors") and is_model(os.fspath(path.parent), Path()):
+        raise UsageError(f"{path} is a part of a model; name its folder, {path.parent}")
+    elif name.startswith(hub.SITE):
+        raise UsageError(f"write {name} as {hub.PREFIX}{name.removeprefix(hub.SITE)}")
+    return document.read(path, shown), Path(os.path.abspath(path))
+
+
 class Definition:
     def __init__(
         self,
@@ -43,33 +59,21 @@ class Definition:
         target: ops.Target | None = None,
     ) -> None:
         #: The YAML file, if there is one.
-        self.path: Path | None = None
+        self.path: Path | None
         #: Buffers that are outputs only to be looked at.
         self.dumps: tuple[str, ...] = ()
         if not isinstance(params, Mapping | None):
             raise UsageError(f"params is a mapping of names to values, not {type(params).__name__}")
         self._commits: hub.Commits = {}
         with tracing.span("read"), hub.pinning(self._commits):
-            if isinstance(source, Mapping):
-                self.document = Cursor(validation.from_python(source), "<pipeline>")
-            elif isinstance(source, str | os.PathLike):
-                path, shown = Path(source), None
-                if is_model(name := os.fspath(source), Path()):
-                    path, shown = file_of(name, Path()), name
-                elif path.name in (CONFIG, "model.safetensors") and is_model(os.fspath(path.parent), Path()):
-                    raise UsageError(f"{path} is a part of a model; name its folder, {path.parent}")
-                elif name.startswith(hub.SITE):
-                    raise UsageError(f"write {name} as {hub.PREFIX}{name.removeprefix(hub.SITE)}")
-                self.document, self.path = document.read(path, shown), Path(os.path.abspath(path))
-            else:
-                raise UsageError(f"a pipeline is a path or a mapping, not {type(source).__name__}")
+            self.document, self.path = read(source)
         self._check(self.path.parent if self.path else Path.cwd(), params or {}, target)
         self._refuse_ambiguous_paths()
 
     @classmethod
     def of_document(
         cls,
-        read: Cursor,
+        cursor: Cursor,
         path: Path | None,
         folder: Path,
         params: Mapping[str, Any],
@@ -78,7 +82,7 @@ class Definition:
     ) -> Self:
         """A pipeline that another process has read, with its locations."""
         pipeline = cls.__new__(cls)
-        pipeline.document, pipeline.path, pipeline.dumps = read, path, tuple(dumps)
+        pipeline.document, pipeline.path, pipeline.dumps = cursor, path, tuple(dumps)
         pipeline._commits = {}
         pipeline._check(folder, params, target)
         return pipeline

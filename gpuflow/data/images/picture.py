@@ -15,7 +15,8 @@ if TYPE_CHECKING:
     from PIL.Image import Image
 
 HEIC_REMEDY = "HEIC photos are not read; convert them to JPEG, with `heif-convert` for one"
-MOST_PIXELS = 1 << 28
+#: For the whole process. A server lowers it.
+most_pixels = 1 << 28
 #: The filter's table of weights grows with a side.
 _LONGEST_FITTED_SIDE = 1 << 20
 _BAND_PIXELS = 1 << 21
@@ -58,9 +59,9 @@ def channels_of(port: Port) -> Shape:
 
 def check_pixels(height: int, width: int, channels: int = 1) -> None:
     """Before decoding: a file of a few kilobytes can stand for any number of them."""
-    if height * width * max(channels, 4) > 4 * MOST_PIXELS:
+    if height * width * max(channels, 4) > 4 * most_pixels:
         raise InputError(
-            f"the image is {height} high and {width} wide, which is past the limit of {MOST_PIXELS:,} pixels "
+            f"the image is {height} high and {width} wide, which is past the limit of {most_pixels:,} pixels "
             "of four channels; cut it into tiles"
         )
 

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import io
+import lzma
 import math
+import zlib
 from collections.abc import Iterator
 from typing import IO, Any
 
@@ -23,7 +26,13 @@ _ALPHA = {EXTRASAMPLE.UNASSALPHA: "A", EXTRASAMPLE.ASSOCALPHA: "a"}
 _EXTRA = "pip install 'gpuflow[tiff]'"
 #: Layouts that Pillow unpacks as big-endian, although libtiff has put them in native order.
 _SWAPPED = ("I;16BS", "I;32BS", "F;32BF")
-_READ_BYTES = 4 << 20
+_READ_BYTES, _SPARE_BYTES = 4 << 20, 4096
+_UNPACKERS: dict[int, Any] = {
+    **dict.fromkeys(
+        (COMPRESSION.ADOBE_DEFLATE, COMPRESSION.DEFLATE, COMPRESSION.PIXTIFF), zlib.decompressobj
+    ),
+    COMPRESSION.LZMA: lzma.LZMADecompressor,
+}
 
 
 @contextlib.contextmanager
@@ -34,17 +43,21 @@ def opened(file: IO[bytes], port: Port, what: str, place: pages.Place | None) ->
             "it is a stack of pages, which are many items; expected one image. "
             "Give a stack to `gpuflow run` or `process`, as a .tif file"
         )
+    is_in_memory = isinstance(file, io.BytesIO)
     with pages.opened(file := pages.starting_at(file, place.directory)) as tiff:
         page = tiff.pages[0]
         if place.plane:
             page.dataoffsets = tuple(it + place.plane * page.nbytes for it in page.dataoffsets)
-        yield Page(page, file, port, what, shifted=bool(place.plane))
+        yield Page(page, file, port, what, bool(place.plane), is_in_memory)
 
 
 class Page:
     """If it is ``shifted``, its pixels are not where the file's tags say, so Pillow cannot find them."""
 
-    def __init__(self, page: Any, file: IO[bytes], port: Port, what: str, shifted: bool) -> None:
+    def __init__(
+        self, page: Any, file: IO[bytes], port: Port, what: str, shifted: bool, is_in_memory: bool
+    ) -> None:
+        self._is_in_memory = is_in_memory
         self._page, self._file, self._port, self._what, self._shifted = page, file, port, what, shifted
         height, width, count = page.imagelength, page.imagewidth, page.samplesperpixel
         check_pixels(height, width, count)
@@ -89,6 +102,8 @@ class Page:
         return pillow.decode(image, self._port, self._what)
 
     def _read(self) -> Array:
+        if self._is_in_memory:
+            self._check_unpacked_sizes()
         planes = self._page.asarray(squeeze=False, maxworkers=1, buffersize=_READ_BYTES)[:, 0]
         samples = planes[0] if len(planes) == 1 else np.moveaxis(planes[..., 0], 0, 2)
         if self._page.photometric == PHOTOMETRIC.MINISWHITE and samples.dtype == np.uint8:
@@ -110,6 +125,20 @@ class Page:
             raise ValueError("the places of its pixels are not whole numbers")
         if page.is_tiled and max(ends) > page.parent.filehandle.size:
             raise ValueError("it ends before its last tile")
+
+    def _check_unpacked_sizes(self) -> None:
+        """tifffile's own codecs unpack all that there is, and bytes may come from a stranger."""
+        page = self._page
+        most = 2 * math.prod(page.chunks) * page.dtype.itemsize + _SPARE_BYTES
+        if sum(page.databytecounts) > 2 * page.nbytes + page.parent.filehandle.size:
+            raise ValueError("its strips overlap")
+        if page.compression == COMPRESSION.PACKBITS and max(page.databytecounts) > most:
+            raise ValueError("a strip holds more than its pixels")
+        if unpacker := _UNPACKERS.get(page.compression):
+            for data, _ in page.parent.filehandle.read_segments(page.dataoffsets, page.databytecounts):
+                with contextlib.suppress(zlib.error, lzma.LZMAError):  # tifffile then tells of the damage
+                    if len((own := unpacker()).decompress(data or b"", most)) == most or own.unused_data[16:]:
+                        raise ValueError("a strip holds more than its pixels")
 
     def _tifffile_can(self) -> bool:
         page = self._page

@@ -5,14 +5,17 @@ from __future__ import annotations
 import io
 import itertools
 import json
+import math
 import re
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.lib.format import MAGIC_PREFIX
 
 from gpuflow.data.convert import conform, convert_for_port, rounded_for_port
+from gpuflow.data.formats import npy
 from gpuflow.data.ragged import Ragged
 from gpuflow.data.tables.protocol import MOST_FILE_BYTES, Cells, values_of
 from gpuflow.data.values import Encoded
@@ -109,7 +112,7 @@ def _files(columns: Sequence[Cells], port: Port, what: str, name_of: Callable[[i
         if len(data := cell.data) > MOST_FILE_BYTES:
             raise InputError(f"{what} has {len(data):,} bytes, over the limit of {MOST_FILE_BYTES >> 20} MiB")
         if data[: len(MAGIC_PREFIX)] == MAGIC_PREFIX:
-            values.append(conform(_npy(data, what), port, what))
+            values.append(conform(npy_array(data, what), port, what))
         elif is_taken:
             values.append(Encoded(data, name_of(at), cell.start))
         else:
@@ -131,11 +134,26 @@ def _views(cells: Cells) -> list[Any]:
     return [Encoded(view[start:stop], "", start) for start, stop in itertools.pairwise(ends)]
 
 
-def _npy(data: bytes | memoryview, what: str) -> Array:
+def npy_array(data: bytes | memoryview, what: str) -> Array:
+    """A view of the file's content, so a header cannot make it take memory."""
     try:
-        return np.lib.format.read_array(io.BytesIO(data), allow_pickle=False)
-    except (ValueError, MemoryError, SyntaxError) as error:
-        raise InputError(f"{what} is a .npy file that cannot be read: {error}") from None
+        stored = npy.read_header(io.BytesIO(data), Path(what), len(data))
+        values = np.frombuffer(data, stored.dtype, math.prod(stored.shape), stored.start)
+        return values.reshape(stored.shape, order="F" if stored.fortran_order else "C")
+    except (InputError, EOFError, ValueError, OverflowError) as error:
+        raise InputError(
+            f"{what} is a .npy file that cannot be read: {getattr(error, 'message', error)}"
+        ) from None
+
+
+def json_array(value: Any, port: Port, what: str) -> Array:
+    """A number or nested lists of them, in the port's dtype and in any shape."""
+    try:
+        return rounded_for_port(_array([value], port, False, what, is_list=True)[0, ...], port, what)
+    except (ValueError, TypeError, OverflowError, RecursionError):
+        raise InputError(
+            f"{what} must be numbers that fit {port.dtype.name}, in lists of equal lengths"
+        ) from None
 
 
 def _numbers(cells: Cells, port: Port, has_commas: bool, what: str) -> Array | Ragged | list[Any]:
@@ -200,6 +218,8 @@ def _array(cells: Cells, port: Port, has_commas: bool, what: str, is_list: bool)
         return _parsed(cells, port, has_commas, what)
     if not kinds <= {int, float, bool}:
         raise ValueError
+    if kinds == {int} and port.dtype == np.uint64 and min(cells) >= 0:  # NumPy might choose floats for them
+        return np.array(cells, np.uint64)
     return _exact(np.array(cells, None if port.dtype.kind in "iub" else float), port, what)
 
 

@@ -85,6 +85,8 @@ class BatchLane(SlotLane):
             self._stager.finish_batch(rows)
         with self._context.launching:
             self.slot.submit(self._stager.loans_in(rows) if self._loans else (), alone)
+        if self._context.launched:
+            self._context.launched(rows)
         if self._context.settles_at_launch:
             self._settled = self._settle(rows, None)
 

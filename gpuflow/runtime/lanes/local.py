@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
+
 from gpuflow import tracing
 from gpuflow.backends.protocol import Machine
 from gpuflow.data.decoding import Decoder
@@ -51,12 +53,20 @@ class LocalLanes(Lanes):
         return self.plan.program.rows
 
     @property
+    def local(self) -> Sequence[LocalLanes]:
+        return [self]
+
+    @property
     def fault(self) -> GpuflowError | None:
         return self._context.fault
 
     @property
     def exhausted(self) -> int:
         return self._context.unpacker.exhausted
+
+    def watch(self, launched: Callable[[int], None]) -> None:
+        """Has ``launched`` told the number of samples in each batch from now on."""
+        self._context.launched = launched
 
     def read(self, name: str) -> Array:
         machine, endpoints = self._machine, self.plan.program.endpoints

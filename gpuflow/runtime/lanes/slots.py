@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from collections.abc import Callable
 from typing import Any
 
 from gpuflow import ops
@@ -32,6 +33,7 @@ class LaneContext:
         )
         #: A sample has failed beside zeros, and passed beside copies of itself.
         self.padding_fails = False
+        self.launched: Callable[[int], None] | None = None
 
     def recover(self, slot: Slot, error: GpuflowError) -> GpuflowError:
         """The error that the slot's item is to fail with."""

@@ -89,7 +89,8 @@ class Stager:
 
     def _fill_block(self, block: Rows, first: int) -> None:
         rows = slice(first, first + block.count)
-        if self._sparse or not all(type(it) is Sample for it in block.shared.values()):
+        is_listed = any(type(it) is list for it in block.arrays.values())
+        if is_listed or self._sparse or not all(type(it) is Sample for it in block.shared.values()):
             for row, inputs in enumerate(block, first):
                 self.loans.pop(row, None)
                 self._fill_row(inputs, row)

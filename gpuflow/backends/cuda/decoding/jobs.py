@@ -13,6 +13,7 @@ import PIL
 from gpuflow import ops
 from gpuflow.backends.cuda.launching import pointer
 from gpuflow.backends.cuda.resources import FIT_TYPES
+from gpuflow.data.images import picture
 from gpuflow.data.images.fit import place
 from gpuflow.data.images.picture import channels_of
 from gpuflow.ports import Port, is_image_shape, shape_fits
@@ -77,7 +78,9 @@ class Fitting:
         self._geometry = functools.lru_cache(4096)(self._make_geometry)
 
     def _takes(self, height: int, width: int, orientation: int) -> bool:
-        small = max(height, width) <= _LONGEST_SIDE and height * width <= _MOST_PIXELS
+        small = max(height, width) <= _LONGEST_SIDE and height * width <= min(
+            _MOST_PIXELS, picture.most_pixels
+        )
         size = _upright(height, width, orientation)
         return small and shape_fits((*size, *channels_of(self.port)), self.port)
 

@@ -57,6 +57,10 @@ class BucketLanes(Lanes):
         return self.rows * self._block_batches
 
     @property
+    def local(self) -> Sequence[LocalLanes]:
+        return self._each
+
+    @property
     def fault(self) -> GpuflowError | None:
         return next(filter(None, (it.fault for it in self._each)), None)
 

@@ -112,7 +112,9 @@ class Router:
             return note is not _STOP
         note.number, pieces, note.inputs, first = next(self._numbers), note.inputs, [], 0
         for piece in pieces:
-            if isinstance(piece, Rows):
+            if isinstance(piece, Rows) and len(self._buckets) == 1:
+                chosen = [(0, np.arange(first, first + piece.count), piece)]
+            elif isinstance(piece, Rows):
                 chosen = [
                     (number, first + places, it) for number, places, it in self._chooser.of_block(piece)
                 ]

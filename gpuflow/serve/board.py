@@ -1,0 +1,83 @@
+"""The counters that a server's processes share. Each writes only its own rows, so none takes a lock."""
+
+from __future__ import annotations
+
+import mmap
+import os
+from bisect import bisect_left
+from typing import NamedTuple
+
+import numpy as np
+
+from gpuflow.tensor import Array
+
+#: 499 is for a client that has left.
+STATUSES = (200, 400, 401, 403, 404, 405, 408, 413, 415, 499, 500, 503)
+_NANOSECONDS = tuple(int(step * 10**power) for power in range(5, 10) for step in (2.5, 5, 10))
+
+
+class Histogram(NamedTuple):
+    """Its cells are the sum, a count for each bound, and one for what is above."""
+
+    start: int
+    bounds: tuple[int, ...]
+
+    @property
+    def stop(self) -> int:
+        return self.start + len(self.bounds) + 2
+
+
+QUEUED, QUEUED_BYTES, SAMPLES, FAILED_NANOSECONDS, FIRST_STATUS = range(5)
+REQUEST = Histogram(FIRST_STATUS + len(STATUSES), _NANOSECONDS)
+QUEUE = Histogram(REQUEST.stop, _NANOSECONDS)
+DECODE = Histogram(QUEUE.stop, _NANOSECONDS)
+RUN = Histogram(DECODE.stop, _NANOSECONDS)
+BATCH = Histogram(RUN.stop, tuple(1 << it for it in range(13)))
+_CELLS = BATCH.stop
+#: Before the rows: whether the server is ready, and how many workers have been replaced.
+READY, RESTARTS, _FIRST_ROW = range(3)
+
+
+class Row:
+    """One process's counters for one model."""
+
+    def __init__(self, cells: memoryview, queued: memoryview, queued_bytes: memoryview) -> None:
+        self.cells, self._queued, self._queued_bytes = cells, queued, queued_bytes
+
+    def queued(self) -> tuple[int, int]:
+        """The model's requests and their bytes, in all workers."""
+        return sum(self._queued), sum(self._queued_bytes)
+
+    def queue(self, count: int, nbytes: int) -> None:
+        self.cells[QUEUED] += count
+        self.cells[QUEUED_BYTES] += nbytes
+
+    def observe(self, histogram: Histogram, value: int) -> None:
+        self.cells[histogram.start] += value
+        self.cells[histogram.start + 1 + bisect_left(histogram.bounds, value)] += 1
+
+    def count(self, status: int, nanoseconds: int) -> None:
+        self.cells[FIRST_STATUS + STATUSES.index(status)] += 1
+        if status == 200:
+            self.observe(REQUEST, nanoseconds)
+        else:
+            self.cells[FAILED_NANOSECONDS] += nanoseconds
+
+
+class Board:
+    """There is a row for each worker and one more process, times each model and one for no model."""
+
+    def __init__(self, descriptor: int, workers: int, models: int) -> None:
+        self._shape = workers + 1, models + 1, _CELLS
+        os.ftruncate(descriptor, nbytes := 8 * (_FIRST_ROW + (workers + 1) * (models + 1) * _CELLS))
+        self.cells = memoryview(mmap.mmap(descriptor, nbytes)).cast("q")
+
+    def row(self, process: int, model: int) -> Row:
+        step = self._shape[1] * _CELLS
+        column = self.cells[_FIRST_ROW + model * _CELLS :]
+        return Row(column[process * step :][:_CELLS], column[QUEUED::step], column[QUEUED_BYTES::step])
+
+    def totals(self) -> Array:
+        """By model."""
+        totals: Array = np.asarray(self.cells[_FIRST_ROW:]).reshape(self._shape).sum(0)
+        return totals
