@@ -30,7 +30,7 @@ from benchmarks import files, measure, texts
 from benchmarks.measure import Comparison
 
 SERVE = [sys.executable, "-m", "gpuflow", "serve"]
-BATCHES = "[1, 4, 16, 32, 64]"
+BATCHES = "[1, 8, 32, 64]"
 INSTANCES = (1, 4, 6, 8)
 CLIENTS, TEXTS_A_REQUEST = 128, 32
 
@@ -72,7 +72,7 @@ def triton(port: int, root: Path) -> contextlib.AbstractContextManager[Any]:
     """With a model for each number of instances, which is named by that number."""
     import torch
 
-    example = runpy.run_path(str(files.CLASSIFY.with_name("export.py")))
+    example = runpy.run_path(str(files.CLASSIFY.with_name("export.py")), run_name="example")
     model = (
         example["Logits"](example["resnet18"]()).half().cuda().eval().to(memory_format=torch.channels_last)
     )

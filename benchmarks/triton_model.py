@@ -1,5 +1,6 @@
 """``classify`` for Triton's Python back end: it decodes on the GPU, and replays a graph for each size."""
 
+# ruff: noqa: E402
 import os
 import sys
 

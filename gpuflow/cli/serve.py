@@ -18,6 +18,7 @@ from gpuflow.plan.options import Options
 from gpuflow.runtime import definition, machines
 from gpuflow.runtime.executor import Executor
 from gpuflow.serve import sockets
+from gpuflow.serve.batches import with_small_batches
 from gpuflow.serve.settings import TOKEN_VARIABLE, Settings
 from gpuflow.spec import validation
 from gpuflow.threads import cores
@@ -94,7 +95,8 @@ def _loaded(sources: Sequence[str], params: Sequence[str]) -> list[Pipeline]:
     pipelines = []
     for source, (name, own) in zip(sources, declared.items(), strict=True):
         chosen = {it: given[key] for it in own for key in (it, f"{name}.{it}") if key in given}
-        pipelines.append(flags.load(source, [f"{key}={it}" for key, it in chosen.items()]))
+        pipeline = flags.load(source, [f"{key}={it}" for key, it in chosen.items()])
+        pipelines.append(with_small_batches(pipeline))
     return pipelines
 
 

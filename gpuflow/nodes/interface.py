@@ -31,8 +31,10 @@ def set_params(spec: Spec, where: Cursor, given: Mapping[str, Any], scope: Scope
             if not name.isidentifier() or name in ("sm_count", "true", "false"):
                 message = f"'{name}' cannot name a param; use letters, digits and _, and no built-in name"
                 raise SpecError(message, place.key_location)
+            if name == "batch" and type(default) is int and _is_list(given.get(name)):
+                default = Buckets(buckets=[default])
             if isinstance(default, Buckets):
-                values = _bucket_values(default, given.get(name), name, place["buckets"], scope)
+                values = _bucket_values(default, given.get(name), name, place, scope)
                 # A used pipeline is inlined, so it takes what its caller gives, or else the last.
                 is_open = len(values) > 1 and not scope.prefix
                 scope.bucket_values.update({name: values} if is_open else {})
@@ -51,8 +53,12 @@ def set_params(spec: Spec, where: Cursor, given: Mapping[str, Any], scope: Scope
             scope.params_as_set[name], scope.names[name] = value, _as_floats(value) if is_float else value
 
 
+def _is_list(value: Any) -> bool:
+    return isinstance(value, list | tuple) or (isinstance(value, str) and value.startswith("["))
+
+
 def _bucket_values(default: Buckets, given: Any, name: str, where: Cursor, scope: Scope) -> tuple[int, ...]:
-    values = scope.sizes(default.buckets, where, least=1) if given is None else given
+    values = scope.sizes(default.buckets, where := where["buckets"], least=1) if given is None else given
     with contextlib.suppress(SpecError):
         values = expressions.evaluate(values, {}) if isinstance(values, str) else values
     values = tuple(values) if isinstance(values, list | tuple) else (values,)

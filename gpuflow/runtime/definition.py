@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import os
 from collections.abc import Collection, Mapping, Sequence
@@ -108,6 +109,13 @@ class Definition:
                         f"the param '{name}' is {text}, which is {os.path.abspath(text)} from here, but "
                         f"{there} from the pipeline's folder; give the one that is meant in full"
                     )
+
+    def with_params(self, params: Mapping[str, Any]) -> Self:
+        """The same pipeline, with these set too."""
+        changed = copy.copy(self)
+        vars(changed).pop("graph", None)
+        changed._check(self.folder, {**self.overrides, **params}, self.program.target)
+        return changed
 
     def with_dumps(self, names: Collection[str]) -> Self:
         """The same pipeline, with these buffers as outputs too. Each is saved as an item leaves it."""

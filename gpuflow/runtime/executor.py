@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterable, Callable, Iterable, Iterator, Mapping
+from collections.abc import AsyncIterable, Iterable, Iterator, Mapping
 from concurrent.futures import Future
 from typing import Any, Literal, Self, overload
 
@@ -12,7 +12,6 @@ from gpuflow.data.sources.sounds import with_one_rate
 from gpuflow.errors import UsageError, suggest
 from gpuflow.runtime.clients.batcher import Batcher
 from gpuflow.runtime.clients.live import LiveStream
-from gpuflow.runtime.clients.orders import Order, Orders
 from gpuflow.runtime.clients.streams import Stream
 from gpuflow.runtime.core.core import Core
 from gpuflow.runtime.core.flight import Flight
@@ -150,10 +149,6 @@ class Executor:
         if live:
             return LiveStream(self, self._core, items, raising, self._batcher).results()
         return Stream(self, self._core, items, raising, self._batcher).results(blocks)
-
-    def orders(self, deliver: Callable[[list[Order]], None]) -> Orders:
-        """For a server, which then gives it items in no other way."""
-        return Orders(self._core, deliver)
 
     def read(self, name: str) -> Array:
         """A copy of a state buffer, after every item submitted so far."""

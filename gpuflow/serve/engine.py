@@ -3,18 +3,24 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+import os
+import select
+import socket
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from time import monotonic
 from typing import Any
 
 from gpuflow import ops
 from gpuflow.data.record import Rows, singly
 from gpuflow.driver.api import CudaError
 from gpuflow.errors import CheckError, GpuflowError, InputError, OutOfMemoryError, RunError, log, notice
-from gpuflow.runtime.clients.orders import Order
+from gpuflow.runtime.clients.orders import Order, Orders
 from gpuflow.runtime.executor import Executor
 from gpuflow.runtime.tracebacks import users_traceback
-from gpuflow.serve import board
+from gpuflow.serve import board, link
 from gpuflow.serve.board import Row
+from gpuflow.serve.link import ThreadLink
 from gpuflow.serve.model import Model
 from gpuflow.serve.settings import Refusal
 from gpuflow.serve.tensors import Results
@@ -33,61 +39,106 @@ def model_of(program: ops.Program, room: int) -> Model:
 
 
 class Engine:
-    """``deliver`` is called on one of its threads."""
+    """``fail`` is told, on any thread, when no further request can get a right result."""
 
-    def __init__(
-        self, executor: Executor, room: int, row: Row, deliver: Callable[[Engine, list[Order]], None]
-    ) -> None:
-        self._executor, self._row = executor, row
+    def __init__(self, executor: Executor, room: int, row: Row, fail: Callable[[GpuflowError], None]) -> None:
+        self._executor, self._row, self._fail = executor, row, fail
         self.model = model_of(executor.plan.program, room)
         self._varying = {name for name, port in self.model.outputs.items() if port.varies}
-        #: Set when no further request can get a right result.
-        self.fault: GpuflowError | None = None
+        self._fault: GpuflowError | None = None
         for lanes in executor.lanes.local:
             lanes.watch(functools.partial(row.observe, board.BATCH))
-        orders = executor.orders(functools.partial(deliver, self))
-        self.put, self.close = orders.put, orders.close
+        #: By descriptor: each worker's link, and its orders by the numbers that it gave them.
+        self._links: dict[int, tuple[ThreadLink, dict[int, Order]]] = {}
+        self._poll, self._closing = select.epoll(), os.eventfd(0)
+        self._poll.register(self._closing, select.EPOLLIN)
+        self._orders = Orders(executor, self._gather, self._deliver)
 
-    def outcome(self, order: Order, wanted: Sequence[str]) -> Results | Refusal:
-        if order.pieces and not self.model.batch_sizes:
+    def connect(self, end: socket.socket) -> None:
+        self._links[end.fileno()] = ThreadLink(end), {}
+        self._poll.register(end, select.EPOLLIN)
+
+    def close(self) -> None:
+        os.eventfd_write(self._closing, 1)
+        self._orders.join()
+        self._poll.close()
+        os.close(self._closing)
+
+    def _gather(self, waits: bool) -> list[Order] | None:
+        arrived = []
+        for descriptor, _ in self._poll.poll(None if waits else 0):
+            if descriptor == self._closing:
+                return None
+            own, orders = self._links[descriptor]
+            if (messages := own.receive()) is None:
+                messages = [(link.DROP, it) for it in orders.copy()]
+                del self._links[descriptor]
+                self._poll.unregister(descriptor)
+                own.close()
+            for message in messages:
+                if message[0] == link.RUN:
+                    _, number, columns, count, nbytes, wanted = message
+                    tag = own, orders, number, wanted
+                    orders[number] = order = Order(Rows(columns, count), nbytes, tag, self._fault is not None)
+                    arrived.append(order)
+                elif left := orders.get(message[1]):
+                    left.is_dropped = True
+        return arrived
+
+    def _deliver(self, ended: list[Order]) -> None:
+        replies, now = defaultdict[ThreadLink, list[link.Message]](list), monotonic()
+        for order in ended:
+            own, orders, number, wanted = order.tag
+            del orders[number]
+            replies[own].append((number, self._outcome(order, wanted), order.started, order.decoded, now))
+        for own, messages in replies.items():
+            own.send(messages)
+        if self._fault:
+            self._fail(self._fault)
+
+    def _outcome(self, order: Order, wanted: Sequence[str]) -> Results | Refusal:
+        pieces: Any = order.pieces.values()
+        if len(pieces) > 1:
+            pieces = [order.pieces[it] for it in sorted(order.pieces)]
+        if pieces and not self.model.batch_sizes:
             self._row.observe(board.BATCH, 1)
-        if order.error:
-            return self._refusal(order, *order.error)
-        if self.fault:
+        if order.is_dropped and (
+            failed := {at: it for at, it in order.pieces.items() if isinstance(it, Exception)}
+        ):
+            self._fault = self._fault or self._fault_in(failed.values())
+            return self._refusal(order, min(failed), failed[min(failed)])
+        if order.is_dropped or self._fault:  # a client that has left hears nothing
             return Refusal(503, "the server has failed, and is stopping")
-        if order.is_dropped:
-            return Refusal(499, "the client has left")
         results: dict[str, Any] = {}
         for name in wanted:
             if name in self._varying:
-                results[name] = [it[name] for it in singly(order.pieces)]
+                results[name] = [it[name] for it in singly(pieces)]
             else:
-                parts = [(it.arrays if type(it) is Rows else it)[name].tobytes() for it in order.pieces]
-                results[name] = b"".join(parts)
+                results[name] = b"".join(
+                    [(it.arrays if type(it) is Rows else it)[name].tobytes() for it in pieces]
+                )
         return results
 
     def _refusal(self, order: Order, sample: int, error: Exception) -> Refusal:
         """Only what is wrong with its own data is told to a client. Any other message may name a file."""
         name = self.model.name
-        self.fault = self.fault or self._fault_in([error, *order.pieces])
         if isinstance(error, InputError | CheckError):
             return Refusal(400, error.message + f" (in sample {sample})" * (order.rows.count > 1))
         if not isinstance(error, GpuflowError):
             log.error("a request to '%s' failed", name, exc_info=error)
-        elif not self.fault:
+        elif not self._fault:
             notice(f"a request to '{name}' failed:\n{users_traceback(error)}{error}")
         if isinstance(error, OutOfMemoryError | MemoryError):
             return Refusal(503, "the server is short of memory; try again shortly")
         return Refusal(500, f"'{name}' failed; the server's log has the cause")
 
-    def _fault_in(self, outcomes: list[Any]) -> GpuflowError | None:
-        errors = [it for it in outcomes if isinstance(it, GpuflowError)]
+    def _fault_in(self, errors: Iterable[Exception]) -> GpuflowError | None:
         if fault := self._executor.lanes.fault:
             return fault
         for error in errors:
             if isinstance(error, CudaError) and error.fatal:
                 return error
-            if error.spoils_state:
+            if isinstance(error, GpuflowError) and error.spoils_state:
                 state = self._executor.plan.program.written_state[0].name
                 return RunError(f"{error.message}; the state '{state}' is wrong now", error.location)
         return None

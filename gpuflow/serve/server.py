@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import gc
 import threading
 from collections.abc import Callable, Sequence
 from queue import SimpleQueue
-
-import uvloop
 
 from gpuflow.data.images import picture
 from gpuflow.errors import RunError, notice
@@ -26,8 +25,8 @@ def serve(settings: Settings, workloads: Sequence[Workload], start: Callable[[Wo
     """Returns after an interrupt, once all that was accepted has been answered."""
     with contextlib.ExitStack() as stack:
         sockets = stack.enter_context(contextlib.closing(Sockets(settings)))
-        supervisor = Supervisor(settings, [it.pipeline.name for it in workloads], sockets)
-        loop, engines, ended = uvloop.new_event_loop(), list[Engine](), SimpleQueue[None]()
+        loop, engines, ended = asyncio.new_event_loop(), list[Engine](), SimpleQueue[None]()
+        supervisor = Supervisor(settings, [it.pipeline.name for it in workloads], sockets, loop)
 
         def supervise() -> None:
             try:
@@ -45,7 +44,7 @@ def serve(settings: Settings, workloads: Sequence[Workload], start: Callable[[Wo
                 readiness.require_apart(workload)
                 readiness.warm(executor := stack.enter_context(start(workload)))
                 row = supervisor.board.row(settings.workers, number)
-                engines.append(Engine(executor, settings.room, row, supervisor.deliver))
+                engines.append(Engine(executor, settings.room, row, supervisor.fail))
                 stack.callback(engines[-1].close)
             picture.most_pixels = settings.max_pixels
             gc.freeze()

@@ -37,10 +37,9 @@ class _Pending(NamedTuple):
 
 
 class Service:
-    def __init__(
-        self, settings: Settings, names: Sequence[str], counters: Board, number: int, engine: link.Link
-    ) -> None:
-        self.settings, self._board, self._engine = settings, counters, engine
+    def __init__(self, settings: Settings, names: Sequence[str], counters: Board, number: int) -> None:
+        self.settings, self._board = settings, counters
+        self.links = {name: link.Link(self._ended) for name in names}
         self.metrics = Metrics(counters, names)
         self._rows = {name: counters.row(number, at) for at, name in enumerate(names)}
         self._no_model = counters.row(number, len(names))
@@ -112,19 +111,19 @@ class Service:
             raise
         future = asyncio.get_running_loop().create_future()
         self._pending[number] = _Pending(future, row, held, monotonic())
-        self._engine.send(link.RUN, number, model.name, rows.arrays, rows.count, nbytes, wanted)
+        self.links[model.name].send(link.RUN, number, rows.arrays, rows.count, nbytes, wanted)
         try:
             outcome: Results | Refusal = await future
         except asyncio.CancelledError:
-            self._engine.send(link.DROP, number)
+            self.links[model.name].send(link.DROP, number)
             raise
         if isinstance(outcome, Refusal):
             raise Refusal(outcome.status, outcome.message)
         row.cells[board.SAMPLES] += rows.count
         return outcome
 
-    def ended(self, number: int, outcome: Results | Refusal, *times: float) -> None:
-        """``times`` are those of its `Order`."""
+    def _ended(self, message: link.Message) -> None:
+        number, outcome, *times = message
         if not (pending := self._pending.pop(number, None)):
             return
         future, row, nbytes, since = pending
@@ -139,9 +138,8 @@ class Service:
                 row.observe(histogram, int(1e9 * (end - start)))
 
     def abort(self) -> None:
-        self.is_stopping = True
         for number in list(self._pending):
-            self.ended(number, Refusal(503, "the server has failed, and is stopping"))
+            self._ended((number, Refusal(503, "the server has failed, and is stopping")))
 
     def count(self, name: str, status: int, since: float) -> None:
         self._rows.get(name, self._no_model).count(status, int(1e9 * (monotonic() - since)))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import gc
 import logging
+import os
 import resource
 import signal
 import socket
@@ -31,6 +32,7 @@ class Start(NamedTuple):
     #: Descriptors.
     board: int
     listener: int
+    links: Sequence[int]
     grpc_address: str | None
 
 
@@ -47,6 +49,9 @@ class _Worker:
         await self._link.open(end)
         self._link.closed.add_done_callback(lambda _: self._abort())
         start = await self._started
+        for own, descriptor in zip(self._service.links.values(), start.links, strict=True):
+            await own.open(socket.socket(fileno=descriptor))
+            own.closed.add_done_callback(lambda _: self._abort())
         http = HttpServer(self._service)
         await http.start(socket.socket(fileno=start.listener))
         servers: list[Any] = [http]
@@ -65,28 +70,28 @@ class _Worker:
             await asyncio.sleep(0.01)
         await asyncio.gather(*(it.stop(READING_SECONDS) for it in servers))
 
-    def _receive(self, messages: list[link.Message]) -> None:
-        for kind, *rest in messages:
-            if kind == link.ENDED:
-                self._service.ended(*rest)
-            elif kind == link.START:
-                start = Start(*rest)
-                counters = Board(start.board, start.settings.workers, len(start.names))
-                self._service = Service(start.settings, start.names, counters, start.number, self._link)
-                self._started.set_result(start)
-            elif kind == link.MODELS:
-                self._service.models = rest[0]
-                self._link.send(link.SERVING)
-            elif kind == link.DRAIN:
-                self._stopping.set()
-            else:
-                self._abort()
+    def _receive(self, message: link.Message) -> None:
+        kind, *rest = message
+        if kind == link.START:
+            start = Start(*rest)
+            counters = Board(start.board, start.settings.workers, len(start.names))
+            self._service = Service(start.settings, start.names, counters, start.number)
+            self._started.set_result(start)
+        elif kind == link.MODELS:
+            self._service.models = rest[0]
+            self._link.send(link.SERVING)
+        elif kind == link.DRAIN:
+            self._stopping.set()
+        else:
+            self._abort()
 
     def _abort(self) -> None:
         if not self._started.done():
-            sys.exit(1)
-        self._service.abort()
+            os._exit(1)
+        self._service.is_stopping = True
         self._stopping.set()
+        # The request that has caused it may have a better answer on its way.
+        asyncio.get_running_loop().call_later(0.05, self._service.abort)
 
 
 async def _main(descriptor: int) -> None:

@@ -1,51 +1,48 @@
 """Orders: a server's requests, each of any number of samples. They share batches, and move as blocks of rows.
 
-```
-put -> queue -> preparing threads, a share of several orders each -> core -> resolving thread -> deliver
-```
-
-Orders take turns in the queue, so a long one holds no short one up. They must be their core's only client.
+A few threads each take all that waits, up to a share, and see it through: decode, run, deliver. So shares
+grow with the load, and no sample passes from thread to thread, which costs more than decoding it.
+Orders take turns, so a long one holds no short one up.
 """
 
 from __future__ import annotations
 
-import functools
 import itertools
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
 from time import monotonic
 from typing import Any, NamedTuple
 
-from gpuflow.data.record import Cutter, Rows, count_of, singly
+from gpuflow.data.record import Item, Rows, count_of, singly
 from gpuflow.data.values import Encoded
 from gpuflow.engines.truncation import parts_of
 from gpuflow.ports import is_for_sound
-from gpuflow.runtime.core.core import Core
-from gpuflow.runtime.core.flight import Flight
-from gpuflow.runtime.inputs import Prepared
+from gpuflow.runtime.executor import Executor
 from gpuflow.runtime.results import Piece
-from gpuflow.threads import JobThread
 
-_THREADS = 4
+_THREADS = 3
 #: Tokenising takes 100 bytes a character.
 _SHARE_CHARACTERS = 1 << 20
 
 
+@dataclass(slots=True, eq=False)
 class Order:
-    """An input among its rows is an array with a leading axis, or a list of texts or of files' bytes."""
-
-    def __init__(self, rows: Rows, nbytes: int, tag: Any) -> None:
-        self.rows, self.nbytes, self.tag = rows, nbytes, tag
-        #: Whoever sets it spares the samples that are in no lane yet. The order is still delivered.
-        self.is_dropped = False
-        #: How many samples have left the queue, and how many have no outcome yet.
-        self.taken, self.left = 0, rows.count
-        #: The results in order, unless it is dropped; and its first failure, with that sample's number.
-        self.pieces: list[Any] = []
-        self.error: tuple[int, Exception] | None = None
-        #: By ``monotonic``: when it first left the queue, when it first was ready for a lane, and its end.
-        self.started = self.prepared = self.ended = 0.0
+    #: An input is an array with a leading axis, or a list of texts or of files' bytes.
+    rows: Rows
+    nbytes: int
+    tag: Any
+    #: Whoever sets it spares the samples that still wait. The order is delivered all the same.
+    is_dropped: bool = False
+    #: How many samples have left the queue, and how many have come to an end.
+    taken: int = 0
+    ended: int = 0
+    #: The outcomes, by the number of their first sample.
+    pieces: dict[int, Piece] = field(default_factory=dict)
+    #: By ``monotonic``: when it first left the queue, and when that share had been decoded.
+    started: float = 0.0
+    decoded: float = 0.0
 
 
 class _Part(NamedTuple):
@@ -55,70 +52,67 @@ class _Part(NamedTuple):
 
 
 class Orders:
-    """``deliver`` is given those that have ended, on a thread of its own."""
+    """``gather`` gives those that have arrived, or None at the end, and is told whether to wait for some.
 
-    def __init__(self, core: Core, deliver: Callable[[list[Order]], None]) -> None:
-        self._core, self._lanes, self._deliver = core, core.lanes, deliver
-        program = core.lanes.plan.program
+    One thread at a time calls it. ``deliver`` is given those that have ended, on any of the threads.
+    """
+
+    def __init__(
+        self,
+        executor: Executor,
+        gather: Callable[[bool], list[Order] | None],
+        deliver: Callable[[list[Order]], None],
+    ) -> None:
+        self._executor, self._lanes, self._gather, self._deliver = executor, executor.lanes, gather, deliver
+        program = executor.plan.program
         self._ports, self._is_batched = program.input_ports, bool(program.batch)
         self._texts = [name for name, port in self._ports.items() if port.tokenizer]
         self._has_lengths = len(program.buckets) > 1
         self._waiting: deque[Order] = deque()
-        self._taking, self._admitting = threading.Lock(), threading.Lock()
-        self._called = False
-        self._resolver, intake = JobThread("results"), JobThread("intake")
-        self._threads = [intake, *(JobThread("intake", intake.jobs) for _ in range(_THREADS - 1))]
-
-    def put(self, orders: Iterable[Order]) -> None:
-        self._waiting.extend(orders)
-        if self._waiting and not self._called:
-            self._called = True
-            self._threads[0].put(self._work)
-
-    def close(self) -> None:
-        """Every order has been delivered, or dropped."""
+        self._taking, self._settling = threading.Lock(), threading.Lock()
+        count = 1 if program.written_state else _THREADS * len({it for it, _ in self._lanes.local[0].seats})
+        self._threads = [
+            threading.Thread(target=self._serve, name="gpuflow-orders", daemon=True) for _ in range(count)
+        ]
         for thread in self._threads:
-            thread.put(None)
+            thread.start()
+
+    def join(self) -> None:
         for thread in self._threads:
             thread.join()
-        self._resolver.close()
 
-    def _work(self) -> None:
-        self._called = False
-        with self._taking:
-            share = self._take()
-        self.put(())
-        blocks = [_rows_of(it) for it in share]
-        try:
-            pieces = list(self._prepared(blocks))
-        except Exception as error:
-            pieces = [error] * sum(it.count for it in blocks)
-        now = monotonic()
-        for part in share:
-            part.order.prepared = part.order.prepared or now
-        with self._admitting:
-            self._admit(deque(share), pieces)
-        self.put([it.order for it in share if it.order.taken < it.order.rows.count])
+    def _serve(self) -> None:
+        while True:
+            with self._taking:
+                if (arrived := self._gather(not self._waiting)) is None:
+                    return
+                self._waiting += arrived
+                share, dropped = self._take()
+            self._settle(dropped, None)
+            self._run(share)
+            del arrived, share, dropped
 
-    def _take(self) -> list[_Part]:
-        share: list[_Part] = []
+    def _take(self) -> tuple[deque[_Part], deque[_Part]]:
+        """A share, and what is left of the dropped orders before its end."""
+        share, dropped, waiting = deque[_Part](), deque[_Part](), self._waiting
         room, characters, now = 0, _SHARE_CHARACTERS, monotonic()
-        while self._waiting and characters > 0 and (room or not share):
-            order = self._waiting.popleft()
+        while waiting and characters > 0 and (room or not share):
+            order = waiting.popleft()
             first, size = order.taken, order.rows.count - order.taken
             if order.is_dropped:
-                self._pass_over([_Part(order, first, size)], None)
+                dropped.append(_Part(order, first, size))
                 continue
             if not share:
                 item = {name: it[first] for name, it in order.rows.arrays.items()}
-                room = self._lanes.preparer.share_size(item, _THREADS, 4 * self._core.capacity)
+                room = self._lanes.preparer.share_size(item, 1, self._lanes.depth * self._lanes.rows)
             size = min(size, room)
             if self._texts and order.nbytes > characters:
                 size = self._texts_within(order, size, characters)
             order.taken, order.started = first + size, order.started or now
             room, characters = room - size, characters - order.nbytes * bool(self._texts)
             share.append(_Part(order, first, size))
-        return share
+        waiting += [it.order for it in share if it.order.taken < it.order.rows.count]
+        return share, dropped
 
     def _texts_within(self, order: Order, most: int, characters: int) -> int:
         """How many of its next samples it takes to have so many."""
@@ -128,32 +122,32 @@ class Orders:
                 return size
         return most
 
-    def _prepared(self, blocks: Sequence[Rows]) -> Iterator[Prepared | Rows | Exception]:
-        for way, alike in itertools.groupby(blocks, self._way):
-            yield from way(list(alike))
+    def _run(self, share: deque[_Part]) -> None:
+        try:
+            blocks = itertools.groupby(map(_rows_of, share), self._way)
+            items, now = [it for way, alike in blocks for it in way(list(alike))], monotonic()
+            for part in share:
+                part.order.decoded = part.order.decoded or now
+            for piece in self._executor.pieces(iter(items), raising=False) if items else ():
+                self._settle(share, piece)
+        except Exception as error:
+            while share:
+                self._settle(share, error)
 
-    def _way(self, block: Rows) -> Callable[[list[Rows]], Iterable[Prepared | Rows | Exception]]:
-        if not self._is_batched or len(block.arrays) < len(self._ports) or not self._ports:
-            return self._one_by_one
+    def _way(self, block: Rows) -> Callable[[list[Rows]], Iterable[Item | Rows]]:
+        """What makes such blocks into what a stream takes."""
+        if not (self._is_batched and len(block.arrays) == len(self._ports) > 0):
+            return singly
         for name, column in block.arrays.items():
             port = self._ports[name]
             if type(column) is list:
                 is_plain = port.tokenizer or not (is_for_sound(port) or self._has_lengths)
-                return self._decoded if is_plain and len(self._ports) == 1 else self._one_by_one
+                return self._decoded if is_plain and len(self._ports) == 1 else singly
             if column.dtype != port.dtype or column.shape[1:] != port.shape or port.zooms:
-                return self._one_by_one
+                return singly
         return list
 
-    def _one_by_one(self, blocks: list[Rows]) -> list[Prepared | Exception]:
-        prepared: list[Prepared | Exception] = []
-        for item in singly(blocks):
-            try:
-                prepared.append(self._lanes.prepare(item, False))
-            except Exception as error:
-                prepared.append(error)
-        return self._lanes.preparer.decode(prepared)
-
-    def _decoded(self, blocks: list[Rows]) -> Iterator[Rows | Exception]:
+    def _decoded(self, blocks: list[Rows]) -> Iterator[Item | Rows]:
         """The texts or images of the only input, as blocks between those that fail."""
         ((name, port),) = self._ports.items()
         given = [it for block in blocks for it in block.arrays[name]]
@@ -162,70 +156,33 @@ class Orders:
         if port.tokenizer:
             values, errors = self._lanes.decoder.tokenise(given, port)
         else:
-            values = self._lanes.decoder.load([Encoded(it, f"input '{name}'") for it in given], port)
+            what = f"input '{name}'"
+            values = self._lanes.decoder.load([Encoded(it, what) for it in given], port)
             errors = {at: it for at, it in enumerate(values) if isinstance(it, Exception)}
         start = 0
         for at in [*sorted(errors), len(given)]:
             if at > start:
                 yield Rows({name: values[start:at]}, at - start)
             if at in errors:
-                yield errors[at]
+                yield {name: errors[at]}
             start = at + 1
 
-    def _admit(self, owners: deque[_Part], pieces: list[Prepared | Rows | Exception]) -> None:
-        """``owners`` are those of the samples. Who has left is looked at only once a lane is free."""
-        core, rest = self._core, deque(pieces)
-        while rest:
-            piece = rest.popleft()
-            count = count_of(piece)
-            try:
-                if isinstance(piece, Exception):
-                    raise piece
-                core.await_room()
-                size, are_dropped = _alike(owners, count)
-                if are_dropped:
-                    self._pass_over(_cut(owners, size), None)
-                else:
-                    head = piece.part(0, size) if isinstance(piece, Rows) and size < count else piece
-                    promise, quick = functools.partial(self._promise, owners), self._lanes.launch_is_quick
-                    flight, row = core.share(head, promise, True, quick, bool(rest) or size < count)
-                    size = flight.rows - row
-                if isinstance(piece, Rows) and size < count:
-                    rest.appendleft(piece.part(size, count))
-            except Exception as error:
-                self._pass_over(_cut(owners, count), error)
-        core.review()
-
-    def _promise(self, owners: deque[_Part], flight: Flight, row: int) -> None:
-        flight.promises += _cut(owners, flight.rows - row)
-        if not row:
-            self._resolver.put(functools.partial(self._resolve, flight))
-
-    def _pass_over(self, parts: list[_Part], error: Exception | None) -> None:
-        for part in parts:
-            part.order.is_dropped = True
-        self._resolver.put(lambda: self._settle((it, [error] if error else []) for it in parts))
-
-    def _resolve(self, flight: Flight) -> None:
-        try:
-            outcomes = Cutter(self._core.outcomes(flight))
-        except Exception as error:
-            outcomes = Cutter([error] * flight.rows)
-        parts, flight.promises = flight.promises, []
-        self._settle((it, outcomes.take(it.size)) for it in parts)
-
-    def _settle(self, outcomes: Iterable[tuple[_Part, Sequence[Piece]]]) -> None:
-        ended, now = [], monotonic()
-        for (order, sample, size), pieces in outcomes:
-            for piece in pieces:
-                if isinstance(piece, Exception) and not (order.error and order.error[0] < sample):
-                    order.error, order.is_dropped = (sample, piece), True
-                sample += count_of(piece)
-            order.pieces += pieces
-            order.left -= size
-            if not order.left:
-                order.ended = now
-                ended.append(order)
+    def _settle(self, owners: deque[_Part], piece: Piece | None) -> None:
+        """Gives the piece to the first samples of ``owners``, and takes those away. None stands for all."""
+        ended, done = [], 0
+        count = sum(it.size for it in owners) if piece is None else count_of(piece)
+        with self._settling:
+            while done < count:
+                order, first, size = owners.popleft()
+                if size > count - done:
+                    owners.appendleft(_Part(order, first + count - done, size - count + done))
+                    size = count - done
+                if piece is not None:
+                    order.pieces[first] = piece.part(done, done + size) if type(piece) is Rows else piece
+                    order.is_dropped |= isinstance(piece, Exception)
+                order.ended, done = order.ended + size, done + size
+                if order.ended == order.rows.count:
+                    ended.append(order)
         if ended:
             self._deliver(ended)
 
@@ -233,26 +190,3 @@ class Orders:
 def _rows_of(part: _Part) -> Rows:
     rows = part.order.rows
     return rows if part.size == rows.count else rows.part(part.first, part.first + part.size)
-
-
-def _alike(owners: deque[_Part], most: int) -> tuple[int, bool]:
-    """How many of the first samples are all dropped or all wanted, and which of the two."""
-    count, is_dropped = 0, owners[0].order.is_dropped
-    for order, _, size in owners:
-        if count >= most or order.is_dropped != is_dropped:
-            break
-        count += size
-    return min(max(count, 1), most), is_dropped
-
-
-def _cut(owners: deque[_Part], count: int) -> list[_Part]:
-    """Takes the parts that the first samples belong to."""
-    taken = []
-    while count:
-        order, first, size = part = owners.popleft()
-        if size > count:
-            owners.appendleft(_Part(order, first + count, size - count))
-            part = _Part(order, first, count)
-        taken.append(part)
-        count -= part.size
-    return taken

@@ -120,16 +120,10 @@ class Core:
         return flight
 
     def share(
-        self,
-        inputs: Prepared | Rows,
-        promise: Promise | None,
-        block: bool,
-        may_launch: bool,
-        more: bool = False,
+        self, inputs: Prepared, promise: Promise | None, block: bool, may_launch: bool, more: bool = False
     ) -> Seat:
         """Copies a sample into the batch that all callers share, which leaves when it is full or due.
 
-        Of a block, it takes as many rows as that batch has room for.
         With ``more``, the caller has another sample at hand, or calls `review`.
         """
         me = get_ident() if self.refusal and self._may_finish() else self._enter()
@@ -148,11 +142,6 @@ class Core:
         elif sealed or (not row and self._max_wait):
             self.notes.put(None)
         return flight, row
-
-    def await_room(self) -> None:
-        """Until `share` would not wait, for a caller that is its only one."""
-        if not self._open:
-            self.wait(self._sealed - self.lanes.depth)
 
     def flush(self) -> None:
         """Lets the shared batch leave as it is."""
@@ -286,9 +275,7 @@ class Core:
             finally:
                 self._filler = 0
 
-    def _try_to_share(
-        self, inputs: Prepared | Rows, promise: Promise | None, me: int, more: bool
-    ) -> Seat | None:
+    def _try_to_share(self, inputs: Prepared, promise: Promise | None, me: int, more: bool) -> Seat | None:
         with self._filling:
             try:
                 self._filler = me
@@ -300,11 +287,8 @@ class Core:
                     if not self._reserve(flight, me):
                         return None
                 due = flight.due or time.perf_counter() + self._max_wait
-                row, count = flight.rows, 1
-                if type(inputs) is Rows and (count := min(inputs.count, self._batch - row)) < inputs.count:
-                    inputs = inputs.part(0, count)
-                flight.lane.fill(inputs, row)
-                flight.rows, flight.due = row + count, due
+                flight.lane.fill(inputs, row := flight.rows)
+                flight.rows, flight.due = row + 1, due
                 idle = self._sealed == self._collected and len(self._line) < 2 and not self.waking
                 if flight.rows == self._batch or (idle and not (self._max_wait or more)):
                     self._open, self._sealed = None, self._sealed + 1

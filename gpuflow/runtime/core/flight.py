@@ -44,8 +44,8 @@ class Flight:
         #: What stopped its launch.
         self.failure: GpuflowError | None = None
         self.outcomes: list[Piece] | None = None
-        #: Who waits for its rows, in the terms of the client that has filled them.
-        self.promises: list[Any] = []
+        #: The futures that wait for it, each with its row.
+        self.promises: list[tuple[Any, int]] = []
 
 
 #: The flight and the row that a sample has gone into.

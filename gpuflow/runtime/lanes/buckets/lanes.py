@@ -9,8 +9,9 @@ from dataclasses import replace
 from gpuflow import ops
 from gpuflow.data.record import Rows
 from gpuflow.errors import GpuflowError
-from gpuflow.runtime.inputs import Prepared, Preparer, detached
+from gpuflow.runtime.inputs import Prepared, Preparer
 from gpuflow.runtime.lanes.buckets.router import Router
+from gpuflow.runtime.lanes.buckets.sizes import HoldingLane, sized_lanes
 from gpuflow.runtime.lanes.buckets.tickets import Ticket
 from gpuflow.runtime.lanes.local import LocalLanes
 from gpuflow.runtime.lanes.protocol import Lanes
@@ -47,10 +48,15 @@ class BucketLanes(Lanes):
         self.preparer = Preparer(program, largest.borrow, self.decoder)
         self.prepare = self.preparer.prepare
         self._block_batches = _BLOCK_BATCHES if window(program) >= 4 * _BLOCK_BATCHES else 1
-        self.depth = max(window(program) // self._block_batches, largest.depth + 1)
-        router = cleanup.enter_context(contextlib.closing(Router(program, groups, self.plan.options)))
-        self.threads = {router.ident, *(thread for it in self._each for thread in it.threads)}
-        self.lanes = [_Lane(router) for _ in range(self.depth)]
+        self.threads = {thread for it in self._each for thread in it.threads}
+        if len(groups) == 1:
+            self.lanes, self.launch_is_quick = sized_lanes(groups[0]), largest.launch_is_quick
+        else:
+            router = cleanup.enter_context(contextlib.closing(Router(program, groups, self.plan.options)))
+            self.threads.add(router.ident)
+            depth = max(window(program) // self._block_batches, largest.depth + 1)
+            self.lanes = [_Lane(router) for _ in range(depth)]
+        self.depth = len(self.lanes)
 
     @property
     def unit(self) -> int:
@@ -78,25 +84,21 @@ class BucketLanes(Lanes):
         self._cleanup.close()
 
 
-class _Lane:
+class _Lane(HoldingLane):
     def __init__(self, router: Router) -> None:
+        super().__init__()
         self._router = router
-        #: By their first row.
-        self._rows: dict[int, Prepared | Rows] = {}
         self._ticket: Ticket | None = None
 
     def fill(self, inputs: Prepared | Rows, row: int) -> None:
         if not row:
-            self._rows, self._ticket = {}, None
-        self._rows[row] = inputs if isinstance(inputs, Rows) else detached(inputs)
-
-    def unload(self, rows: int) -> list[Prepared | Rows]:
-        return [inputs for row, inputs in self._rows.items() if row < rows]
+            self._ticket = None
+        super().fill(inputs, row)
 
     def launch(self, rows: int, alone: bool) -> None:
         ticket = Ticket(self.unload(rows), rows)
         # No interrupt comes between the assignment and the call.
-        self._rows, self._ticket = {}, ticket
+        self._held, self._ticket = {}, ticket
         self._router.put(ticket)
 
     def done(self) -> bool:

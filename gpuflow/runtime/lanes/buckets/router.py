@@ -112,9 +112,7 @@ class Router:
             return note is not _STOP
         note.number, pieces, note.inputs, first = next(self._numbers), note.inputs, [], 0
         for piece in pieces:
-            if isinstance(piece, Rows) and len(self._buckets) == 1:
-                chosen = [(0, np.arange(first, first + piece.count), piece)]
-            elif isinstance(piece, Rows):
+            if isinstance(piece, Rows):
                 chosen = [
                     (number, first + places, it) for number, places, it in self._chooser.of_block(piece)
                 ]
@@ -133,18 +131,15 @@ class Router:
 
     def _next(self, is_idle: bool) -> _Bucket | None:
         """Of those that are due, the one that has waited longest."""
-        is_due = is_idle or len(self._buckets) == 1
         due = (
             it
             for it in self._buckets
-            if it.count and (is_due or it.count >= it.rows or it.waiting[0].ticket.is_awaited)
+            if it.count and (is_idle or it.count >= it.rows or it.waiting[0].ticket.is_awaited)
         )
         return min(due, key=lambda it: it.waiting[0].ticket.number, default=None)
 
     def _launch(self, bucket: _Bucket) -> None:
-        # Where only the batch's size varies, a flight stays a batch, so that samples keep their neighbours.
-        only = bucket.waiting[0].ticket if len(self._buckets) == 1 else None
-        count = only.count if only else min(bucket.count, bucket.rows)
+        count = min(bucket.count, bucket.rows)
         lanes = next(it for it in bucket.sizes if it.rows >= count)
         taken = {it.seat for it in self._running}
         if not (free := [it for it in zip(lanes.lanes, lanes.seats, strict=True) if it[1] not in taken]):
