@@ -90,6 +90,7 @@ def serve(
     grpc_port: flags.GrpcPort = None,
     is_open: flags.Open = False,
     workers: flags.Workers = None,
+    executors: flags.Executors = None,
     max_body: flags.MaxBody = "64MiB",
     max_queue: flags.MaxQueue = 1024,
     max_pixels: flags.MaxPixels = 1 << 26,
@@ -103,7 +104,8 @@ def serve(
         from gpuflow.cli.serve import settings_from, show
 
     where = {"host": host, "port": port, "grpc_port": grpc_port, "is_open": is_open}
-    settings = settings_from(max_body, workers, **where, max_queue=max_queue, max_pixels=max_pixels)
+    processes = {"workers": workers or 0, "executors": executors or 0}
+    settings = settings_from(max_body, **where, **processes, max_queue=max_queue, max_pixels=max_pixels)
     show(settings, pipelines, params or (), shared_state, schedule(), backend, device, decode)
 
 

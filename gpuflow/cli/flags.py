@@ -133,6 +133,7 @@ GrpcPort = Annotated[
 ]
 Open = Annotated[bool, _server("--open", help="Let anyone in, with no token.")]
 Workers = Annotated[int | None, _server(metavar="N", min=1, max=256, help="Processes that talk to clients.")]
+Executors = Annotated[int | None, _server(metavar="N", min=1, max=64, help="Processes that run the models.")]
 MaxBody = Annotated[str, _server(metavar="SIZE", help="A larger request gets 413.")]
 MaxQueue = Annotated[
     int, _server(metavar="N", min=1, help="Past so many unanswered requests to a model, 503.")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -16,19 +17,15 @@ from gpuflow.nodes.lower import name_of
 from gpuflow.pipeline import Pipeline, parse_devices
 from gpuflow.plan.options import Options
 from gpuflow.runtime import definition, machines
-from gpuflow.runtime.executor import Executor
-from gpuflow.serve import sockets
-from gpuflow.serve.batches import with_small_batches
+from gpuflow.serve import sizing, sockets
 from gpuflow.serve.settings import TOKEN_VARIABLE, Settings
 from gpuflow.spec import validation
-from gpuflow.threads import cores
 from gpuflow.tools.workload import Workload
 
 _SIZE = re.compile(r"(\d{1,12})\s*(?:([kmg])(i?)b?|b)?", re.IGNORECASE)
-_MOST_USUAL_WORKERS = 8
 
 
-def settings_from(max_body: str, workers: int | None, **given: Any) -> Settings:
+def settings_from(max_body: str, **given: Any) -> Settings:
     if not ((size := _SIZE.fullmatch(max_body.strip())) and int(size[1])):
         raise UsageError(f"--max-body is '{max_body}'; expected a number of bytes, or a size such as 64MiB")
     nbytes = int(size[1]) * (1024 if size[3] else 1000) ** " kmg".index((size[2] or " ").lower())
@@ -37,7 +34,7 @@ def settings_from(max_body: str, workers: int | None, **given: Any) -> Settings:
         raise UsageError(f"{TOKEN_VARIABLE} must be printable ASCII, since clients send it in a header")
     if token and given["is_open"]:
         raise UsageError(f"--open lets anyone in, and {TOKEN_VARIABLE} is set; leave one of them out")
-    settings = Settings(**given, max_body=nbytes, token=token, workers=workers or 0)
+    settings = Settings(**given, max_body=nbytes, token=token)
     sockets.resolved(settings)
     return settings
 
@@ -52,6 +49,7 @@ def show(
     device: str | None,
     decode: str,
 ) -> None:
+    """Where ``settings`` has no workers or executors, their number is chosen here."""
     for module in ("aiohttp", "uvloop", "prometheus_client", *["grpc"] * (settings.grpc_port is not None)):
         if not libraries.installed(module):
             libraries.require(module, "gpuflow serve")
@@ -60,23 +58,22 @@ def show(
     ordinals, pipelines = parse_devices(device), _loaded(sources, params)
     backend = machines.choose_backend("cuda" if backend == "auto" and any(ordinals) else backend)
     machines.check_decode(decode, backend)
+    programs, ordinal = [it.program for it in pipelines], ordinals[0] if backend == "cuda" else None
+    executors = settings.executors or min(
+        sizing.usual_executors(programs, ordinal), settings.workers or sys.maxsize
+    )
+    workers = settings.workers or sizing.usual_workers(programs, ordinal, executors)
+    if workers < executors:
+        raise UsageError(f"each of {executors} executors needs a worker, and --workers is {workers}")
     for pipeline in pipelines:
-        _require_servable(pipeline, shares_state)
-    if not settings.workers:
-        is_stateful = any(it.program.written_state for it in pipelines)
-        usual = 1 if is_stateful or backend == "cpu" else cores() * 3 // 8
-        settings = replace(settings, workers=max(1, min(usual, _MOST_USUAL_WORKERS)))
-
-    def start(workload: Workload) -> Executor:
-        schedule = {
-            name: getattr(options, name) for name in ("streams", "in_flight", "graph", "serial", "disable")
-        }
-        return workload.pipeline.compile(backend, device=device, decode=decode, **schedule)
-
+        _require_servable(pipeline, shares_state, executors)
+    compiling = {
+        name: getattr(options, name) for name in ("streams", "in_flight", "graph", "serial", "disable")
+    }
     serve(
-        settings,
-        [Workload(it, ordinals[0] if backend == "cuda" else None, options) for it in pipelines],
-        start,
+        replace(settings, workers=workers, executors=executors),
+        {source: Workload(it, ordinal, options) for source, it in zip(sources, pipelines, strict=True)},
+        compiling | {"backend": backend, "device": device, "decode": decode},
     )
 
 
@@ -96,14 +93,16 @@ def _loaded(sources: Sequence[str], params: Sequence[str]) -> list[Pipeline]:
     for source, (name, own) in zip(sources, declared.items(), strict=True):
         chosen = {it: given[key] for it in own for key in (it, f"{name}.{it}") if key in given}
         pipeline = flags.load(source, [f"{key}={it}" for key, it in chosen.items()])
-        pipelines.append(with_small_batches(pipeline))
+        pipelines.append(sizing.with_small_batches(pipeline))
     return pipelines
 
 
-def _require_servable(pipeline: Pipeline, shares_state: bool) -> None:
+def _require_servable(pipeline: Pipeline, shares_state: bool, executors: int) -> None:
     program = pipeline.program
     if not program.outputs:
         raise UsageError(f"'{pipeline.name}' has no 'outputs', so a request would get nothing")
+    if program.written_state and executors > 1:
+        raise UsageError(f"'{pipeline.name}' writes state, so it has one executor; leave out --executors")
     for state in () if shares_state else program.written_state:
         raise UsageError(
             f"the state '{state.name}' is written, so one client's requests would change another's results; "

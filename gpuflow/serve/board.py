@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import mmap
 import os
 from bisect import bisect_left
@@ -27,15 +28,13 @@ class Histogram(NamedTuple):
         return self.start + len(self.bounds) + 2
 
 
-QUEUED, QUEUED_BYTES, SAMPLES, FAILED_NANOSECONDS, FIRST_STATUS = range(5)
+QUEUED, QUEUED_BYTES, SAMPLES, FAILED_NANOSECONDS, RESTARTS, FIRST_STATUS = range(6)
 REQUEST = Histogram(FIRST_STATUS + len(STATUSES), _NANOSECONDS)
 QUEUE = Histogram(REQUEST.stop, _NANOSECONDS)
 DECODE = Histogram(QUEUE.stop, _NANOSECONDS)
 RUN = Histogram(DECODE.stop, _NANOSECONDS)
 BATCH = Histogram(RUN.stop, tuple(1 << it for it in range(13)))
 _CELLS = BATCH.stop
-#: Before the rows: whether the server is ready, and how many workers have been replaced.
-READY, RESTARTS, _FIRST_ROW = range(3)
 
 
 class Row:
@@ -65,19 +64,28 @@ class Row:
 
 
 class Board:
-    """There is a row for each worker and one more process, times each model and one for no model."""
+    """It has a row for each worker and then each executor, times each model and then one for no model."""
 
-    def __init__(self, descriptor: int, workers: int, models: int) -> None:
-        self._shape = workers + 1, models + 1, _CELLS
-        os.ftruncate(descriptor, nbytes := 8 * (_FIRST_ROW + (workers + 1) * (models + 1) * _CELLS))
-        self.cells = memoryview(mmap.mmap(descriptor, nbytes)).cast("q")
+    def __init__(self, descriptor: int, workers: int, executors: int, models: int) -> None:
+        self._shape = workers + executors, models + 1, _CELLS
+        os.ftruncate(descriptor, nbytes := 8 * (executors + math.prod(self._shape)))
+        cells = memoryview(mmap.mmap(descriptor, nbytes)).cast("q")
+        #: For each executor, whether it and all its workers take requests.
+        self.ready, self._cells = cells[:executors], cells[executors:]
+
+    @property
+    def is_ready(self) -> bool:
+        return all(self.ready)
 
     def row(self, process: int, model: int) -> Row:
-        step = self._shape[1] * _CELLS
-        column = self.cells[_FIRST_ROW + model * _CELLS :]
+        step, column = self._shape[1] * _CELLS, self._cells[model % self._shape[1] * _CELLS :]
         return Row(column[process * step :][:_CELLS], column[QUEUED::step], column[QUEUED_BYTES::step])
+
+    def empty_queue(self, worker: int) -> None:
+        """For one that is not running."""
+        np.asarray(self._cells).reshape(self._shape)[worker, :, [QUEUED, QUEUED_BYTES]] = 0
 
     def totals(self) -> Array:
         """By model."""
-        totals: Array = np.asarray(self.cells[_FIRST_ROW:]).reshape(self._shape).sum(0)
+        totals: Array = np.asarray(self._cells).reshape(self._shape).sum(0)
         return totals

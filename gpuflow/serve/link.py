@@ -1,4 +1,4 @@
-"""The sockets between a worker and the server's own process: one for its life, and one for each model."""
+"""The sockets between a server's processes. Each child has one for its life, and a worker one a model."""
 
 from __future__ import annotations
 
@@ -14,10 +14,12 @@ from typing import Any, TypeAlias
 
 Message: TypeAlias = tuple[Any, ...]
 
-#: To a worker: its `Start`, the models once they are ready, and two ways to stop.
+#: To a worker: what it starts from, the models once they are ready, and two ways to stop.
 START, MODELS, DRAIN, ABORT = range(4)
 #: From it: that it listens, that it has the models, a request, and that a request's client has left.
 LISTENING, SERVING, RUN, DROP = range(4, 8)
+#: From an executor beside the first, with the message and the location of its error.
+FAILED = 8
 
 _LENGTH = struct.Struct("<Q")
 _BUFFER_BYTES = 4 << 20

@@ -33,7 +33,7 @@ class Metrics:
         return generate_latest(self._registry)
 
     def collect(self) -> Iterator[Metric]:
-        totals, cells = self._board.totals(), self._board.cells
+        totals = self._board.totals()
         requests = CounterMetricFamily("gpuflow_requests", "By HTTP status.", labels=["model", "status"])
         for name, row in zip([*self._names, ""], totals, strict=True):
             for status, count in zip(board.STATUSES, row[board.FIRST_STATUS :], strict=False):
@@ -65,8 +65,8 @@ class Metrics:
                 counts = row[histogram.start + 1 : histogram.stop].cumsum().tolist()
                 spread.add_metric([name], list(zip(bounds, counts, strict=True)), row[histogram.start] / unit)
             yield spread
-        yield GaugeMetricFamily("gpuflow_ready", "Whether it reports itself ready.", cells[board.READY])
-        yield CounterMetricFamily("gpuflow_worker_restarts", "Workers that have died.", cells[board.RESTARTS])
+        yield GaugeMetricFamily("gpuflow_ready", "Whether it reports itself ready.", self._board.is_ready)
+        yield CounterMetricFamily("gpuflow_restarts", "Processes that have died.", totals[-1, board.RESTARTS])
 
     def statistics(self, only: str | None) -> dict[str, Any]:
         rows = zip(self._names, self._board.totals(), strict=False)

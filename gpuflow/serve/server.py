@@ -5,45 +5,70 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import gc
+import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from queue import SimpleQueue
+from typing import Any
 
 from gpuflow.data.images import picture
 from gpuflow.errors import RunError, notice
-from gpuflow.runtime.executor import Executor
+from gpuflow.pipeline import Pipeline
 from gpuflow.serve import readiness
 from gpuflow.serve.engine import Engine
 from gpuflow.serve.settings import Settings
+from gpuflow.serve.site import Site
 from gpuflow.serve.sockets import Sockets
 from gpuflow.serve.supervisor import Supervisor
 from gpuflow.threads import sleep_on
 from gpuflow.tools.workload import Workload
 
 
-def serve(settings: Settings, workloads: Sequence[Workload], start: Callable[[Workload], Executor]) -> None:
-    """Returns after an interrupt, once all that was accepted has been answered."""
-    with contextlib.ExitStack() as stack:
-        sockets = stack.enter_context(contextlib.closing(Sockets(settings)))
-        loop, engines, ended = asyncio.new_event_loop(), list[Engine](), SimpleQueue[None]()
-        supervisor = Supervisor(settings, [it.pipeline.name for it in workloads], sockets, loop)
+def serve(settings: Settings, workloads: Mapping[str, Workload], compiling: Mapping[str, Any]) -> None:
+    """``workloads`` are by their source. It returns after an interrupt, once all that was accepted is answered."""
 
-        def supervise() -> None:
-            try:
-                loop.run_until_complete(supervisor.run())
-            except Exception as error:
-                supervisor.failure = RunError(f"the server has failed: {error!r}")
-            ended.put(None)
+    def checked() -> Iterator[Pipeline]:
+        for workload in workloads.values():
+            readiness.require_apart(workload)
+            yield workload.pipeline
 
-        thread = threading.Thread(target=supervise, name="gpuflow-serve", daemon=True)
-        grpc = f", and for gRPC on {sockets.grpc_address}" * bool(sockets.grpc_address)
-        notice(f"listening on {sockets.url}{grpc}; loading")
-        thread.start()
+    with contextlib.closing(Sockets(settings)) as sockets:
+        site = Site(
+            settings,
+            [it.pipeline.name for it in workloads.values()],
+            sockets.url,
+            sockets.grpc_address,
+            [it.detach() for it in sockets.listeners],
+            os.memfd_create("gpuflow-board"),
+            [(source, it.pipeline.overrides) for source, it in workloads.items()],
+            compiling,
+        )
+        notice(
+            f"listening on {site.url}{f', and for gRPC on {site.grpc_address}' * bool(site.grpc_address)}; loading"
+        )
+        run_executor(site, 0, checked(), Supervisor.run)
+
+
+def run_executor(
+    site: Site, number: int, pipelines: Iterable[Pipeline], supervise: Callable[[Supervisor], Awaitable[None]]
+) -> None:
+    """Workers answer from the start, while this thread loads."""
+    loop, engines, ended = asyncio.new_event_loop(), list[Engine](), SimpleQueue[None]()
+    settings, supervisor = site.settings, Supervisor(site, number, loop)
+
+    def run_loop() -> None:
         try:
-            for number, workload in enumerate(workloads):
-                readiness.require_apart(workload)
-                readiness.warm(executor := stack.enter_context(start(workload)))
-                row = supervisor.board.row(settings.workers, number)
+            loop.run_until_complete(supervise(supervisor))
+        except Exception as error:
+            supervisor.failure = RunError(f"the server has failed: {error!r}")
+        ended.put(None)
+
+    (thread := threading.Thread(target=run_loop, name="gpuflow-serve", daemon=True)).start()
+    with contextlib.ExitStack() as stack:
+        try:
+            for at, pipeline in enumerate(pipelines):
+                readiness.warm(executor := stack.enter_context(pipeline.compile(**site.compiling)))
+                row = supervisor.board.row(settings.workers + number, at)
                 engines.append(Engine(executor, settings.room, row, supervisor.fail))
                 stack.callback(engines[-1].close)
             picture.most_pixels = settings.max_pixels

@@ -27,6 +27,7 @@ ABOUT = {
 _STOPPING = "the server is stopping"
 #: The queue holds so many times the bytes that one request may take.
 _QUEUE_ROOMS = 2
+_ALERT_SECONDS = float(__import__("os").environ.get("AL", 2.5e-3))
 
 
 class _Pending(NamedTuple):
@@ -49,10 +50,11 @@ class Service:
         self.is_stopping = False
         self._pending: dict[int, _Pending] = {}
         self._numbers = itertools.count()
+        self._is_quick, self._alert_until = False, 0.0
 
     @property
     def is_ready(self) -> bool:
-        return bool(self._board.cells[board.READY] and self.models and not self.is_stopping)
+        return bool(self._board.is_ready and self.models and not self.is_stopping)
 
     @property
     def is_idle(self) -> bool:
@@ -112,6 +114,7 @@ class Service:
         future = asyncio.get_running_loop().create_future()
         self._pending[number] = _Pending(future, row, held, monotonic())
         self.links[model.name].send(link.RUN, number, rows.arrays, rows.count, nbytes, wanted)
+        self._stay_alert()
         try:
             outcome: Results | Refusal = await future
         except asyncio.CancelledError:
@@ -122,12 +125,26 @@ class Service:
         row.cells[board.SAMPLES] += rows.count
         return outcome
 
+    def _stay_alert(self) -> None:
+        """For a while, the loop looks for events with no sleep. Waking takes longer than a quick model."""
+        if len(self._pending) <= 1 and self._is_quick:
+            was_alert, self._alert_until = self._alert_until, monotonic() + _ALERT_SECONDS
+            if not was_alert:
+                self._look_again()
+
+    def _look_again(self) -> None:
+        if len(self._pending) <= 1 and monotonic() < self._alert_until:
+            asyncio.get_running_loop().call_soon(self._look_again)
+        else:
+            self._alert_until = 0.0
+
     def _ended(self, message: link.Message) -> None:
         number, outcome, *times = message
         if not (pending := self._pending.pop(number, None)):
             return
         future, row, nbytes, since = pending
         row.queue(-1, -nbytes)
+        self._is_quick = monotonic() - since < _ALERT_SECONDS
         if future.cancelled():
             return
         future.set_result(outcome)

@@ -15,7 +15,9 @@ class Settings:
     token: str = field(repr=False)
     #: Anyone may call it, from any host or web page.
     is_open: bool
+    #: The processes that talk to clients, and those that run the models.
     workers: int
+    executors: int
     max_body: int
     #: Requests that are accepted and not answered yet, for each model.
     max_queue: int

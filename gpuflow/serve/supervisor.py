@@ -1,4 +1,4 @@
-"""Keeps the workers alive, and connects them to the engines. It all happens on one event loop."""
+"""Keeps one executor's workers alive and connected to its engines. The first keeps the other executors too."""
 
 from __future__ import annotations
 
@@ -8,145 +8,149 @@ import functools
 import os
 import socket
 import subprocess
-import sys
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from time import monotonic
 
 from gpuflow.errors import GpuflowError, RunError, notice
-from gpuflow.serve import board, link
-from gpuflow.serve.board import Board
+from gpuflow.serve import board, children, link
 from gpuflow.serve.engine import Engine
-from gpuflow.serve.settings import Settings
-from gpuflow.serve.sockets import Sockets
+from gpuflow.serve.site import Site
 
-#: A worker that has had nothing to wait for during so long is stuck.
+#: A process that has had nothing to wait for during so long is stuck.
 _STOPPING_SECONDS = 15.0
-#: Where this process has found its modules, before any pipeline has added to that.
-_PATH = os.pathsep.join(map(os.path.abspath, sys.path))
 
 
-class _Worker:
-    def __init__(self, supervisor: Supervisor) -> None:
-        self.link = link.Link(functools.partial(supervisor.receive, self))
-        #: Its link to each model, until the engine has that.
+class _Child:
+    def __init__(self, receive: Callable[[_Child, link.Message], None]) -> None:
+        self.link = link.Link(functools.partial(receive, self))
+        #: A worker's link to each model, until the engine has that.
         self.ends: list[socket.socket] = []
         self.is_listening = self.is_serving = False
         self.process: subprocess.Popen[bytes]
 
 
 class Supervisor:
-    def __init__(
-        self, settings: Settings, names: Sequence[str], sockets: Sockets, loop: asyncio.AbstractEventLoop
-    ) -> None:
-        self._loop = loop
-        self._settings, self._names, self._sockets = settings, names, sockets
-        self._descriptor = os.memfd_create("gpuflow-board")
-        self.board = Board(self._descriptor, settings.workers, len(names))
-        self._workers: dict[int, _Worker] = {}
-        self._engines: Sequence[Engine] = ()
+    """It all happens on ``loop``. ``executor`` is the number of this process among those that run models."""
+
+    def __init__(self, site: Site, executor: int, loop: asyncio.AbstractEventLoop) -> None:
+        self._site, self._executor, self.loop = site, executor, loop
+        self.board = site.board()
+        self._children: set[_Child] = set()
+        self.engines: Sequence[Engine] = ()
         self._stopping = asyncio.Event()
-        self._has_been_ready = False
         self.failure: GpuflowError | None = None
 
     async def run(self) -> None:
-        """Until it has been stopped, and every worker has ended."""
-        keeping = asyncio.gather(*map(self._keep, range(self._settings.workers)))
+        """Until it has been stopped, and every child has ended."""
+        site, is_first = self._site, not self._executor
+        keeping = asyncio.gather(
+            *(self._keep("a worker", self._run_worker, it) for it in site.workers_of(self._executor)),
+            *(
+                self._keep("an executor", self._run_executor, it)
+                for it in range(1, site.settings.executors)
+                if is_first
+            ),
+        )
+        while is_first and not (self._stopping.is_set() or self.board.is_ready):
+            await asyncio.sleep(0.01)
+        if is_first and not self._stopping.is_set():
+            notice("ready: " + ", ".join(f"{site.url}/{it}" for it in site.names))
         await self._stopping.wait()
-        self._sockets.close()
+        for listener in site.listeners_of(self._executor):
+            os.close(listener)
         due = monotonic() + _STOPPING_SECONDS
         while not (await asyncio.wait([keeping], timeout=0.1))[0]:
             if not self.failure and self.board.totals()[:, board.QUEUED].any():
                 due = monotonic() + _STOPPING_SECONDS
-            for worker in self._workers.values() if monotonic() > due else ():
-                worker.process.kill()
-        os.close(self._descriptor)
+            for child in self._children if monotonic() > due else ():
+                child.process.kill()
         await keeping
 
     def serve(self, engines: Sequence[Engine]) -> None:
-        self._engines = engines
-        for worker in self._workers.values():
-            self._offer(worker)
+        self.engines = engines
+        for child in self._children:
+            self._offer(child)
 
     def stop(self, failure: GpuflowError | None = None) -> None:
         """Without a failure, what has been accepted is finished."""
         self.failure = self.failure or failure
         self._stopping.set()
         self._review()
-        for worker in self._workers.values():
-            worker.link.send(link.ABORT if failure else link.DRAIN)
+        for child in self._children:
+            child.link.send(link.ABORT if failure else link.DRAIN)
 
     def fail(self, failure: GpuflowError) -> None:
         """For any thread."""
-        self.board.cells[board.READY] = False
+        self.board.ready[self._executor] = False
         with contextlib.suppress(RuntimeError):  # the loop has ended
-            self._loop.call_soon_threadsafe(self.stop, failure)
+            self.loop.call_soon_threadsafe(self.stop, failure)
 
-    def receive(self, worker: _Worker, message: link.Message) -> None:
+    def _receive(self, child: _Child, message: link.Message) -> None:
         if message[0] == link.LISTENING:
-            worker.is_listening = True
-            self._offer(worker)
-        else:
-            worker.is_serving = True
+            child.is_listening = True
+            self._offer(child)
+        elif message[0] == link.SERVING:
+            child.is_serving = True
             self._review()
+        else:
+            self.stop(RunError(*message[1:]))
 
-    def _offer(self, worker: _Worker) -> None:
-        if self._engines and worker.is_listening:
-            for engine in self._engines:
+    def _offer(self, worker: _Child) -> None:
+        if self.engines and worker.is_listening and worker.ends:
+            for engine in self.engines:
                 engine.connect(worker.ends.pop(0))
-            worker.link.send(link.MODELS, {it.model.name: it.model for it in self._engines})
+            worker.link.send(link.MODELS, {it.model.name: it.model for it in self.engines})
 
     def _review(self) -> None:
-        is_whole = sum(it.is_serving for it in self._workers.values()) == self._settings.workers
-        self.board.cells[board.READY] = is_ready = is_whole and not self._stopping.is_set()
-        if is_ready and not self._has_been_ready:
-            self._has_been_ready = True
-            notice("ready: " + ", ".join(f"{self._sockets.url}/{it}" for it in self._names))
+        is_whole = sum(it.is_serving for it in self._children) == len(self._site.workers_of(self._executor))
+        self.board.ready[self._executor] = is_whole and not self._stopping.is_set()
 
-    async def _keep(self, number: int) -> None:
+    async def _keep(self, title: str, run: Callable[[_Child, int], Awaitable[None]], number: int) -> None:
         while not self._stopping.is_set():
             try:
-                worker = await self._start(number)
+                await run(child := _Child(self._receive), number)
             except OSError as error:
-                self.stop(RunError(f"a worker cannot be started: {error}"))
+                self.stop(RunError(f"{title} cannot be started: {error}"))
                 return
-            await worker.link.closed
-            worker.is_serving = False
-            self._review()
-            worker.is_listening, has_listened = False, worker.is_listening
-            for end in worker.ends:
-                end.close()
-            status = await asyncio.to_thread(worker.process.wait)
-            del self._workers[number]
-            for row in (self.board.row(number, it) for it in range(len(self._names))):
-                row.cells[board.QUEUED] = row.cells[board.QUEUED_BYTES] = 0
+            status = await asyncio.to_thread(child.process.wait)
+            self._children.remove(child)
             if self._stopping.is_set():
                 return
-            if not has_listened and status >= 0:
-                self.stop(RunError(f"a worker has ended with status {status} before it could listen"))
+            if status >= 0 and not child.is_listening:
+                self.stop(RunError(f"{title} has ended with status {status}"))
                 return
-            self.board.cells[board.RESTARTS] += 1
-            notice(f"a worker has ended with status {status}; another is started")
+            self.board.row(self._site.settings.workers + self._executor, -1).cells[board.RESTARTS] += 1
+            notice(f"{title} has ended with status {status}; another is started")
 
-    async def _start(self, number: int) -> _Worker:
-        worker, listener = _Worker(self), self._sockets.listeners[number].fileno()
-        ours, theirs = zip(*(link.pair() for _ in range(1 + len(self._names))), strict=True)
+    async def _run_worker(self, child: _Child, number: int) -> None:
+        site = self._site
+        self.board.empty_queue(number)
+        ours, theirs = zip(*(link.pair() for _ in range(1 + len(site.names))), strict=True)
         with contextlib.ExitStack() as stack:
-            ends = [stack.enter_context(it).fileno() for it in theirs]
-            # A session of its own keeps Ctrl-C from it. It ends when its link does.
-            worker.process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "gpuflow.serve.worker", str(ends[0])],
-                stdin=subprocess.DEVNULL,
-                env=os.environ | {"PYTHONPATH": _PATH, "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"},
-                pass_fds=(*ends, listener, self._descriptor),
-                start_new_session=True,
+            own, *ends = [stack.enter_context(it).fileno() for it in theirs]
+            descriptors = *ends, site.listeners[number], site.counters
+            child.process = children.start("worker", own, descriptors, OPENBLAS_NUM_THREADS="1")
+        child.ends += ours[1:]
+        await self._attend(child, ours[0], site, number, ends)
+        child.is_serving = False
+        self._review()
+        self.board.empty_queue(number)
+        while child.ends:
+            child.ends.pop().close()
+
+    async def _run_executor(self, child: _Child, number: int) -> None:
+        site, (ours, theirs) = self._site, link.pair()
+        with theirs:
+            child.process = children.start(
+                "executor", theirs.fileno(), (*site.listeners_of(number), site.counters)
             )
-        worker.ends += ours[1:]
-        await worker.link.open(ours[0])
-        self._workers[number] = worker
-        address = self._sockets.grpc_address
-        worker.link.send(
-            link.START, self._settings, self._names, number, self._descriptor, listener, ends[1:], address
-        )
+        await self._attend(child, ours, site, number)
+        self.board.ready[number] = False
+
+    async def _attend(self, child: _Child, end: socket.socket, *start: object) -> None:
+        await child.link.open(end)
+        self._children.add(child)
+        child.link.send(link.START, *start)
         if self._stopping.is_set():
-            worker.link.send(link.DRAIN)
-        return worker
+            child.link.send(link.DRAIN)
+        await child.link.closed

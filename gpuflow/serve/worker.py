@@ -10,30 +10,17 @@ import resource
 import signal
 import socket
 import sys
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import uvloop
 
 from gpuflow.serve import link
-from gpuflow.serve.board import Board
 from gpuflow.serve.http import HttpServer
 from gpuflow.serve.service import Service
-from gpuflow.serve.settings import Settings
+from gpuflow.serve.site import Site
 
 #: When it stops, clients have so long to read their replies.
-READING_SECONDS = 5.0
-
-
-class Start(NamedTuple):
-    settings: Settings
-    names: Sequence[str]
-    number: int
-    #: Descriptors.
-    board: int
-    listener: int
-    links: Sequence[int]
-    grpc_address: str | None
+_READING_SECONDS = 5.0
 
 
 class _Worker:
@@ -41,25 +28,27 @@ class _Worker:
 
     def __init__(self) -> None:
         self._link = link.Link(self._receive)
-        self._started: asyncio.Future[Start] = asyncio.get_running_loop().create_future()
+        self._started: asyncio.Future[tuple[Site, int, list[int]]] = (
+            asyncio.get_running_loop().create_future()
+        )
         self._stopping = asyncio.Event()
 
     async def serve(self, end: socket.socket) -> None:
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, self._stopping.set)
         await self._link.open(end)
         self._link.closed.add_done_callback(lambda _: self._abort())
-        start = await self._started
-        for own, descriptor in zip(self._service.links.values(), start.links, strict=True):
+        site, number, links = await self._started
+        for own, descriptor in zip(self._service.links.values(), links, strict=True):
             await own.open(socket.socket(fileno=descriptor))
             own.closed.add_done_callback(lambda _: self._abort())
         http = HttpServer(self._service)
-        await http.start(socket.socket(fileno=start.listener))
+        await http.start(socket.socket(fileno=site.listeners[number]))
         servers: list[Any] = [http]
-        if start.grpc_address:
+        if site.grpc_address:
             from gpuflow.serve.rpc import RpcServer
 
             servers.append(RpcServer(self._service))
-            await servers[-1].start(start.grpc_address)
+            await servers[-1].start(site.grpc_address)
         gc.freeze()
         self._link.send(link.LISTENING)
 
@@ -68,15 +57,14 @@ class _Worker:
         http.stop_uploads()
         while not self._service.is_idle:
             await asyncio.sleep(0.01)
-        await asyncio.gather(*(it.stop(READING_SECONDS) for it in servers))
+        await asyncio.gather(*(it.stop(_READING_SECONDS) for it in servers))
 
     def _receive(self, message: link.Message) -> None:
         kind, *rest = message
         if kind == link.START:
-            start = Start(*rest)
-            counters = Board(start.board, start.settings.workers, len(start.names))
-            self._service = Service(start.settings, start.names, counters, start.number)
-            self._started.set_result(start)
+            site, number, links = rest
+            self._service = Service(site.settings, site.names, site.board(), number)
+            self._started.set_result((site, number, links))
         elif kind == link.MODELS:
             self._service.models = rest[0]
             self._link.send(link.SERVING)

@@ -23,6 +23,8 @@ from gpuflow.runtime.executor import Executor
 from gpuflow.runtime.results import Piece
 
 _THREADS = 3
+#: After an order that took no longer, the next is looked for during so long, with no sleep to wake from.
+_QUICK_SECONDS, _ALERT_SECONDS = 2e-3, 1.5e-3
 #: Tokenising takes 100 bytes a character.
 _SHARE_CHARACTERS = 1 << 20
 
@@ -69,8 +71,12 @@ class Orders:
         self._texts = [name for name, port in self._ports.items() if port.tokenizer]
         self._has_lengths = len(program.buckets) > 1
         self._waiting: deque[Order] = deque()
+        #: The threads that have a share; and whether the last share was one order, and soon done.
+        self._running: set[int] = set()
+        self._is_quick = False
         self._taking, self._settling = threading.Lock(), threading.Lock()
-        count = 1 if program.written_state else _THREADS * len({it for it, _ in self._lanes.local[0].seats})
+        devices = len({it for it, _ in self._lanes.local[0].seats})
+        count = 1 if program.written_state else _THREADS * devices + 2 * bool(self._texts)
         self._threads = [
             threading.Thread(target=self._serve, name="gpuflow-orders", daemon=True) for _ in range(count)
         ]
@@ -84,13 +90,25 @@ class Orders:
     def _serve(self) -> None:
         while True:
             with self._taking:
-                if (arrived := self._gather(not self._waiting)) is None:
+                if (share := self._next_share()) is None:
                     return
-                self._waiting += arrived
-                share, dropped = self._take()
-            self._settle(dropped, None)
             self._run(share)
-            del arrived, share, dropped
+
+    def _next_share(self) -> deque[_Part] | None:
+        """Quick orders that come one at a time are run here, since calling up the next thread slows them."""
+        due = 0.0
+        while (arrived := self._gather(not self._waiting and monotonic() > due)) is not None:
+            self._waiting += arrived
+            if not self._waiting:
+                continue
+            share, dropped = self._take()
+            self._settle(dropped, None)
+            if len(share) > 1 or self._waiting or self._running or not self._is_quick:
+                return share
+            self._run(share)
+            due = monotonic() + _ALERT_SECONDS
+            del arrived
+        return None
 
     def _take(self) -> tuple[deque[_Part], deque[_Part]]:
         """A share, and what is left of the dropped orders before its end."""
@@ -123,6 +141,8 @@ class Orders:
         return most
 
     def _run(self, share: deque[_Part]) -> None:
+        start, is_lone = monotonic(), len(share) == 1
+        self._running.add(me := threading.get_ident())
         try:
             blocks = itertools.groupby(map(_rows_of, share), self._way)
             items, now = [it for way, alike in blocks for it in way(list(alike))], monotonic()
@@ -133,6 +153,8 @@ class Orders:
         except Exception as error:
             while share:
                 self._settle(share, error)
+        self._running.remove(me)
+        self._is_quick = is_lone and monotonic() - start < _QUICK_SECONDS
 
     def _way(self, block: Rows) -> Callable[[list[Rows]], Iterable[Item | Rows]]:
         """What makes such blocks into what a stream takes."""

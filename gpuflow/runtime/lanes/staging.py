@@ -54,7 +54,7 @@ class Stager:
         self._only_pixels = {
             name for name, it in self._endpoints.items() if not (it.count or it.size or it.port.fit == "pad")
         }
-        self._lasting = () if rows else lasting
+        self._uploaded, self._lasting = lasting, () if rows else lasting
         self._own = {name: array for name, array in staging.items() if name != program.batch_count}
         #: For the first rows: where each input, count and size goes; and how to copy plain inputs there.
         self._places = [self._places_of(row) for row in range(min(rows or 1, _PREPARED_ROWS))]
@@ -149,26 +149,35 @@ class Stager:
             ]
             loans += (it for _, it in lent if isinstance(it, Loan))
             resident = ((row, it) for row, it in lent if isinstance(it, Resident))
+            sparse = name in self._sparse or self._is_resident(name, rows)
             for _, run in itertools.groupby(
                 resident, lambda pair: (id(pair[1].block), pair[1].row - pair[0])
             ):
                 (row, first), *others = run
-                loans.append(self._loan_of_rows(name, first, row, 1 + len(others)))
+                loans.append(self._loan_of_rows(name, first, row, 1 + len(others), sparse))
         return loans
 
-    def _loan_of_rows(self, name: str, first: Resident, row: int, count: int) -> Loan:
+    def _loan_of_rows(self, name: str, first: Resident, row: int, count: int, sparse: bool) -> Loan:
         block, staging = first.block, self._staging[name]
         source = Tensor.of(block.tensor.numpy()[first.row : first.row + count])
         place = (staging if self._has_rows else staging[None])[
             (slice(row, row + count), *map(slice, source.shape[1:]))
         ]
-        return Loan(name, DeviceArray(source, block.device, block), place, name in self._sparse)
+        return Loan(name, DeviceArray(source, block.device, block), place, sparse)
+
+    def _is_resident(self, name: str, rows: int) -> bool:
+        """Whether all those rows are on the device, which can then make the zeros behind them too."""
+        loans = self.loans
+        return name in self._uploaded and all(
+            row in loans and type(loans[row].get(name)) is Resident for row in range(rows)
+        )
 
     def finish_batch(self, samples: int, copies: int = 0) -> None:
         """Behind the samples, and behind so many ``copies`` that count as padding, come zeros."""
         if samples + copies < self._program.rows:
             for name, staging in self._own.items():
-                if not (name in self._sparse and name in self.loans.get(0, ())):
+                is_sparse = name in self._sparse and name in self.loans.get(0, ())
+                if not (is_sparse or self._is_resident(name, samples + copies)):
                     staging[samples + copies :] = 0
         if count := self._program.batch_count:
             self._staging[count][...] = samples
