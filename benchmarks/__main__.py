@@ -26,6 +26,7 @@ WORKLOADS = {
     "shards": "texts.shards",
     "serve": "servers.jpegs",
     "serve-text": "servers.minilm",
+    "camera": "camera.watch",
     "detect": "jobs.detect",
     "generate": "jobs.generate",
     "stream": "streaming.run",
@@ -56,6 +57,7 @@ WORKLOADS = {
     "buckets": "decisions.buckets",
     "split": "decisions.split",
     "soak": "soak.run",
+    "serve-soak": "server_soak.run",
     "planning": "planning.run",
 }
 
@@ -93,4 +95,5 @@ def main() -> int:
     return int(failed or not names)
 
 
-sys.exit(main())
+if __name__ == "__main__":
+    sys.exit(main())

@@ -62,13 +62,13 @@ def photos(
     return paths
 
 
-def clip(path: Path, minutes: int) -> int:
+def clip(path: Path, minutes: int, **options: str) -> int:
     """1080p H.264 with B-frames: a pan of two seconds, over and over. Gives the number of frames."""
     import av
 
     wide = np.asarray(picture((LARGE[0] + 4 * KEYFRAMES, LARGE[1]), 0))
     with av.open(str(path), "w") as container:
-        settings = {"g": str(KEYFRAMES), "preset": "veryfast", "b": "8M"}
+        settings = {"g": str(KEYFRAMES), "preset": "veryfast", "b": "8M", **options}
         stream = container.add_stream("libx264", RATE, settings, width=LARGE[0], height=LARGE[1])
         views = (wide[:, 4 * number :][:, : LARGE[0]].copy() for number in range(KEYFRAMES))
         frames = [*(av.VideoFrame.from_ndarray(view, "rgb24") for view in views), None]

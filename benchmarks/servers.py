@@ -26,7 +26,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import gpuflow
-from benchmarks import files, measure, texts
+from benchmarks import files, measure
 from benchmarks.measure import Comparison
 
 SERVE = [sys.executable, "-m", "gpuflow", "serve"]
@@ -189,6 +189,8 @@ def jpegs() -> Iterator[Comparison]:
 
 
 def minilm() -> Iterator[Comparison]:
+    from benchmarks import texts
+
     passages, port = texts.passages(250_000, 28, 0), free_port()
     pipeline = gpuflow.load(source := f"hf://{texts.MINILM}")
     table, found = texts.job(pipeline, {"body": passages})

@@ -6,6 +6,7 @@ import contextlib
 import difflib
 import itertools
 import logging
+import re
 import threading
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -13,6 +14,12 @@ from typing import NamedTuple, Self
 
 log = logging.getLogger("gpuflow")
 _TICK_SECONDS = 20
+_URL = re.compile(r"://\S+")
+#: Before the host, or where some cameras want it, among the settings behind it.
+_PASSWORD = re.compile(
+    r"(://[^:/\s]*:)\S+(?=@)|(?<=[?&;_/])((?:pass(?:word|wd|phrase)?|p[sa]?wd|token|key|secret|auth)=)[^&;\s'\"]+",
+    re.IGNORECASE,
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -133,8 +140,14 @@ def abridged(names: Iterable[str], most: int) -> str:
     return ", ".join(first if len(first) <= most else [*first[:most], "..."])
 
 
+def redacted(text: str) -> str:
+    """With stars for the password of any URL in it."""
+    return _URL.sub(lambda url: _PASSWORD.sub(r"\1\2***", url[0]), text) if "://" in text else text
+
+
 def printable(text: str) -> str:
     """Text comes from pipelines, models and file names, and must not be able to steer a terminal."""
+    text = redacted(text)
     if text.replace("\n", "").isprintable():  # a plan can be megabytes long
         return text
     return "".join(

@@ -100,8 +100,8 @@ class Pipeline(Definition):
         """``gpuflow run``: from files to results. Returns what ``--json`` prints.
 
         Each of the two is what ``-i`` or ``-o`` takes, a list of those, or a dict by name. The flags are
-        ``items``, ``resume``, ``on_error``, ``recursive``, ``keep``, ``every``, ``fps``, ``dump``, and
-        `compile`'s.
+        ``items``, ``resume``, ``on_error``, ``recursive``, ``keep``, ``every``, ``live``, ``fps``, ``dump``,
+        and `compile`'s.
         """
         known = {*inspect.signature(self.run_job).parameters, *inspect.signature(self.compile).parameters}
         known -= {"sources", "destinations", "settings", "watcher", "quiet", "outputs_on", "_head_start"}
@@ -121,6 +121,7 @@ class Pipeline(Definition):
         recursive: bool = False,
         keep: str | Sequence[str] | None = None,
         every: int = 1,
+        live: bool = False,
         fps: float | str | None = None,
         dump: Places = None,
         max_wait: float | None = None,
@@ -130,6 +131,7 @@ class Pipeline(Definition):
     ) -> Summary:
         """What `process` and the command line share."""
         from gpuflow.data.sources.opening import is_stdin
+        from gpuflow.data.video.feed import Feed
         from gpuflow.jobs import bindings
         from gpuflow.jobs.job import Job, run_job
 
@@ -139,11 +141,19 @@ class Pipeline(Definition):
         places = bindings.destinations(destinations, self.program, dumped)
         for name in places.keys() & dumped.keys():
             raise UsageError(f"--output and --dump both name '{name}'; give one of them")
-        if max_wait is not None and not (self.program.batch and any(map(is_stdin, given.values()))):
-            notice("--max-wait has no effect here; it is for a pipeline with 'batch' that reads stdin")
-        pipeline, wait = self.with_dumps(dumped), math.inf if max_wait is None else max_wait
+        ports, is_piped = self.program.input_ports, any(map(is_stdin, given.values()))
+        feeds = filter(None, (Feed.of(it, ports[name]) for name, it in given.items() if name in ports))
+        has_camera = any(live or it.is_camera for it in feeds)
+        if max_wait is not None and not (self.program.batch and (is_piped or has_camera)):
+            notice("--max-wait has no effect here; it is for a pipeline with 'batch' on stdin or a camera")
+        pipeline, wait = (
+            self.with_dumps(dumped),
+            (0 if has_camera else math.inf) if max_wait is None else max_wait,
+        )
         skipping, kept = on_error == "skip", bindings.kept(keep)
-        job = Job(pipeline, given, places | dumped, items, resume, skipping, recursive, every, fps, kept)
+        job = Job(
+            pipeline, given, places | dumped, items, resume, skipping, recursive, every, fps, kept, live
+        )
         start = functools.partial(pipeline.compile, **settings, max_wait=wait)
         return run_job(job, lambda count, early: start(items=count, _head_start=early), watcher, quiet)
 

@@ -55,6 +55,7 @@ def run(
     on_error: flags.OnError = "stop",
     decode: flags.Decode = "auto",
     every: flags.Every = 1,
+    live: flags.Live = False,
     fps: flags.Fps = None,
     backend: flags.Backend = "auto",
     device: flags.Device = None,
@@ -75,7 +76,7 @@ def run(
     }
     settings |= {"backend": backend, "device": device, "ray": ray, "decode": decode, "max_wait": max_wait}
     settings |= {"items": items, "resume": resume, "on_error": on_error, "recursive": recursive}
-    settings |= {"every": every, "fps": fps, "dump": dumps, "keep": keep}
+    settings |= {"every": every, "live": live, "fps": fps, "dump": dumps, "keep": keep}
     show(flags.load(pipeline, params), json, sources=inputs, destinations=outputs, **settings)
 
 

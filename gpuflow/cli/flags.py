@@ -35,7 +35,7 @@ Inputs = Annotated[
         "--input",
         "-i",
         metavar="[NAME=]SRC",
-        help="A file, TABLE:COLUMN, folder, glob or - (stdin).",
+        help="A file, TABLE:COLUMN, folder, glob, camera's URL or - (stdin).",
         rich_help_panel=_DATA,
     ),
 ]
@@ -75,7 +75,7 @@ MaxWait = Annotated[
     float | None,
     Option(
         metavar="S",
-        help="On stdin, let a batch leave after S seconds, though it is not full.",
+        help="On stdin or a camera, let a batch leave after S seconds, though it is not full.",
         rich_help_panel=_DATA,
     ),
 ]
@@ -83,6 +83,14 @@ Decode = Annotated[
     str, Option(metavar="auto|gpu|cpu", help="Where JPEG and video are decoded.", rich_help_panel=_DATA)
 ]
 Every = Annotated[int, Option(metavar="N", help="Keep each Nth frame of a video.", rich_help_panel=_DATA)]
+Live = Annotated[
+    bool,
+    Option(
+        "--live",
+        help="Take a URL or a FIFO as a camera: drop late frames, and reconnect.",
+        rich_help_panel=_DATA,
+    ),
+]
 Fps = Annotated[
     str | None,
     Option(

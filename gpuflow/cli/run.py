@@ -47,6 +47,8 @@ def as_text(found: Mapping[str, Any]) -> str:
         lines.append(f"exhausted: {counted(found['exhausted'], 'item')}, where a loop ended at its bound")
     if found["truncated"]:
         lines.append(f"truncated: {counted(found['truncated'], 'text')}")
+    if found["dropped"]:
+        lines.append(f"dropped: {counted(found['dropped'], 'frame')}")
     if found["empty_rows"]:
         lines.append(f"passed over: {counted(found['empty_rows'], 'empty row')}")
     if found["skipped"]:

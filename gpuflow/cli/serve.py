@@ -55,7 +55,7 @@ def show(
             libraries.require(module, "gpuflow serve")
     from gpuflow.serve.server import serve
 
-    ordinals, pipelines = parse_devices(device), _loaded(sources, params)
+    ordinals, pipelines = parse_devices(device), loaded(sources, params)
     backend = machines.choose_backend("cuda" if backend == "auto" and any(ordinals) else backend)
     machines.check_decode(decode, backend)
     programs, ordinal = [it.program for it in pipelines], ordinals[0] if backend == "cuda" else None
@@ -77,7 +77,7 @@ def show(
     )
 
 
-def _loaded(sources: Sequence[str], params: Sequence[str]) -> list[Pipeline]:
+def loaded(sources: Sequence[str], params: Sequence[str]) -> list[Pipeline]:
     """A param goes to every pipeline that has it, and ``NAME.param`` to one."""
     declared: dict[str, list[str]] = {}
     for source in sources:

@@ -16,11 +16,11 @@ File: TypeAlias = Path | bytes
 
 #: FFmpeg goes by a file's content, and a playlist in disguise could make it open other files or hosts.
 #: These containers hold their own data.
-_CONTAINERS = (
+CONTAINERS = (
     "mov,matroska,avi,mpegts,mpeg,mpegvideo,m4v,flv,live_flv,asf,ogg,"
     "wav,w64,aiff,caf,au,nistsphere,flac,wv,mp3,aac,loas,ac3,eac3,amr"
 )
-_ALLOWED = {"protocol_whitelist": "file,subfile", "format_whitelist": _CONTAINERS}
+_ALLOWED = {"protocol_whitelist": "file,subfile", "format_whitelist": CONTAINERS}
 
 
 def pyav() -> Any:
@@ -40,19 +40,9 @@ def opened(
     With ``part``, only those of its bytes are seen. ``options`` are the container's.
     """
     av = pyav()
-    # Tags may be in any encoding. Later versions allow for that, and lack the keyword.
-    tags = {"metadata_errors": "replace"} if av.__version__.startswith("18.") else {}
+    allowed = _ALLOWED | ({"protocol_whitelist": "none"} if isinstance(file, bytes) else {})
     try:
-        container = av.open(
-            _source(file, part),
-            # To learn what streams there are, FFmpeg may decode a picture.
-            options={"max_pixels": str(picture.most_pixels)},
-            container_options=options
-            | _ALLOWED
-            | ({"protocol_whitelist": "none"} if isinstance(file, bytes) else {}),
-            hwaccel=hwaccel,
-            **tags,
-        )
+        found = container(_source(file, part), options | allowed, hwaccel=hwaccel)
     except av.PatchWelcomeError:
         example = ", such as some big-endian WAVs" * (kind == "audio")
         raise InputError(f"it is of a form that FFmpeg does not read{example}; convert it") from None
@@ -60,14 +50,27 @@ def opened(
         if isinstance(error, OSError):
             raise
         raise InputError(f"it is not {kind}, despite its name, or it is damaged or truncated") from None
-    with container:
-        stream = container.streams.best(kind)
-        if stream is not None and stream.disposition & (cover := av.stream.Disposition.attached_pic):
-            stream = next((it for it in container.streams.video if not it.disposition & cover), None)
-        if stream is None or stream.codec_context is None:
-            raise InputError(f"it holds no {kind} that can be decoded")
-        stream.codec_context.options = {"err_detect": "crccheck+explode"}
-        yield stream
+    with found:
+        yield main_stream(found, kind)
+
+
+def container(source: Any, options: dict[str, str], **keywords: Any) -> Any:
+    av = pyav()
+    # Tags may be in any encoding. Later versions allow for that, and lack the keyword.
+    tags = {"metadata_errors": "replace"} if av.__version__.startswith("18.") else {}
+    # To learn what streams there are, FFmpeg may decode a picture.
+    limit = {"max_pixels": str(picture.most_pixels)}
+    return av.open(source, options=limit, container_options=options, **keywords, **tags)
+
+
+def main_stream(found: Any, kind: str) -> Any:
+    stream = found.streams.best(kind)
+    if stream is not None and stream.disposition & (cover := pyav().stream.Disposition.attached_pic):
+        stream = next((it for it in found.streams.video if not it.disposition & cover), None)
+    if stream is None or stream.codec_context is None:
+        raise InputError(f"it holds no {kind} that can be decoded")
+    stream.codec_context.options = {"err_detect": "crccheck+explode"}
+    return stream
 
 
 def _source(file: File, part: range | None) -> str | IO[bytes]:

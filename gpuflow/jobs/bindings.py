@@ -12,6 +12,7 @@ from gpuflow.data import registry
 from gpuflow.data.formats.base import reading
 from gpuflow.data.sinks.destinations import takers
 from gpuflow.data.sources.opening import is_table, select
+from gpuflow.data.video.feed import URL
 from gpuflow.errors import InputError, UsageError, abridged, notice
 from gpuflow.jobs.assignments import assignments
 
@@ -67,7 +68,7 @@ def _split(given: Places, flag: str) -> tuple[dict[str, str], list[str]]:
     if isinstance(given, Mapping):
         return {name: _text(place, flag) for name, place in given.items()}, []
     listed = given if isinstance(given, list | tuple) else [] if given is None else [given]
-    named = [it for it in listed if isinstance(it, str) and "=" in it]
+    named = [it for it in listed if isinstance(it, str) and "=" in it and not URL.match(it)]
     return assignments(named, flag), [
         _text(it, flag) for it in listed if not any(it is other for other in named)
     ]
@@ -87,7 +88,11 @@ def _held_in(source: str, names: Sequence[str], program: ops.Program) -> list[st
     """The inputs that it has an array or a column for. Any other is left to its ``init``."""
     keys: Collection[str]
     with reading(source):
-        selection = None if source == "-" else select(source, program.input_ports[names[0]], False)
+        selection = (
+            None
+            if source == "-" or URL.match(source)
+            else select(source, program.input_ports[names[0]], False)
+        )
         if selection and is_table(selection) and not selection.key:
             if not selection.paths:
                 return list(names)

@@ -35,6 +35,7 @@ from gpuflow.jobs.outputs import Outputs
 from gpuflow.jobs.pairing import Pairing
 from gpuflow.jobs.piped import stream_piped
 from gpuflow.jobs.resuming import Provenance
+from gpuflow.jobs.stopping import interrupts_calling
 from gpuflow.jobs.summary import Summary
 from gpuflow.runtime.definition import Definition
 from gpuflow.runtime.executor import Executor
@@ -60,6 +61,7 @@ class Job:
     every: int = 1
     fps: float | str | None = None
     keep: Sequence[str] = ()
+    live: bool = False
 
 
 def run_job(
@@ -82,8 +84,10 @@ def run_job(
     limit = program.batch if bare else job.items
     with contextlib.ExitStack() as stack:
         inputs = stack.enter_context(
-            open_inputs(job.sources, program.input_ports, limit, job.every, job.recursive, job.keep)
+            open_inputs(job.sources, program.input_ports, limit, job.every, job.recursive, job.keep, job.live)
         )
+        # It is left after the outputs, so that a second signal does not spoil them.
+        interrupts = stack.enter_context(contextlib.ExitStack())
         require_defaults(program, job.sources)
         outputs = stack.enter_context(open_outputs(job, inputs))
         spans = outputs.resume() if job.resume else list(filter(None, [inputs.span]))
@@ -95,6 +99,8 @@ def run_job(
         total = None if inputs.count is None else sum(map(len, spans))
         with contextlib.closing(HeadStart(program, inputs, spans)) as early:
             executor = stack.enter_context(start(None if total is None else max(total, 1), early.begin))
+        if inputs.cameras:
+            interrupts.enter_context(interrupts_calling(inputs.stop_cameras))
         with watcher(total) if watcher and inputs.many else contextlib.nullcontext(None) as progress:
             _Run(executor, inputs, outputs, summary, job.skipping, early).stream(spans, progress)
         if summary.skipped and not (summary.items or summary.resumed):
@@ -102,7 +108,10 @@ def run_job(
             raise RunError(
                 f"no item is left: {counted(len(summary.skipped), 'item')} skipped, and nothing written"
             )
+        if inputs.cameras and not summary.items:
+            raise KeyboardInterrupt
         summary.describe(executor)
+        summary.dropped = sum(it.dropped for it in inputs.cameras)
         summary.empty_rows = sum(it.empty_rows for it in inputs.tables)
         outputs.write_final(summary.final)
         if not (job.sources or job.resume or summary.skipped):

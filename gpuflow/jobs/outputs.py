@@ -62,6 +62,12 @@ class Outputs:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *exception: object) -> None:
+        # What a camera has shown cannot be had again.
+        if kind and issubclass(kind, GpuflowError) and self._inputs.cameras and self._most_items:
+            self._sinks = self._item_sinks
+            with contextlib.suppress(GpuflowError):  # that of a write, which may be the very cause
+                self.__exit__(None)
+            return
         with self._cleanup:
             if kind is None:
                 self._hand_over()
@@ -161,7 +167,7 @@ class Outputs:
         burst, items, self._burst, self._burst_items = self._burst, self._burst_items, [], 0
         if burst:
             self._behind = self._behind or WriteBehind(
-                self._write_now, self._inputs.live and self.uses_stdout
+                self._write_now, bool(self._inputs.cameras) or (self._inputs.live and self.uses_stdout)
             )
             self._behind.put(burst, items * self._item_bytes, wait)
 

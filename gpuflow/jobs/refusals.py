@@ -21,7 +21,9 @@ def check(
     places: Sequence[Destination], inputs: Inputs, protected: Iterable[Path], resume: bool, skipping: bool
 ) -> None:
     if resume and inputs.live:
-        raise UsageError("--resume cannot skip items on stdin; give the input as a file or a folder")
+        raise UsageError(
+            "--resume cannot skip items on stdin, a URL or a FIFO; give the input as a file or a folder"
+        )
     if resume and all(place.final for place in places):
         raise UsageError(
             "--resume needs a folder, or a .jsonl, .csv or .parquet file, with the finished "

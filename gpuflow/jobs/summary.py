@@ -39,6 +39,8 @@ class Summary:
     decoded: Mapping[str, int] = field(default_factory=dict)
     exhausted: int = 0
     truncated: int = 0
+    #: A camera's frames that the pipeline was too slow for, or that came damaged.
+    dropped: int = 0
     #: Those of a table that were passed over.
     empty_rows: int = 0
     skipped: list[dict[str, Any]] = field(default_factory=list)
@@ -88,6 +90,7 @@ class Summary:
             "decoded": dict(self.decoded),
             "exhausted": self.exhausted,
             "truncated": self.truncated,
+            "dropped": self.dropped,
             "empty_rows": self.empty_rows,
             "skipped": self.skipped,
             "outputs": {name: _described([_stacked(it, name) for it in self.kept]) for name in names},

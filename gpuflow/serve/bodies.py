@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import codecs
 import json
+import re
 import zlib
 from collections.abc import Sequence
 from dataclasses import replace
@@ -18,7 +19,7 @@ from gpuflow.data.sinks.numbers import as_text, as_texts
 from gpuflow.data.tables.cells import json_array, npy_array, takes_files
 from gpuflow.ports import Port, describe_port
 from gpuflow.serve import tensors
-from gpuflow.serve.model import VERSION, Model
+from gpuflow.serve.model import VERSION, Model, is_for_files
 from gpuflow.serve.settings import Refusal, bad, shown
 from gpuflow.serve.tensors import Given, Made, Results
 
@@ -27,6 +28,7 @@ _COSTS = {b",": 32, b"[": 96, b"{": 256, b":": 128}
 _CHARSETS = ("utf-8", "ascii", "iso-8859-1", "latin-1", "windows-1252", "utf-16", "utf-16le", "utf-16be")
 _FORM = "application/x-www-form-urlencoded"
 _MOST_ID = 1024
+_TYPED = re.compile(rb"[\s -~]*")
 
 
 def unpacked(body: bytes, encoding: str, most: int) -> bytes:
@@ -160,7 +162,7 @@ def item(model: Model, body: bytes, content_type: str, charset: str | None) -> R
         return Rows({port.name: npy_array(body, f"input '{port.name}'")[None]}, 1)
     if port and port.tokenizer:
         return _alone(port, _text(port, body, charset))
-    if port and takes_files(port) and body:
+    if port and takes_files(port) and body and (is_for_files(port) or not _TYPED.fullmatch(body[:256])):
         return _alone(port, body)
     each = "; ".join(f"'{name}' is {describe_port(it)}" for name, it in model.inputs.items())
     raise bad(

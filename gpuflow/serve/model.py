@@ -35,7 +35,7 @@ def datatype_of(dtype: DType) -> str:
     return _NAMES.get(dtype, "FP32")
 
 
-def _is_for_files(port: Port) -> bool:
+def is_for_files(port: Port) -> bool:
     is_photo = port.dtype.name == "uint8" and len(port.shape) == 3 and is_image_shape(port.shape)
     return bool(is_photo or is_fitted(port) or port.sample_rate)
 
@@ -81,7 +81,7 @@ class Model:
     def input_forms(self) -> list[Form]:
         return [
             Form(name, BYTES, [2 if port.tokenizer and port.tokenizer.pair else 1])
-            if port.tokenizer or _is_for_files(port)
+            if port.tokenizer or is_for_files(port)
             else _tensor_form(port)
             for name, port in self.inputs.items()
         ]

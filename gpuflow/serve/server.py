@@ -25,7 +25,7 @@ from gpuflow.tools.workload import Workload
 
 
 def serve(settings: Settings, workloads: Mapping[str, Workload], compiling: Mapping[str, Any]) -> None:
-    """``workloads`` are by their source. It returns after an interrupt, once all that was accepted is answered."""
+    """``workloads`` are by their source. After an interrupt, it answers what was accepted, and returns."""
 
     def checked() -> Iterator[Pipeline]:
         for workload in workloads.values():
@@ -43,9 +43,8 @@ def serve(settings: Settings, workloads: Mapping[str, Workload], compiling: Mapp
             [(source, it.pipeline.overrides) for source, it in workloads.items()],
             compiling,
         )
-        notice(
-            f"listening on {site.url}{f', and for gRPC on {site.grpc_address}' * bool(site.grpc_address)}; loading"
-        )
+        grpc = f", and for gRPC on {site.grpc_address}" * bool(site.grpc_address)
+        notice(f"listening on {site.url}{grpc}; loading")
         run_executor(site, 0, checked(), Supervisor.run)
 
 

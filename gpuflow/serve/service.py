@@ -27,7 +27,8 @@ ABOUT = {
 _STOPPING = "the server is stopping"
 #: The queue holds so many times the bytes that one request may take.
 _QUEUE_ROOMS = 2
-_ALERT_SECONDS = float(__import__("os").environ.get("AL", 2.5e-3))
+#: After a request that took no longer, the worker stays awake during so long for the next.
+_ALERT_SECONDS = 2.5e-3
 
 
 class _Pending(NamedTuple):

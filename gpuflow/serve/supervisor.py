@@ -1,4 +1,4 @@
-"""Keeps one executor's workers alive and connected to its engines. The first keeps the other executors too."""
+"""Keeps an executor's workers alive, and connected to its engines. The first keeps the others too."""
 
 from __future__ import annotations
 

@@ -113,7 +113,7 @@ class LineFile(PartFile):
         if self._sorted:
             self._sorted.publish()
             self._path.unlink()
-        else:
+        elif not self._published:
             with contextlib.suppress(FileNotFoundError, PermissionError):
                 shutil.copymode(self._place.path, self._path)
             self._path.replace(self._place.path)

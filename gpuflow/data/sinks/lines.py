@@ -63,6 +63,8 @@ class LinesSink(RowSink[LineFile]):
                     self._stdout.flush()
                 elif known < len(lines):
                     self._part.append(lines[known:], heads[known]["item"], heads[-1]["item"])
+                    if self._inputs.cameras:  # its run has no end to wait for
+                        self._part.publish()
 
     def earlier_journal(self) -> Path | None:
         if not (last := self._part.last_earlier_line()):

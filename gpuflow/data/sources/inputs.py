@@ -61,6 +61,7 @@ class Inputs:
         #: Whether output files get a leading item axis.
         self.many = bool(sources) or limit is not None
         self.live, self.timed = any(it.live for it in sources), any(it.timed for it in sources)
+        self.cameras = [it for it in sources if it.is_camera]
         stretches = [name for name, it in self._sources.items() if it.file_holds == "stretch"]
         #: The input of clips, or else of stacks or tables, whose files the items' origins name.
         self.leader = max(stretches, key=lambda name: self._sources[name].timed, default=None)
@@ -90,7 +91,12 @@ class Inputs:
     def __reduce__(self) -> tuple[Any, ...]:
         return Inputs, (self.opened, self._limit and self.count)
 
+    def stop_cameras(self) -> None:
+        for camera in self.cameras:
+            camera.stop()
+
     def close(self) -> None:
+        self.stop_cameras()
         for records in list(self._reading):
             with contextlib.suppress(ValueError):  # another thread is inside it, and will drop it
                 records.close()
@@ -173,7 +179,7 @@ class Inputs:
                 heads[name] = heads[name] or next(column, None)
             present = {name: head for name, head in heads.items() if head}
             if len(present) < len(heads):
-                if present:
+                if present and not any(self._sources[it].is_camera for it in heads if it not in present):
                     raise self._uneven(next(name for name in heads if name not in present), *present.items())
                 self._require_same_gaps(end)
                 return

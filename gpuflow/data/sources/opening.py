@@ -19,6 +19,7 @@ from gpuflow.data.sources.protocol import Selection, Source
 from gpuflow.data.sources.sounds import SoundSource
 from gpuflow.data.sources.stacks import Stacks, has_stacks
 from gpuflow.data.sources.stdin import StandardInput
+from gpuflow.data.video.feed import Feed
 from gpuflow.errors import UsageError, notice, suggest
 from gpuflow.ports import Port, holds_items
 
@@ -36,6 +37,7 @@ def open_inputs(
     every: int = 1,
     recursive: bool = False,
     keep: Sequence[str] = (),
+    live: bool = False,
 ) -> Inputs:
     """Lists the folders and checks the headers of single files. No item is read yet."""
     for flag, number in (("--items", 1 if limit is None else limit), ("--every", every)):
@@ -51,12 +53,22 @@ def open_inputs(
         raise UsageError(
             f"stdin can feed one input, and {' and '.join(piped)} ask for it; use files, or -.jsonl"
         )
+    feeds = {name: feed for name, it in bindings.items() if (feed := Feed.of(it, ports[name]))}
+    if live and not feeds:
+        raise UsageError("--live is for video from a URL or a FIFO, and no input is that")
     # In the pipeline's order, so that the order of the flags does not change the names of results.
-    selections = {name: _select(bindings[name], ports[name], recursive) for name in ports if name in bindings}
+    names = [name for name in ports if name in bindings]
+    selections = {
+        name: _select(bindings[name], ports[name], recursive) for name in names if name not in feeds
+    }
     tables = _open_tables({name: it for name, it in selections.items() if it and is_table(it)}, ports, keep)
     opened = {
-        name: tables.get(name) or _open(bindings[name], it, ports[name], every)
-        for name, it in selections.items()
+        name: registry.load("sources.feeds:FeedSource")(
+            feeds[name], ports[name], every, live or feeds[name].is_camera
+        )
+        if name in feeds
+        else tables.get(name) or _open(bindings[name], selections[name], ports[name], every)
+        for name in names
     }
     inputs = Inputs(opened, limit, keep)
     if every > 1 and (not inputs.leader or inputs.leader in tables):

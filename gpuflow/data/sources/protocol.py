@@ -46,6 +46,8 @@ class Source(ABC):
     file_holds: Literal["all", "item", "stretch"] = "all"
     #: Its items arrive when they are ready, and cannot be read again.
     live: bool = False
+    #: It does not wait for the pipeline, and ends only when it is stopped.
+    is_camera = False
     #: Its items are frames, with times of their own.
     timed: ClassVar[bool] = False
     #: Its items are rows. It may feed several inputs, and pass over so many rows that are empty.
@@ -68,3 +70,11 @@ class Source(ABC):
     def has(self, count: int) -> bool:
         """Whether that many more items can be read without waiting for them to arrive."""
         return True
+
+    @property
+    def dropped(self) -> int:
+        """How many frames a camera has left out."""
+        return 0
+
+    def stop(self) -> None:  # noqa: B027
+        """Ends any wait for items to arrive. A signal handler may call it."""

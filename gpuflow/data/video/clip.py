@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import math
 from collections.abc import Callable, Generator, Iterator, Sequence
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from gpuflow.data import containers, media, registry
@@ -47,14 +49,36 @@ def frames_of(
         containers.refuse_joined(path, form)
         whole = _Plan.of(Recording(path), stream, makers)
     recordings = recordings_in(path) if form == "mpegts" else [whole.recording]
+
+    def frames(recording: Recording, first: int) -> Generator[Frame, None, None]:
+        return _frames(_Plan.of_part(recording, makers) if recording.part else whole, first, wanted)
+
+    yield from _run_on([functools.partial(frames, it) for it in recordings], form)
+
+
+def frames_of_stream(
+    stream: Any, maker: FrameMaker, wanted: Callable[[int], bool]
+) -> Generator[Frame, None, None]:
+    """For one that is open, and cannot be opened again."""
+
+    def frames(first: int) -> Generator[Frame, None, None]:
+        recording: Any = SimpleNamespace(opened=lambda: contextlib.nullcontext(stream))
+        for group in session(recording, Share(0, 1), crop_of(stream), maker, wanted, 1):
+            yield from group
+
+    return _run_on([frames], media.container_of(stream))
+
+
+def _run_on(
+    recordings: Sequence[Callable[[int], Generator[Frame, None, None]]], form: str
+) -> Generator[Frame, None, None]:
+    """Each is given the number of its first frame."""
     leap = _LONGEST_PAUSE if form in ("mpegts", "mpeg") else math.inf
     count, end = 0, 0.0
     for recording in recordings:
-        first, latest, shift, plan = count, -math.inf, end, whole
+        first, latest, shift = count, -math.inf, end
         try:
-            if recording.part:
-                plan = _Plan.of_part(recording, makers)
-            with contextlib.closing(_frames(plan, first, wanted)) as frames:
+            with contextlib.closing(recording(first)) as frames:
                 for frame in frames:
                     if count > first and not latest - _JITTER <= frame.time + shift < end + leap:
                         shift = end - frame.time

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -25,13 +26,14 @@ def ends_early(stream: Any, packets: int, last: Sequence[Any]) -> bool:
     form, seconds = container.format.name, latest * unit + _SLACK_SECONDS
     if form.startswith("mov"):
         return packets < len(stream.index_entries)
-    if form == "avi":
+    is_file = os.path.isfile(container.name)
+    if form == "avi" and is_file:
         dropped = _DROPPED.findall(_read(container, last[-1].pos + last[-1].size))
         return bool(seconds < (stream.frames - len(dropped)) * unit and stream.frames < _STAND_IN_FRAMES)
-    if form == "flv" and (size := containers.stated_size(Path(container.name), form)):
+    if form == "flv" and is_file and (size := containers.stated_size(Path(container.name), form)):
         # The duration may be that of a longer sound.
         return bool(container.size < size and seconds < (container.duration or 0) / 1e6)
-    if form == "asf":
+    if form == "asf" and is_file:
         return containers.is_cut_asf(Path(container.name))
     if tag := re.fullmatch(r"(\d+):(\d+):(\d+\.?\d*)", stream.metadata.get("DURATION", "")):
         return bool(seconds < 3600 * int(tag[1]) + 60 * int(tag[2]) + float(tag[3]))
