@@ -86,7 +86,7 @@ def watch() -> Iterator[str]:
         "run",
         files.PIPELINES / "watch/pipeline.yaml",
         "-o",
-        "-",
+        "-.jsonl",
         "--json",
     ]
     with files.scratch() as root, relay(root, free_port()) as url:

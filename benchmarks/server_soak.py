@@ -179,7 +179,9 @@ def run() -> Iterator[str]:
         specs, paths = _pipelines(root), files.photos(root / "photos", files.SMALL, ".jpg", files.DISTINCT)
         with gpuflow.load(specs[1]).compile(BACKEND) as executor:
             photos = [(Path(it).read_bytes(), executor.run({"x": Path(it)})["y"].tolist()) for it in paths]
-        server = stack.enter_context(servers.serving(port, *specs, "--max-queue", 256, "--backend", BACKEND))
+        server = stack.enter_context(
+            servers.serving(port, *specs, "--max-queue", 256, "--executors", 2, "--backend", BACKEND)
+        )
         pool = stack.enter_context(ProcessPoolExecutor(PROCESSES, multiprocessing.get_context("spawn")))
 
         def spread(*call: Any) -> tuple[list[Any], str, float]:

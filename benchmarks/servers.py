@@ -28,10 +28,11 @@ import numpy as np
 import gpuflow
 from benchmarks import files, measure
 from benchmarks.measure import Comparison
+from gpuflow.errors import counted
 
 SERVE = [sys.executable, "-m", "gpuflow", "serve"]
-BATCHES = "[1, 8, 32, 64]"
-INSTANCES = (1, 4, 6, 8)
+BATCHES = "[1, 8, 16, 32, 64]"
+INSTANCES = (1, 3, 4, 6)
 CLIENTS, TEXTS_A_REQUEST = 128, 32
 
 
@@ -165,27 +166,37 @@ def _scores(port: int, model: str, element: bytes) -> list[float]:
 
 
 def jpegs() -> Iterator[Comparison]:
-    ours, theirs = free_port(), free_port()
-    params = "-p", "model=resnet18.pt2", "-p", f"batch={BATCHES}"
-    with files.scratch() as root, triton(theirs, root), serving(ours, files.CLASSIFY, *params):
+    theirs = free_port()
+    with files.scratch() as root, triton(theirs, root):
         data, elements = photo_data(root)
-        for element in elements[:8]:
-            np.testing.assert_allclose(
-                _scores(ours, "classify", element), _scores(theirs, "1", element), rtol=0.1
-            )
+        for count in INSTANCES:  # it warms up each size of its decoder
+            load(theirs, str(count), data, CLIENTS, "--request-count", 2000)
         best = str(min(INSTANCES, key=lambda it: load(theirs, str(it), data, CLIENTS).each))
-        for clients, model, rows in (
-            (CLIENTS, best, {"each": ("a request", 1.5), "tail": ("99th percentile", 1)}),
-            (1, "1", {"median": ("median", 1)}),
-        ):
-            rounds = [
-                (load(ours, "classify", data, clients), load(theirs, model, data, clients))
-                for _ in range(measure.ROUNDS)
-            ]
-            for field, (title, target) in rows.items():
-                sides = ([getattr(it, field) for it in side] for side in zip(*rounds, strict=True))
-                name = f"`classify`, small JPEGs, {clients} client{'s' * (clients > 1)}: {title}"
-                yield Comparison(name, f"Triton, {model} instance{'s' * (model != '1')}", target, *sides)
+        for title, params in (("batch 64", ["-p", f"batch={BATCHES}"]), ("as it comes", [])):
+            with serving(ours := free_port(), files.CLASSIFY, "-p", "model=resnet18.pt2", *params):
+                for element in elements[:8]:
+                    np.testing.assert_allclose(
+                        _scores(ours, "classify", element), _scores(theirs, "1", element), rtol=0.1
+                    )
+                load(ours, "classify", data, CLIENTS, "--request-count", 6000)
+                yield from _beside(title, data, ours, theirs, best, CLIENTS)
+                yield from _beside(title, data, ours, theirs, "1", 1) if params else ()
+
+
+def _beside(title: str, data: Path, ours: int, theirs: int, model: str, clients: int) -> Iterator[Comparison]:
+    rounds = [
+        (load(ours, "classify", data, clients), load(theirs, model, data, clients))
+        for _ in range(measure.ROUNDS)
+    ]
+    rows = (
+        [("each", "a request", 1.5), ("tail", "99th percentile", 1)]
+        if clients > 1
+        else [("median", "median", 1)]
+    )
+    for field, figure, target in rows:
+        sides = ([getattr(it, field) for it in side] for side in zip(*rounds, strict=True))
+        name = f"`classify`, {title}, {counted(clients, 'client')}: {figure}"
+        yield Comparison(name, f"Triton, {counted(int(model), 'instance')}", target, *sides)
 
 
 def minilm() -> Iterator[Comparison]:

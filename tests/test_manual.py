@@ -18,13 +18,15 @@ import yaml
 from PIL import Image
 
 import gpuflow
+from benchmarks.camera import relay, sending
+from benchmarks.servers import free_port
 from gpuflow.kernels.toolkit import wheel_roots
 from gpuflow.tools.profile.nsight import find_nsys
 from tests import models
 from tests.data.conftest import in_empty_folder  # noqa: F401
 from tests.examples.conftest import photos, resnet, resnet_weights  # noqa: F401
 from tests.examples.support import from_hub
-from tests.media.support import by_pyav, clip, folder_of, lines, photo
+from tests.media.support import by_pyav, clip, counting, film, folder_of, lines, photo
 from tests.support import ROOT, buffer, command, visible, write
 from tests.tables import support as tables
 
@@ -287,12 +289,34 @@ def test_inference():
 
 
 def test_video():
-    (commands,) = blocks("video")
+    commands, camera = blocks("video")
     pytest.importorskip("av")
     check_out()
     clip("clip.mp4", frames=3)
     shell(commands)
     assert len(by_pyav("out.mp4")[0]) == 3
+    if not shutil.which("mediamtx"):
+        pytest.skip("needs mediamtx")
+    write(Path.cwd(), counting() | {"outputs": ["n"]})
+    with relay(Path.cwd(), free_port()) as url, sending(film(), url, 50):
+        shell(re.sub(r"rtsp://\S+", f"{url} --items 3", camera))
+    assert len(lines("seen.jsonl")) == 3
+
+
+def test_serving(photos):  # noqa: F811
+    start, requests, program = blocks("serving")
+    pytest.importorskip("tritonclient.http")
+    from tests.server.support import serving
+
+    for repository in re.findall(r"hf://(\S+)", start):
+        from_hub(repository, "model.safetensors")
+    Image.open(photos / "chelsea.png").save("cat.jpg")
+    with serving(Path.cwd(), [], *start.replace("8001", "0").split()[2:]) as server:
+        cat, sentence = map(
+            json.loads, shell(requests.replace("localhost:8000", server.address)).splitlines()
+        )
+        vectors = execute(program.replace("localhost:8000", server.address))["vectors"]
+    assert "cat" in cat["labels"][0] and (vectors @ sentence["embedding"]).argmax() == 0
 
 
 def test_media():

@@ -22,7 +22,7 @@ from gpuflow.serve import board, link
 from gpuflow.serve.board import Row
 from gpuflow.serve.link import ThreadLink
 from gpuflow.serve.model import Model
-from gpuflow.serve.settings import Refusal
+from gpuflow.serve.settings import Refusal, Settings
 from gpuflow.serve.tensors import Results
 
 
@@ -41,9 +41,11 @@ def model_of(program: ops.Program, room: int) -> Model:
 class Engine:
     """``fail`` is told, on any thread, when no further request can get a right result."""
 
-    def __init__(self, executor: Executor, room: int, row: Row, fail: Callable[[GpuflowError], None]) -> None:
+    def __init__(
+        self, executor: Executor, settings: Settings, row: Row, fail: Callable[[GpuflowError], None]
+    ) -> None:
         self._executor, self._row, self._fail = executor, row, fail
-        self.model = model_of(executor.plan.program, room)
+        self.model = model_of(executor.plan.program, settings.room)
         self._varying = {name for name, port in self.model.outputs.items() if port.varies}
         self._fault: GpuflowError | None = None
         for lanes in executor.lanes.local:
@@ -52,7 +54,7 @@ class Engine:
         self._links: dict[int, tuple[ThreadLink, dict[int, Order]]] = {}
         self._poll, self._closing = select.epoll(), os.eventfd(0)
         self._poll.register(self._closing, select.EPOLLIN)
-        self._orders = Orders(executor, self._gather, self._deliver)
+        self._orders = Orders(executor, self._gather, self._deliver, settings.executors)
 
     def connect(self, end: socket.socket) -> None:
         self._links[end.fileno()] = ThreadLink(end), {}

@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 import gc
 import os
+import sys
 import threading
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from queue import SimpleQueue
@@ -22,6 +23,9 @@ from gpuflow.serve.sockets import Sockets
 from gpuflow.serve.supervisor import Supervisor
 from gpuflow.threads import sleep_on
 from gpuflow.tools.workload import Workload
+
+#: A thread that launches a batch queues for the interpreter many times, behind those that read tokens.
+_SWITCH_SECONDS = 0.0005
 
 
 def serve(settings: Settings, workloads: Mapping[str, Workload], compiling: Mapping[str, Any]) -> None:
@@ -68,10 +72,11 @@ def run_executor(
             for at, pipeline in enumerate(pipelines):
                 readiness.warm(executor := stack.enter_context(pipeline.compile(**site.compiling)))
                 row = supervisor.board.row(settings.workers + number, at)
-                engines.append(Engine(executor, settings.room, row, supervisor.fail))
+                engines.append(Engine(executor, settings, row, supervisor.fail))
                 stack.callback(engines[-1].close)
             picture.most_pixels = settings.max_pixels
             gc.freeze()
+            sys.setswitchinterval(_SWITCH_SECONDS)
             loop.call_soon_threadsafe(supervisor.serve, engines)
             while not sleep_on(ended):
                 pass

@@ -34,7 +34,7 @@ def with_small_batches(pipeline: Pipeline) -> Pipeline:
     ):
         return pipeline
     try:
-        return pipeline.with_params({"batch": sorted({1, max(size // 8, 1), size // 2, size})})
+        return pipeline.with_params({"batch": sorted({1, *(max(size >> it, 1) for it in range(4))})})
     except SpecError as error:
         notice(f"'{pipeline.name}' runs every batch at its full size of {size}, because {error.message}")
         return pipeline
@@ -46,7 +46,7 @@ def usual_executors(programs: Sequence[ops.Program], ordinal: int | None) -> int
     if (
         ordinal is None
         or not takes_pictures
-        or any(it.written_state or it.functions() for it in programs)
+        or any(it.written_state or it.functions() or len(it.buckets) > 1 for it in programs)
         or sum(map(_bytes_of, programs)) > _QUICK_MODEL_BYTES
     ):
         return 1

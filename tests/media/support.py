@@ -139,6 +139,19 @@ def clip(
     return name
 
 
+def film(name="film.mp4", **options):
+    """As a camera encodes it."""
+    return clip(name, 100, g="10", bf="0", **options)
+
+
+def counting(batch=False, then=()):
+    """A spec that reads the number of each `moving` frame from its pixels."""
+    read = "n = round(x[..., 8, 8, 1] / 12).astype(int32) + 20 * round(x[..., 8, 24, 1] / 12).astype(int32)"
+    frame = buffer("x", [*[4] * batch, 96, 160, 3], "uint8", fit="stretch")
+    nodes = [frame, {"compute": "read", "do": read}, *then]
+    return {"version": 1, "batch": batch, "inputs": ["x"], "outputs": ["n", "x"], "nodes": nodes}
+
+
 def by_pyav(name):
     """The frames as RGB, and their times."""
     import av

@@ -21,24 +21,12 @@ from benchmarks.camera import PASSWORD, relay, sending
 from benchmarks.servers import free_port
 from gpuflow.data.video import camera
 from gpuflow.errors import redacted
-from tests.media.support import by_pyav, clip, lines
-from tests.support import ROOT, buffer, visible, write
+from tests.media.support import by_pyav, clip, counting, film, lines
+from tests.support import ROOT, visible, write
 
 pytest.importorskip("av")
 needs_relay = pytest.mark.skipif(not shutil.which("mediamtx"), reason="needs mediamtx")
-RATE, FRAMES = 50, 100
-
-
-def counting(batch=False, then=()):
-    """It reads each frame's number from the picture."""
-    rows = [4] * batch
-    read = "n = round(x[..., 8, 8, 1] / 12).astype(int32) + 20 * round(x[..., 8, 24, 1] / 12).astype(int32)"
-    nodes = [buffer("x", [*rows, 96, 160, 3], "uint8", fit="stretch"), {"compute": "read", "do": read}, *then]
-    return {"version": 1, "batch": batch, "inputs": ["x"], "outputs": ["n", "x"], "nodes": nodes}
-
-
-def film(name="film.mp4", **options):
-    return clip(name, FRAMES, g="10", bf="0", **options)
+RATE = 50
 
 
 def watched(url, backend="cpu", spec=None, to="n=seen.jsonl", **flags):
@@ -47,7 +35,7 @@ def watched(url, backend="cpu", spec=None, to="n=seen.jsonl", **flags):
 
 
 def assert_numbered_rightly(seen):
-    assert len({(it["n"] - it["frame"]) % FRAMES for it in seen}) == 1
+    assert len({(it["n"] - it["frame"]) % 100 for it in seen}) == 1
     assert [it["item"] for it in seen] == list(range(len(seen)))
 
 

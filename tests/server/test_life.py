@@ -221,7 +221,7 @@ def test_a_model_gets_smaller_batches_unless_the_size_is_chosen_or_fixed(tmp_pat
         return [[it.batch for it in own.program.each_bucket] for own in loaded(files, params)]
 
     files = [negating("a", "n"), negating("b.1", "n"), negating("fixed", 16)]
-    assert sizes("b.1.batch=4") == [[1, 2, 8, 16], [4], [16]] and "full size of 16" in caplog.text
+    assert sizes("b.1.batch=4") == [[1, 2, 4, 8, 16], [4], [16]] and "full size of 16" in caplog.text
     assert sizes("batch=[2, 16]", "fixed.batch=16") == [[2, 16], [2, 16], [16]]
     with loaded(files[:1], ())[0].compile("cpu") as executor:
         np.testing.assert_array_equal(

@@ -22,7 +22,8 @@ from gpuflow.ports import is_for_sound
 from gpuflow.runtime.executor import Executor
 from gpuflow.runtime.results import Piece
 
-_THREADS = 3
+#: For each GPU, among all the processes that use it. More make smaller batches. Tokenising takes some more.
+_THREADS, _TEXT_THREADS = 3, 2
 #: After an order that took no longer, the next is looked for during so long, with no sleep to wake from.
 _QUICK_SECONDS, _ALERT_SECONDS = 2e-3, 1.5e-3
 #: Tokenising takes 100 bytes a character.
@@ -64,6 +65,7 @@ class Orders:
         executor: Executor,
         gather: Callable[[bool], list[Order] | None],
         deliver: Callable[[list[Order]], None],
+        processes: int,
     ) -> None:
         self._executor, self._lanes, self._gather, self._deliver = executor, executor.lanes, gather, deliver
         program = executor.plan.program
@@ -76,7 +78,11 @@ class Orders:
         self._is_quick = False
         self._taking, self._settling = threading.Lock(), threading.Lock()
         devices = len({it for it, _ in self._lanes.local[0].seats})
-        count = 1 if program.written_state else _THREADS * devices + 2 * bool(self._texts)
+        count = (
+            1
+            if program.written_state
+            else -(-_THREADS * devices // processes) + _TEXT_THREADS * bool(self._texts)
+        )
         self._threads = [
             threading.Thread(target=self._serve, name="gpuflow-orders", daemon=True) for _ in range(count)
         ]
