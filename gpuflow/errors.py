@@ -14,10 +14,10 @@ from typing import NamedTuple, Self
 
 log = logging.getLogger("gpuflow")
 _TICK_SECONDS = 20
-_URL = re.compile(r"://\S+")
+_URL = re.compile(r":/\S+")
 #: Before the host, or where some cameras want it, among the settings behind it.
 _PASSWORD = re.compile(
-    r"(://[^:/\s]*:)\S+(?=@)|(?<=[?&;_/])((?:pass(?:word|wd|phrase)?|p[sa]?wd|token|key|secret|auth)=)[^&;\s'\"]+",
+    r"(:/+[^:/\s]*:)\S+(?=@)|(?<=[?&;_/-])((?:pass(?:word|wd|phrase)?|p[sa]?wd|token|key|secret|auth|sig(?:nature)?)=)[^&;\s'\"]+",
     re.IGNORECASE,
 )
 
@@ -142,7 +142,7 @@ def abridged(names: Iterable[str], most: int) -> str:
 
 def redacted(text: str) -> str:
     """With stars for the password of any URL in it."""
-    return _URL.sub(lambda url: _PASSWORD.sub(r"\1\2***", url[0]), text) if "://" in text else text
+    return _URL.sub(lambda url: _PASSWORD.sub(r"\1\2***", url[0]), text) if ":/" in text else text
 
 
 def printable(text: str) -> str:

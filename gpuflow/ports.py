@@ -25,7 +25,8 @@ class Tokenizing:
     prefix: str = ""
     lowercase: bool = False
     truncate: bool = False
-    pair: bool = False
+    #: Whether it takes only pairs, or only single texts. None takes both.
+    pair: bool | None = None
     has_types: bool = False
     #: None if it has no token to pad with. Zeros then stand in.
     pad: int | None = None

@@ -316,7 +316,9 @@ def test_serving(photos):  # noqa: F811
             json.loads, shell(requests.replace("localhost:8000", server.address)).splitlines()
         )
         vectors = execute(program.replace("localhost:8000", server.address))["vectors"]
+        two = server.ask("/all-MiniLM-L6-v2", {"text": ["a", "b"]})
     assert "cat" in cat["labels"][0] and (vectors @ sentence["embedding"]).argmax() == 0
+    assert two[0] == 400
 
 
 def test_media():

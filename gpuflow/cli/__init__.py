@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import select
 import signal
@@ -12,7 +13,7 @@ from typing import NoReturn
 
 from gpuflow import garbage
 from gpuflow.cli.terminal import flush_stdout, report, show_notices, take_stdout
-from gpuflow.errors import GpuflowError, OutOfMemoryError, notice
+from gpuflow.errors import GpuflowError, OutOfMemoryError, UsageError, notice, redacted
 
 INTERRUPTED = 130
 _STOPPING_SECONDS = 3.0
@@ -28,6 +29,7 @@ def main() -> NoReturn:
     _unwind_on_signals()
     try:
         try:
+            _refuse_stray_passwords()
             app(prog_name="gpuflow")
         finally:
             flush_stdout()
@@ -42,6 +44,14 @@ def main() -> NoReturn:
     except BrokenPipeError:
         sys.exit(1)
     sys.exit(0)
+
+
+def _refuse_stray_passwords() -> None:
+    """The parser's own message would repeat the argument."""
+    for before, argument in itertools.pairwise(sys.argv):
+        is_value = argument.startswith("-") or before in ("-i", "--input", "-p", "--param", "--ray")
+        if not is_value and redacted(argument) != argument:
+            raise UsageError(f"{argument} needs -i before it")
 
 
 def _unwind_on_signals() -> None:

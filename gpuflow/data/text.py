@@ -72,7 +72,8 @@ def tokenise(texts: Sequence[Text], port: Port) -> Tokenised:
     sizes = np.fromiter(map(len, lasts), int, len(texts))
     errors: dict[int, InputError] = {}
     tried, shortened = list(texts), set[int]()
-    are_usual = max(map(len, firsts)) <= reach if are_pairs else are_single and not settings.pair
+    are_usual = max(map(len, firsts)) <= reach if are_pairs else are_single
+    are_usual = are_usual and settings.pair in (None, are_pairs)
     for at in np.flatnonzero(sizes > reach).tolist() if are_usual else range(len(texts)):
         if problem := _objection(texts[at], port):
             errors[at], tried[at] = InputError(f"the text for '{port.name}' {problem}"), ""
@@ -110,7 +111,11 @@ def tokenise(texts: Sequence[Text], port: Port) -> Tokenised:
 
 def _objection(text: Text, port: Port) -> str | None:
     if port.tokenizer and port.tokenizer.pair and isinstance(text, str):
-        return "is a single one, and a pair is needed; from a table, name two columns, as in FILE:A,B"
+        return (
+            "is a single one, and a pair is needed: a list of two, or of a table two columns, as in FILE:A,B"
+        )
+    if port.tokenizer and port.tokenizer.pair is False and not isinstance(text, str):
+        return "is a pair, and a single one is needed; each text is an item of its own"
     if max(map(len, parts_of(text))) > MOST_CHARACTERS:
         return f"is over the limit of {MOST_CHARACTERS:,} characters"
     return None

@@ -10,6 +10,7 @@ from time import monotonic
 
 #: `timeout` signals twice. An interrupt that comes later than this is an ordinary one.
 _PATIENCE_SECONDS = 3.0
+_STOPS = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
 
 
 @contextlib.contextmanager
@@ -25,9 +26,7 @@ def interrupts_calling(stop: Callable[[], None]) -> Iterator[None]:
             raise KeyboardInterrupt
 
     with contextlib.ExitStack() as stack:
-        for number in (
-            (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-        ):
+        for number in _STOPS if threading.current_thread() is threading.main_thread() else ():
             if signal.getsignal(number) not in (signal.SIG_IGN, None):
                 stack.callback(signal.signal, number, signal.signal(number, handle))
         yield

@@ -17,7 +17,7 @@ nodes:
   - allocate: text
     shape: [batch, length]
     dtype: int64
-    tokenizer: {file: $model, $tokenizer}
+    tokenizer: {file: $model, $tokenizer, pair: false}
     init: {text: A sentence to try it with.}
 $companions$weights
   - infer: model

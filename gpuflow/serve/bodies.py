@@ -17,7 +17,8 @@ from numpy.lib.format import MAGIC_PREFIX
 from gpuflow.data.record import Rows
 from gpuflow.data.sinks.numbers import as_text, as_texts
 from gpuflow.data.tables.cells import json_array, npy_array, takes_files
-from gpuflow.ports import Port, describe_port
+from gpuflow.engines.tokenizers import Text
+from gpuflow.ports import Port, Tokenizing, describe_port
 from gpuflow.serve import tensors
 from gpuflow.serve.model import VERSION, Model, is_for_files
 from gpuflow.serve.settings import Refusal, bad, shown
@@ -28,6 +29,7 @@ _COSTS = {b",": 32, b"[": 96, b"{": 256, b":": 128}
 _CHARSETS = ("utf-8", "ascii", "iso-8859-1", "latin-1", "windows-1252", "utf-16", "utf-16le", "utf-16be")
 _FORM = "application/x-www-form-urlencoded"
 _MOST_ID = 1024
+_TEXTS = re.compile(rb'\s*\[[\s\[]*".*"[\s\]]{0,16}\]\s{0,16}', re.DOTALL)
 _TYPED = re.compile(rb"[\s -~]*")
 
 
@@ -154,6 +156,18 @@ def item(model: Model, body: bytes, content_type: str, charset: str | None) -> R
     if body[:64].removeprefix(codecs.BOM_UTF8).lstrip().startswith(b"{"):
         if not (port and port.tokenizer) or any(orjson.dumps(it) in body for it in model.inputs):
             return _from_object(model, _object(body, model.room))
+    elif port and port.tokenizer and _TEXTS.fullmatch(body):
+        raise bad(
+            "this is a list; for many texts, POST a tensor to /v2/models/NAME/infer, or else send text/plain"
+        )
+    elif (
+        content_type == _FORM
+        and port
+        and is_for_files(port)
+        and body
+        and not (b"\0" in body or b"\n" in body)
+    ):
+        raise bad("the body is no whole file; curl's -d leaves bytes out, and --data-binary @FILE does not")
     elif content_type == _FORM and body.startswith(tuple(f"{it}=".encode() for it in model.inputs)):
         raise Refusal(415, "a form is not taken; send JSON, or the text alone as text/plain")
     if not model.inputs and not body:
@@ -195,10 +209,8 @@ def _from_object(model: Model, given: dict[str, Any]) -> Rows:
 
 def _column(port: Port, value: Any) -> Any:
     what = f"input '{port.name}'"
-    if port.tokenizer and (type(value) is str or (type(value) is list and set(map(type, value)) == {str})):
-        if type(value) is list and len(value) != 2:
-            raise bad(f"{what} takes one text, or a pair; for many, POST a tensor to /v2/models/NAME/infer")
-        tensors.require_short([text := value if type(value) is str else (value[0], value[1])], what)
+    if port.tokenizer and (text := _text_in(value, port.tokenizer, what)) is not None:
+        tensors.require_short([text], what)
         return [text]
     if type(value) is str and takes_files(port) and value:
         return [tensors.file_of(value, what)]
@@ -210,6 +222,22 @@ def _column(port: Port, value: Any) -> Any:
     if array.shape == (0,) and port.takes_shorter:
         return array.reshape(1, 0, *port.shape[1:])
     return array.reshape(1, 1) if port.shape == (1,) and not array.ndim else array[None]
+
+
+def _text_in(value: Any, tokenizer: Tokenizing, what: str) -> Text | None:
+    """None for ids. Two texts for a model that is not made for pairs are more likely two items."""
+    match value:
+        case str():
+            return value
+        case [str(first), str(second)] if tokenizer.pair or tokenizer.has_types:
+            return first, second
+        case [[str(first), str(second)]]:
+            return first, second
+        case [] | [int(), *_]:
+            return None
+    raise bad(
+        f"{what} takes one text, or a pair as [[A, B]]; for many, POST a tensor to /v2/models/NAME/infer"
+    )
 
 
 def line(model: Model, wanted: Sequence[str], results: Results) -> bytes:

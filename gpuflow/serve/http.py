@@ -16,7 +16,7 @@ from aiohttp import web
 from gpuflow.serve import bodies, metrics, tensors
 from gpuflow.serve.model import Model
 from gpuflow.serve.service import ABOUT, Service, as_refusal
-from gpuflow.serve.settings import TOKEN_VARIABLE, Refusal
+from gpuflow.serve.settings import TOKEN_VARIABLE, Refusal, bad, shown
 from gpuflow.serve.sockets import BACKLOG
 from gpuflow.serve.transfers import Transfers
 
@@ -158,10 +158,12 @@ class HttpServer:
         }
 
     async def _item(self, request: web.BaseRequest, model: Model) -> tuple[bytes, dict[str, str]]:
-        named = request.query.get("outputs") if request.query_string else None
-        model.require_outputs(
-            wanted := list(dict.fromkeys(named.split(",") if named else model.outputs)), model.outputs
-        )
+        wanted = list(model.outputs)
+        if request.query_string:
+            for key in request.query.keys() - {"outputs"}:
+                raise bad(f"the URL has {shown(key)}, and takes only 'outputs'; inputs go in the body")
+            wanted = list(dict.fromkeys(",".join(request.query.getall("outputs", wanted)).split(",")))
+            model.require_outputs(wanted, model.outputs)
         body = await self._body(request, model)
         rows = bodies.item(model, body, request.content_type, request.charset)
         return bodies.line(model, wanted, await self._service.run(model, rows, len(body), wanted)), _JSON

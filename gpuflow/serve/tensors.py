@@ -166,8 +166,11 @@ def _split(data: memoryview | bytes, count: int, what: str) -> list[bytes]:
 
 
 def file_of(value: str | bytes, what: str) -> bytes:
+    if isinstance(value, bytes):
+        return value
+    digits = value.partition(";base64,")[2] if value.startswith("data:") else value
     try:
-        return base64.b64decode(value.replace("\n", ""), validate=True) if isinstance(value, str) else value
+        return base64.b64decode(digits.replace("\n", ""), validate=True)
     except ValueError:
         raise bad(
             f"in JSON, {what} takes a file's content in base64; a path or a URL is never opened"

@@ -183,8 +183,8 @@ class Tokenizer(Model):
     """A buffer like this one that receives each token's type, which tells the texts of a pair apart."""
     truncate: Expression = False
     """A longer text is cut, and counted. Otherwise it fails its item."""
-    pair: Expression = False
-    """A single text fails its item."""
+    pair: Expression | None = None
+    """If true, a single text fails its item; if false, a pair does."""
     prefix: str = ""
     """Is put before each text, or before the first of a pair."""
     lowercase: Expression = False

@@ -22,7 +22,7 @@ from benchmarks.servers import free_port
 from gpuflow.data.video import camera
 from gpuflow.errors import redacted
 from tests.media.support import by_pyav, clip, counting, film, lines
-from tests.support import ROOT, visible, write
+from tests.support import ROOT, command, visible, write
 
 pytest.importorskip("av")
 needs_relay = pytest.mark.skipif(not shutil.which("mediamtx"), reason="needs mediamtx")
@@ -95,6 +95,12 @@ def test_a_download_that_breaks_off_is_an_error(name):
         watched(site)
 
 
+def test_an_mp4_with_its_index_at_the_end_is_named_as_such():
+    data = Path(clip("a.mp4", 60, size=(360, 640), qp="0")).read_bytes()
+    with serving(giving(data)) as site, pytest.raises(gpuflow.InputError, match="faststart"):
+        watched(site)
+
+
 def test_a_url_leads_to_no_file():
     path = Path(clip("secret.ts", 10)).absolute()
 
@@ -114,6 +120,7 @@ def test_a_url_leads_to_no_file():
     [
         ("rtsp://a:{}@127.0.0.1:{}/door", {}, "Connection refused"),
         ("rtsp://a:p@ss {}@127.0.0.1:{}/door?a=b", {}, "cannot be opened"),
+        ("rtsp://127.0.0.1:9/{}@127.0.0.1:{}/door", {}, "write / as %2F"),
         ("ftp://a:{}@127.0.0.1:{}/a.mp4", {}, "ftp:// is not read"),
         ("rtsp://a:{}@127.0.0.1:{}/door", {"resume": True}, "--resume cannot"),
         ("a.mp4", {"live": True}, "--live is for"),
@@ -127,6 +134,8 @@ def test_what_cannot_be_watched_is_refused_without_its_password(source, flags, m
 
 
 def test_only_passwords_are_starred():
+    assert PASSWORD not in command("run", "a.yaml", f"rtsp://a:{PASSWORD}@127.0.0.1:9/").stderr
+    assert redacted("rtsp:/u:a@host?X-Amz-Signature=1") == "rtsp:/u:***@host?X-Amz-Signature=***"
     assert redacted("at rtsp://u:a/b@c@host/x?pwd=1&n=2") == "at rtsp://u:***@host/x?pwd=***&n=2"
     assert redacted(plain := "hf://a/b@v1 http://host:80/a max_token=5") == plain
 
@@ -176,6 +185,21 @@ def test_a_live_url_of_jpegs_is_called_again_when_it_ends(backend, caplog):
     assert "connected again" in caplog.text and PASSWORD not in caplog.text
 
 
+def test_a_closed_terminal_ends_it_and_its_thread_does_not_outlive_python():
+    def answer(request):
+        giving(Path("a.ts").read_bytes(), 1 << 30)(request)
+        until(Path("seen.jsonl").exists)
+        readers.extend(it for it in threading.enumerate() if it.name == "gpuflow-camera")
+        os.kill(os.getpid(), signal.SIGHUP)
+
+    film("a.ts")
+    readers = []
+    with serving(answer) as site:
+        summary, seen = watched(site, to=["n=seen.jsonl", "x=seen.mkv"], live=True)
+    assert summary["items"] == len(seen) == len(by_pyav("seen.mkv")[0])
+    assert readers and not any(it.daemon for it in readers)
+
+
 def test_a_run_that_fails_keeps_what_the_camera_has_shown():
     spec = counting(then=[{"compute": "check", "do": "assert n != 15, 'unlucky'"}])
     with (
@@ -190,7 +214,7 @@ def test_a_run_that_fails_keeps_what_the_camera_has_shown():
 def test_a_camera_may_go_away_and_ctrl_c_leaves_whole_outputs(backend, tmp_path):
     port, seen = free_port(), Path("seen.jsonl")
     places = "-o", "n=seen.jsonl", "-o", "x=seen.mp4", "--json", "--backend", backend
-    command = [sys.executable, "-m", "gpuflow", "run", write(tmp_path, counting()), *places]
+    line = [sys.executable, "-m", "gpuflow", "run", write(tmp_path, counting()), *places]
     variables = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path])}
 
     def count():
@@ -199,9 +223,7 @@ def test_a_camera_may_go_away_and_ctrl_c_leaves_whole_outputs(backend, tmp_path)
     with contextlib.ExitStack() as stack:
         with relay(tmp_path, port) as url, sending(film(), url, RATE):
             pipes = dict.fromkeys(("stdout", "stderr"), subprocess.PIPE)
-            run = stack.enter_context(
-                subprocess.Popen([*command, "-i", url], env=variables, text=True, **pipes)
-            )
+            run = stack.enter_context(subprocess.Popen([*line, "-i", url], env=variables, text=True, **pipes))
             stack.callback(run.kill)
             until(lambda: count() >= 15)
         time.sleep(0.5)

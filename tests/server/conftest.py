@@ -22,7 +22,9 @@ def pipelines():
     ]
     echo = [
         buffer("length", [4], "int32"),
-        buffer("text", [4, 12], "int32", count="length", tokenizer=texts.tokenizer()),
+        buffer(
+            "text", [4, 12], "int32", count="length", tokenizer={"file": texts.tokenizer(), "pair": False}
+        ),
     ]
     kinds = [buffer(f"a_{it}", [2], it, init=0) for it in DTYPES] + [buffer("noise", [], "float32", init=7)]
     names = [it["allocate"] for it in kinds]

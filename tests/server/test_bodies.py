@@ -67,7 +67,10 @@ REFUSED = [
     ("/colours", coloured("red")[:400], 400, "damaged"),
     ("/echo", b"caf\xe9", 400, "not UTF-8"),
     ("/echo", {"text": "\ud800"}, 400, "not valid Unicode"),
-    ("/echo", {"text": ["a", "b", "c"]}, 400, "a pair"),
+    ("/echo", {"text": ["a", "b"]}, 400, "for many"),
+    ("/echo", b'["a", "b", "c"]', 400, "for many"),
+    ("/echo", {"text": [["a", "b"]]}, 400, "a single one is needed"),
+    ("/echo?text=a", b"", 400, "inputs go in the body"),
     ("/echo", b"a" * (2 << 20), 413, "1,048,576 characters"),
     ("/", None, 404, "/double"),
 ]
@@ -87,7 +90,9 @@ def test_text_is_read_as_it_was_saved_and_a_file_in_json_is_base64(server):
         }
     assert server.ask("/echo", b"a", Content_Type="text/plain; charset=punycode")[0] == 415
     photo = base64.encodebytes(coloured((0, 9, 0), "PNG")).decode()
-    assert server.ask("/colours", {"photo": photo})[1]["strongest"] == "green"
+    for text in (photo, f"data:image/png;base64,{photo}"):
+        assert server.ask("/colours", {"photo": text})[1]["strongest"] == "green"
+    assert server.ask("/words", {"text": [["a", "b"]]})[1]["room"] == 8
     assert server.ask("/kinds?outputs=a_complex64", {"a_complex64": [[1, 2], [3, 4]]})[1] == {
         "a_complex64": [[1, 2], [3, 4]]
     }

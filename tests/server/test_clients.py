@@ -223,6 +223,7 @@ def test_curl(server, tmp_path):
         assert curl("/echo", *flags) == {"text": "the cat"}
     assert curl("/echo", "-d", '{"text"}', "-HContent-Type: text/plain")["text"].startswith('{ " text')
     assert "--data-binary" in curl("/colours", "-F", "photo=@a.png")["error"]
+    assert "--data-binary" in curl("/colours", "-d", "@a.png")["error"]
     assert "form" in curl("/echo", "-d", "text=cat")["error"]
 
 

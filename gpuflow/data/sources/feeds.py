@@ -87,7 +87,7 @@ class FeedSource(Source):
                 self._stopped.set()
 
     def _whole(self) -> Generator[Frame, None, None]:
-        """Its thread may be left waiting for the other end, so nothing waits for that thread."""
+        """Its thread may be waiting for the other end, so only the interpreter's exit waits for that."""
         ahead, stopped = Queue[Frame | Exception | None](_FRAMES_AHEAD), self._stopped
 
         def put(found: Frame | Exception | None) -> bool:
@@ -109,7 +109,7 @@ class FeedSource(Source):
             except Exception as error:
                 put(error)
 
-        threading.Thread(target=read, name="gpuflow-feed", daemon=True).start()
+        threading.Thread(target=read, name="gpuflow-feed", daemon=False).start()
         while (found := ahead.get()) is not None:
             if isinstance(found, Exception):
                 raise found

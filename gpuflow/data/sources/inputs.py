@@ -96,7 +96,8 @@ class Inputs:
             camera.stop()
 
     def close(self) -> None:
-        self.stop_cameras()
+        for source in self._sources.values():
+            source.stop()
         for records in list(self._reading):
             with contextlib.suppress(ValueError):  # another thread is inside it, and will drop it
                 records.close()

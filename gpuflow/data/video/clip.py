@@ -63,10 +63,19 @@ def frames_of_stream(
 
     def frames(first: int) -> Generator[Frame, None, None]:
         recording: Any = SimpleNamespace(opened=lambda: contextlib.nullcontext(stream))
-        for group in session(recording, Share(0, 1), crop_of(stream), maker, wanted, 1):
-            yield from group
+        groups = session(recording, Share(0, 1), crop_of(stream), maker, wanted, 1)
+        try:
+            yield from next(groups, ())
+        except Damage:
+            if form == "mov":
+                raise InputError(
+                    "it is damaged; or it is an MP4 with its index at the end, and this source cannot "
+                    "go back from there. Download it, or save it with FFmpeg's -movflags +faststart"
+                ) from None
+            raise
+        yield from itertools.chain.from_iterable(groups)
 
-    return _run_on([frames], media.container_of(stream))
+    return _run_on([frames], form := media.container_of(stream))
 
 
 def _run_on(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import os
 import re
 import select
@@ -27,7 +28,7 @@ _CAMERAS = ("rtsp", "rtsps", "udp")
 UNTIMED = ("mpjpeg", "mjpeg", "h264", "hevc", "jpeg_pipe")
 _FORMATS = ",".join((media.CONTAINERS, *UNTIMED, "rtsp,yuv4mpegpipe,nut,ivf"))
 #: A connection that is silent for so long is lost.
-_SILENT_SECONDS = 10.0
+_SILENT_SECONDS, _SILENT_CAMERA_SECONDS = 10.0, 5.0
 _LOOPBACK = re.compile(r"udp://@?(127(?:\.\d+){3}|localhost):", re.IGNORECASE)
 
 
@@ -58,6 +59,11 @@ class Feed(NamedTuple):
             raise UsageError(
                 f"a URL gives the frames of a video, and '{port.name}' is no image; download the file"
             )
+        host, rest = re.split(r"([/?#].*|$)", source[found.end() :], maxsplit=1)[:2]
+        if ":" in host.rpartition("@")[2] and "@" in rest:  # FFmpeg would call the user's name as a host
+            raise UsageError(
+                "in a URL's password, write / as %2F, ? as %3F and # as %23; behind its host, @ as %40"
+            )
         return cls(scheme + source[len(scheme) :], scheme)
 
     @property
@@ -72,6 +78,7 @@ class Feed(NamedTuple):
     def opened(self, stopped: threading.Event, is_live: bool) -> Iterator[Any]:
         """Gives the video stream. FFmpeg's own errors have the password, so only their cause is passed on."""
         av, options = media.pyav(), {"format_whitelist": _FORMATS, "protocol_whitelist": "none"}
+        patience = _SILENT_CAMERA_SECONDS if is_live else _SILENT_SECONDS
         if self.scheme:
             options |= self._network_options()
         if is_live:  # else it holds the first frames back, to learn their rate
@@ -86,19 +93,19 @@ class Feed(NamedTuple):
                 else stack.enter_context(contextlib.closing(_Fifo(self.address, stopped)))
             )
             try:
-                container = media.container(source, options, timeout=_SILENT_SECONDS if self.scheme else None)
+                container = media.container(source, options, timeout=patience if self.scheme else None)
             except (av.ExitError, av.TimeoutError):
-                raise Silence(f"nothing has come for {_SILENT_SECONDS:g} s") from None
-            except av.FFmpegError as error:
-                if (
-                    error.errno
-                    and error.errno > 0
-                    and not isinstance(error, av.InvalidDataError | av.ArgumentError | av.EOFError)
-                ):
-                    raise InputError(f"it cannot be opened ({error.strerror})") from None
+                raise Silence(f"nothing has come for {patience:g} s") from None
+            except (av.InvalidDataError, av.ArgumentError, av.EOFError, av.ProtocolNotFoundError):
                 raise InputError(
                     "it gives no video that can be read as it comes; playlists are not followed"
                 ) from None
+            except av.FFmpegError as error:
+                is_tls = error.errno == errno.EIO and self.scheme in ("https", "rtsps")
+                hint = (
+                    "; its certificate may be for another name, or from an authority that SSL_CERT_FILE lacks"
+                )
+                raise InputError(f"it cannot be opened ({error.strerror}){hint * is_tls}") from None
             yield media.main_stream(stack.enter_context(container), "video")
 
     def _network_options(self) -> dict[str, str]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import math
 import threading
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -27,7 +28,7 @@ _CODEC_SETTINGS = (
 )
 #: Of the packets that wait. Past it, they are dropped.
 _MOST_BYTES = 256 << 20
-_LONGEST_PAUSE_SECONDS = 2.0
+_LONGEST_PAUSE_SECONDS, _QUIET_SECONDS = 2.0, 0.5
 
 
 class Connection:
@@ -76,8 +77,9 @@ class Receiver:
         self._changed = threading.Condition()
         self._nbytes = 0
         self._failure: Exception | None = None
-        self._has_had_frames = self._is_lost = False
-        threading.Thread(target=self._run, name="gpuflow-camera", daemon=True).start()
+        self._has_had_frames = self._is_lost = self._is_told = False
+        # Python must wait for it at the exit: FFmpeg calls back into the interpreter while it reads.
+        threading.Thread(target=self._run, name="gpuflow-camera", daemon=False).start()
 
     @property
     def has_more(self) -> bool:
@@ -111,7 +113,7 @@ class Receiver:
         return sum(it.missed + (it.packet is not None) for it in removed)
 
     def _run(self) -> None:
-        av, pause = media.pyav(), 0.0
+        av, pause, told = media.pyav(), 0.0, -math.inf
         while not self._stopped.wait(pause):
             try:
                 with self._feed.opened(self._stopped, is_live=True) as stream:
@@ -127,6 +129,9 @@ class Receiver:
                 cause = error.message
             pause = min(2 * pause, _LONGEST_PAUSE_SECONDS) if self._is_lost else 0.1
             if not (self._is_lost or self._stopped.is_set()):
+                # A URL that gives one picture at a time would fill the log.
+                self._is_told, told = monotonic() > told + _QUIET_SECONDS, monotonic()
+            if self._is_told and not (self._is_lost or self._stopped.is_set()):
                 what = "the connection is lost" if self._has_had_frames else "there is no frame yet"
                 notice(f"{self._feed.shown}: {what} ({cause}); trying again until there is one")
             self._is_lost = True
@@ -156,7 +161,7 @@ class Receiver:
             connection.orientation = max(
                 map(orientation_of, [*own.decode(keyframe), *own.decode(None)]), default=1
             )
-        if self._is_lost:
+        if self._is_lost and self._is_told:
             notice(f"{self._feed.shown}: connected{' again' * self._has_had_frames}")
         self._has_had_frames, self._is_lost = True, False
         return connection

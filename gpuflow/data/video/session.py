@@ -114,7 +114,7 @@ def _decoded(stream: Any, share: Share, crop: Crop, maker: FrameMaker) -> Iterat
                 aspects[packet.pts] = own.sample_aspect_ratio
             yield from numbered(found)
     except av.FFmpegError as error:
-        cause = error.strerror
+        cause = "nothing more has come" if isinstance(error, av.ExitError) else error.strerror
     except Incomplete as error:
         cause = str(error)
     try:

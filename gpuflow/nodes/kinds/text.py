@@ -47,7 +47,7 @@ def described(
             scope.text(given.prefix, place["prefix"]),
             scope.truth(given.lowercase, place["lowercase"]),
             scope.truth(given.truncate, place["truncate"]),
-            scope.truth(given.pair, place["pair"]),
+            None if given.pair is None else scope.truth(given.pair, place["pair"]),
             has_types=bool(given.types),
         )
         loaded = tokenizers.load(settings)
