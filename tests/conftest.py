@@ -1,6 +1,11 @@
 import functools
+import os
 
 import pytest
+
+# Parallel runs fill the cores already, and OpenMP's threads spin while they wait for one.
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
 @functools.cache

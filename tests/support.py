@@ -2,6 +2,7 @@
 
 import os
 import random
+import signal
 import subprocess
 import sys
 import textwrap
@@ -86,6 +87,11 @@ def in_turns(executor, items):
 def visible(folder="."):
     """The names in a folder but for the hidden ones, such as a job's journal."""
     return sorted(name for name in os.listdir(folder) if not name.startswith("."))
+
+
+def hearing_ctrl_c():
+    """For ``preexec_fn``. Tests that run in the background would pass on that it is ignored."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 
 def command(*arguments, **keywords):

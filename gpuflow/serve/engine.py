@@ -17,6 +17,7 @@ from gpuflow.driver.api import CudaError
 from gpuflow.errors import CheckError, GpuflowError, InputError, OutOfMemoryError, RunError, log, notice
 from gpuflow.runtime.clients.orders import Order, Orders
 from gpuflow.runtime.executor import Executor
+from gpuflow.runtime.lanes.buckets.lanes import each_bucket
 from gpuflow.runtime.tracebacks import users_traceback
 from gpuflow.serve import board, link
 from gpuflow.serve.board import Row
@@ -48,7 +49,7 @@ class Engine:
         self.model = model_of(executor.plan.program, settings.room)
         self._varying = {name for name, port in self.model.outputs.items() if port.varies}
         self._fault: GpuflowError | None = None
-        for lanes in executor.lanes.local:
+        for lanes in each_bucket(executor.lanes):
             lanes.watch(functools.partial(row.observe, board.BATCH))
         #: By descriptor: each worker's link, and its orders by the numbers that it gave them.
         self._links: dict[int, tuple[ThreadLink, dict[int, Order]]] = {}

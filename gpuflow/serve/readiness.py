@@ -17,6 +17,7 @@ from gpuflow.errors import GpuflowError, RunError
 from gpuflow.ports import Port, is_fitted
 from gpuflow.runtime.executor import Executor
 from gpuflow.runtime.inputs import Defaults
+from gpuflow.runtime.lanes.buckets.lanes import each_bucket
 from gpuflow.tools.verify import neighbours
 from gpuflow.tools.verify.agreement import Agreement
 from gpuflow.tools.verify.probe import Probe, save_state
@@ -64,7 +65,7 @@ def _trial_items(program: ops.Program) -> list[Item]:
 
 def warm(executor: Executor) -> None:
     """Runs each slot of each bucket, and starts the decoders. State is as new afterwards."""
-    for lanes in executor.lanes.local:
+    for lanes in each_bucket(executor.lanes):
         program = lanes.plan.program
         # A batch's padding is made up too. Elsewhere, made-up data could keep a kernel going for ever.
         if not (program.batch or all(program.endpoints[it].region.buffer.init for it in program.inputs)):

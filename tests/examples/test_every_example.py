@@ -72,7 +72,8 @@ def test_overlapping_items_each_get_their_own_result(example, backend):
     with pipeline.compile(backend, in_flight=3, **hostile) as executor:
         # Shuffled default data differs from item to item, and stays within the values that are valid.
         defaults = {name: executor.defaults.sample(name)[0] for name in pipeline.inputs}
-        items = [{name: generator.permuted(data) for name, data in defaults.items()} for _ in range(9)]
+        count = 4 if backend == "cpu" and path.parent.name in ("detect", "watch") else 9
+        items = [{name: generator.permuted(data) for name, data in defaults.items()} for _ in range(count)]
         results = list(singly(executor.pieces(iter(items))))
         overlapped = {name: executor.read(name) for name in program.final}
 

@@ -22,7 +22,7 @@ from benchmarks.servers import free_port
 from gpuflow.data.video import camera
 from gpuflow.errors import redacted
 from tests.media.support import by_pyav, clip, counting, film, lines
-from tests.support import ROOT, command, visible, write
+from tests.support import ROOT, command, hearing_ctrl_c, visible, write
 
 pytest.importorskip("av")
 needs_relay = pytest.mark.skipif(not shutil.which("mediamtx"), reason="needs mediamtx")
@@ -223,7 +223,11 @@ def test_a_camera_may_go_away_and_ctrl_c_leaves_whole_outputs(backend, tmp_path)
     with contextlib.ExitStack() as stack:
         with relay(tmp_path, port) as url, sending(film(), url, RATE):
             pipes = dict.fromkeys(("stdout", "stderr"), subprocess.PIPE)
-            run = stack.enter_context(subprocess.Popen([*line, "-i", url], env=variables, text=True, **pipes))
+            run = stack.enter_context(
+                subprocess.Popen(
+                    [*line, "-i", url], env=variables, preexec_fn=hearing_ctrl_c, text=True, **pipes
+                )
+            )
             stack.callback(run.kill)
             until(lambda: count() >= 15)
         time.sleep(0.5)

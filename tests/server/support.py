@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.support import ROOT, buffer, write
+from tests.support import ROOT, buffer, hearing_ctrl_c, write
 
 for module in ("aiohttp", "uvloop", "prometheus_client"):
     pytest.importorskip(module)
@@ -142,7 +142,12 @@ def serving(folder, specs, *flags, backend="cpu", ready=True, **variables):
     with (
         (folder / "log").open("w") as log,
         subprocess.Popen(
-            list(map(str, command)), stdout=log, stderr=log, cwd=folder, env=variables
+            list(map(str, command)),
+            stdout=log,
+            stderr=log,
+            cwd=folder,
+            env=variables,
+            preexec_fn=hearing_ctrl_c,
         ) as process,
     ):
         try:

@@ -20,6 +20,7 @@ from gpuflow.data.values import Encoded
 from gpuflow.engines.truncation import parts_of
 from gpuflow.ports import is_for_sound
 from gpuflow.runtime.executor import Executor
+from gpuflow.runtime.lanes.buckets.lanes import each_bucket
 from gpuflow.runtime.results import Piece
 
 #: For each GPU, among all the processes that use it. More make smaller batches. Tokenising takes some more.
@@ -77,7 +78,7 @@ class Orders:
         self._running: set[int] = set()
         self._is_quick = False
         self._taking, self._settling = threading.Lock(), threading.Lock()
-        devices = len({it for it, _ in self._lanes.local[0].seats})
+        devices = len({it for it, _ in each_bucket(self._lanes)[0].seats})
         count = (
             1
             if program.written_state

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from gpuflow import tracing
 from gpuflow.backends.protocol import Machine
@@ -51,10 +51,6 @@ class LocalLanes(Lanes):
     @property
     def rows(self) -> int:
         return self.plan.program.rows
-
-    @property
-    def local(self) -> Sequence[LocalLanes]:
-        return [self]
 
     @property
     def fault(self) -> GpuflowError | None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
 from gpuflow.data.decoding import Decoder
 from gpuflow.data.record import Rows
@@ -13,9 +13,6 @@ from gpuflow.plan.model import Plan
 from gpuflow.runtime.inputs import Prepared, Preparer
 from gpuflow.runtime.results import Piece
 from gpuflow.tensor import Array
-
-if TYPE_CHECKING:
-    from gpuflow.runtime.lanes.local import LocalLanes
 
 
 class Lane(Protocol):
@@ -81,11 +78,6 @@ class Lanes(ABC):
     def unit(self) -> int:
         """How many rows of a block a lane takes at a time."""
         return self.group_size or self.rows
-
-    @property
-    def local(self) -> Sequence[LocalLanes]:
-        """Those of each bucket, if they are in this process."""
-        return ()
 
     @property
     @abstractmethod

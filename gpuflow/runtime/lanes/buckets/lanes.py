@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import cast
 
 from gpuflow import ops
 from gpuflow.data.record import Rows
@@ -41,14 +42,14 @@ class BucketLanes(Lanes):
     def __init__(
         self, program: ops.Program, groups: Sequence[Sequence[LocalLanes]], cleanup: contextlib.ExitStack
     ) -> None:
-        self._each, self._cleanup = [it for group in groups for it in group], cleanup
-        self._largest = largest = self._each[-1]
+        self.each, self._cleanup = [it for group in groups for it in group], cleanup
+        self._largest = largest = self.each[-1]
         self.plan, self.decoder = replace(largest.plan, program=program), largest.decoder
         self.backend, self.description, self.engines = largest.backend, largest.description, largest.engines
         self.preparer = Preparer(program, largest.borrow, self.decoder)
         self.prepare = self.preparer.prepare
         self._block_batches = _BLOCK_BATCHES if window(program) >= 4 * _BLOCK_BATCHES else 1
-        self.threads = {thread for it in self._each for thread in it.threads}
+        self.threads = {thread for it in self.each for thread in it.threads}
         if len(groups) == 1:
             self.lanes, self.launch_is_quick = sized_lanes(groups[0]), largest.launch_is_quick
         else:
@@ -63,16 +64,12 @@ class BucketLanes(Lanes):
         return self.rows * self._block_batches
 
     @property
-    def local(self) -> Sequence[LocalLanes]:
-        return self._each
-
-    @property
     def fault(self) -> GpuflowError | None:
-        return next(filter(None, (it.fault for it in self._each)), None)
+        return next(filter(None, (it.fault for it in self.each)), None)
 
     @property
     def exhausted(self) -> int:
-        return sum(it.exhausted for it in self._each)
+        return sum(it.exhausted for it in self.each)
 
     def read(self, name: str) -> Array:
         return self._largest.read(name)
@@ -82,6 +79,11 @@ class BucketLanes(Lanes):
 
     def close(self) -> None:
         self._cleanup.close()
+
+
+def each_bucket(lanes: Lanes) -> Sequence[LocalLanes]:
+    """Of lanes that are in this process."""
+    return lanes.each if isinstance(lanes, BucketLanes) else [cast(LocalLanes, lanes)]
 
 
 class _Lane(HoldingLane):
