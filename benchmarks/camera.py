@@ -79,22 +79,16 @@ def sending(clip: Path | str, url: str, rate: int, form: str = "rtsp") -> Iterat
 
 def watch() -> Iterator[str]:
     """The clip pans, so every frame goes through both models."""
-    command = [
-        sys.executable,
-        "-m",
-        "gpuflow",
-        "run",
-        files.PIPELINES / "watch/pipeline.yaml",
-        "-o",
-        "-.jsonl",
-        "--json",
-    ]
+    command = [sys.executable, "-m", "gpuflow", "run", files.PIPELINES / "watch/pipeline.yaml", "--json"]
     with files.scratch() as root, relay(root, free_port()) as url:
         files.clip(clip := root / "pan.mp4", 1, bf="0")
         with (
             sending(clip, url, files.RATE) as sent,
             subprocess.Popen(
-                [*command, "-i", url], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+                [*command, "-i", url, "-o", "-.jsonl"],
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                text=True,
             ) as run,
         ):
             lines = [

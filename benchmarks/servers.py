@@ -97,26 +97,9 @@ def triton(port: int, root: Path) -> contextlib.AbstractContextManager[Any]:
 
 def load(port: int, model: str, data: Path, clients: int, *flags: Any) -> Load:
     """Three windows of a second. It fails if any request does."""
-    command = [
-        "perf_analyzer",
-        "-m",
-        model,
-        "-u",
-        f"127.0.0.1:{port}",
-        "--concurrency-range",
-        clients,
-        *flags,
-    ]
-    command += [
-        "--input-data",
-        data,
-        "-p",
-        1000,
-        "-s",
-        1000,
-        "-f",
-        report := data.with_suffix(f".{port}.csv"),
-    ]
+    report = data.with_suffix(f".{port}.csv")
+    command = ["perf_analyzer", "-m", model, "-u", f"127.0.0.1:{port}", "--input-data", data, "-f", report]
+    command += ["--concurrency-range", clients, "-p", 1000, "-s", 1000, *flags]
     command += ["--async", "--max-threads", 4] if clients > 1 else []
     done = subprocess.run(list(map(str, command)), capture_output=True, text=True)
     if done.returncode:
@@ -169,8 +152,8 @@ def jpegs() -> Iterator[Comparison]:
     theirs = free_port()
     with files.scratch() as root, triton(theirs, root):
         data, elements = photo_data(root)
-        for count in INSTANCES:  # it warms up each size of its decoder
-            load(theirs, str(count), data, CLIENTS, "--request-count", 2000)
+        for count in INSTANCES:  # to warm up
+            load(theirs, str(count), data, CLIENTS)
         best = str(min(INSTANCES, key=lambda it: load(theirs, str(it), data, CLIENTS).each))
         for title, params in (("batch 64", ["-p", f"batch={BATCHES}"]), ("as it comes", [])):
             with serving(ours := free_port(), files.CLASSIFY, "-p", "model=resnet18.pt2", *params):
@@ -178,7 +161,7 @@ def jpegs() -> Iterator[Comparison]:
                     np.testing.assert_allclose(
                         _scores(ours, "classify", element), _scores(theirs, "1", element), rtol=0.1
                     )
-                load(ours, "classify", data, CLIENTS, "--request-count", 6000)
+                load(ours, "classify", data, CLIENTS)
                 yield from _beside(title, data, ours, theirs, best, CLIENTS)
                 yield from _beside(title, data, ours, theirs, "1", 1) if params else ()
 
