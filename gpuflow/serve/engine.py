@@ -55,7 +55,9 @@ class Engine:
         self._links: dict[int, tuple[ThreadLink, dict[int, Order]]] = {}
         self._poll, self._closing = select.epoll(), os.eventfd(0)
         self._poll.register(self._closing, select.EPOLLIN)
-        self._orders = Orders(executor, self._gather, self._deliver, settings.executors)
+        self._orders = Orders(
+            executor, self._vital(self._gather), self._vital(self._deliver), settings.executors
+        )
 
     def connect(self, end: socket.socket) -> None:
         self._links[end.fileno()] = ThreadLink(end), {}
@@ -66,6 +68,18 @@ class Engine:
         self._orders.join()
         self._poll.close()
         os.close(self._closing)
+
+    def _vital(self, work: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        """If it fails, requests are lost, and only the server's end tells their clients."""
+
+        def guarded(argument: Any) -> Any:
+            try:
+                return work(argument)
+            except Exception as error:
+                self._fail(RunError(f"'{self.model.name}' cannot pass requests on: {error!r}"))
+                return None
+
+        return guarded
 
     def _gather(self, waits: bool) -> list[Order] | None:
         arrived = []

@@ -29,6 +29,8 @@ def wait(x):
         ran.write(f"{x[0]}\\n")
     if x[0] == 13:
         open("/no/such/secret.txt")
+    if x[0] == 14:
+        raise SystemExit
     while x[0] < 0 and not (HERE / "open").exists():
         time.sleep(0.005)
 """

@@ -91,6 +91,7 @@ def test_overload_leavers_failures_and_the_end(backend, tmp_path):
     with serving(tmp_path, [gated(tmp_path), doubling()], *flags, backend=backend) as server:
         status, found = server.ask("/gated", {"x": [13]})
         assert (status, "secret" in found["error"], "secret.txt" in server.said) == (500, False, True)
+        assert server.ask("/gated", {"x": [14]})[0] == 500
 
         def begin(numbers):
             for number in numbers:
@@ -115,7 +116,7 @@ def test_overload_leavers_failures_and_the_end(backend, tmp_path):
         (tmp_path / "open").touch()
         assert list(map(answer, staying)) == [(200, {"x": [it]}) for it in range(-1, -7, -1)]
         assert server.process.wait(60) == 0 and not any(it.is_running() for it in workers)
-    assert sorted(ran(tmp_path)) == [-6, -5, -4, -3, -2, -1, 13]
+    assert sorted(ran(tmp_path)) == [-6, -5, -4, -3, -2, -1, 13, 14]
 
 
 def test_clients_that_stall_give_way(tmp_path):

@@ -21,6 +21,7 @@ from gpuflow.engines.truncation import parts_of
 from gpuflow.ports import is_for_sound
 from gpuflow.runtime.executor import Executor
 from gpuflow.runtime.lanes.buckets.lanes import each_bucket
+from gpuflow.runtime.lanes.protocol import as_failure
 from gpuflow.runtime.results import Piece
 
 #: For each GPU, among all the processes that use it. More make smaller batches. Tokenising takes some more.
@@ -157,9 +158,9 @@ class Orders:
                 part.order.decoded = part.order.decoded or now
             for piece in self._executor.pieces(iter(items), raising=False) if items else ():
                 self._settle(share, piece)
-        except Exception as error:
+        except BaseException as error:  # a function's SystemExit must not leave its client waiting
             while share:
-                self._settle(share, error)
+                self._settle(share, error if isinstance(error, Exception) else as_failure(error))
         self._running.remove(me)
         self._is_quick = is_lone and monotonic() - start < _QUICK_SECONDS
 
