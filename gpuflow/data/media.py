@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import io
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any, TypeAlias
@@ -21,6 +22,9 @@ CONTAINERS = (
     "wav,w64,aiff,caf,au,nistsphere,flac,wv,mp3,aac,loas,ac3,eac3,amr"
 )
 _ALLOWED = {"protocol_whitelist": "file,subfile", "format_whitelist": CONTAINERS}
+
+# Which options apply shows only once FFmpeg knows the format, and where a URL leads.
+warnings.filterwarnings("ignore", "The demuxer did not use", module=__name__)
 
 
 def pyav() -> Any:
