@@ -75,7 +75,7 @@ class Service:
             raise Refusal(404, f"'{name}' has only the version {VERSION}")
 
     def has_ready(self, name: str, version: str) -> bool:
-        """It needs no token, so it tells no names."""
+        """It needs no token, so it suggests no other name."""
         return self.is_ready and name in self._rows and version in ("", VERSION)
 
     def model(self, name: str, version: str = "") -> Model:

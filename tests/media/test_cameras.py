@@ -185,6 +185,19 @@ def test_a_live_url_of_jpegs_is_called_again_when_it_ends(backend, caplog):
     assert "connected again" in caplog.text and PASSWORD not in caplog.text
 
 
+def test_damage_costs_the_frames_up_to_a_keyframe_and_no_others(caplog):
+    import av
+
+    data = bytearray(Path(film("a.mkv")).read_bytes())
+    with av.open("a.mkv") as container:
+        victim = bytes(list(container.demux(video=0))[13])
+    data[data.index(victim) : data.index(victim) + 4] = b"\x7f" * 4
+    with serving(giving(data)) as site:
+        summary, seen = watched(site, items=20, live=True)
+    assert [it["n"] for it in seen] == [it["frame"] for it in seen] == [*range(13), *range(20, 27)]
+    assert summary["dropped"] == 7 and "damaged" in caplog.text
+
+
 def test_a_closed_terminal_ends_it_and_its_thread_does_not_outlive_python():
     def answer(request):
         giving(Path("a.ts").read_bytes(), 1 << 30)(request)

@@ -24,6 +24,8 @@ _LATE_SECONDS = 1.0
 _RECOVERING_FRAMES = 30
 #: Where the camera's clock leaps further from this machine's, it is set anew.
 _LEAP_SECONDS = 5.0
+#: No codec holds more frames back. Packets past that gave none, as the second field of a frame does not.
+_MOST_HELD = 17
 
 
 class Camera:
@@ -38,7 +40,7 @@ class Camera:
         #: From the present connection's times to the run's.
         self._shift: float | None = None
         #: When each packet came that the codec still holds.
-        self._held: deque[float] = deque()
+        self._held: deque[float] = deque(maxlen=_MOST_HELD)
 
     def frames(self) -> Generator[Frame, None, None]:
         """On one thread."""
@@ -77,6 +79,8 @@ class Camera:
                             )
                             del connection.makers[0]
                             return self._receiver.take()
+                        message = "the camera has sent a damaged frame; those up to a keyframe are dropped"
+                        notice_for_port(maker.port, "damage", message)
                 if self._recovering:
                     self._receiver.skip_to_keyframe()
                 arrival = self._receiver.take()
