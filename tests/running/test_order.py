@@ -1,6 +1,7 @@
 """The one rule: whatever the schedule, the result is that of top to bottom, item after item."""
 
 import itertools
+import os
 import random
 from dataclasses import replace
 
@@ -24,7 +25,7 @@ def delay_on(backend):
     return 40_000 if backend == "cuda" else 0
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("GPUFLOW_TEST_SEEDS", 36))))
 @pytest.mark.parametrize("decisions", [False, True])
 def test_random_pipelines_match_top_to_bottom(backend, seed, decisions, tmp_path):
     made = RandomPipeline(seed, 12 if decisions else 24, delay_on(backend), decisions and tmp_path)

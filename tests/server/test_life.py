@@ -158,8 +158,12 @@ def test_a_process_that_dies_fails_only_its_own_and_is_replaced(backend, tmp_pat
 
         server.children("executor")[0].kill()
         until(lambda: "an executor has ended" in server.said)
-        with contextlib.suppress(OSError):  # a worker that is ending may have taken it
-            assert server.ask("/v2/health/ready")[0] == 503
+        statuses = set()
+        # One that comes to the dead one's socket is lost, or answered only by its successor.
+        for probe in [server.begin("/v2/health/ready") for _ in range(24)]:
+            with contextlib.suppress(OSError):
+                statuses.add(answer(probe)[0])
+        assert 503 in statuses
         until(lambda: server.ask("/v2/health/ready")[0] == 200)
         assert [server.ask("/double", {"x": [it] * 3})[1]["y"][0] for it in range(20)] == list(
             range(0, 40, 2)

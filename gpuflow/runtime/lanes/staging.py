@@ -167,10 +167,9 @@ class Stager:
 
     def _is_resident(self, name: str, rows: int) -> bool:
         """Whether all those rows are on the device, which can then make the zeros behind them too."""
-        loans = self.loans
-        return name in self._uploaded and all(
-            row in loans and type(loans[row].get(name)) is Resident for row in range(rows)
-        )
+        if name not in self._uploaded or len(self.loans) < rows:
+            return False
+        return {type(self.loans.get(row, {}).get(name)) for row in range(rows)} == {Resident}
 
     def finish_batch(self, samples: int, copies: int = 0) -> None:
         """Behind the samples, and behind so many ``copies`` that count as padding, come zeros."""
