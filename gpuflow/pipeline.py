@@ -78,7 +78,7 @@ class Pipeline(Definition):
             if device is not None or shuffle is not None:
                 raise UsageError("Ray chooses the devices; leave out --device (and shuffle), or --ray")
             return Executor(RayLanes(self, ray, backend, options, decode), max_wait, spells=True)
-        backend = machines.choose_backend("cuda" if backend == "auto" and any(ordinals) else backend)
+        backend = machines.choose_backend(backend, ordinals)
         if backend == "cuda" and shuffle is not None:
             raise UsageError("shuffle is for the cpu back end")
         machines.check_decode(decode, backend)
@@ -146,10 +146,8 @@ class Pipeline(Definition):
         has_camera = any(live or it.is_camera for it in feeds)
         if max_wait is not None and not (self.program.batch and (is_piped or has_camera)):
             notice("--max-wait has no effect here; it is for a pipeline with 'batch' on stdin or a camera")
-        pipeline, wait = (
-            self.with_dumps(dumped),
-            (0 if has_camera else math.inf) if max_wait is None else max_wait,
-        )
+        usual_wait = 0 if has_camera else math.inf
+        pipeline, wait = self.with_dumps(dumped), usual_wait if max_wait is None else max_wait
         skipping, kept = on_error == "skip", bindings.kept(keep)
         job = Job(
             pipeline, given, places | dumped, items, resume, skipping, recursive, every, fps, kept, live

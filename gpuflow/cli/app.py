@@ -70,10 +70,7 @@ def run(
         importlib.import_module("gpuflow.jobs.job")
         from gpuflow.cli.run import show
 
-    options = schedule()
-    settings = {
-        name: getattr(options, name) for name in ("streams", "in_flight", "graph", "serial", "disable")
-    }
+    settings = groups.as_keywords(schedule())
     settings |= {"backend": backend, "device": device, "ray": ray, "decode": decode, "max_wait": max_wait}
     settings |= {"items": items, "resume": resume, "on_error": on_error, "recursive": recursive}
     settings |= {"every": every, "live": live, "fps": fps, "dump": dumps, "keep": keep}

@@ -52,6 +52,11 @@ def schedule(
     return Options(streams, in_flight, not no_graph, serial, disabled)
 
 
+def as_keywords(options: Options) -> dict[str, Any]:
+    """The schedule's flags, as ``compile`` takes them."""
+    return {name: getattr(options, name) for name in ("streams", "in_flight", "graph", "serial", "disable")}
+
+
 @taking(schedule)
 def workload(
     options: Schedule,
@@ -76,7 +81,7 @@ def workload(
         raise UsageError(f"this command studies one GPU at a time; give --device {ordinal}, not {device}")
     loaded = flags.load(pipeline, params)
     sources = bindings.sources(inputs, loaded.program)
-    backend = choose_backend("cuda" if backend == "auto" and ordinal else backend)
+    backend = choose_backend(backend, [ordinal])
     check_decode(decode, backend)
     return Workload(
         loaded, ordinal if backend == "cuda" else None, chosen, sources, items, decode, every, recursive

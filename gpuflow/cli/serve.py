@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from gpuflow.cli import flags
+from gpuflow.cli import flags, groups
 from gpuflow.engines import libraries
 from gpuflow.errors import UsageError, suggest
 from gpuflow.jobs.assignments import assignments
@@ -56,7 +56,7 @@ def show(
     from gpuflow.serve.server import serve
 
     ordinals, pipelines = parse_devices(device), loaded(sources, params)
-    backend = machines.choose_backend("cuda" if backend == "auto" and any(ordinals) else backend)
+    backend = machines.choose_backend(backend, ordinals)
     machines.check_decode(decode, backend)
     programs, ordinal = [it.program for it in pipelines], ordinals[0] if backend == "cuda" else None
     executors = settings.executors or min(
@@ -67,13 +67,10 @@ def show(
         raise UsageError(f"each of {executors} executors needs a worker, and --workers is {workers}")
     for pipeline in pipelines:
         _require_servable(pipeline, shares_state, executors)
-    compiling = {
-        name: getattr(options, name) for name in ("streams", "in_flight", "graph", "serial", "disable")
-    }
     serve(
         replace(settings, workers=workers, executors=executors),
         {source: Workload(it, ordinal, options) for source, it in zip(sources, pipelines, strict=True)},
-        compiling | {"backend": backend, "device": device, "decode": decode},
+        groups.as_keywords(options) | {"backend": backend, "device": device, "decode": decode},
     )
 
 

@@ -21,6 +21,8 @@ CONTAINERS = (
     "mov,matroska,avi,mpegts,mpeg,mpegvideo,m4v,flv,live_flv,asf,ogg,"
     "wav,w64,aiff,caf,au,nistsphere,flac,wv,mp3,aac,loas,ac3,eac3,amr"
 )
+#: The options of a decoder that stops at damage.
+STRICT = {"err_detect": "crccheck+explode"}
 _ALLOWED = {"protocol_whitelist": "file,subfile", "format_whitelist": CONTAINERS}
 
 # Which options apply shows only once FFmpeg knows the format, and where a URL leads.
@@ -73,7 +75,7 @@ def main_stream(found: Any, kind: str) -> Any:
         stream = next((it for it in found.streams.video if not it.disposition & cover), None)
     if stream is None or stream.codec_context is None:
         raise InputError(f"it holds no {kind} that can be decoded")
-    stream.codec_context.options = {"err_detect": "crccheck+explode"}
+    stream.codec_context.options = dict(STRICT)
     return stream
 
 

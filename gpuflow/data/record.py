@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -94,6 +94,16 @@ class Rows:
     def part(self, start: int, stop: int) -> Rows:
         arrays = {name: array[start:stop] for name, array in self.arrays.items()}
         return Rows(arrays, stop - start, self.shared, self.origins[start:stop])
+
+    def around(self, places: Collection[int]) -> Iterator[tuple[int, Rows | None]]:
+        """In order, and each with its first row: None for each of those places, and the parts between."""
+        start = 0
+        for place in [*sorted(places), self.count]:
+            if place > start:
+                yield start, self.part(start, place)
+            if place < self.count:
+                yield place, None
+            start = place + 1
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         if not self.arrays:

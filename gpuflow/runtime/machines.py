@@ -21,7 +21,10 @@ BACKENDS = ("auto", "cuda", "cpu")
 DECODERS = ("auto", "gpu", "cpu")
 
 
-def choose_backend(backend: str) -> str:
+def choose_backend(backend: str, ordinals: Sequence[int] = ()) -> str:
+    """To name another GPU than the first is to ask for one."""
+    if backend == "auto" and any(ordinals):
+        return "cuda"
     if backend not in BACKENDS:
         raise UsageError(
             f"unknown back end '{backend}'{suggest('cuda' if backend == 'gpu' else backend, BACKENDS)}"

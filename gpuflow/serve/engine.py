@@ -23,7 +23,7 @@ from gpuflow.serve import board, link
 from gpuflow.serve.board import Row
 from gpuflow.serve.link import ThreadLink
 from gpuflow.serve.model import Model
-from gpuflow.serve.settings import Refusal, Settings
+from gpuflow.serve.settings import FAILED, Refusal, Settings
 from gpuflow.serve.tensors import Results
 
 
@@ -125,7 +125,7 @@ class Engine:
             self._fault = self._fault or self._fault_in(failed.values())
             return self._refusal(order, min(failed), failed[min(failed)])
         if order.is_dropped or self._fault:  # a client that has left hears nothing
-            return Refusal(503, "the server has failed, and is stopping")
+            return Refusal(503, FAILED)
         results: dict[str, Any] = {}
         for name in wanted:
             if name in self._varying:

@@ -16,7 +16,7 @@ from aiohttp import web
 from gpuflow.serve import bodies, metrics, tensors
 from gpuflow.serve.model import Model
 from gpuflow.serve.service import ABOUT, Service, as_refusal
-from gpuflow.serve.settings import TOKEN_VARIABLE, Refusal, bad, shown
+from gpuflow.serve.settings import STOPPING, TOKEN_VARIABLE, Refusal, bad, shown
 from gpuflow.serve.sockets import BACKLOG
 from gpuflow.serve.transfers import Transfers
 
@@ -51,7 +51,7 @@ class HttpServer:
         self._watching = asyncio.create_task(self._transfers.watch())
 
     def stop_uploads(self) -> None:
-        self._transfers.end_uploads(Refusal(503, "the server is stopping"))
+        self._transfers.end_uploads(Refusal(503, STOPPING))
 
     async def stop(self, seconds: float) -> None:
         """Replies get that long to be read."""

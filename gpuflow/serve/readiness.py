@@ -36,11 +36,9 @@ def require_apart(workload: Workload) -> None:
     workload = replace(workload, bucket=shared[-1])
     program = workload.as_run[0]
     with contextlib.closing(Probe(workload, program)) as probe:
-        items, agreement = _trial_items(program), Agreement(probe.program)
-        state, batch = (
-            save_state(probe.machine),
-            [probe.loaded(items[row % len(items)], row) for row in range(program.rows)],
-        )
+        items, agreement = _trial_items(program, _MOST_TRIAL_SAMPLES), Agreement(probe.program)
+        state = save_state(probe.machine)
+        batch = [probe.loaded(items[row % len(items)], row) for row in range(program.rows)]
         for first, again in zip(probe.outcomes(batch, state), probe.outcomes(batch, state), strict=True):
             if not (isinstance(first, Exception) or isinstance(again, Exception)):
                 agreement.varying.update(it.name for it in agreement.mismatches([again], [first]))
@@ -48,7 +46,7 @@ def require_apart(workload: Workload) -> None:
             raise RunError(f"{finding.message}; a client could get another's data", finding.location)
 
 
-def _trial_items(program: ops.Program) -> list[Item]:
+def _trial_items(program: ops.Program, most: int) -> list[Item]:
     """Default data where it is more than zeros; else numbers from 0 to 1, which suit an index too."""
     defaults, random = Defaults(program), np.random.default_rng(0)
 
@@ -59,7 +57,7 @@ def _trial_items(program: ops.Program) -> list[Item]:
         array = np.asarray(values.round() if port.dtype.kind in "iub" else values).astype(port.dtype)
         return Sample(array, (port.shape[0], port.shape[1]) if is_fitted(port) else None)
 
-    rows = range(min(program.rows, _MOST_TRIAL_SAMPLES))
+    rows = range(min(program.rows, most))
     return [{name: sample(name, port, row) for name, port in program.input_ports.items()} for row in rows]
 
 
@@ -70,7 +68,7 @@ def warm(executor: Executor) -> None:
         # A batch's padding is made up too. Elsewhere, made-up data could keep a kernel going for ever.
         if not (program.batch or all(program.endpoints[it].region.buffer.init for it in program.inputs)):
             continue
-        inputs = lanes.prepare(_trial_items(program)[0] if program.batch else {})
+        inputs = lanes.prepare(_trial_items(program, 1)[0] if program.batch else {})
         for lane in lanes.lanes if executor.backend == "cuda" else lanes.lanes[:1]:
             failure = None
             lane.fill(inputs, 0)

@@ -15,7 +15,7 @@ from gpuflow.serve import board, link
 from gpuflow.serve.board import Board, Row
 from gpuflow.serve.metrics import Metrics
 from gpuflow.serve.model import VERSION, Model
-from gpuflow.serve.settings import TOKEN_VARIABLE, Refusal, Settings, shown
+from gpuflow.serve.settings import FAILED, STOPPING, TOKEN_VARIABLE, Refusal, Settings, shown
 from gpuflow.serve.tensors import Results
 from gpuflow.version import __version__
 
@@ -24,7 +24,6 @@ ABOUT = {
     "version": __version__,
     "extensions": ["binary_tensor_data", "model_configuration", "statistics"],
 }
-_STOPPING = "the server is stopping"
 #: The queue holds so many times the bytes that one request may take.
 _QUEUE_ROOMS = 2
 #: After a request that took no longer, the worker stays awake during so long for the next.
@@ -90,7 +89,7 @@ class Service:
 
     def require_room(self, model: Model, nbytes: int, is_counted: bool = False) -> None:
         if self.is_stopping:
-            raise Refusal(503, _STOPPING)
+            raise Refusal(503, STOPPING)
         queued, queued_bytes = self._rows[model.name].queued()
         others, is_heavy = queued - is_counted, queued_bytes + nbytes > _QUEUE_ROOMS * model.room
         if others and (is_heavy or others >= self.settings.max_queue):
@@ -157,7 +156,7 @@ class Service:
 
     def abort(self) -> None:
         for number in list(self._pending):
-            self._ended((number, Refusal(503, "the server has failed, and is stopping")))
+            self._ended((number, Refusal(503, FAILED)))
 
     def count(self, name: str, status: int, since: float) -> None:
         self._rows.get(name, self._no_model).count(status, int(1e9 * (monotonic() - since)))

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 TOKEN_VARIABLE = "GPUFLOW_TOKEN"
+STOPPING, FAILED = "the server is stopping", "the server has failed, and is stopping"
 
 
 @dataclass(frozen=True)

@@ -83,12 +83,7 @@ class _Work:
         whole = Rows(arrays, rows.count, rows.shared)
         if any(not self._ports[name].tokenizer for name in columns):
             return [Record(origin.after(at), failed.get(at, it)) for at, it in enumerate(whole)]
-        records, start = [], 0
-        for at in [*sorted(failed), rows.count]:
-            records += [Record(origin.after(start), whole.part(start, at))] * (at > start)
-            records += [Record(origin.after(at), failed[at])] if at in failed else []
-            start = at + 1
-        return records
+        return [Record(origin.after(at), part or failed[at]) for at, part in whole.around(failed)]
 
     def _files(self, column: list[Any], port: Port) -> list[Any]:
         values, images, may_be_sound = list(column), [], is_for_sound(port)

@@ -50,7 +50,7 @@ class Connection:
         self.codec_context = codec = av.CodecContext.create(self._name, "r", hwaccel)
         for name, value in self._settings.items():
             setattr(codec, name, value)
-        codec.options = {"err_detect": "crccheck+explode"}
+        codec.options = dict(media.STRICT)
         codec.flags |= av.codec.context.Flags.unaligned
         codec.thread_type, codec.thread_count = "SLICE", int(hwaccel is not None)
         try:
@@ -131,9 +131,9 @@ class Receiver:
             if not (self._is_lost or self._stopped.is_set()):
                 # A URL that gives one picture at a time would fill the log.
                 self._is_told, told = monotonic() > told + _QUIET_SECONDS, monotonic()
-            if self._is_told and not (self._is_lost or self._stopped.is_set()):
-                what = "the connection is lost" if self._has_had_frames else "there is no frame yet"
-                notice(f"{self._feed.shown}: {what} ({cause}); trying again until there is one")
+                if self._is_told:
+                    what = "the connection is lost" if self._has_had_frames else "there is no frame yet"
+                    notice(f"{self._feed.shown}: {what} ({cause}); trying again until there is one")
             self._is_lost = True
 
     def _receive(self, stream: Any) -> None:
@@ -154,10 +154,8 @@ class Receiver:
 
     def _connected(self, stream: Any, keyframe: Any) -> Connection:
         connection, own = Connection(stream, self._makers), stream.codec_context
-        if media.container_of(stream) in (
-            "mov",
-            "matroska",
-        ):  # only the stream's own decoder is told of a turn
+        # Only the stream's own decoder is told of a turn.
+        if media.container_of(stream) in ("mov", "matroska"):
             connection.orientation = max(
                 map(orientation_of, [*own.decode(keyframe), *own.decode(None)]), default=1
             )

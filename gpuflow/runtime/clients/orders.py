@@ -10,7 +10,7 @@ from __future__ import annotations
 import itertools
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from time import monotonic
 from typing import Any, NamedTuple
@@ -177,7 +177,7 @@ class Orders:
                 return singly
         return list
 
-    def _decoded(self, blocks: list[Rows]) -> Iterator[Item | Rows]:
+    def _decoded(self, blocks: list[Rows]) -> list[Item | Rows]:
         """The texts or images of the only input, as blocks between those that fail."""
         ((name, port),) = self._ports.items()
         given = [it for block in blocks for it in block.arrays[name]]
@@ -189,13 +189,7 @@ class Orders:
             what = f"input '{name}'"
             values = self._lanes.decoder.load([Encoded(it, what) for it in given], port)
             errors = {at: it for at, it in enumerate(values) if isinstance(it, Exception)}
-        start = 0
-        for at in [*sorted(errors), len(given)]:
-            if at > start:
-                yield Rows({name: values[start:at]}, at - start)
-            if at in errors:
-                yield {name: errors[at]}
-            start = at + 1
+        return [part or {name: errors[at]} for at, part in Rows({name: values}, len(given)).around(errors)]
 
     def _settle(self, owners: deque[_Part], piece: Piece | None) -> None:
         """Gives the piece to the first samples of ``owners``, and takes those away. None stands for all."""

@@ -50,11 +50,7 @@ class Ticket:
             self.pieces = self._in_order()
 
     def _in_order(self) -> list[Piece]:
-        whole, pieces, start = Rows(self._arrays, self.count), list[Piece](), 0
-        for place in [*sorted(self._singles), self.count]:
-            if place > start:
-                part = whole.part(start, place)
-                pieces.append(part if part.count > 1 else next(iter(part)))
-            pieces += [self._singles[place]] if place < self.count else []
-            start = place + 1
-        return pieces
+        return [
+            self._singles[at] if part is None else part if part.count > 1 else next(iter(part))
+            for at, part in Rows(self._arrays, self.count).around(self._singles)
+        ]
