@@ -281,8 +281,11 @@ class Upload(Transfer):
     kind = "upload"
 
 
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Download(Transfer):
     kind = "download"
+    #: A height and a width, or one of each for every sample. Nothing outside that corner need be moved.
+    corner: Region | None = None
 
 
 #: A ``match`` over these ends in ``assert_never``, so that mypy names each place that a new op needs.
@@ -320,6 +323,8 @@ class Endpoint:
     #: Those of a text's mask, and of its tokens' types.
     mask: str | None = None
     types: str | None = None
+    #: That which holds the height and width that an output is cut to.
+    corner: str | None = None
 
     @property
     def companions(self) -> list[str]:
@@ -473,10 +478,15 @@ class Program:
         return {name: self.endpoints[name].port for name in self.inputs}
 
     @cached_property
+    def taken(self) -> tuple[str, ...]:
+        """What an item may hold: the inputs, and their positions."""
+        return (*self.inputs, *(it.position.name for it in self.input_ports.values() if it.position))
+
+    @cached_property
     def fed(self) -> tuple[str, ...]:
         """The inputs, and what gpuflow sets beside them."""
         beside = [name for input in self.inputs for name in self.endpoints[input].companions]
-        return tuple(dict.fromkeys([*self.inputs, *beside, *filter(None, [self.batch_count])]))
+        return tuple(dict.fromkeys([*self.taken, *beside, *filter(None, [self.batch_count])]))
 
     @cached_property
     def fetched(self) -> tuple[str, ...]:
@@ -485,6 +495,7 @@ class Program:
 
     @cached_property
     def for_host(self) -> tuple[str, ...]:
-        """The outputs' counts, and the failures. They come to the host even if outputs stay on the GPU."""
-        counts = (count for name in self.outputs if (count := self.endpoints[name].count))
-        return (*counts, *[FAILURES] * bool(self.failures))
+        """The outputs' counts and sizes, and the failures. They come to the host even if outputs do not."""
+        ends = [self.endpoints[name] for name in self.outputs]
+        extents = filter(None, (it for end in ends for it in (end.count, end.corner)))
+        return (*extents, *[FAILURES] * bool(self.failures))

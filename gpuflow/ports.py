@@ -12,6 +12,7 @@ from gpuflow.tensor import Array, DType, Shape, describe, is_float
 
 FitMode: TypeAlias = Literal["stretch", "crop", "letterbox", "pad"]
 Filter: TypeAlias = Literal["bilinear", "bicubic", "nearest"]
+Edge: TypeAlias = Literal["zeros", "edge", "reflect"]
 _MOST_ZOOM = 8
 
 
@@ -33,6 +34,25 @@ class Tokenizing:
 
 
 @dataclass(frozen=True)
+class Window:
+    """How an input's files are cut into pieces. Each tuple has a number for every axis that is cut."""
+
+    margins: Shape
+    #: How far pieces advance: their size without the margins.
+    steps: Shape
+    edge: Edge = "zeros"
+
+
+@dataclass(frozen=True)
+class Join:
+    """How the results of a file's pieces become one."""
+
+    input: str
+    #: Those of that input's window.
+    steps: Shape
+
+
+@dataclass(frozen=True)
 class Port:
     """An input or output as files and callers see it: under ``batch``, one sample."""
 
@@ -44,7 +64,7 @@ class Port:
     fit: FitMode | None = None
     #: The value of a letterbox's border.
     fill: float = 0
-    #: Audio is resampled to this many samples a second.
+    #: Audio is resampled to this many samples a second, or written with them.
     sample_rate: int | None = None
     #: What JSON lines show in place of 0, 1, 2 and so on. None where a number has no name.
     names: tuple[str | None, ...] = field(default=(), repr=False)
@@ -54,11 +74,17 @@ class Port:
     tokenizer: Tokenizing | None = None
     #: Those that it has in smaller buckets.
     other_shapes: tuple[Shape, ...] = ()
+    window: Window | None = None
+    join: Join | None = None
+    #: The buffer that gets an item's place in its file.
+    position: Port | None = None
+    #: Only a corner of a result is given, whose height and width vary.
+    cornered: bool = False
 
     @property
     def varies(self) -> bool:
         """Whether one result's shape may differ from the next one's."""
-        return self.counted or bool(self.other_shapes)
+        return self.counted or self.cornered or bool(self.other_shapes)
 
     @property
     def takes_shorter(self) -> bool:
@@ -109,7 +135,9 @@ def holds_items(shape: Shape, port: Port) -> bool:
 
 
 def can_hold_sound(port: Port) -> bool:
-    is_sample = is_float(port.dtype) or port.dtype.name in ("int16", "int32")
+    """A complex number holds two channels."""
+    is_pair = port.dtype.kind == "c" and len(port.shape) == 1
+    is_sample = is_pair or is_float(port.dtype) or port.dtype.name in ("int16", "int32")
     return is_sample and len(port.shape) in (1, 2) and not (port.fit or port.tokenizer)
 
 
@@ -134,6 +162,13 @@ def shape_fits(shape: Shape, port: Port) -> bool:
     return shape == port.shape
 
 
+def result_fits(shape: Shape, port: Port) -> bool:
+    """Whether one item's result may have this shape."""
+    if port.cornered and len(shape) == len(port.shape):
+        return shape[0] <= port.shape[0] and shape[1] <= port.shape[1] and shape[2:] == port.shape[2:]
+    return shape_fits(shape, port)
+
+
 def describe_port(port: Port) -> str:
     """What the port accepts, for messages."""
     axes: list[object] = list(port.shape)
@@ -153,6 +188,12 @@ def check_shape(shape: Shape, dtype: DType, port: Port, what: str) -> None:
     remedy = ""
     if len(shape) == len(port.shape) == 3 and shape[2] == port.shape[2] <= 4 and not port.fit:
         remedy = "; if it is an image, `fit: stretch`, `crop` or `letterbox` on the buffer resizes it"
+    if port.window:
+        remedy = "; this is one piece, and only `gpuflow run` and `process` cut files into pieces"
+    elif len(shape) == len(port.shape) and not remedy and math.prod(shape) > math.prod(port.shape):
+        remedy = (
+            "" if port.fit or port.tokenizer else "; `window` on the buffer cuts a large file into pieces"
+        )
     raise InputError(f"{what} is {describe(shape, dtype)}; expected {describe_port(port)}{remedy}")
 
 

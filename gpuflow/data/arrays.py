@@ -11,8 +11,8 @@ from gpuflow.data import registry
 from gpuflow.data.convert import check_numeric, conform, conform_image
 from gpuflow.data.formats import raw
 from gpuflow.data.formats.base import Stored, reading
-from gpuflow.data.formats.image import StoredImage, use_picture
-from gpuflow.data.images.pages import Place
+from gpuflow.data.formats.image import StoredImage, load_volume, use_picture
+from gpuflow.data.images.pages import Place, are_volume
 from gpuflow.data.images.picture import check_image
 from gpuflow.data.values import FileSlice, Sample, SharedFile
 from gpuflow.errors import InputError
@@ -85,6 +85,8 @@ def load_item(stored: Stored, port: Port) -> Sample:
 def load_image(file: IO[bytes], port: Port, place: Place | None = None) -> Sample:
     """``place`` is that of a page, in a stack."""
     what = subject(port)
+    if not place and are_volume(file, port):
+        return conform(load_volume(file, port), port, what)
     return use_picture(
         file,
         port,

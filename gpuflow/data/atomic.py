@@ -41,8 +41,8 @@ class PendingFile:
         self._hidden: Path | None = None
         descriptor = _open_unnamed(path.parent)
         if descriptor is None:
-            descriptor = os.open(self._hide(), os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
-        self.file = os.fdopen(descriptor, "wb")
+            descriptor = os.open(self._hide(), os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o666)
+        self.file = os.fdopen(descriptor, "w+b")
 
     def sync(self) -> None:
         """Put the data on the disk. Some file systems report that they are full only now."""
@@ -84,7 +84,7 @@ def _open_unnamed(folder: Path) -> int | None:
     if not os.path.isdir(_OPEN_FILES):
         return None
     try:
-        return os.open(folder, os.O_WRONLY | os.O_TMPFILE, 0o666)
+        return os.open(folder, os.O_RDWR | os.O_TMPFILE, 0o666)
     except OSError as error:
         if error.errno in _NO_UNNAMED_FILES:
             return None

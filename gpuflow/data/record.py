@@ -9,7 +9,7 @@ import numpy as np
 
 from gpuflow.data.ragged import Ragged
 from gpuflow.data.values import FileSlice
-from gpuflow.tensor import Array
+from gpuflow.tensor import Array, Shape
 
 #: The data for one run of a pipeline (under ``batch``, for one sample), by input name.
 Item: TypeAlias = Mapping[str, Any]
@@ -24,6 +24,21 @@ class Kept(NamedTuple):
     #: Each is a list of Python's values, or an Arrow array.
     columns: Mapping[str, Any]
     row: int
+
+
+class PiecePlace(NamedTuple):
+    """Where in its file a piece of a window lies."""
+
+    #: The file's number.
+    file: int
+    #: That of each input's file. Of a sound, it is as long as has been read, which covers this piece.
+    shapes: Mapping[str, Shape]
+    #: Among the pieces, and in the first input's elements; along each axis that is cut.
+    place: Shape = ()
+    start: Shape = ()
+    rate: int | None = None
+    #: On stdin, none is known to be.
+    is_last: bool = False
 
 
 class Origin(NamedTuple):
@@ -43,11 +58,17 @@ class Origin(NamedTuple):
     #: Of one table among several: the row's number in its file.
     row: int | None = None
     kept: Kept | None = None
+    piece: PiecePlace | None = None
+
+    @property
+    def is_first(self) -> bool:
+        """Of the several items of a file."""
+        return not any(self.piece.place) if self.piece else 0 in (self.frame, self.page, self.row)
 
     @property
     def is_bare(self) -> bool:
         """It tells nothing but the item's number."""
-        return self.source is None and self.kept is None
+        return self.source is None and self.kept is None and self.piece is None
 
     def after(self, count: int) -> Origin:
         """That of a later row of the same block."""
@@ -69,6 +90,9 @@ class Origin(NamedTuple):
             found["frame"] = self.page
         if self.row is not None:
             found["row"] = self.row
+        if piece := self.piece:
+            found["start"] = list(piece.start) if len(piece.start) > 1 else piece.start[0]
+            found |= {"time": round(piece.start[0] / piece.rate, 6)} if piece.rate else {}
         return found
 
 

@@ -38,13 +38,15 @@ def _table(suffixes: str, reader: str, sink: str = "") -> dict[str, FileType]:
     return {first: found._replace(sink=sink and f"sinks.{sink}"), **dict.fromkeys(others, found)}
 
 
-_SOUND = FileType("audio", "formats.audio:FORMAT", "sources.opening:open_sounds")
+_SOUND = FileType("audio", "formats.audio:OTHER", "sources.opening:open_sounds")
 _CLIP = FileType("video", source="sources.clips:Clips", sink="")
 TYPES: dict[str, FileType] = {
     ".npy": FileType("array", "formats.npy:FORMAT"),
     ".npz": FileType("array", "formats.npz:FORMAT"),
     ".safetensors": FileType("array", "formats.safetensors:FORMAT"),
     **dict.fromkeys((".bin", ".raw"), FileType("array", "formats.raw:FORMAT")),
+    ".cf32": FileType("array", "formats.raw:COMPLEX"),
+    **dict.fromkeys((".h5", ".hdf5"), FileType("array", "formats.hdf5:FORMAT")),
     ".png": FileType("image", "formats.image:PNG"),
     **dict.fromkeys((".jpg", ".jpeg", ".jfif"), FileType("image", "formats.image:JPEG")),
     **dict.fromkeys((".tif", ".tiff"), FileType("image", "formats.image:TIFF")),
@@ -53,9 +55,9 @@ TYPES: dict[str, FileType] = {
     ".gif": FileType("image", "formats.image:GIF"),
     ".avif": FileType("image", "formats.image:AVIF"),
     ".webp": FileType("image", "formats.image:WEBP"),
-    **dict.fromkeys(
-        (".wav", ".flac", ".aiff", ".aif", ".mp3", ".m4a", ".m4b", ".aac", ".ogg", ".opus", ".wma"), _SOUND
-    ),
+    ".wav": _SOUND._replace(format="formats.audio:WAV"),
+    ".flac": _SOUND._replace(format="formats.audio:FLAC"),
+    **dict.fromkeys((".aiff", ".aif", ".mp3", ".m4a", ".m4b", ".aac", ".ogg", ".opus", ".wma"), _SOUND),
     **_table(".parquet", "parquet:Parquet", "tables:ParquetSink"),
     **_table(".tar .tar.gz .tgz", "shards:Shard"),
     **_table(".jsonl .jsonl.gz .ndjson", "lines:JsonLines", "lines:LinesSink"),

@@ -25,6 +25,18 @@ class Sample(NamedTuple):
     original_size: tuple[int, int] | None = None
 
 
+class Overfilled(Sample):
+    """The last piece of a file, with its window's edge behind the part that counts."""
+
+    length: int
+
+    @classmethod
+    def of(cls, array: Array, length: int) -> Overfilled:
+        piece = cls(array)
+        piece.length = length
+        return piece
+
+
 def bytes_of(array: Array) -> memoryview:
     """The elements in C order, for any dtype. A view of ``array`` if it is contiguous, else a copy."""
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data

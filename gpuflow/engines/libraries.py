@@ -24,6 +24,7 @@ _LIBRARIES = {
     "nvmath": ("'gpuflow[math]'", ("nvmath-python",)),
     "transformers": ("'gpuflow[transformers]'", ("transformers",)),
     "tokenizers": ("'gpuflow[text]'", ("tokenizers",)),
+    "h5py": ("'gpuflow[hdf5]'", ("h5py",)),
     "pyarrow": ("'gpuflow[tables]'", ("pyarrow",)),
     "onnxscript": ("'gpuflow[export]'", ("onnxscript",)),
     **{

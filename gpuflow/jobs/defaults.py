@@ -35,7 +35,7 @@ def check_default_data(executor: Executor, summary: Summary) -> None:
     def lookup(row: int, name: str) -> Array:
         if name not in program.fed:
             return executor.read(name)
-        return item_values(program, {each: executor.defaults.sample(each, row) for each in program.inputs})[
+        return item_values(program, {each: executor.defaults.sample(each, row) for each in program.taken})[
             name
         ]
 

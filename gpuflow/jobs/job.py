@@ -15,6 +15,7 @@ from gpuflow.data.decoding import Decoder
 from gpuflow.data.record import Origin, Record
 from gpuflow.data.sinks import destinations
 from gpuflow.data.sinks.folder import FolderSink
+from gpuflow.data.sinks.stacked import RawStdoutSink
 from gpuflow.data.sources.inputs import Inputs
 from gpuflow.data.sources.opening import open_inputs
 from gpuflow.data.stdout import stdout_to_stderr
@@ -82,9 +83,16 @@ def run_job(
     # A bare run fills its batch, so that a kernel that is right for the first sample alone does not pass.
     bare = job.items is None and not (job.sources or job.destinations or program.written_state)
     limit = program.batch if bare else job.items
+    joins = any(_is_joined(name, job) for name in job.destinations)
+    if job.resume and joins and program.mixes_samples:
+        raise UsageError(
+            "--resume would give pieces other neighbours, which 'across_samples' lets count; run it whole"
+        )
     with contextlib.ExitStack() as stack:
         inputs = stack.enter_context(
-            open_inputs(job.sources, program.input_ports, limit, job.every, job.recursive, job.keep, job.live)
+            open_inputs(
+                job.sources, program.input_ports, limit, job.every, job.recursive, job.keep, job.live, joins
+            )
         )
         # It is left after the outputs, so that a second signal does not spoil them.
         interrupts = stack.enter_context(contextlib.ExitStack())
@@ -93,7 +101,7 @@ def run_job(
         spans = outputs.resume() if job.resume else list(filter(None, [inputs.span]))
         summary.uses_stdout = outputs.uses_stdout
         if job.resume:
-            summary.resumed = len(inputs.span) - sum(map(len, spans))
+            summary.resumed = outputs.resumed
         if quiet or outputs.uses_stdout:
             stack.enter_context(stdout_to_stderr())
         total = None if inputs.count is None else sum(map(len, spans))
@@ -103,7 +111,7 @@ def run_job(
             interrupts.enter_context(interrupts_calling(inputs.stop_cameras))
         with watcher(total) if watcher and inputs.many else contextlib.nullcontext(None) as progress:
             _Run(executor, inputs, outputs, summary, job.skipping, early).stream(spans, progress)
-        if summary.skipped and not (summary.items or summary.resumed):
+        if summary.skipped and not (outputs.has_results(summary.items) or summary.resumed):
             outputs.leave_as_found()
             raise RunError(
                 f"no item is left: {counted(len(summary.skipped), 'item')} skipped, and nothing written"
@@ -127,15 +135,23 @@ def open_outputs(job: Job, inputs: Inputs) -> Outputs:
         if name not in results:
             raise UsageError(f"the pipeline has no output '{name}'{suggest(name, results)}")
         place = destinations.parse(text, program.endpoints[name].port, name in program.final)
-        places.append(
-            dataclasses.replace(place, fps=fps, can_resume=not (program.written_state or inputs.live))
-        )
+        is_joined = _is_joined(name, job) and place.sink is not RawStdoutSink
+        can_resume = not (program.written_state or inputs.live)
+        places.append(dataclasses.replace(place, fps=fps, can_resume=can_resume, is_joined=is_joined))
+        if is_joined and inputs.wholes is inputs:
+            place.refuse("it is joined from the pieces of files, and its input is a table")
     if fps and (inputs.timed or not any(place.sink.takes_fps for place in places)):
         notice("--fps has no effect here; it is for writing video from items that have no times of their own")
     protected = [*program.files, *filter(None, [job.pipeline.path])]
     refusals.check(places, inputs, protected, job.resume, job.skipping)
-    provenance = functools.partial(Provenance, job.pipeline, inputs, job.every, job.resume)
+    provenance = functools.partial(Provenance, job.pipeline, job.every, job.resume)
     return Outputs(places, inputs, provenance, program.most_rows)
+
+
+def _is_joined(name: str, job: Job) -> bool:
+    """Without files to cut, the result of each item is that of a piece."""
+    end = job.pipeline.program.endpoints.get(name)
+    return bool(end and end.port.join and end.port.join.input in job.sources)
 
 
 def _rate(fps: object) -> float:

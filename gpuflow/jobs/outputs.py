@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Self
 
@@ -15,8 +15,10 @@ from gpuflow.data.atomic import PendingFile
 from gpuflow.data.background import WriteBehind
 from gpuflow.data.record import Origin, Record, Rows, count_of, spans_of
 from gpuflow.data.sinks.folder import FolderSink
+from gpuflow.data.sinks.joining import Joiner
 from gpuflow.data.sinks.protocol import Destination, ResumableSink, Sink
 from gpuflow.data.sources.inputs import Inputs
+from gpuflow.data.sources.windows import Pieces
 from gpuflow.errors import GpuflowError, notice
 from gpuflow.jobs.refusals import is_resumable
 from gpuflow.jobs.resuming import JournalledSink, Provenance
@@ -34,12 +36,22 @@ class Outputs:
     """
 
     def __init__(
-        self, places: Sequence[Destination], inputs: Inputs, provenance: Callable[[], Provenance], batch: int
+        self,
+        places: Sequence[Destination],
+        inputs: Inputs,
+        provenance: Callable[[Inputs], Provenance],
+        batch: int,
     ) -> None:
         self._inputs, self._per_item = inputs, [place for place in places if not place.final]
         self.uses_stdout = any(place.kind == "stdout" for place in places)
         self._sinks: list[Sink | JournalledSink] = []
         self._item_sinks: list[Sink | JournalledSink] = []
+        self._joined_sinks: list[Sink | JournalledSink] = []
+        self._joiner: Joiner | None = None
+        #: The latest file of which a piece was skipped; and whether any file has come through whole.
+        self._spoilt, self._has_joined = -1, False
+        #: How many items, or joined files, an earlier run has done.
+        self.resumed = 0
         self._final_sinks: dict[str, Sink | JournalledSink] = {}
         self._finals: Mapping[str, Array] = {}
         #: A single file appears only at the end, so its items can wait for each other.
@@ -55,6 +67,8 @@ class Outputs:
             self._cleanup = on_failure.enter_context(contextlib.ExitStack())
             self._cleanup.callback(_remove_empty, self._new_folders)
             self._open(places, functools.cache(provenance), self._cleanup)
+            if joined := [it for it in places if it.is_joined]:
+                self._joiner = Joiner(joined, inputs.wholes, self._cleanup)
             on_failure.pop_all()
         self._journalled = [it for it in self._sinks if isinstance(it, JournalledSink)]
 
@@ -86,27 +100,44 @@ class Outputs:
     def takes_items(self) -> bool:
         return bool(self._per_item)
 
+    def has_results(self, items: int) -> bool:
+        """After so many items have run."""
+        return self._has_joined if self._joiner and not self._item_sinks else bool(items)
+
     def resume(self) -> list[range]:
         """Takes up the results that are there, and gives the items still to do."""
         for each in self._journalled:
             each.require_same_job()
-        done = functools.reduce(np.intersect1d, (np.unique(it.take_up()) for it in self._journalled))
-        span, count = self._inputs.span, self._inputs.count
+        inputs, of_items = self._inputs, [it for it in self._journalled if it not in self._joined_sinks]
+        if self._joiner:
+            assert isinstance(inputs, Pieces)
+            files = self._pending(
+                [it for it in self._journalled if it not in of_items], inputs.wholes, "files"
+            )
+            if not of_items:
+                inputs.windows.files = files
+                return [inputs.span] * bool(files)
+            inputs.windows.again = files
+        return self._pending(of_items, inputs, "items")
+
+    def _pending(self, sinks: Sequence[JournalledSink], inputs: Inputs, noun: str) -> list[range]:
+        done = functools.reduce(np.intersect1d, (np.unique(it.take_up()) for it in sinks))
+        span, count = inputs.span, inputs.count
         finished = spans_of(done[done < span.stop])
         starts, stops = [0, *(it.stop for it in finished)], [*(it.start for it in finished), span.stop]
         pending = list(filter(None, map(range, starts, stops)))
-        what = "finished or skipped" if any(it.sink.names_items for it in self._journalled) else "finished"
-        if count is not None:
-            notice(f"resuming: {sum(map(len, finished))} of {count} items are {what}")
-            return pending
-        first = pending[0].start if pending else span.stop
-        notice(f"resuming: the first {first} items are {what}")
-        return list(filter(None, [span[first:]]))
+        what = "finished or skipped" if any(it.sink.names_items for it in sinks) else "finished"
+        if count is None:
+            pending = list(filter(None, [span[pending[0].start if pending else span.stop :]]))
+        self.resumed = len(span) - sum(map(len, pending))
+        which = f"the first {self.resumed}" if count is None else f"{self.resumed} of {count}"
+        notice(f"resuming: {which} {noun} are {what}")
+        return pending
 
     def delegate(self) -> list[FolderSink]:
         """If all results go to folders, those. Workers then write them, and `write` only records it."""
         folders = [it.sink for it in self._journalled if isinstance(it.sink, FolderSink)]
-        if len(folders) < len(self._item_sinks):
+        if len(folders) < len(self._item_sinks) or self._joiner:
             return []
         for each in self._journalled:
             each.delegate()
@@ -123,6 +154,9 @@ class Outputs:
         Records come in order; where a result is told by its position, from 0 and with no gaps.
         """
         values = record.values
+        if self._joiner and not self._has_joined:
+            ended = (it.piece for it in record.origins() if it.piece and it.piece.is_last)
+            self._has_joined = any(it.file != self._spoilt for it in ended)
         if not self._burst:
             arrays = values.arrays if isinstance(values, Rows) else values
             self._item_bytes = sum(array.nbytes for array in arrays.values()) // count_of(values)
@@ -134,7 +168,10 @@ class Outputs:
             self._hand_over()
 
     def skip(self, origin: Origin) -> None:
-        if self._journalled:
+        if self._joiner and origin.piece and origin.piece.file != self._spoilt:
+            self._spoilt = origin.piece.file
+            notice(f"{origin.source or 'stdin'} gets no joined result, as a piece of it is skipped")
+        if self._journalled or self._joiner:
             self._burst.append(origin)
             self._hand_over()
 
@@ -145,7 +182,7 @@ class Outputs:
     def _open(
         self,
         places: Sequence[Destination],
-        provenance: Callable[[], Provenance],
+        provenance: Callable[[Inputs], Provenance],
         cleanup: contextlib.ExitStack,
     ) -> None:
         sharing: dict[object, list[Destination]] = {}
@@ -155,12 +192,15 @@ class Outputs:
                     _make_folder(place.folder, self._new_folders)
             sharing.setdefault((place.kind == "stdout" or place.path, place.suffix), []).append(place)
         for group in sharing.values():
-            with _opening(first := group[0]):
-                sink: Sink | JournalledSink = first.sink(group, self._inputs, cleanup)
+            of_items = [it for it in group if not (it.final or it.is_joined)]
+            first, inputs = group[0], self._inputs if of_items else group[0].items_of(self._inputs)
+            with _opening(first):
+                sink: Sink | JournalledSink = first.sink(group, inputs, cleanup)
             if isinstance(sink, ResumableSink) and is_resumable(first):
-                sink = JournalledSink(sink, group, provenance(), cleanup)
+                sink = JournalledSink(sink, group, provenance(inputs), cleanup)
             self._sinks.append(sink)
-            self._item_sinks += [sink] * any(not it.final for it in group)
+            self._item_sinks += [sink] * bool(of_items)
+            self._joined_sinks += [sink] * any(it.is_joined for it in group)
             self._final_sinks |= {it.port.name: sink for it in group if it.final}
 
     def _hand_over(self, wait: bool = True) -> None:
@@ -174,14 +214,25 @@ class Outputs:
     def _write_now(self, burst: list[Record | Origin]) -> None:
         records = [it for it in burst if isinstance(it, Record)]
         if len(records) < len(burst):
-            for each in self._journalled:
-                each.skip([it for it in burst if isinstance(it, Origin)])
+            _skip(self._item_sinks, [it for it in burst if isinstance(it, Origin)])
         for sink in self._item_sinks:
             sink.write(records)
+        if self._joiner:
+            self._write_joined(self._joiner.results(burst))
+
+    def _write_joined(self, results: Iterable[Record | Origin]) -> None:
+        for result in results:
+            if not isinstance(result, Record):
+                _skip(self._joined_sinks, [result])
+                continue
+            for sink in self._joined_sinks:
+                sink.write([result])
 
     def _commit(self) -> None:
         if self._behind:
             self._behind.check()
+        if self._joiner and self._inputs.live:
+            self._write_joined(self._joiner.rest())
         for name, array in self._finals.items():
             if name in self._final_sinks:
                 self._final_sinks[name].write([Record(Origin(0), {name: array})])
@@ -191,6 +242,12 @@ class Outputs:
         for sink in self._sinks:
             sink.publish()
         self._new_folders.clear()
+
+
+def _skip(sinks: Iterable[Sink | JournalledSink], origins: Sequence[Origin]) -> None:
+    for sink in sinks:
+        if isinstance(sink, JournalledSink):
+            sink.skip(origins)
 
 
 @contextlib.contextmanager

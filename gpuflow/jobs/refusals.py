@@ -35,17 +35,24 @@ def check(
         )
     for position, place in enumerate(places):
         if not place.final:
-            _check_fit(place, inputs, resume, skipping)
+            _check_fit(place, place.items_of(inputs), resume, skipping)
         _check_place(place)
         for earlier in places[:position]:
-            if _collide(earlier, place, inputs) or _collide(place, earlier, inputs):
+            if earlier.path == place.path and earlier.is_joined != place.is_joined and place.sink.takes_kept:
+                place.refuse(
+                    f"'{earlier.port.name}' goes there too, and only one of them is joined; a row is of a "
+                    "piece or of a whole file, so give each its own place"
+                )
+            if _collide(earlier, place, earlier.items_of(inputs)) or _collide(
+                place, earlier, place.items_of(inputs)
+            ):
                 place.refuse(
                     f"'{earlier.port.name}' goes there too; give each output its own place, "
                     "or its own key in one .npz, .safetensors, .jsonl, .csv or .parquet"
                 )
     _check_overwrites(places, inputs, protected)
     if folders := [place for place in places if place.kind == "folder"]:
-        _check_read_back(folders, inputs)
+        _check_read_back(folders, inputs.wholes)
     _report_dropped_arrays(places)
 
 
@@ -61,7 +68,7 @@ def _check_fit(place: Destination, inputs: Inputs, resume: bool, skipping: bool)
         )
     if resume and not is_resumable(place):
         place.refuse("--resume can tell finished items only in a folder, or a .jsonl, .csv or .parquet file")
-    if misfit := place.sink.misfit(place, inputs.count):
+    if misfit := place.sink.misfit(place, inputs):
         place.refuse(misfit)
 
 
@@ -100,7 +107,7 @@ def _collide(one: Destination, other: Destination, inputs: Inputs) -> bool:
 def _check_overwrites(places: Sequence[Destination], inputs: Inputs, protected: Iterable[Path]) -> None:
     targets, read_only = {}, None
     for place in places:
-        for path in _targets(place, inputs):
+        for path in _targets(place, place.items_of(inputs)):
             if status := _status(path):
                 targets[status.st_dev, status.st_ino] = place
                 # A rename would replace it all the same, and root may write anything.
@@ -158,6 +165,8 @@ def _report_dropped_arrays(places: Sequence[Destination]) -> None:
         written = {it.key for it in places if it.path == path}
         if dropped := [key for key in held if key not in written]:
             shown = abridged(dropped, 8)
+            if archive.suffix in (".h5", ".hdf5"):  # other programs add to such a file
+                archive.refuse(f"it would be replaced whole, and lose {shown}; name a new file")
             notice(f"{path} is replaced whole when the run ends, and loses these arrays: {shown}")
 
 

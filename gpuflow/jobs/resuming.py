@@ -28,7 +28,7 @@ from gpuflow.tensor import Array
 class Provenance:
     """What the journals of one run have in common. It is gathered on a thread, while the run starts."""
 
-    def __init__(self, pipeline: Definition, inputs: Inputs, every: int, resume: bool) -> None:
+    def __init__(self, pipeline: Definition, every: int, resume: bool, inputs: Inputs) -> None:
         self.pipeline, self.inputs, self.every = pipeline, inputs, every
         pool = ThreadPoolExecutor(1, "gpuflow-journal")
         self.manifest = pool.submit(manifest.take, inputs, time.time_ns(), resume).result
@@ -246,9 +246,7 @@ class JournalledSink:
         self._cleanup.callback(close_quietly, self._file.file)
 
     def _note_clips(self, origins: Sequence[Origin]) -> None:
-        starts = {
-            self._clip_numbers[it.source or ""]: it.item for it in origins if 0 in (it.frame, it.page, it.row)
-        }
+        starts = {self._clip_numbers[it.source]: it.item for it in origins if it.is_first and it.source}
         self._clips |= starts
         self._add(clips=starts.items())
 

@@ -107,6 +107,8 @@ def _check_lengths(name: str, largest: ops.Program, programs: Sequence[ops.Progr
                     f"'{end}' is resized, so every bucket of '{name}' would hold every picture; "
                     "use 'fit: pad'"
                 )
+            if own.shape != most.shape and (own.window or own.join):
+                raise SpecError(f"all pieces of a file have one size, so '{end}' cannot follow '{name}'")
             alike = len(own.shape) == len(most.shape) and replace(own, shape=most.shape) == most
             if not alike or any(a > b for a, b in zip(own.shape, most.shape, strict=True)):
                 raise SpecError(

@@ -3,23 +3,27 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import ml_dtypes
+import numpy as np
 
 from gpuflow import ops
 from gpuflow.compute.values import leaves
 from gpuflow.errors import SpecError, UsageError, suggest
 from gpuflow.nodes.axes import axes_of
+from gpuflow.nodes.kinds import windows
 from gpuflow.nodes.kinds.call import function_named
 from gpuflow.nodes.kinds.initial import file_with_key
 from gpuflow.nodes.scope import Scope
 from gpuflow.spec import document, expressions, limits
 from gpuflow.spec.cursor import Cursor
 from gpuflow.spec.models import Batch, Buckets, Derived, Expectation, FileData, Spec, param_value
-from gpuflow.tensor import DTYPES, DType, describe
+from gpuflow.tensor import DTYPES, DType, Shape, describe
 
 
 def set_params(spec: Spec, where: Cursor, given: Mapping[str, Any], scope: Scope) -> None:
@@ -168,20 +172,26 @@ def batch_size(names: Sequence[str], where: Cursor, scope: Scope) -> int:
 
 
 def endpoints(scope: Scope, batched: Sequence[str]) -> dict[str, ops.Endpoint]:
-    found = {}
+    found, by_sample = {}, {*batched, *(scope.buffers[name].position for name in batched)}
     for name, named in scope.buffers.items():
-        shape = named.region.shape[1:] if name in batched else named.region.shape
-        port = named.port(name, shape, bool(named.count))
-        companions = named.count, named.size, named.mask, named.types
+        shape = named.region.shape[1:] if name in by_sample else named.region.shape
+        port = replace(named.port(name, shape, bool(named.count)), join=windows.join_of(name, scope))
+        companions = named.count, named.size, named.mask, named.types, named.corner
         found[name] = ops.Endpoint(port, named.region, named.storage, *companions)
+    for name, named in scope.buffers.items():
+        if named.position:
+            found[name] = replace(
+                found[name], port=replace(found[name].port, position=found[named.position].port)
+            )
     return found
 
 
 def check_companions(spec: Spec, where: Cursor, scope: Scope) -> None:
-    """Counts, sizes, masks and types. Those that come with each item become inputs."""
+    """Counts, sizes, positions, masks and types. Those that come with each item become inputs."""
+    windows.check(scope)
     taken = {it.count for it in scope.buffers.values()}
     for name, named in scope.buffers.items():
-        region = named.region
+        region, lead = named.region, named.region.shape[: scope.batched]
         if named.count:
             with named.where["count"] as place:
                 _check_count(name, named.count, place, scope)
@@ -189,13 +199,24 @@ def check_companions(spec: Spec, where: Cursor, scope: Scope) -> None:
                     _set_by_gpuflow(named.count, scope)
         if named.size:
             with named.where["fit"]["size"]:
-                size, shape = scope.named(named.size).region, (*region.shape[: scope.batched], 2)
-                if (size.shape, size.dtype) != (shape, DTYPES["int32"]):
-                    wanted = describe(shape, DTYPES["int32"])
-                    raise SpecError(
-                        f"'{named.size}' is {describe(size.shape, size.dtype)}, but {wanted} is needed"
-                    )
+                _require_form(named.size, "int32", [(*lead, 2)], scope)
                 _set_by_gpuflow(named.size, scope)
+        if named.corner:
+            with named.where["size"]:
+                _require_form(named.corner, "int32", [(*lead, 2)], scope)
+        if named.position:
+            with named.where["position"]:
+                if named.position in taken:
+                    raise SpecError(
+                        f"gpuflow sets '{named.position}' already; each needs a buffer of its own"
+                    )
+                taken.add(named.position)
+                axes = len(named.window.steps) if named.window else 1
+                _require_form(named.position, "int64", [lead] * (axes == 1) + [(*lead, axes)], scope)
+                _set_by_gpuflow(named.position, scope)
+                buffer = scope.named(named.position).region.buffer
+                if buffer.role == "input":
+                    buffer.init = buffer.init or functools.partial(np.zeros, buffer.shape, buffer.dtype)
         for key, other in (("mask", named.mask), ("types", named.types)):
             if other:
                 with named.where["tokenizer"][key]:
@@ -209,6 +230,13 @@ def check_companions(spec: Spec, where: Cursor, scope: Scope) -> None:
         with where["batch"]["count"] as place:
             scope.int32_scalar(spec.batch.count, place)
             _set_by_gpuflow(scope.batch_count, scope)
+
+
+def _require_form(name: str, dtype: str, shapes: Sequence[Shape], scope: Scope) -> None:
+    region = scope.named(name).region
+    if region.shape not in shapes or region.dtype != DTYPES[dtype]:
+        found, wanted = describe(region.shape, region.dtype), describe(shapes[0], DTYPES[dtype])
+        raise SpecError(f"'{name}' is {found}, but {wanted} is needed")
 
 
 def _check_count(name: str, count: str, where: Cursor, scope: Scope) -> None:

@@ -141,9 +141,10 @@ def _check_results(program: ops.Program, flow: Dataflow, spec: Spec, where: Curs
     for position, name in enumerate(program.outputs):
         listed, endpoint = where["outputs"][position].location, program.endpoints[name]
         flow.require_written(endpoint.region, "'outputs' needs", listed)
-        if endpoint.count:
-            count = program.endpoints[endpoint.count].region
-            flow.require_written(count, f"the output '{name}' is cut to its count", listed)
+        for key, other in (("count", endpoint.count), ("size", endpoint.corner)):
+            if other:
+                why = f"the output '{name}' is cut to its {key}"
+                flow.require_written(program.endpoints[other].region, why, listed)
     if spec.batch is True and program.written_state:
         raise SpecError(
             f"the state '{program.written_state[0].name}' is written, so the zeros that pad a short batch "

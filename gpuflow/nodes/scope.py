@@ -17,7 +17,7 @@ from gpuflow.engines.resolve import export_hint
 from gpuflow.errors import Location, SpecError, UseSite, did_you_mean
 from gpuflow.nodes.findings import Findings, Form, Provisional
 from gpuflow.ops import NodeInfo, Target
-from gpuflow.ports import ArrayFiles, Filter, FitMode, Port, Tokenizing
+from gpuflow.ports import ArrayFiles, Filter, FitMode, Port, Tokenizing, Window
 from gpuflow.spec import expressions, limits, regions
 from gpuflow.spec.cursor import Cursor
 from gpuflow.tensor import DTYPES, Buffer, Region, Shape, describe
@@ -25,7 +25,7 @@ from gpuflow.tensor import DTYPES, Buffer, Region, Shape, describe
 
 @dataclass(frozen=True)
 class Symbol:
-    """A buffer or a view. ``count``, ``size``, ``mask`` and ``types`` may name buffers that come later."""
+    """A buffer or a view. The buffers that it names may come later."""
 
     region: Region
     storage: Region
@@ -42,6 +42,11 @@ class Symbol:
     tokenizer: Tokenizing | None = None
     mask: str | None = None
     types: str | None = None
+    window: Window | None = None
+    position: str | None = None
+    join: str | None = None
+    #: The ``size`` of an output, as against that of a ``fit``.
+    corner: str | None = None
     #: It is an input whose leading axis holds samples.
     batched: bool = False
     provisional: Provisional | None = None
@@ -49,7 +54,8 @@ class Symbol:
     def port(self, name: str, shape: Shape, counted: bool) -> Port:
         dtype = self.region.dtype
         described = self.fit, self.fill, self.sample_rate, self.names, self.filter, self.shortest
-        return Port(name, shape, dtype, counted, *described, self.tokenizer)
+        parts: dict[str, Any] = {"window": self.window, "cornered": bool(self.corner)}
+        return Port(name, shape, dtype, counted, *described, self.tokenizer, **parts)
 
 
 class Followed(NamedTuple):

@@ -55,9 +55,17 @@ def _transfers(
         if not region.size or (region.buffer.on_host and region.buffer.role != "state" and not on_device):
             kept[region.buffer] = None
         else:
-            uses = (ops.Use(region, Access.READ),)
+            size = None if on_device or region.buffer.on_host else program.endpoints[name].corner
+            corner = program.endpoints[size].region if size else None
+            corner = None if corner and corner.buffer.memory == "host" else corner
+            reads = tuple(ops.Use(it, Access.READ) for it in (region, corner) if it)
             download = ops.Download(
-                name=f"download {name}", uses=uses, port=name, region=region, on_device=on_device
+                name=f"download {name}",
+                uses=reads,
+                port=name,
+                region=region,
+                on_device=on_device,
+                corner=corner,
             )
             downloads.append(download)
     return uploads, downloads, kept

@@ -8,6 +8,7 @@ from typing import Any, Literal, Self, overload
 
 from gpuflow.backends.protocol import Machine
 from gpuflow.data.record import Item, Rows
+from gpuflow.data.sources.positions import numbered
 from gpuflow.data.sources.sounds import with_one_rate
 from gpuflow.errors import UsageError, suggest
 from gpuflow.runtime.clients.batcher import Batcher
@@ -134,7 +135,8 @@ class Executor:
             raise UsageError("stream takes an ordinary iterable; with an asynchronous one, await arun")
         if errors not in ("raise", "return"):
             raise UsageError(f"errors is 'raise' or 'return', not {errors!r}")
-        items = with_one_rate(iter(items), self.plan.program.input_ports)
+        ports = self.plan.program.input_ports
+        items = numbered(with_one_rate(iter(items), ports), ports)
         results = self._stream(items, live, errors == "raise", blocks=False)
         return (self._spell(it) for it in results) if self._spell else results
 

@@ -135,7 +135,7 @@ def item_values(program: ops.Program, samples: Mapping[str, Sample]) -> dict[str
         if endpoint.port.fit == "pad":
             values[name] = np.pad(array, [(0, gap) for gap in np.subtract(endpoint.port.shape, array.shape)])
         if endpoint.count:
-            values[endpoint.count] = np.array(len(array), np.int32)
+            values[endpoint.count] = np.array(getattr(sample, "length", len(array)), np.int32)
         if endpoint.size:
             values[endpoint.size] = np.array(original_size or array.shape[:2], np.int32)
     if program.batch_count:

@@ -15,7 +15,7 @@ from gpuflow.data.decoding import Decoder, read_now
 from gpuflow.data.record import Item
 from gpuflow.data.sources.sounds import as_file, is_sound, load_sound
 from gpuflow.data.text import as_text
-from gpuflow.data.values import Encoded, FileSlice, InputValue, Resident, Sample
+from gpuflow.data.values import Encoded, FileSlice, InputValue, Overfilled, Resident, Sample
 from gpuflow.dlpack import Borrowed, DeviceArray
 from gpuflow.driver.memory import is_pinned
 from gpuflow.engines.tokenizers import Text
@@ -92,7 +92,7 @@ class Preparer:
         self.has_borrowed = False
         self._borrow = borrow
         self._batched, self._rows = bool(program.batch), program.most_rows
-        self._endpoints = {name: program.endpoints[name] for name in program.inputs}
+        self._endpoints = {name: program.endpoints[name] for name in program.taken}
         self._ports = {name: end.port for name, end in self._endpoints.items()}
         self._plain = [
             (
@@ -292,7 +292,7 @@ class Preparer:
                 value: Any = checked[name] if name in checked else self.defaults.sample(name)
                 if type(value) in _CODED:
                     continue
-                length = shape_of(value)[0]
+                length = value.length if type(value) is Overfilled else shape_of(value)[0]
                 first, other = counts.setdefault(count, (length, name))
                 if length != first:
                     raise InputError(

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from gpuflow import ops
 from gpuflow.data.record import Rows
 from gpuflow.data.text import spelt
@@ -56,13 +58,26 @@ def trimmed(endpoint: ops.Endpoint, shape: Shape, data: Array | DeviceArray, cou
     return data if shape == data.shape else part(data, tuple(map(slice, shape)))
 
 
+def cornered(endpoint: ops.Endpoint, data: Array | DeviceArray, size: Array) -> Array | DeviceArray:
+    (height, width), (rows, columns, *rest) = size[:2].tolist(), endpoint.port.shape
+    if not (0 <= height <= rows and 0 <= width <= columns):
+        raise RunError(
+            f"'{endpoint.corner}' says that '{endpoint.port.name}' is {height} high and {width} wide, but it "
+            f"has room for {rows} by {columns}; make it larger",
+            endpoint.region.buffer.location,
+        )
+    corner = part(data, tuple(map(slice, (height, width, *rest))))
+    # A view would hold on to the room of a whole batch.
+    return corner.copy() if isinstance(corner, np.ndarray) and corner.base is not None else corner
+
+
 class Unpacker:
     """It is given all that was fetched, in its padded shapes."""
 
     def __init__(self, program: ops.Program, on_host: bool) -> None:
         self._program, self._on_host = program, on_host
         self._outputs = {name: program.endpoints[name] for name in program.outputs}
-        self._counted = any(end.count for end in self._outputs.values())
+        self._counted = any(end.count or end.corner for end in self._outputs.values())
         self._padded = any(end.storage is not end.region for end in self._outputs.values())
         #: What was fetched is the result already.
         self.is_idle = not (program.failures or self._counted or self._padded)
@@ -101,7 +116,9 @@ class Unpacker:
     def _trimmed(self, fetched: Mapping[str, Any]) -> Outcome:
         try:
             return {
-                name: trimmed(end, end.port.shape, fetched[name], fetched.get(end.count or ""))
+                name: cornered(end, fetched[name], fetched[end.corner])
+                if end.corner
+                else trimmed(end, end.port.shape, fetched[name], fetched.get(end.count or ""))
                 for name, end in self._outputs.items()
             }
         except RunError as error:

@@ -130,7 +130,8 @@ class Model:
 
 def _tensor_form(port: Port) -> Form:
     dims = [own[0] if len(set(own)) == 1 else -1 for own in zip(port.shape, *port.other_shapes, strict=True)]
-    dims[: port.counted] = [-1] * port.counted
+    varying = 2 if port.cornered else int(port.counted)
+    dims[:varying] = [-1] * varying
     return Form(port.name, datatype_of(port.dtype), dims + [2] * (port.dtype.kind == "c"))
 
 

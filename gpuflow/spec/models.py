@@ -21,7 +21,7 @@ from pydantic import (
 from pydantic.json_schema import WithJsonSchema
 
 from gpuflow.errors import did_you_mean
-from gpuflow.ports import Filter, FitMode
+from gpuflow.ports import Edge, Filter, FitMode
 
 T = TypeVar("T")
 KINDS = ("allocate", "copy", "compute", "kernel", "infer", "call", "use", "for", "repeat", "if")
@@ -202,6 +202,13 @@ class Fit(Model):
     """For crop: the shorter side is scaled to this, and the centre is cut out on whole pixels."""
 
 
+class Window(Model):
+    margin: Expressions = Field(default=[0], min_length=1)
+    """For each axis that is cut, from the first on: how much of its neighbours a piece has on both sides."""
+    edge: Edge = "zeros"
+    """What lies outside the file, as in numpy.pad."""
+
+
 class Allocate(Node):
     """Names a buffer, or a view of one."""
 
@@ -223,7 +230,15 @@ class Allocate(Node):
     fit: Annotated[Plain[FitMode | None] | Mapped[Fit], _EITHER] = None
     """How images of other sizes are made to fit this input."""
     sample_rate: Expression = None
-    """Audio files are resampled to this many samples a second."""
+    """Samples a second. An input's files are resampled to it, and an output's are written with it."""
+    window: Annotated[Plain[bool] | Mapped[Window], _EITHER] = False
+    """Each file of this input is cut into pieces of the buffer's size. true cuts the first axis."""
+    join: Text | None = None
+    """An input with a window. This output holds a piece without its margins, and a file's become one."""
+    position: Text | None = None
+    """An int64 buffer that gets the item's place in its file: a frame, page or row, or a piece's start."""
+    size: Text | None = None
+    """An int32 buffer with a height and a width. Only that corner of this output is given."""
     names: Annotated[Any, PlainValidator(_names), WithJsonSchema({"type": ["string", "array"]})] = None
     """A list of names, or a file of them, which JSON lines show in place of this buffer's numbers."""
     tokenizer: Annotated[Plain[Text | None] | Mapped[Tokenizer], _EITHER] = None

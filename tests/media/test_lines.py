@@ -85,7 +85,7 @@ def test_lines_go_to_stdout_and_the_summary_does_not():
         (["-o", "y=out/*.jsonl"], "holds all the items"),
         (["-o", "y=y.jsonl", "--dump", "x=y.jsonl:y"], "goes there too"),
         (["-o", "y=-.jsonl", "--dump", "x=-"], "goes there too"),
-        (["-o", "y=y.wav"], "only read"),
+        (["-o", "y=y.mp3"], "only read"),
         (["--on-error", "retry"], "stop or skip"),
     ],
 )

@@ -111,6 +111,22 @@ class Copies:
         word = walk.word(destination.address)
         return self._walk("fill", destination, value * (word // len(value)), walk, word)
 
+    def corners(self, source: Tensor, destination: int, sizes: Tensor) -> Action:
+        """Copies a corner of each image to the same place in a block. Both are contiguous."""
+        batched = len(sizes.shape) - 1
+        images, (height, width) = math.prod(source.shape[:batched]), source.shape[batched:][:2]
+        row = source.nbytes // (images * height)
+        word = math.gcd(max(WORDS), row, source.address, destination)
+        steps = (it // sizes.dtype.itemsize for it in (sizes.strides[0], sizes.strides[-1]))
+        packed = struct.pack("<8q", images, height, width, height * row, row, row // width, *steps)
+        return KernelLaunch(
+            self.resources.own_function(f"gpuflow_corners<{WORDS[word]}>"),
+            (min(images * height, 32 * self.resources.device.sm_count), 1, 1),
+            (_THREADS, 1, 1),
+            [pointer(destination), pointer(source.address), pointer(sizes.address), packed],
+            self.stream,
+        )
+
     def _walk(self, kernel: str, destination: Tensor, second: bytes, walk: Walk, word: int) -> Action:
         words, packed = packed_walk(walk, word)
         blocks = min(-(-words // _THREADS), 32 * self.resources.device.sm_count)

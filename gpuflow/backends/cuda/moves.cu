@@ -43,6 +43,25 @@ __global__ void gpuflow_fill(char* destination, Word value, const __grid_constan
         *(Word*)(destination + locate(walk, index).destination) = value;
 }
 
+// The strides are in bytes, and those of the sizes in elements.
+struct Corners {
+    long long images, height, width, image_stride, row_stride, pixel_bytes, size_stride, side_stride;
+};
+
+// Copies the top left corner of each image, a row a block. Rows are rounded up to whole words.
+template <class Word>
+__global__ void gpuflow_corners(char* destination, const char* source, const int* sizes, const __grid_constant__ Corners all) {
+    for (long long line = blockIdx.x; line < all.images * all.height; line += gridDim.x) {
+        long long image = line / all.height, row = line - image * all.height;
+        const int* size = sizes + image * all.size_stride;
+        if (row >= size[0]) continue;
+        long long width = size[all.side_stride] < all.width ? size[all.side_stride] : all.width;
+        long long start = image * all.image_stride + row * all.row_stride, step = blockDim.x * sizeof(Word);
+        for (long long at = threadIdx.x * sizeof(Word); at < width * all.pixel_bytes; at += step)
+            *(Word*)(destination + start + at) = *(const Word*)(source + start + at);
+    }
+}
+
 struct Piece {
     char* destination;
     const char* source;

@@ -25,7 +25,7 @@ FIT_TYPES = {"uint8": "unsigned char", "float16": "__half", "float32": "float"}
 _OWN_KERNELS = {
     "moves.cu": [
         "gpuflow_gather",
-        *(f"gpuflow_{action}<{word}>" for action in ("copy", "fill") for word in WORDS.values()),
+        *(f"gpuflow_{action}<{word}>" for action in ("copy", "fill", "corners") for word in WORDS.values()),
     ],
     "conditions.cu": ["gpuflow_loop_begin", "gpuflow_loop_next", "gpuflow_choose", "gpuflow_exchange"],
     "scalars.cu": ["gpuflow_set_arguments"],

@@ -157,7 +157,8 @@ class CudaSlot:
             return staged.enqueue
         if op.port not in pools:
             pools[op.port] = (DevicePool if op.on_device else PinnedPool)(self._resources, source.nbytes)
-        pooled = PooledDownload(source, pools[op.port], copies, self._shared.copier)
+        sizes = self.addresses.of(op.corner) if op.corner else None
+        pooled = PooledDownload(source, pools[op.port], copies, self._shared.copier, sizes)
         self._takers[op.port] = pooled.take
         return pooled.enqueue
 

@@ -86,14 +86,23 @@ class StagedDownload:
 
 
 class PooledDownload:
-    """Into a block that becomes the result."""
+    """Into a block that becomes the result. With ``sizes``, only those corners of it are filled."""
 
-    def __init__(self, source: Tensor, pool: PinnedPool | DevicePool, copies: Copies, copier: Copier) -> None:
-        self._source = source
+    def __init__(
+        self,
+        source: Tensor,
+        pool: PinnedPool | DevicePool,
+        copies: Copies,
+        copier: Copier,
+        sizes: Tensor | None,
+    ) -> None:
+        self._source, self._sizes = source, sizes
         self._pool = pool
         self._copies = copies
         self._copier = copier
         self._block = pool.new()
+        if sizes:  # its kernel is loaded now, and not amid the items
+            copies.corners(source, self._block.address, sizes)
         #: Takes its place at the next item. Until then, ``take`` can be repeated.
         self._next: Allocation | None = None
         copies.resources.cleanup.callback(delattr, self, "_block")
@@ -101,6 +110,10 @@ class PooledDownload:
     def enqueue(self) -> None:
         if self._next:
             self._block, self._next = self._next, None
+        if self._sizes:
+            with self._copies.resources.context:
+                self._copies.corners(self._source, self._block.address, self._sizes)()
+            return
         call(
             cu.cuMemcpyAsync,
             self._block.address,

@@ -29,10 +29,14 @@ class _Axis(NamedTuple):
     result: Operand
     start: Operand
     count: Operand
+    #: The part that is shown lies so far behind the middle.
+    shift: Operand = 0
 
     def original(self, position: Operand, float_of: Callable[[Operand], Operand] | None = None) -> Operand:
         real = float_of or _float
-        cut_off = real(self.length * self.result - self.count * self.source) / real(2 * self.result)
+        cut_off = (
+            real(self.length * self.result - self.count * self.source) / real(2 * self.result) + self.shift
+        )
         return (position - self.start) * (real(self.source) / real(self.result)) + cut_off
 
     def shows(self, position: Value) -> Operand:
@@ -213,31 +217,89 @@ def resized(
 ) -> Value:
     """Whole numbers are held to ``limits`` after each direction, as Pillow holds bytes."""
     source = build.keep(_image(image))
-    *batch, height, width, channels = source.shape
+    *batch, _, _, channels = source.shape
     lengths = [as_value(it, INT64) if isinstance(it, Value) else it for it in _corner(build, source, size, 3)]
-    axes = _place(lengths[0], lengths[1], shape, fit, shortest)
-    (down, across), y, x = (
-        (_kept(build, axis) for axis in axes),
-        positions(shape[0], 2),
-        positions(shape[1], 1),
-    )
-
-    def mean(axis: _Axis, position: Value, most: int, pixel: Operand) -> Value:
-        if method == "two pixels":
-            return _two_pixels(axis, position, source.dtype.kind in "biu", pixel)
-        if method == "nearest":
-            return as_value(where(axis.length > 0, pixel(_nearest(build, axis, position)), 0))
-        mixed = _Filter(axis, position, method == "bicubic").mean(build, most, pixel)
-        return as_value(clip(mixed, *limits)) if limits else mixed
-
-    result = mean(
-        down, y, height, lambda row: mean(across, x, width, lambda column: _pixel(source, 3, row, column))
-    )
+    down, across = (_kept(build, axis) for axis in _place(lengths[0], lengths[1], shape, fit, shortest))
+    y, x = positions(shape[0], 2), positions(shape[1], 1)
+    result = _resampled(build, source, (down, across), shape, method, limits)
     if fit == "letterbox":
         result = where(down.shows(y) & across.shows(x), result, as_value(fill, FLOAT32))
     return build.keep(broadcast(result.uncounted(), (*batch, *shape, channels))).with_counts_of(
         source, source.other_axes(len(batch), len(batch) + 1)
     )
+
+
+def _resampled(
+    build: Builder,
+    source: Value,
+    axes: Sequence[_Axis],
+    shape: Shape,
+    method: str,
+    limits: tuple[float, float] | None = None,
+    origin: Sequence[Operand] = (0, 0),
+    wanted: Operand = True,
+) -> Value:
+    """The axes begin at ``origin`` in the source. No time is spent on pixels that are not ``wanted``."""
+
+    def mean(side: int, pixel: Operand) -> Value:
+        axis, position = axes[side], positions(shape[side], 2 - side)
+        if method == "two pixels":
+            return _two_pixels(axis, position, source.dtype.kind in "biu", pixel)
+        if method == "nearest":
+            return as_value(where(axis.length > 0, pixel(_nearest(build, axis, position)), 0))
+        weights = _Filter(axis, position, method == "bicubic")
+        if isinstance(wanted, Value) and not side:
+            weights.taps = where(wanted, weights.taps, 0)
+        mixed = weights.mean(build, source.shape[side - 3], pixel)
+        return as_value(clip(mixed, *limits)) if limits else mixed
+
+    return mean(0, lambda row: mean(1, lambda column: _pixel(source, 3, row + origin[0], column + origin[1])))
+
+
+@function()
+def restore(
+    build: Builder,
+    image: Operand,
+    size: Operand,
+    shape: Operand,
+    fit: Operand = "stretch",
+    filter: Operand = "bilinear",
+    shortest: Operand = None,
+) -> Value:
+    source, room = build.keep(_image(image)), _shape(shape)
+    method, fit = choice(filter, "filter", get_args(Filter)), choice(fit, "fit", (*_FITS, "pad"))
+    *batch, height, width, channels = source.shape
+    given = zip(_sizes(size, source.shape[:-3], 3), room, ("height", "width"), strict=True)
+    sides = [
+        as_value(clip(length_within(build, own, most, f"the {what} in 'size'"), 0, most), INT64)
+        for own, most, what in given
+    ]
+    axes, origin, wanted = [], [], as_value(True)
+    for side, fitted in enumerate(_place(sides[0], sides[1], (height, width), fit, shortest)):
+        axis, start = _undone(fitted, source.shape[side - 3], fit, shortest is not None)
+        axes.append(axis := _kept(build, axis))
+        origin.append(start)
+        position = positions(room[side], 2 - side)
+        centre = axis.original(_float(position) + 0.5)
+        wanted = wanted & (position < sides[side]) & (centre >= 0) & (centre < _float(axis.length))
+    result = where(wanted, _resampled(build, source, axes, room, method, None, origin, wanted), 0)
+    return build.keep(broadcast(result.uncounted(), (*batch, *room, channels))).with_counts_of(
+        source, source.other_axes(len(batch), len(batch) + 1)
+    )
+
+
+def _undone(axis: _Axis, fitted: int, fit: str, by_shortest: bool) -> tuple[_Axis, Operand]:
+    """The way back from a side of ``fitted`` pixels, and the first of those that shows the picture."""
+    original = axis.length
+    if fit == "pad":
+        shown = apply("minimum", original, fitted)
+        return _Axis(shown, 1, 1, 0, shown), 0
+    if fit == "crop" and not by_shortest:
+        return _Axis(fitted, axis.result, apply("maximum", axis.source, 1), 0, original), 0
+    scale = axis.count, apply("maximum", original, 1)
+    if by_shortest:  # it is cut on whole pixels, and so may be half a pixel off the middle
+        return _Axis(fitted, *scale, 0, original, _float(axis.count - fitted) / 2 + _float(axis.start)), 0
+    return _Axis(axis.count, *scale, 0, original), axis.start
 
 
 def _kept(build: Builder, axis: _Axis) -> _Axis:

@@ -3,20 +3,25 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import io
 import lzma
 import math
+import shutil
+import tempfile
 import zipfile
 import zlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO, NamedTuple, TypeAlias
 
 import numpy as np
 
+from gpuflow.data.boxes import Box, BoxReader, read_box
 from gpuflow.data.values import bytes_of
 from gpuflow.errors import InputError, Location, abridged, located, suggest
+from gpuflow.garbage import Finalizer
 from gpuflow.ports import Port
 from gpuflow.tensor import Array, DType, Shape, describe
 
@@ -94,6 +99,26 @@ class Stored:
                 runs[run : run + step] = whole[:, rows.start : rows.stop]
         return np.ascontiguousarray(runs.reshape(*rest[::-1], len(rows)).T)
 
+    def boxes(self) -> BoxReader:
+        """Reads any part of it, on any thread. What is packed is first unpacked into an unnamed file."""
+        file: IO[bytes]
+        if (start := replace(self, fortran_order=False).file_offset) is None:
+            file, start = tempfile.TemporaryFile(), 0  # noqa: SIM115
+            with self.open() as stream:
+                stream.seek(self.start)
+                shutil.copyfileobj(stream, file, _READ_BYTES)
+            file.flush()
+        else:
+            file = self.path.open("rb")
+
+        def read(box: Box) -> Array:
+            if self.fortran_order:
+                return read_box(file, start, self.shape[::-1], self.dtype, box[::-1]).T
+            return read_box(file, start, self.shape, self.dtype, box)
+
+        Finalizer(read, file.close)
+        return read
+
     def _read(self, stream: IO[bytes], first_element: int, shape: Shape) -> Array:
         array = np.empty(shape, self.dtype)
         stream.seek(self.start + first_element * self.dtype.itemsize)
@@ -130,12 +155,26 @@ class Contents(NamedTuple):
     """An array to be written, which need not fit in memory. ``chunks`` can be read once."""
 
     shape: Shape
-    dtype: DType
+    #: Its shape may differ. With fewer axes, the leading one here is that of the items.
+    port: Port
+    #: Each holds whole rows, unless those are very long.
     chunks: Iterable[Bytes]
 
     @classmethod
-    def of(cls, array: Array) -> Contents:
-        return cls(array.shape, array.dtype, [bytes_of(array)])
+    def of(cls, array: Array, port: Port) -> Contents:
+        return cls(array.shape, port, [bytes_of(array)])
+
+    @classmethod
+    def in_file(cls, file: IO[bytes], start: int, shape: Shape, port: Port) -> Contents:
+        row = max(math.prod(shape[1:]) * port.dtype.itemsize, 1)
+        file.seek(start)
+        return cls(
+            shape, port, iter(functools.partial(file.read, _READ_BYTES // row * row or _READ_BYTES), b"")
+        )
+
+    @property
+    def dtype(self) -> DType:
+        return self.port.dtype
 
     @property
     def nbytes(self) -> int:
@@ -155,7 +194,10 @@ class Format:
     objection: Callable[[Port, str], str | None] = lambda port, suffix: None
     #: For a format that holds several arrays: their names in a file.
     keys: Callable[[Path], Collection[str]] | None = None
+    #: A file may hold many items, along a leading axis or as pages.
     holds_many: bool = True
+    #: An array comes back from a file with the dtype that it went in with.
+    keeps_dtype: bool = True
 
 
 def choose_key(keys: Collection[str], key: str | None, port: Port, path: Path) -> str:

@@ -9,9 +9,11 @@ import logging
 import os
 import struct
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import IO, Any, NamedTuple
 
 from gpuflow.errors import GpuflowError
+from gpuflow.ports import Port, is_image_shape
 
 #: By a file's start: where it names its first directory, how that counts its tags, a tag's size, an offset.
 _FORMS = {
@@ -39,6 +41,19 @@ class Place(NamedTuple):
 def is_tiff(file: IO[bytes]) -> bool:
     file.seek(0)
     return file.read(4) in _FORMS
+
+
+def are_volume(file: IO[bytes], port: Port) -> bool:
+    """Whether its pages lie along the port's first axis. A last axis that is no colour may be for bands."""
+    if is_image_shape(port.shape) or not is_image_shape(port.shape[1:]) or not is_tiff(file):
+        return False
+    with contextlib.suppress(ValueError), opened(file) as tiff:  # damage is told when the pages are read
+        return bool(len(port.shape) == 4 or tiff.pages[0].samplesperpixel == 1)
+    return True
+
+
+def port_of_page(volume: Port) -> Port:
+    return replace(volume, shape=volume.shape[1:], counted=False, other_shapes=())
 
 
 def only_place(file: IO[bytes]) -> Place | None:

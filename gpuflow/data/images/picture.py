@@ -52,6 +52,16 @@ class Picture(NamedTuple):
         return whole
 
 
+def with_white_as_true(picture: Picture, port: Port) -> Picture:
+    """For a port of booleans. Any grey is still refused."""
+
+    def rows(start: int, stop: int) -> Array:
+        band = picture.rows(start, stop)
+        return np.where(band == 255, 1, band) if band.dtype == np.uint8 else band
+
+    return picture._replace(rows=rows, image=None) if port.dtype == bool else picture
+
+
 def channels_of(port: Port) -> Shape:
     """The axes after height and width. A port that is no image gets RGB."""
     return port.shape[2:] if is_image_shape(port.shape) else (3,)
@@ -62,7 +72,8 @@ def check_pixels(height: int, width: int, channels: int = 1) -> None:
     if height * width * max(channels, 4) > 4 * most_pixels:
         raise InputError(
             f"the image is {height} high and {width} wide, which is past the limit of {most_pixels:,} pixels "
-            "of four channels; cut it into tiles"
+            "of four channels. A `window` reads a larger one in parts, from an upright TIFF of grey or RGB; "
+            "its codec may need the extra `tiff`"
         )
 
 

@@ -28,7 +28,7 @@ _SAMPLE_KINDS = {1: "u", _SIGNED: "i", 3: "f"}
 
 def shape_of(path: Path, port: Port, what: str) -> Shape:
     """That of the file's picture, from its header."""
-    with path.open("rb") as file, _naming_damage("the image"):
+    with path.open("rb") as file, naming_damage("the image"):
         if pages.is_tiff(file):
             with _tiff(file, port, what) as page:
                 return page.shape
@@ -36,10 +36,26 @@ def shape_of(path: Path, port: Port, what: str) -> Shape:
         return (*size, *channels_of(port))
 
 
+def pages_of(file: IO[bytes], port: Port) -> tuple[list[pages.Place], Shape]:
+    """Those of a volume, and its shape."""
+    with naming_damage("the stack"):
+        places, shapes = list(pages.places(file)), []
+        for place in places:
+            with _tiff(file, pages.port_of_page(port), subject(port), place) as page:
+                shapes.append(page.shape)
+            if shapes[-1] != shapes[0]:
+                raise InputError(
+                    f"page {len(shapes) - 1} is {list(shapes[-1])} and the first is "
+                    f"{list(shapes[0])}, so they "
+                    "are no volume"
+                )
+    return places, (len(places), *shapes[0])
+
+
 def form_of(path: Path, name: str) -> tuple[Shape, DType]:
     """The axes after height and width, and the dtype, that hold all of the file's picture."""
     port = Port(name, (1, 1), np.dtype(np.uint8))
-    with path.open("rb") as file, _naming_damage("the image"):
+    with path.open("rb") as file, naming_damage("the image"):
         if pages.is_tiff(file):
             with _tiff(file, port, subject(port)) as page:
                 return page.form()
@@ -59,7 +75,7 @@ def from_file(
         has_more = image.format != "MPO" and getattr(image, "is_animated", False)
         return pillow.decode(image, port, what), has_more
 
-    with _naming_damage("the image"):
+    with naming_damage("the image"):
         if pages.is_tiff(file):
             with _tiff(file, port, what, place) as page:
                 admit(page.shape)
@@ -76,7 +92,7 @@ def from_image(image: Any, port: Port, what: str) -> Picture:
     unloaded = bool(getattr(image, "tile", None))
     if unloaded and image.fp is None:
         raise InputError(f"{what} is an image whose file has been closed; call its load() before that")
-    with _naming_damage(what):
+    with naming_damage(what):
         if image.format == "TIFF" and unloaded:
             with _tiff(image.fp, port, what, pages.Place(image.tag_v2.offset)) as page:
                 picture = page.decode()
@@ -118,7 +134,7 @@ def _tiff(
 
 
 @contextlib.contextmanager
-def _naming_damage(what: str) -> Iterator[None]:
+def naming_damage(what: str) -> Iterator[None]:
     try:
         yield
     except Image.DecompressionBombError as error:

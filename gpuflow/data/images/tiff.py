@@ -15,7 +15,7 @@ from PIL import Image
 from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC, PLANARCONFIG, TIFF
 
 from gpuflow.data.images import channels, pages, pillow
-from gpuflow.data.images.picture import Picture, channels_of, check_pixels
+from gpuflow.data.images.picture import Picture, channels_of, check_pixels, with_white_as_true
 from gpuflow.data.notices import notice_for_port
 from gpuflow.errors import InputError
 from gpuflow.ports import Port
@@ -41,7 +41,11 @@ def opened(file: IO[bytes], port: Port, what: str, place: pages.Place | None) ->
     if not (place := place or pages.only_place(file)):
         raise InputError(
             "it is a stack of pages, which are many items; expected one image. "
-            "Give a stack to `gpuflow run` or `process`, as a .tif file"
+            + (
+                "Give the buffer a first axis for the pages, and its window a margin for that"
+                if port.window
+                else "Give a stack to `gpuflow run` or `process`, as a .tif file"
+            )
         )
     is_in_memory = isinstance(file, io.BytesIO)
     with pages.opened(file := pages.starting_at(file, place.directory)) as tiff:
@@ -60,7 +64,9 @@ class Page:
         self._is_in_memory = is_in_memory
         self._page, self._file, self._port, self._what, self._shifted = page, file, port, what, shifted
         height, width, count = page.imagelength, page.imagewidth, page.samplesperpixel
-        check_pixels(height, width, count)
+        self._size = height, width, count
+        if not port.window:
+            check_pixels(*self._size)
         check_pixels(page.tilelength * page.tiledepth, page.tilewidth, count)
         if not height * width * count:
             raise ValueError("it has no pixels")
@@ -87,7 +93,25 @@ class Page:
         axes = (count,) if has_bands else {"L": (), "RGB": (3,)}.get(layout, (4,))
         return axes, np.dtype(page.dtype if page.dtype is not None and page.bitspersample > 1 else np.uint8)
 
+    def in_parts(self) -> Any:
+        """tifffile's page, if that can decode each strip or tile by itself, just as it is to be seen."""
+        page = self._page
+        self._check_whole()
+        if self._orientation != 1:
+            return None
+        if page.compression == COMPRESSION.JPEG:
+            if not (page.compression in TIFF.DECOMPRESSORS and page.bitspersample == 8):
+                return None
+            self._layout = "RGB" if page.photometric == PHOTOMETRIC.YCBCR else self._layout
+            return page if self._layout else None
+        return page if self._tifffile_can() else None
+
+    def pixels(self, samples: Array) -> Array:
+        """From height x width x samples of any part."""
+        return with_white_as_true(self._picture(self._with_black_as_zero(samples)), self._port).array()
+
     def decode(self) -> Picture:
+        check_pixels(*self._size)
         self._check_whole()
         if self._tifffile_can():
             # It lists some codecs that it then lacks.
@@ -106,9 +130,12 @@ class Page:
             self._check_unpacked_sizes()
         planes = self._page.asarray(squeeze=False, maxworkers=1, buffersize=_READ_BYTES)[:, 0]
         samples = planes[0] if len(planes) == 1 else np.moveaxis(planes[..., 0], 0, 2)
+        return _upright(self._with_black_as_zero(samples), self._orientation)
+
+    def _with_black_as_zero(self, samples: Array) -> Array:
         if self._page.photometric == PHOTOMETRIC.MINISWHITE and samples.dtype == np.uint8:
             np.invert(samples[..., 0], out=samples[..., 0])
-        return _upright(samples, self._orientation)
+        return samples
 
     def _report_dropped_bands(self, remedy: str) -> None:
         if 0 < (used := len(self._layout)) < (count := self._page.samplesperpixel):
@@ -204,7 +231,7 @@ class Page:
                 samples[start:stop, :, : len(self._layout)], self._layout, port, what
             )
 
-        return Picture(self.shape, rows)
+        return Picture((*samples.shape[:2], *self.shape[2:]), rows)
 
 
 def _name(code: object) -> str:

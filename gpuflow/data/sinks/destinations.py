@@ -58,7 +58,10 @@ def takers(text: str, ports: Sequence[Port], final: Container[str]) -> list[str]
             return False
         return place.sink.takes_unnamed(place)
 
-    names = [port.name for port in ports if suits(port)] or [port.name for port in ports]
+    suited = list(filter(suits, ports))
+    if registry.is_table(text):  # a row is of a piece, or of a whole file
+        suited = [it for it in suited if not it.join] or suited
+    names = [port.name for port in suited or ports]
     if others := [port.name for port in ports if port.name not in names]:
         notice(f"{text} is left without {abridged(others, 8)}; for that, give -o {others[0]}=DEST")
     return names

@@ -6,6 +6,7 @@ import contextlib
 import itertools
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -15,11 +16,13 @@ from gpuflow.data.atomic import PendingFile, writing
 from gpuflow.data.background import read_ahead
 from gpuflow.data.formats.base import Contents, reading
 from gpuflow.data.record import Record
+from gpuflow.data.sinks.joining import Joined
 from gpuflow.data.sinks.protocol import Destination, Renumber, ResumableSink, stale_path
 from gpuflow.data.sources.inputs import Inputs
 from gpuflow.data.sources.naming import index_stem
+from gpuflow.data.sources.wholes import is_whole
 from gpuflow.errors import InputError, counted, notice
-from gpuflow.ports import shape_fits
+from gpuflow.ports import result_fits
 from gpuflow.tensor import Array
 from gpuflow.threads import cores
 
@@ -28,6 +31,8 @@ _WIDEST_GAP = 10_000
 
 class FolderSink(ResumableSink):
     """Each file is whole as soon as it is written. It can be pickled, for other processes to use."""
+
+    takes_joined = True
 
     def __init__(self, places: Sequence[Destination], inputs: Inputs, cleanup: contextlib.ExitStack) -> None:
         (self.place,), self._stems = places, inputs.stems
@@ -43,18 +48,29 @@ class FolderSink(ResumableSink):
                 with writing(path := self._path(origin.item)):
                     if path.parent != place.path:
                         path.parent.mkdir(parents=True, exist_ok=True)
-                    with contextlib.closing(PendingFile(path)) as pending:
-                        place.format.write(pending.file, {place.key: Contents.of(results[place.port.name])})
+                    with contextlib.closing(self._written(results[place.port.name], path)) as pending:
                         pending.file.flush()
                         start_journal()
                         pending.publish()
+
+    def _written(self, result: Array | Joined, path: Path) -> PendingFile:
+        if isinstance(result, Joined) and result.is_whole_file:
+            result.pending.path = path
+            return result.pending
+        place = self.place
+        contents = result.contents() if isinstance(result, Joined) else Contents.of(result, place.port)
+        with contextlib.ExitStack() as on_failure:
+            pending = on_failure.enter_context(contextlib.closing(PendingFile(path)))
+            place.format.write(pending.file, {place.key: contents})
+            on_failure.pop_all()
+        return pending
 
     def earlier_journal(self) -> Path | None:
         return self.journal if any(self._results_there()) else None
 
     def keep(self, done: Iterable[int], renumber: Renumber) -> Array:
         items = [it for it in map(renumber, done) if it >= 0]
-        if self.place.suffix not in registry.IMAGE_SUFFIXES:
+        if self.place.format.keeps_dtype:
             return np.fromiter(filter(self._is_whole, items), np.int64)
         return np.fromiter(
             itertools.compress(items, read_ahead(self._is_whole, items, cores(), 256)), np.int64
@@ -91,15 +107,19 @@ class FolderSink(ResumableSink):
         path, place = self._path(index), self.place
         if not os.path.exists(path):
             return False
+        port = place.port
         try:
+            if place.is_joined or registry.kind_of(str(path), port) == "audio":
+                return is_whole(str(path), place.key, port)
             with reading(path):
-                stored = registry.inspect(path, place.key, place.port)
-                if place.suffix in registry.IMAGE_SUFFIXES:  # its header does not tell its length
+                stored = registry.inspect(path, place.key, replace(port, fit=None, window=None))
+                if not place.format.keeps_dtype:  # its header does not tell its length
                     stored.load()
         except InputError:
             return False
-        dtype_known = place.format.holds_many
-        return shape_fits(stored.shape, place.port) and (stored.dtype == place.port.dtype or not dtype_known)
+        return result_fits(stored.shape, port) and (
+            stored.dtype == port.dtype or not place.format.keeps_dtype
+        )
 
     def _path(self, index: int) -> Path:
         return self.place.path / (

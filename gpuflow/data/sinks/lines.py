@@ -71,7 +71,9 @@ class LinesSink(RowSink[LineFile]):
             return None
         line = parsed(last)
         own = {place.key for place in self._places}
-        if not line or not (line.keys() >= own and (self._inputs.tables or line.keys() <= own | ORIGIN_KEYS)):
+        if not line or not (
+            line.keys() >= own and (self._inputs.tables or line.keys() <= own | ORIGIN_KEYS | {"start"})
+        ):
             self._place.refuse("--resume finds a last line there that these outputs did not write")
         return self.final_journal if self._part.is_empty else self.journal
 

@@ -40,12 +40,18 @@ class Destination:
     fps: float | None = None
     #: Nothing about the job's pipeline or inputs rules --resume out.
     can_resume: bool = True
+    #: The output has `join`, and the job cuts its input's files. It then has a result for each file.
+    is_joined: bool = False
 
     @property
     def format(self) -> Format:
         found = registry.format_for(self.suffix)
         assert found
         return found
+
+    def items_of(self, inputs: Inputs) -> Inputs:
+        """Those that it has a result for."""
+        return inputs.wholes if self.is_joined else inputs
 
     def refuse(self, reason: str) -> NoReturn:
         raise UsageError(f"cannot write '{self.port.name}' to {self.text}: {reason}")
@@ -61,6 +67,8 @@ class Sink(ABC):
     is_text: ClassVar[bool] = False
     takes_fps: ClassVar[bool] = False
     takes_kept: ClassVar[bool] = False
+    #: It takes a joined result as it lies on the disk. Other sinks get an array.
+    takes_joined: ClassVar[bool] = False
 
     @abstractmethod
     def __init__(
@@ -73,8 +81,8 @@ class Sink(ABC):
         return place.format.objection(replace(place.port, name=place.key), place.suffix)
 
     @classmethod
-    def misfit(cls, place: Destination, count: int | None) -> str | None:
-        """Why it cannot hold that many items."""
+    def misfit(cls, place: Destination, inputs: Inputs) -> str | None:
+        """Why it cannot hold the results of those items."""
         return None
 
     @classmethod

@@ -54,8 +54,15 @@ class RowSink(ResumableSink, Generic[Part]):
         return entry_objection(place)
 
     @classmethod
+    def misfit(cls, place: Destination, inputs: Inputs) -> str | None:
+        if place.key == "start" and inputs.wholes is not inputs:
+            return f"each piece has a 'start' of its own; give another key, as in F{place.suffix}:KEY"
+        return None
+
+    @classmethod
     def takes_unnamed(cls, place: Destination) -> bool:
-        return math.prod(place.port.shape) <= _LINE_VALUES
+        join = place.port.join
+        return math.prod(place.port.shape) <= _LINE_VALUES and not (join and len(join.steps) > 1)
 
     @classmethod
     def has_keys(cls, place: Destination) -> bool:

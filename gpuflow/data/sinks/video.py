@@ -11,6 +11,7 @@ import numpy as np
 
 from gpuflow.data import media
 from gpuflow.data.atomic import PendingFile, writing
+from gpuflow.data.formats.image import black_and_white
 from gpuflow.data.notices import notice_for_port
 from gpuflow.data.record import Origin, Record
 from gpuflow.data.sinks.protocol import Destination, Sink, entry_objection
@@ -51,9 +52,10 @@ class VideoSink(Sink):
     def objection(cls, place: Destination) -> str | None:
         port = place.port
         is_frame = len(port.shape) >= 2 and 0 not in port.shape and port.shape[2:] in ((), (1,), (3,))
-        if entry_objection(place) or (is_frame and port.dtype == "uint8" and not port.varies):
+        varies = " with a count" * port.counted or " of a size that varies" * bool(port.varies or port.join)
+        if entry_objection(place) or (is_frame and port.dtype.name in ("uint8", "bool") and not varies):
             return entry_objection(place)
-        found = describe(port.shape, port.dtype) + " with a count" * port.counted
+        found = describe(port.shape, port.dtype) + varies
         return f"it is {found}, and video takes uint8 [height, width] or [height, width, 3]"
 
     def write(self, records: Sequence[Record]) -> None:
@@ -66,7 +68,7 @@ class VideoSink(Sink):
         clock, duration = (
             (origin.clock, origin.duration) if timed else (origin.item / self._fps, 1 / self._fps)
         )
-        pixels = np.ascontiguousarray(results[self._place.port.name])
+        pixels = np.ascontiguousarray(black_and_white(results[self._place.port.name]))
         grey = pixels.shape[2:] != (3,)
         with self._encoding():
             stream = self._stream = self._stream or self._add_stream(duration, origin.aspect)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Generator, Iterator
 from typing import Any, NamedTuple
 
@@ -28,6 +27,21 @@ class Block(NamedTuple):
     samples: Array
 
 
+class _Form(NamedTuple):
+    rate: int
+    channels: int
+    #: FFmpeg's name for the type and layout of the samples.
+    name: str
+
+
+class _Frame(NamedTuple):
+    frame: Any
+    form: _Form
+    #: How many of its samples count, and the duration of its packet.
+    length: int
+    ticks: int
+
+
 def blocks_of(file: media.File, name: str, port: Port) -> Generator[Block, None, None]:
     """``name`` is what a notice calls the file."""
     av, seconds = media.pyav(), 0.0
@@ -36,9 +50,9 @@ def blocks_of(file: media.File, name: str, port: Port) -> Generator[Block, None,
             containers.refuse_joined(file, media.container_of(stream))
             before, extent = seconds, Extent()
             try:
-                for block in _without_padding(_frames(file, stream, extent, name, port), stream):
-                    seconds += len(block.samples) / block.rate
-                    yield block
+                for run in _gathered(_without_padding(_frames(file, stream, extent, name, port), stream)):
+                    seconds += len(run.samples) / run.rate
+                    yield run
             except av.FFmpegError as error:
                 raise _damaged(seconds, error.strerror) from None
             if ends_early(file, stream, extent, seconds - before):
@@ -52,22 +66,28 @@ def blocks_of(file: media.File, name: str, port: Port) -> Generator[Block, None,
                 transport.require_one_recording(file, stream, extent.tracks)
 
 
-def gathered(blocks: Iterator[Block]) -> Iterator[Block]:
-    """Fewer and larger ones."""
-    for (rate, _), alike in itertools.groupby(blocks, lambda it: (it.rate, it.samples.shape[1])):
-        for first in alike:
-            more = itertools.islice(alike, _BLOCK_VALUES // max(first.samples.size, 1024))  # noqa: B031
-            yield Block(rate, np.concatenate([first.samples, *(it.samples for it in more)]))
+def _gathered(frames: Iterator[_Frame]) -> Iterator[Block]:
+    """Frames are small, so as little as can be is done for each. At an error, those before it come first."""
+    held: list[_Frame] = []
+    length = 0
+    try:
+        for frame in frames:
+            if held and (frame.form != held[0].form or length >= _BLOCK_VALUES):
+                block, held, length = _block(held), [], 0
+                yield block
+            held.append(frame)
+            length += frame.length * frame.form.channels
+    except (InputError, media.pyav().FFmpegError):
+        yield from [_block(held)] if held else ()
+        raise
+    yield from [_block(held)] if held else ()
 
 
 def _damaged(seconds: float, cause: str) -> InputError:
     return InputError(f"the audio is damaged or truncated at {seconds:.3f} s ({cause})")
 
 
-def _frames(
-    file: media.File, stream: Any, extent: Extent, name: str, port: Port
-) -> Iterator[tuple[Block, int]]:
-    """Each with the duration of its packet."""
+def _frames(file: media.File, stream: Any, extent: Extent, name: str, port: Port) -> Iterator[_Frame]:
     av, codec, container, begun = media.pyav(), _codec_for(file, stream), media.container_of(stream), False
     is_vorbis = container == "ogg" and codec.name == "vorbis"
     for packet in stream.container.demux():
@@ -87,8 +107,16 @@ def _frames(
             notice_for_port(port, "junk", f"{name} has parts that are not sound; they are left out")
             continue
         begun |= bool(frames)
-        yield from ((_block(frame, codec), packet.duration or 0) for frame in frames)
-    yield from ((_block(frame, codec), 0) for frame in codec.decode(None))
+        for frame in frames:
+            yield _described(frame, codec, packet.duration or 0)
+    yield from (_described(frame, codec, 0) for frame in codec.decode(None))
+
+
+def _described(frame: Any, codec: Any, ticks: int) -> _Frame:
+    """FFmpeg gives an MP3's frame the rate of the one before."""
+    return _Frame(
+        frame, _Form(codec.sample_rate, frame.layout.nb_channels, frame.format.name), frame.samples, ticks
+    )
 
 
 def _codec_for(file: media.File, stream: Any) -> Any:
@@ -102,31 +130,32 @@ def _codec_for(file: media.File, stream: Any) -> Any:
     return codec
 
 
-def _without_padding(frames: Iterator[tuple[Block, int]], stream: Any) -> Iterator[Block]:
+def _without_padding(frames: Iterator[_Frame], stream: Any) -> Iterator[_Frame]:
     """An encoder fills its last frame up. Ogg states the length of the whole, and MP4 that of each packet."""
-    container, held, length, ticks = media.container_of(stream), None, 0, 0
-    for block, duration in frames:
+    container, held, length = media.container_of(stream), None, 0
+    for frame in frames:
         if held:
             yield held
-            length += len(held.samples)
-        held, ticks = block, duration
+            length += held.length
+        held = frame
     if not held:
         return
-    tick = stream.time_base * held.rate
-    kept = {"ogg": (stream.duration or 0) * tick - length, "mov": ticks * tick}.get(container, 0)
-    yield Block(held.rate, held.samples[: round(kept) if kept > 0 else None])
+    tick = stream.time_base * held.form.rate
+    kept = {"ogg": (stream.duration or 0) * tick - length, "mov": held.ticks * tick}.get(container, 0)
+    yield held._replace(length=min(round(kept), held.length)) if kept > 0 else held
 
 
-def _block(frame: Any, codec: Any) -> Block:
-    """FFmpeg converts at most 64 channels, and gives an MP3's frame the rate of the one before."""
-    plane, channels = media.pyav().audio.plane.AudioPlane, frame.layout.nb_channels
-    dtype = np.dtype(_DTYPES[frame.format.packed.name])
-    if frame.format.is_planar:
-        planes = [np.frombuffer(plane(frame, at), dtype, frame.samples) for at in range(channels)]
-        samples = np.array(planes, np.float64).T
-    else:
-        values = np.frombuffer(plane(frame, 0), dtype, frame.samples * channels)
-        samples = values.astype(np.float64).reshape(-1, channels)
-    if dtype.kind != "f":
-        samples = samples / 2.0 ** (8 * dtype.itemsize - 1) - (dtype.kind == "u")
-    return Block(codec.sample_rate, samples)
+def _block(frames: list[_Frame]) -> Block:
+    """Of frames of one form. FFmpeg itself converts at most 64 channels."""
+    plane, (rate, channels, name) = media.pyav().audio.plane.AudioPlane, frames[0].form
+    dtype, planes = np.dtype(_DTYPES[name.removesuffix("p")]), channels if name.endswith("p") else 1
+    width = dtype.itemsize * channels // planes
+    data = b"".join(
+        [memoryview(plane(it.frame, at))[: it.length * width] for at in range(planes) for it in frames]
+    )
+    values = np.frombuffer(data, dtype)
+    values = values.reshape(channels, -1).T if planes > 1 else values.reshape(-1, channels)
+    if dtype.kind == "f":
+        return Block(rate, values.astype(np.float64))
+    samples = values * 2.0 ** (1 - 8 * dtype.itemsize)
+    return Block(rate, samples - 1 if dtype.kind == "u" else samples)

@@ -21,6 +21,7 @@ _SLACK_SECONDS = 0.1
 #: A program that writes to a pipe promises about a multiple of one of these many bytes.
 _STAND_INS, _NEAR_BYTES = (10**9, 1 << 30, 0x7F000000), 1 << 17
 _HEAD_BYTES, _PADDING_BYTES = 1 << 20, 4096
+_PACKET_BYTES = 1 << 18
 _NAME = re.compile(rb"\0*[\w ]{3}")
 
 
@@ -81,10 +82,11 @@ def bytes_left(file: media.File, extent: Extent) -> int:
 
 
 def options_for(file: media.File) -> dict[str, str]:
-    """An RF64 file from a pipe states a length of 0, which FFmpeg would believe."""
+    """A WAV comes in large packets. An RF64 from a pipe states a length of 0, which FFmpeg would believe."""
     with media.content(file) as stream:
         head = stream.read(36)
-    return {"ignore_length": "1"} if head[12:16] == b"ds64" and not any(head[20:]) else {}
+    options = {"max_size": str(_PACKET_BYTES)} if head[8:12] == b"WAVE" else {}
+    return options | ({"ignore_length": "1"} if head[12:16] == b"ds64" and not any(head[20:]) else {})
 
 
 def _is_stand_in(nbytes: float) -> bool:

@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
-from collections.abc import Iterable, Iterator
+import math
+from collections.abc import Generator, Iterable, Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from gpuflow.data import media
 from gpuflow.data.notices import notice_for_port
-from gpuflow.data.sound.frames import blocks_of, gathered
+from gpuflow.data.pieces import only_piece
+from gpuflow.data.sound.frames import blocks_of
+from gpuflow.data.values import Sample
 from gpuflow.errors import InputError
 from gpuflow.ports import Port, can_hold_sound, describe_port, subject
 from gpuflow.tensor import Array, is_float
@@ -21,40 +26,63 @@ _MOST_CHANNELS = 64
 
 
 class Sound(NamedTuple):
-    samples: Array
+    sample: Sample
     #: None if there are no samples.
     rate: int | None
 
 
 def read(file: media.File, name: str, port: Port) -> Sound:
-    """``name`` is what a notice calls the file."""
-    if not can_hold_sound(port):
+    """As one item. ``name`` is what a notice calls the file."""
+    parts, length, rate = [np.empty((0, *port.shape[1:]), port.dtype)], 0, port.sample_rate
+    room = port.window.steps[0] if port.window else port.shape[0] if port.shape else 0
+    with contextlib.closing(parts_of(file, name, port)) as decoded:
+        for rate, part in decoded:
+            parts.append(part)
+            if (length := length + len(part)) > room:
+                remedy = "enlarge the buffer, or give it a `window`"
+                if port.window:
+                    remedy = "only `gpuflow run` and `process` cut sounds, from files of their own"
+                raise InputError(
+                    f"{subject(port)} is longer than the buffer's {room:,} samples, at {rate:,} a "
+                    f"second; {remedy}"
+                )
+    if port.window:
+        return Sound(only_piece(np.concatenate(parts), port), rate)
+    if length < room and not port.counted:
+        raise InputError(
+            f"{subject(port)} has {length:,} samples, and the buffer {room:,}; "
+            "give the buffer a `count` to take shorter files"
+        )
+    return Sound(Sample(np.concatenate(parts)), rate)
+
+
+def parts_of(file: media.File, name: str, port: Port) -> Generator[tuple[int, Array], None, None]:
+    """All of it, from start to end. Each part comes with the rate, which is the same for all."""
+    if not can_hold_sound(port) or (port.window and len(port.window.steps) > 1):
         raise InputError(
             f"{subject(port)} is audio, and the buffer is {describe_port(port)}; audio needs [samples] or "
             "[samples, channels] (under `batch`, after the batch axis) of floats, int16 or int32"
+            + ", with a window that cuts only the samples"
+            * bool(port.window)
         )
-    pieces, length, rate = [np.empty((0, *port.shape[1:]), port.dtype)], 0, port.sample_rate
+    rate, is_complex = port.sample_rate, port.dtype.kind == "c"
+    real = replace(port, shape=(*port.shape, 2), dtype=np.finfo(port.dtype).dtype) if is_complex else port
     with contextlib.closing(blocks_of(file, name, port)) as blocks:
-        for own, alike in itertools.groupby(gathered(blocks), lambda it: it.rate):
+        for own, alike in itertools.groupby(blocks, lambda it: it.rate):
             if (rate := rate or own) != own and not port.sample_rate:
                 raise InputError(
                     f"its rate changes from {rate:,} to {own:,} samples a second; "
                     "give the buffer a `sample_rate`"
                 )
-            mixed = (_with_channels(it.samples, port) for it in alike)
-            for piece in mixed if own == rate else _resampled(mixed, own, rate):
-                pieces.append(_quantised(piece, port).reshape(len(piece), *port.shape[1:]))
-                if (length := length + len(piece)) > port.shape[0]:
-                    raise InputError(
-                        f"{subject(port)} is longer than the buffer's {port.shape[0]:,} samples, at "
-                        f"{rate:,} a second; enlarge the buffer, or cut the file"
-                    )
-    if length < port.shape[0] and not port.counted:
-        raise InputError(
-            f"{subject(port)} has {length:,} samples, and the buffer {port.shape[0]:,}; "
-            "give the buffer a `count` to take shorter files"
-        )
-    return Sound(np.concatenate(pieces), rate)
+            mixed = (_with_channels(it.samples, real, is_complex) for it in alike)
+            for part in mixed if own == rate else _resampled(mixed, own, rate):
+                yield rate, _quantised(part, real).view(port.dtype).reshape(len(part), *port.shape[1:])
+
+
+def as_channels(samples: Array) -> Array:
+    """Samples x channels."""
+    real = samples.view(samples.real.dtype) if samples.dtype.kind == "c" else samples
+    return real.reshape(len(samples), math.prod(samples.shape[1:]) * samples.itemsize // real.itemsize)
 
 
 def rate_of(file: media.File, name: str, port: Port) -> int | None:
@@ -63,11 +91,13 @@ def rate_of(file: media.File, name: str, port: Port) -> int | None:
         return next((it.rate for it in blocks), None)
 
 
-def _with_channels(samples: Array, port: Port) -> Array:
+def _with_channels(samples: Array, port: Port, is_complex: bool) -> Array:
     found, wanted = samples.shape[1], port.shape[1] if port.shape[1:] else 1
+    if is_complex and found == 1:
+        return np.pad(samples, ((0, 0), (0, 1)))
     if found > wanted == 1:
         notice_for_port(port, "mono", f"{subject(port)} has {found} channels, which are averaged")
-        return np.asarray(samples.mean(axis=1, keepdims=True))
+        return np.asarray(functools.reduce(np.add, samples.T)[:, None] / found)
     if found not in (1, wanted):
         raise InputError(f"{subject(port)} has {found} channels, and the buffer {wanted}")
     return np.broadcast_to(samples, (len(samples), wanted))
@@ -104,7 +134,9 @@ def _resampled(pieces: Iterable[Array], own: int, rate: int) -> Iterator[Array]:
 def _quantised(samples: Array, port: Port) -> Array:
     if is_float(port.dtype):
         with np.errstate(over="ignore"):
-            result = samples.astype(port.dtype)
+            result = samples.astype(port.dtype, order="C")
+        if np.isfinite(result).all():
+            return result
         lost = np.isfinite(samples) & ~np.isfinite(result)
     else:
         full, lost = 2.0 ** (8 * port.dtype.itemsize - 1), np.isnan(samples)

@@ -10,7 +10,7 @@ import os
 from collections.abc import Sequence
 
 from gpuflow.data.background import read_ahead
-from gpuflow.data.decoding import Decoder, File, cpu_read_ahead, is_image
+from gpuflow.data.decoding import Decoder, File, ReadAhead, cpu_read_ahead, is_image
 from gpuflow.data.record import Origin, Record
 from gpuflow.data.sources.protocol import Records, Selection, Source, Spans
 from gpuflow.data.values import Loaded
@@ -34,8 +34,7 @@ class FileSource(Source):
         return Origin(index, self.selection.shown(file) if isinstance(file, str) else None)
 
     def records(self, spans: Spans, decoder: Decoder, unit: int) -> Records:
-        port = self._port
-        ahead = decoder.read_ahead(port, self._usual_bytes) if self._has_images else cpu_read_ahead(port)
+        port, ahead = self._port, self._pace(decoder)
 
         def load(share: list[int]) -> list[Record]:
             values = self._load([self._files[index] for index in share], decoder)
@@ -47,6 +46,10 @@ class FileSource(Source):
         shares = itertools.takewhile(bool, (list(itertools.islice(indexes, size)) for size in sizes))
         with contextlib.closing(read_ahead(load, shares, ahead.threads, ahead.depth)) as loaded:
             yield from itertools.chain.from_iterable(loaded)
+
+    def _pace(self, decoder: Decoder) -> ReadAhead:
+        port = self._port
+        return decoder.read_ahead(port, self._usual_bytes) if self._has_images else cpu_read_ahead(port)
 
     def _load(self, files: Sequence[File], decoder: Decoder) -> list[Loaded]:
         return decoder.load(files, self._port, self.selection.key)

@@ -8,7 +8,7 @@ import itertools
 import sys
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from gpuflow.data.formats.base import Stored, reading
 from gpuflow.data.formats.image import StoredImage
 from gpuflow.data.record import Origin, Record, Rows, count_of
 from gpuflow.data.sources import naming
+from gpuflow.data.sources.positions import with_positions
 from gpuflow.data.sources.protocol import Records, Selection, Source, Spans
 from gpuflow.data.values import InputValue, Sample
 from gpuflow.errors import InputError, notice
@@ -42,13 +43,24 @@ class Repeated:
         return image
 
 
+class Beside(NamedTuple):
+    """The files of an input whose values come from another's source."""
+
+    selection: Selection
+    file_holds: Literal["all", "stretch"]
+
+
 class Inputs:
     """A sequence of items. It can be pickled if it is ``addressable``. Leaving it ends its threads."""
 
     def __init__(
-        self, opened: Mapping[str, Source | Repeated], limit: int | None, keep: Sequence[str] = ()
+        self,
+        opened: Mapping[str, Source | Repeated | Beside],
+        limit: int | None,
+        keep: Sequence[str] = (),
+        positions: Mapping[str, Port] | None = None,
     ) -> None:
-        self.opened, self._limit, self.keep = opened, limit, keep
+        self.opened, self._limit, self.keep, self._positions = opened, limit, keep, positions or {}
         # One that feeds several inputs goes by the first.
         firsts = {id(it): name for name, it in reversed(list(opened.items()))}
         self._sources = {
@@ -89,7 +101,12 @@ class Inputs:
         self.close()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Inputs, (self.opened, self._limit and self.count)
+        return Inputs, (self.opened, self._limit and self.count, (), self._positions)
+
+    @property
+    def wholes(self) -> Inputs:
+        """Where its items are pieces: the same inputs, with an item for each file."""
+        return self
 
     def stop_cameras(self) -> None:
         for camera in self.cameras:
@@ -127,7 +144,7 @@ class Inputs:
         if self.item_files.paths:
             return Origin(index, self.item_files.shown(self.item_files.paths[index]))
         only = None if self.many else next((it.selection for it in self.opened.values()), None)
-        return Origin(index, only.shown(only.paths[0]) if only else None)
+        return Origin(index, only.shown(only.paths[0]) if only and only.paths else None)
 
     def records(self, spans: Spans, decoder: Decoder, unit: int = 1) -> Records:
         """Each has a dict of its own, and arrays that are never reused. See `Source.records`."""
@@ -158,9 +175,7 @@ class Inputs:
             return
         with contextlib.ExitStack() as stack:
             columns = {
-                name: stack.enter_context(
-                    contextlib.closing(source.records(_within(own, source.count), decoder, unit))
-                )
+                name: stack.enter_context(contextlib.closing(self._column(source, own, decoder, unit)))
                 for (name, source), own in zip(
                     self._sources.items(), itertools.tee(spans, len(self._sources)), strict=True
                 )
@@ -170,6 +185,12 @@ class Inputs:
                 if len(columns) == 1 and not shared
                 else self._joined(columns, shared)
             )
+
+    def _column(self, source: Source, spans: Spans, decoder: Decoder, unit: int) -> Records:
+        """A file that is one item has it at 0, which is a position's default."""
+        records = source.records(_within(spans, source.count), decoder, unit)
+        own = [it for name, it in self._positions.items() if self.opened.get(name) is source]
+        return with_positions(records, own) if own and source.file_holds != "item" else records
 
     def _joined(self, columns: Mapping[str, Records], shared: Mapping[str, InputValue]) -> Records:
         """Rows stay a block for as far as they are one in every column."""

@@ -15,10 +15,13 @@ from gpuflow.data.sources import listing
 from gpuflow.data.sources.arrays import RowSource
 from gpuflow.data.sources.files import FileSource
 from gpuflow.data.sources.inputs import Inputs, Repeated
+from gpuflow.data.sources.positions import positions_of
 from gpuflow.data.sources.protocol import Selection, Source
 from gpuflow.data.sources.sounds import SoundSource
 from gpuflow.data.sources.stacks import Stacks, has_stacks
 from gpuflow.data.sources.stdin import StandardInput
+from gpuflow.data.sources.wholes import open_wholes
+from gpuflow.data.sources.windows import Pieces
 from gpuflow.data.video.feed import Feed
 from gpuflow.errors import UsageError, notice, suggest
 from gpuflow.ports import Port, holds_items
@@ -38,8 +41,12 @@ def open_inputs(
     recursive: bool = False,
     keep: Sequence[str] = (),
     live: bool = False,
+    joins: bool = False,
 ) -> Inputs:
-    """Lists the folders and checks the headers of single files. No item is read yet."""
+    """Lists the folders and checks the headers of single files. No item is read yet.
+
+    With ``joins``, files are run whole, so the limit is on those and not on their pieces.
+    """
     for flag, number in (("--items", 1 if limit is None else limit), ("--every", every)):
         if not isinstance(number, int) or number < 1:
             raise UsageError(f"{flag} is {number!r}; expected 1 or more")
@@ -70,8 +77,21 @@ def open_inputs(
         else tables.get(name) or _open(bindings[name], selections[name], ports[name], every)
         for name in names
     }
-    inputs = Inputs(opened, limit, keep)
-    if every > 1 and (not inputs.leader or inputs.leader in tables):
+    windowed = [name for name in names if ports[name].window]
+    for name in (it for it in windowed if it in feeds or (it in tables and not _is_one_piece(ports[it]))):
+        raise UsageError(
+            f"'{name}' has a window, which cuts files of their own: arrays, sounds and pictures. "
+            "Give it one, a folder or a glob"
+        )
+    if is_cut := any(it not in tables for it in windowed):
+        has_many = any(isinstance(it, Source) for it in opened.values())
+        if joins and limit and not has_many:
+            notice("--items has no effect here; where results are joined it counts files, and there is one")
+        wholes = Inputs({it: opened[it] for it in windowed} | opened, limit if joins and has_many else None)
+        inputs: Inputs = Pieces(wholes, ports, None if joins else limit)
+    else:
+        inputs = Inputs(opened, limit, keep, positions_of(ports))
+    if every > 1 and (is_cut or not inputs.leader or inputs.leader in tables):
         raise UsageError(
             "--every keeps some frames of a video or pages of a TIFF stack, and no input takes those"
         )
@@ -107,7 +127,7 @@ def select(source: str, port: Port, recursive: bool) -> Selection:
 
 def open_arrays(selection: Selection, port: Port, every: int) -> Source | Repeated:
     """For the types of file that hold whole arrays."""
-    if has_stacks(selection):
+    if has_stacks(selection, port):
         return Stacks(selection, port, every)
     if selection.listed:
         return FileSource(selection.paths, port, selection)
@@ -127,6 +147,11 @@ def open_sounds(selection: Selection, port: Port, every: int) -> Source | Repeat
 
 def is_table(selection: Selection) -> bool:
     return not selection.paths or registry.is_table(selection.paths[0])
+
+
+def _is_one_piece(port: Port) -> bool:
+    """Whether a table's cell that fits it is a whole piece."""
+    return bool(port.window and port.window.margins == (0,))
 
 
 def _select(source: str, port: Port, recursive: bool) -> Selection | None:
@@ -152,6 +177,9 @@ def _open_tables(
 
 
 def _open(source: str, selection: Selection | None, port: Port, every: int) -> Source | Repeated:
+    if port.window:
+        with reading(os.path.expanduser(source) if selection else "stdin"):
+            return open_wholes(selection, port)
     if not selection:
         return StandardInput(port)
     with reading(os.path.expanduser(source)):

@@ -14,7 +14,7 @@ from gpuflow.data.decoding import Decoder, File
 from gpuflow.data.formats.base import reading
 from gpuflow.data.sound import samples
 from gpuflow.data.sources.files import FileSource
-from gpuflow.data.values import Encoded, Loaded, Sample
+from gpuflow.data.values import Encoded, Loaded
 from gpuflow.errors import InputError
 from gpuflow.ports import Port, can_hold_sound, is_for_sound
 
@@ -43,15 +43,28 @@ def load_sound(file: File, port: Port, first: Rate | None = None) -> tuple[Loade
     """Also gives the rate that later sounds must have."""
     try:
         with _reading(file) as (content, name):
-            array, rate = samples.read(content, name, port)
-            if first and rate and rate != first.rate:
-                raise InputError(
-                    f"it has {rate:,} samples a second, and {first.name} has {first.rate:,}; "
-                    f"give '{port.name}' a `sample_rate`, to have them resampled"
-                )
+            sample, rate = samples.read(content, name, port)
+            require_rate(rate, first, port)
     except InputError as error:
         return error.bare(), first
-    return Sample(array), first or (Rate(rate, name) if rate else None)
+    return sample, first or (Rate(rate, name) if rate else None)
+
+
+def require_rate(rate: int | None, first: Rate | None, port: Port) -> None:
+    if first and rate and rate != first.rate:
+        raise InputError(
+            f"it has {rate:,} samples a second, and {first.name} has {first.rate:,}; "
+            f"give '{port.name}' a `sample_rate`, to have them resampled"
+        )
+
+
+def first_rate(files: Sequence[File], port: Port) -> Rate | None:
+    """Of the first that can be read, unless the port has one of its own."""
+    for file in (it for it in files if not port.sample_rate and is_sound(it, port)):
+        with contextlib.suppress(InputError), _reading(file) as (content, name):
+            if rate := samples.rate_of(content, name, port):
+                return Rate(rate, name)
+    return None
 
 
 class SoundSource(FileSource):
@@ -66,13 +79,8 @@ class SoundSource(FileSource):
 
     @functools.cached_property
     def _first(self) -> Rate | None:
-        """Of the first file that can be read, whichever are run here."""
-        port = self._port
-        for file in (it for it in self._files if not port.sample_rate and is_sound(it, port)):
-            with contextlib.suppress(InputError), _reading(file) as (content, name):
-                if rate := samples.rate_of(content, name, port):
-                    return Rate(rate, name)
-        return None
+        """Whichever files are run here."""
+        return first_rate(self._files, self._port)
 
 
 def with_one_rate(items: Iterator[Any], ports: Mapping[str, Port]) -> Iterator[Any]:

@@ -29,18 +29,18 @@ class _Page(NamedTuple):
     place: pages.Place | InputError | None
 
 
-def has_stacks(selection: Selection) -> bool:
-    """Among many files, only those are looked into that are named as TIFFs."""
+def has_stacks(selection: Selection, port: Port) -> bool:
+    """Whose pages are items. Among many files, only those are looked into that are named as TIFFs."""
     suffixes = (".tif", ".tiff") if selection.listed else registry.IMAGE_SUFFIXES
-    return any(_is_stack(path) for path in selection.paths if path.lower().endswith(suffixes))
+    return any(_is_stack(path, port) for path in selection.paths if path.lower().endswith(suffixes))
 
 
-def _is_stack(path: str) -> bool:
+def _is_stack(path: str, port: Port) -> bool:
     """What is wrong with a file is told when its turn comes."""
     with contextlib.suppress(InputError, OSError, ValueError):
         registry.require_file(Path(path))
         with open(path, "rb") as file:
-            return pages.is_tiff(file) and not pages.only_place(file)
+            return pages.is_tiff(file) and not (pages.only_place(file) or pages.are_volume(file, port))
     return False
 
 
@@ -65,7 +65,7 @@ class Stacks(Source):
         )
 
     def _pages_of(self, path: str) -> Iterator[_Page]:
-        if not _is_stack(path):
+        if not _is_stack(path, self._port):
             yield _Page(path, 0, None)
             return
         number = 0

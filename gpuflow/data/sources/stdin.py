@@ -23,7 +23,7 @@ from gpuflow.data.sources.protocol import Records, Selection, Source, Spans
 from gpuflow.data.values import Sample, bytes_of
 from gpuflow.errors import InputError, UsageError, notice
 from gpuflow.ports import Port, is_fitted
-from gpuflow.tensor import describe
+from gpuflow.tensor import Array, Shape, describe
 
 
 def piped_selection(name: str) -> Selection:
@@ -69,42 +69,51 @@ class StandardInput(Source):
                 yield Record(Origin(index), {self.port.name: sample})
 
     def _samples(self) -> Generator[Sample, None, None]:
-        # A thread that waits in the buffered reader would hold its lock, which Python needs as it exits.
-        stream: io.RawIOBase = sys.stdin.buffer.raw  # type: ignore[union-attr]
-        with contextlib.suppress(OSError):
-            fcntl.fcntl(stream, fcntl.F_SETPIPE_SZ, BLOCK_BYTES)
         size = (self.port.shape[0], self.port.shape[1]) if is_fitted(self.port) else None
-        per_block, total = max(1, BLOCK_BYTES // self._item_bytes), 0
-        with reading("stdin"):
-            while True:
-                block = np.empty((per_block, *self.port.shape), self.port.dtype)
-                memory, filled = bytes_of(block), 0
-                while filled < memory.nbytes:
-                    given = filled // self._item_bytes
-                    count = stream.readinto(memory[filled:])
-                    if count is None:  # a parent left the pipe non-blocking
-                        select.select([stream], [], [])
-                        continue
-                    if not count:
-                        self._check_end(total + given, filled % self._item_bytes)
-                        return
-                    if not (total or filled) and bytes(memory[:count][:16]).startswith(MAGIC_PREFIX):
-                        raise InputError(
-                            "it is a .npy file, but stdin takes raw items with no header; name the file "
-                            f"instead: -i {self.port.name}=FILE.npy"
-                        )
-                    filled += count
-                    self._unused_bytes += count
-                    for row in rows_of(block[given : filled // self._item_bytes]):
-                        self._unused_bytes -= self._item_bytes
-                        yield Sample(row, size)
-                total += per_block
-
-    def _check_end(self, items: int, spare_bytes: int) -> None:
-        if spare_bytes:
-            raise InputError(
-                f"it ended {spare_bytes} bytes into item {items}; each item of '{self.port.name}' is "
-                f"{describe(self.port.shape, self.port.dtype)}, {self._item_bytes} bytes with no header"
-            )
-        if not items:
+        block = None
+        for block in blocks(self.port, self.port.shape):
+            self._unused_bytes = block.nbytes
+            for row in rows_of(block):
+                self._unused_bytes -= self._item_bytes
+                yield Sample(row, size)
+        if block is None:
             notice("stdin is empty, so there are no items")
+
+
+def blocks(port: Port, shape: Shape) -> Generator[Array, None, None]:
+    """Arrays with a row for each unit of that shape, as soon as any is whole."""
+    # A thread that waits in the buffered reader would hold its lock, which Python needs as it exits.
+    stream: io.RawIOBase = sys.stdin.buffer.raw  # type: ignore[union-attr]
+    with contextlib.suppress(OSError):
+        fcntl.fcntl(stream, fcntl.F_SETPIPE_SZ, BLOCK_BYTES)
+    unit, noun = math.prod(shape) * port.dtype.itemsize, "row" if port.window else "item"
+    per_block, total = max(1, BLOCK_BYTES // unit), 0
+    with reading("stdin"):
+        while True:
+            block = np.empty((per_block, *shape), port.dtype)
+            memory, filled = bytes_of(block), 0
+            while filled < memory.nbytes:
+                given = filled // unit
+                count = stream.readinto(memory[filled:])
+                if count is None:  # a parent left the pipe non-blocking
+                    select.select([stream], [], [])
+                    continue
+                if not count and filled % unit:
+                    raise InputError(
+                        f"it ended {filled % unit} bytes into {noun} {total + given}; each {noun} of "
+                        f"'{port.name}' is {describe(shape, port.dtype)}, {unit} bytes with no header"
+                    )
+                if not count:
+                    return
+                if not (total or filled) and (suffix := _header_in(bytes(memory[:count][:16]))):
+                    raise InputError(
+                        f"it is a {suffix} file, but stdin takes raw items with no header; name the file "
+                        f"instead: -i {port.name}=FILE{suffix}"
+                    )
+                if (filled := filled + count) // unit > given:
+                    yield block[given : filled // unit]
+            total += per_block
+
+
+def _header_in(start: bytes) -> str | None:
+    return ".npy" if start.startswith(MAGIC_PREFIX) else ".wav" if start[8:15] == b"WAVEfmt" else None

@@ -6,7 +6,7 @@ import contextlib
 import math
 
 from gpuflow.errors import SpecError, format_bytes, suggest
-from gpuflow.nodes.kinds import contents, text
+from gpuflow.nodes.kinds import contents, text, windows
 from gpuflow.nodes.kinds.initial import form_of_file, initial_data
 from gpuflow.nodes.rounding import unknown_width
 from gpuflow.nodes.scope import OpFields, Scope, Symbol, Unaddressable
@@ -28,6 +28,8 @@ def lower(node: Allocate, where: Cursor, scope: Scope, fields: OpFields) -> list
         region = _view(node, where, scope, name)
         names = contents.names(node, region.dtype, where, scope)
         details = text.described(node, name, region.shape, region.dtype, where, scope)
+        details |= windows.described(node, name, region.shape, where, scope)
+        details |= contents.sample_rate(node, name, region.shape, where, scope)
         scope.define(name, Symbol(region, region, where, view=True, count=count, names=names, **details))
         return []
 
@@ -57,6 +59,8 @@ def lower(node: Allocate, where: Cursor, scope: Scope, fields: OpFields) -> list
     buffer.role = "input" if name in scope.inputs else "scratch" if node.init is None else "state"
     details = contents.described(node, buffer, where, scope)
     details |= text.described(node, name, shape, dtype, where, scope)
+    details |= windows.described(node, name, shape, where, scope)
+    details |= contents.sample_rate(node, name, shape, where, scope)
     batched = scope.batched and buffer.role == "input"
     named = scope.define_buffer(buffer, where, count=count, batched=batched, **details)
     if named.region.buffer is buffer and fields["after"]:
@@ -97,7 +101,7 @@ def _padded(node: Allocate, where: Cursor, scope: Scope, shape: Shape) -> Shape:
 
 
 def _view(node: Allocate, where: Cursor, scope: Scope, name: str) -> Region:
-    for key in ("init", "memory", "pad_to", "fit", "sample_rate"):
+    for key in ("init", "memory", "pad_to", "fit"):
         if getattr(node, key) is not None:
             raise SpecError(
                 f"a view has no '{key}' of its own; give it to the parent", where[key].key_location

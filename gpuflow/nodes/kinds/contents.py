@@ -11,28 +11,33 @@ from gpuflow.nodes.scope import Scope
 from gpuflow.ports import check_shortest, is_image_shape
 from gpuflow.spec.cursor import Cursor
 from gpuflow.spec.models import Allocate, Fit
-from gpuflow.tensor import Buffer, DType
+from gpuflow.tensor import Buffer, DType, Shape
 
 _MOST_SAMPLE_RATE = 1 << 24
 
 
 def described(node: Allocate, buffer: Buffer, where: Cursor, scope: Scope) -> dict[str, Any]:
     """The fields of ``Symbol`` that these keys give."""
-    for key in ("fit", "sample_rate"):
-        if getattr(node, key) is not None and buffer.role != "input":
-            raise SpecError(f"'{key}' is for inputs; list '{buffer.name}' in 'inputs'", where[key].location)
+    if node.fit and buffer.role != "input":
+        raise SpecError(f"'fit' is for inputs; list '{buffer.name}' in 'inputs'", where["fit"].location)
     found: dict[str, Any] = {"names": names(node, buffer.dtype, where, scope)}
     if node.fit:
         fit = node.fit if isinstance(node.fit, Fit) else Fit(mode=node.fit)
         found |= _fit(fit, buffer, where["fit"], scope)
-    if node.sample_rate is not None:
-        with where["sample_rate"] as place:
-            if len(shape := buffer.shape[scope.batched :]) not in (1, 2):
-                raise SpecError(f"'sample_rate' needs samples, or samples x channels, not {list(shape)}")
-            found["sample_rate"] = scope.integer(node.sample_rate, place, least=1)
-            if found["sample_rate"] > _MOST_SAMPLE_RATE:
-                raise SpecError(f"'sample_rate' is limited to {_MOST_SAMPLE_RATE:,}")
     return found
+
+
+def sample_rate(node: Allocate, name: str, shape: Shape, where: Cursor, scope: Scope) -> dict[str, Any]:
+    if node.sample_rate is None:
+        return {}
+    with where["sample_rate"] as place:
+        if name not in (*scope.inputs, *scope.outputs):
+            raise SpecError(f"'sample_rate' is for inputs and outputs; list '{name}' in one of them")
+        if len(shape := shape[scope.batched :]) not in (1, 2):
+            raise SpecError(f"'sample_rate' needs samples, or samples x channels, not {list(shape)}")
+        if (rate := scope.integer(node.sample_rate, place, least=1)) > _MOST_SAMPLE_RATE:
+            raise SpecError(f"'sample_rate' is limited to {_MOST_SAMPLE_RATE:,}")
+    return {"sample_rate": rate}
 
 
 def names(node: Allocate, dtype: DType, where: Cursor, scope: Scope) -> tuple[str | None, ...]:

@@ -161,6 +161,8 @@ class Handover:
         if own.size:
             given = () if bound.where else own.region.buffer.original_size
             self._set(child.named(own.size).region, size or given or region.shape[first:][:2])
+        if own.position:
+            self._position(bound, child.named(own.position).region, caller)
         if own.tokenizer:
             self._tokens(bound, own, caller, child)
         elif own.count:
@@ -185,6 +187,20 @@ class Handover:
             self._maker.assign(own.storage, False)
             target = regions.part(target, list(map(slice, value.shape)))
         self._maker.assign(target, value)
+
+    def _position(self, bound: Bound, target: Region, caller: Scope) -> None:
+        """That of the caller's buffer; or for data that the caller has computed, its only one."""
+        known = [it.position for it in caller.buffers.values() if it.position]
+        if not bound.where:
+            self._maker.assign(target, 0)
+            return
+        if not (name := bound.named.position or (len(known) == 1 and known[0])):
+            raise SpecError("this input has a 'position', so give one to the input that its data comes from")
+        if (source := caller.named(name).region).size != target.size:
+            raise SpecError(
+                f"'{name}' is {list(source.shape)}, and this input's position {list(target.shape)}"
+            )
+        self._set(target, stored(source))
 
     def _tokens(self, bound: Bound, own: Symbol, caller: Scope, child: Scope) -> None:
         """The caller's mask tells which ids are real; or its count; or else the token that pads."""

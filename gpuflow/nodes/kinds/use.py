@@ -21,6 +21,11 @@ from gpuflow.spec.cursor import Cursor
 from gpuflow.spec.models import Batch, Spec, Use
 from gpuflow.tensor import Region, describe
 
+#: What a pipeline says of its files, and does not hold once it is used.
+_OF_ITS_OWN_FILES: dict[str, Any] = dict.fromkeys(
+    ("count", "size", "fit", "mask", "types", "window", "position", "join", "corner")
+)
+
 
 class _Output(NamedTuple):
     #: The caller's text, and its region unless that is a new name.
@@ -184,9 +189,7 @@ class Inlining:
                 self._hand_back(name, output, after)
         self._scope.needed.update(child.buffers[name].region.buffer for name in outputs)
         for name, named in child.buffers.items():
-            self._scope.inner[child.prefix + name] = replace(
-                named, count=None, size=None, fit=None, mask=None, types=None
-            )
+            self._scope.inner[child.prefix + name] = replace(named, **_OF_ITS_OWN_FILES)
         return [*before.pending(), *pending, *after.pending()]
 
     def _hand_back(self, name: str, output: _Output, after: handover.Handover) -> None:

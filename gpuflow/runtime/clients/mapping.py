@@ -18,6 +18,7 @@ from gpuflow.data.record import Origin, Record, Rows, singly
 from gpuflow.data.sources.arrays import RowSource
 from gpuflow.data.sources.files import FileSource
 from gpuflow.data.sources.inputs import Inputs
+from gpuflow.data.sources.positions import positions_of
 from gpuflow.data.sources.protocol import Records, Selection, Source, Spans
 from gpuflow.data.sources.sounds import SoundSource, as_file, is_sound
 from gpuflow.data.sources.undecoded import decoded
@@ -68,15 +69,16 @@ def map_all(
             "map needs an input, to tell the number of samples; for one item of defaults, use run"
         )
     sources = {
-        name: _source(given[name], port) for name, port in program.input_ports.items() if name in given
+        name: _source(given[name], program.endpoints[name].port) for name in program.taken if name in given
     }
+    positions = {name: it for name, it in positions_of(program.input_ports).items() if it.name not in given}
     if len({it.count for it in sources.values()}) > 1:
         counts = ", ".join(f"'{name}' has {it.count}" for name, it in sources.items())
         raise InputError(f"the inputs differ in their number of samples: {counts}")
     for name in program.inputs:
         if name not in sources:
             lanes.preparer.defaults.sample(name)
-    with Inputs(sources, None) as inputs, contextlib.closing(Copier()) as copier:
+    with Inputs(sources, None, positions=positions) as inputs, contextlib.closing(Copier()) as copier:
         ports = [program.endpoints[name].port for name in program.outputs]
         on_host = lanes.plan.options.outputs_on == "host"
         stacks = {

@@ -13,7 +13,7 @@ from gpuflow.backends.copier import Copier
 from gpuflow.backends.protocol import Loan
 from gpuflow.data.ragged import Ragged, Tokens
 from gpuflow.data.record import Rows
-from gpuflow.data.values import FileSlice, InputValue, Resident, Sample
+from gpuflow.data.values import FileSlice, InputValue, Overfilled, Resident, Sample
 from gpuflow.dlpack import DeviceArray
 from gpuflow.runtime.inputs import Checked, Defaults, Prepared, shape_of
 from gpuflow.tensor import Array, Shape, Tensor
@@ -49,7 +49,7 @@ class Stager:
     ) -> None:
         self._sparse, self._has_rows = sparse, bool(rows)
         self._program, self._staging, self._defaults, self._copier = program, staging, defaults, copier
-        self._endpoints = {name: program.endpoints[name] for name in program.inputs}
+        self._endpoints = {name: program.endpoints[name] for name in program.taken}
         #: The inputs of which an image on a GPU leaves nothing to fill in here.
         self._only_pixels = {
             name for name, it in self._endpoints.items() if not (it.count or it.size or it.port.fit == "pad")
@@ -59,7 +59,7 @@ class Stager:
         #: For the first rows: where each input, count and size goes; and how to copy plain inputs there.
         self._places = [self._places_of(row) for row in range(min(rows or 1, _PREPARED_ROWS))]
         self._plain = [
-            [(name, copier.into(places[name])) for name in program.inputs] for places in self._places
+            [(name, copier.into(places[name])) for name in program.taken] for places in self._places
         ]
         #: Repeated data that the staging still holds.
         self._held: dict[str, Sample] = {}
@@ -224,6 +224,8 @@ class Stager:
             used: Any = (*map(slice, shape), ...)
             held = lent.source if isinstance(lent, Loan) else lent
             inputs[name] = held or Sample(places[name][used].copy(), size)
+            if end.port.window and end.count and not held:
+                inputs[name] = Overfilled.of(places[name][tuple(map(slice, end.port.shape))].copy(), shape[0])
             if end.port.tokenizer:
                 length = np.count_nonzero(places[end.mask]) if end.mask else shape[0]
                 types = places[end.types][:length].astype(np.uint8) if end.types else None
@@ -239,7 +241,7 @@ class Stager:
             )
             return
         if endpoint.count:
-            places[endpoint.count][...] = shape[0]
+            places[endpoint.count][...] = value.length if type(value) is Overfilled else shape[0]
         if endpoint.size:
             places[endpoint.size][:2] = getattr(value, "original_size", None) or shape[:2]
         if self._held.pop(name, None) is value:

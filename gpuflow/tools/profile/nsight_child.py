@@ -72,7 +72,7 @@ def _with_defaults(program: ops.Program, items: Iterator[Item]) -> Iterator[Item
     """Default data is then made once, and not again while the recording runs."""
     defaults = Defaults(program)
     for item, row in zip(items, itertools.cycle(range(program.rows))):
-        yield {name: item.get(name) or defaults.sample(name, row) for name in program.inputs}
+        yield {name: item.get(name) or defaults.sample(name, row) for name in program.taken}
 
 
 if __name__ == "__main__":

@@ -139,7 +139,7 @@ class Probe:
         """Every input of an item in that row of its batch."""
         given = {name: it if isinstance(it, Sample) else Sample(it.load()) for name, it in item.items()}
         defaults = self.executor.defaults
-        return {name: given.get(name) or defaults.beside(given, name, row) for name in self.program.inputs}
+        return {name: given.get(name) or defaults.beside(given, name, row) for name in self.program.taken}
 
     def _poison(self, other: set[Area], noise: bool) -> None:
         random = np.random.default_rng(0)

@@ -148,7 +148,11 @@ class CsvFormat(TableFormat):
     def table(self, records: Sequence[Record]) -> Any:
         table = super().table(records)
         cells = [
-            it if name == "item" else it.cast(pa.string())
+            it
+            if name == "item"
+            else columns.as_text_column([it])
+            if pa.types.is_list(it.type)
+            else it.cast(pa.string())
             for name, it in zip(table.column_names, table.columns, strict=True)
         ]
         return pa.table(cells, table.column_names)

@@ -24,7 +24,7 @@ class Chooser:
     """``programs`` have rising sizes. An item with no data at all takes the last, whose defaults it is."""
 
     def __init__(self, programs: Sequence[ops.Program]) -> None:
-        self._ports = [it.input_ports for it in programs]
+        self._ports = [{name: it.endpoints[name].port for name in it.taken} for it in programs]
         self._without_default = [
             {name for name in it.inputs if not it.endpoints[name].region.buffer.init} for it in programs
         ]

@@ -1,0 +1,226 @@
+"""The pieces of files as items: a source over the sources of all inputs."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpuflow import tracing
+from gpuflow.data.background import read_ahead
+from gpuflow.data.decoding import Decoder, decoding_threads
+from gpuflow.data.formats.base import reading
+from gpuflow.data.pieces import Run, grid_of, require_some
+from gpuflow.data.record import Origin, PiecePlace, Record
+from gpuflow.data.sources.inputs import Beside, Inputs
+from gpuflow.data.sources.protocol import Records, Source, Spans
+from gpuflow.data.sources.wholes import Opener, Whole
+from gpuflow.data.values import Sample
+from gpuflow.errors import InputError, Location, UsageError
+from gpuflow.ports import Port, Window
+from gpuflow.tensor import Array, Shape
+
+#: Small pieces are read together, up to so many bytes and so many of them.
+_RUN_BYTES, _RUN_PIECES = 8 << 20, 1024
+_AHEAD_BYTES = 96 << 20
+
+
+class _Job(NamedTuple):
+    """A run of pieces of a file for each input; or, with no ``wholes``, an error in place of all the rest."""
+
+    origins: list[Origin]
+    #: Those of the inputs that are not cut.
+    values: Mapping[str, Any]
+    wholes: Mapping[str, Whole]
+    #: What has been read already.
+    read: Mapping[str, Array]
+
+
+class Windows(Source):
+    """Where a file cannot be read on, one item stands for all the rest of it, and is its error."""
+
+    file_holds = "stretch"
+    noun = "in pieces"
+
+    def __init__(self, wholes: Inputs, ports: Mapping[str, Port], leader: str) -> None:
+        self._wholes, self.selection = wholes, wholes.opened[leader].selection
+        self._ports = {name: it for name, it in ports.items() if name in wholes.opened and it.window}
+        self._windows = {name: it.window for name, it in self._ports.items() if it.window}
+        self._window: Window = next(iter(self._windows.values()))
+        self.live = any(isinstance(it, Opener) and it.live for it in wholes.opened.values())
+        nbytes = sum(it.nbytes for it in self._ports.values())
+        self._run = 1 if self.live else max(min(_RUN_BYTES // nbytes, _RUN_PIECES), 1)
+        self._depth = max(_AHEAD_BYTES // (nbytes * self._run), 2)
+        #: The files that are opened, and those of them of which every piece is wanted.
+        self.files: Sequence[range] = [wholes.span]
+        self.again: Sequence[range] = ()
+
+    def has(self, count: int) -> bool:
+        return not self.live
+
+    def records(self, spans: Spans, decoder: Decoder, unit: int) -> Records:
+        (span,) = spans
+        with contextlib.closing(self._jobs(span, decoder)) as jobs:
+            if self.live:
+                yield from itertools.chain.from_iterable(map(self._cut, jobs))
+                return
+            threads = min(decoding_threads(), self._depth)
+            with contextlib.closing(read_ahead(self._cut, jobs, threads, self._depth)) as runs:
+                yield from itertools.chain.from_iterable(runs)
+
+    def _jobs(self, span: range, decoder: Decoder) -> Generator[_Job, None, None]:
+        """A file before the span is opened too, and a sound decoded, since nothing else tells its pieces."""
+        number = 0
+        with contextlib.closing(self._wholes.records(self.files, decoder)) as records:
+            for origin, values in (row for record in records for row in record.rows()):
+                first = 0 if any(origin.item in it for it in self.again) else span.start
+                for job in self._of_file(origin, values, number):
+                    number += len(job.origins)
+                    if wanted := [it for it in job.origins if first <= it.item < span.stop]:
+                        yield self._begun(job._replace(origins=wanted))
+                    if number >= span.stop:
+                        return
+
+    def _of_file(self, origin: Origin, values: dict[str, Any], number: int) -> Iterator[_Job]:
+        wholes: dict[str, Whole] = {}
+        origin = Origin(number, None if self.live else origin.source, piece=PiecePlace(origin.item, {}))
+        following = (0,) * len(self._window.steps)
+
+        def at(place: Shape, count: int, shapes: Mapping[str, Shape], is_last: bool) -> Origin:
+            assert origin.piece
+            start = tuple(it * step for it, step in zip(place, self._window.steps, strict=True))
+            rate = (
+                next((it.rate for it in wholes.values()), None)
+                or next(iter(self._ports.values())).sample_rate
+            )
+            piece = PiecePlace(origin.piece.file, shapes, place, start, rate, is_last)
+            return Origin(number + count, origin.source, piece=piece)
+
+        done = 0
+        with contextlib.ExitStack() as stack:
+            for whole in (it for it in values.values() if isinstance(it, Whole)):
+                stack.callback(whole.close)
+            try:
+                for name, value in ((name, values[name]) for name in self._wholes.opened):
+                    if isinstance(value, InputError):
+                        raise value
+                    if isinstance(value, Opener):
+                        wholes[name] = stack.enter_context(contextlib.closing(value.open()))
+                    elif name in self._ports:
+                        wholes[name] = value
+                others = {name: it for name, it in values.items() if name not in wholes}
+                for first, count, shapes, ends in self._runs(wholes):
+                    places = [(*first[:-1], first[-1] + step) for step in range(count)]
+                    origins = [
+                        at(it, done + n, shapes, ends and it is places[-1]) for n, it in enumerate(places)
+                    ]
+                    yield _Job(origins, others, wholes, {})
+                    done, following = done + count, (*first[:-1], first[-1] + count)
+            except InputError as error:
+                yield _Job([at(following, done, {}, True)], {next(iter(self._ports)): error.bare()}, {}, {})
+
+    def _runs(self, wholes: Mapping[str, Whole]) -> Iterator[tuple[Shape, int, dict[str, Shape], bool]]:
+        """Of each: its first place, its number of pieces, the wholes' shapes, and whether it is the last."""
+        if not any(it.is_sequential for it in wholes.values()):
+            shapes, grid = self._measured(wholes, 1)
+            for *outer, first in itertools.product(*map(range, grid[:-1]), range(0, grid[-1], self._run)):
+                count = min(self._run, grid[-1] - first)
+                yield (
+                    (*outer, first),
+                    count,
+                    shapes,
+                    (*outer, first + count - 1) == tuple(it - 1 for it in grid),
+                )
+            return
+        # One at a time, so that damage takes no piece that lies before it.
+        for first in itertools.count():
+            shapes, (reached,) = self._measured(wholes, first + 1)
+            if reached <= first:
+                return
+            yield (first,), 1, shapes, reached == first + 1 and not self.live
+
+    def _measured(self, wholes: Mapping[str, Whole], pieces: int) -> tuple[dict[str, Shape], Shape]:
+        """As far as so many pieces reach; and just beyond, unless that would keep the last one waiting."""
+        shapes, grids = {}, {}
+        for name, whole in wholes.items():
+            window, beyond = self._windows[name], not self.live
+            reach = pieces * window.steps[0] + window.margins[0]
+            shapes[name] = whole.shape(reach + beyond)
+            with reading(whole.name):
+                require_some(shapes[name], whole.port)
+            grid = grid_of(shapes[name], window)
+            is_open = any(it.is_sequential for it in wholes.values())
+            grids[name] = (min(grid[0], pieces + beyond),) if is_open else grid
+        (first, grid), *others = grids.items()
+        for name in (name for name, it in others if it != grid):
+            raise InputError(
+                f"it is cut into other pieces than {wholes[first].name}, which goes with it; they "
+                "must be of one size",
+                Location(wholes[name].name),
+            )
+        return shapes, grid
+
+    def _begun(self, job: _Job) -> _Job:
+        in_order = {name: it for name, it in job.wholes.items() if it.is_sequential}
+        return job._replace(
+            read={name: it.read(self._run_of(job, name).box) for name, it in in_order.items()}
+        )
+
+    def _run_of(self, job: _Job, name: str) -> Run:
+        piece = job.origins[0].piece
+        assert piece
+        return Run(self._ports[name], piece.shapes[name], piece.place, len(job.origins))
+
+    def _cut(self, job: _Job) -> list[Record]:
+        records = [Record(it, dict(job.values)) for it in job.origins]
+        for name, whole in job.wholes.items():
+            run, position = self._run_of(job, name), self._ports[name].position
+            try:
+                with tracing.span(f"read {name}", "decode"):
+                    pieces: list[Any] = list(
+                        run.pieces(job.read[name] if name in job.read else whole.read(run.box))
+                    )
+            except InputError as error:
+                if len(records) > 1:
+                    return [self._cut(job._replace(origins=[it]))[0] for it in job.origins]
+                pieces = [error.bare()]
+            for (origin, values), piece in zip(records, pieces, strict=True):
+                assert isinstance(values, dict) and origin.piece
+                values[name] = piece
+                if position:
+                    start = np.multiply(origin.piece.place, self._windows[name].steps, dtype=np.int64)
+                    values[position.name] = Sample(start.reshape(position.shape))
+        return records
+
+
+class Pieces(Inputs):
+    """Its items are the pieces of those of ``wholes``, whose first input has a window."""
+
+    def __init__(self, wholes: Inputs, ports: Mapping[str, Port], limit: int | None) -> None:
+        for name, each in wholes.opened.items():
+            if isinstance(each, Source) and each.file_holds != "item":
+                raise UsageError(
+                    f"beside an input that is cut into pieces, '{name}' takes one item, or a folder with a "
+                    "file for each of that input's"
+                )
+        listed = [name for name, it in wholes.opened.items() if it.file_holds == "item"]
+        leader = next(iter(listed), None) or next(iter(wholes.opened))
+        self.windows, self._wholes = Windows(wholes, ports, leader), wholes
+        if self.windows.live and listed:
+            raise UsageError(f"stdin is cut into pieces, so '{leader}' takes one file, and not many")
+        opened = {
+            name: Beside(it.selection, "all" if name not in listed else "stretch")
+            for name, it in wholes.opened.items()
+        }
+        super().__init__({**opened, leader: self.windows}, limit)
+
+    @property
+    def wholes(self) -> Inputs:
+        return self._wholes
+
+    def close(self) -> None:
+        super().close()
+        self._wholes.close()
