@@ -47,6 +47,8 @@ WORKLOADS = {
     "decode-cpu": "decoding.on_cpu",
     "video": "decoding.video",
     "memory": "decoding.memory",
+    "whisper": "long.whisper",
+    "stencil": "long.stencil",
     "fused": "compute.fused",
     "nms": "compute.nms",
     "matched": "compute.matched",

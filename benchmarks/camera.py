@@ -81,7 +81,7 @@ def watch() -> Iterator[str]:
     """The clip pans, so every frame goes through both models."""
     command = [sys.executable, "-m", "gpuflow", "run", files.PIPELINES / "watch/pipeline.yaml", "--json"]
     with files.scratch() as root, relay(root, free_port()) as url:
-        files.clip(clip := root / "pan.mp4", 1, bf="0")
+        files.clip(clip := root / "pan.mp4", 60, bf="0")
         with (
             sending(clip, url, files.RATE) as sent,
             subprocess.Popen(

@@ -4,9 +4,6 @@ from __future__ import annotations
 
 import functools
 import os
-import resource
-import subprocess
-import sys
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -20,10 +17,10 @@ from benchmarks import files
 from benchmarks.files import CORES, HUGE, LARGE, SMALL
 from benchmarks.measure import Comparison, Timed, best, compare_times, in_turns, repeated, seconds
 from gpuflow.backends.cuda.decoding import nvjpeg
-from gpuflow.driver import device
 
 MEAN, DEVIATION = 255 * np.array([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])
 DALI_BATCH, DALI_AHEAD = 256, 2
+CLIPS = 48
 
 
 def jpeg() -> Iterator[Comparison]:
@@ -69,31 +66,51 @@ def on_cpu() -> Iterator[Comparison]:
 
 
 def video() -> Iterator[Comparison]:
+    """A cold job starts with no decoders, as a command does. A warm one has those of the job before."""
     import PyNvVideoCodec as codec
 
-    def one_session(path: Path, count: int) -> float:
-        start = time.perf_counter()
-        packets = codec.CreateDemuxer(filename=str(path))
-        decoder = codec.CreateDecoder(gpuid=0, codec=packets.GetNvCodecId(), usedevicememory=True)
-        assert sum(len(decoder.Decode(packet)) for packet in packets) == count
+    def one_session(paths: list[Path], count: int) -> float:
+        start, decoder, frames = time.perf_counter(), None, 0
+        for packets in (codec.CreateDemuxer(filename=str(it)) for it in paths):
+            decoder = decoder or codec.CreateDecoder(
+                gpuid=0, codec=packets.GetNvCodecId(), usedevicememory=True
+            )
+            frames += sum(len(decoder.Decode(packet)) for packet in packets)
+        assert frames == count
         return (time.perf_counter() - start) / count
 
-    with files.scratch() as root, files.classifier("auto") as (run, _):
-        for minutes in (1, 3):
-            count = files.clip(path := root / f"{minutes}.mp4", minutes)
-            ours, theirs = (
-                functools.partial(run, path, count, "gpu"),
-                functools.partial(one_session, path, count),
+    with files.scratch() as root, files.classifier("auto") as (run, executor):
+
+        def cold(*job: Any) -> float:
+            executor.lanes.decoder.close_codecs()
+            return run(*job)
+
+        (folder := root / "clips").mkdir()
+        frames = CLIPS * files.clip(folder / "0.mp4", 10)
+        for number in range(1, CLIPS):
+            os.link(folder / "0.mp4", folder / f"{number}.mp4")
+        short = f"{CLIPS} clips of 10 s"
+        jobs = {short: (folder, frames), "a clip of 1 min": (root / "1.mp4", files.clip(root / "1.mp4", 60))}
+        for name, (source, count) in jobs.items():
+            # One session takes each of these clips in the same time.
+            paths = [folder / f"{it}.mp4" for it in range(4)] if source is folder else [source]
+            theirs = functools.partial(
+                one_session, paths, count * len(paths) // (CLIPS if source is folder else 1)
             )
-            yield compare_times(
-                f"1080p H.264, {minutes} min", "one NVDEC session, decoding alone", 3, ours, theirs
+            *ours, alone = in_turns(
+                *(functools.partial(it, source, count, "gpu") for it in (cold, run)), theirs
             )
+            for kind, target, times in zip(("cold", "warm"), (3, None), ours, strict=True):
+                yield Comparison(f"{name}, {kind}", "one NVDEC session, decoding alone", target, times, alone)
+            for every, target in ((30, None), (300, 4)) if source is folder else ():
+                (thinned,) = in_turns(lambda every=every: cold(folder, frames // every, "gpu", every) / every)
+                yield Comparison(f"{name}, `--every {every}`, cold", "every frame", target, thinned, ours[0])
 
 
 def memory() -> Iterator[str]:
     with files.scratch() as root:
         for minutes in (1, 10):
-            files.clip(path := root / f"{minutes}.mp4", minutes)
+            files.clip(path := root / f"{minutes}.mp4", 60 * minutes)
             yield f"a clip of {minutes} min: {_command(path)}"
         for count in (10_000, 100_000):
             files.photos(folder := root / str(count), SMALL, ".jpg", count)
@@ -101,20 +118,8 @@ def memory() -> Iterator[str]:
 
 
 def _command(source: Path) -> str:
-    """The time and the peaks of memory of a whole ``gpuflow run``, from its start to its exit."""
-    flags = f"-pbatch={files.BATCH}", f"-iphotos={source}", f"-oclasses={source}.jsonl"
-    line, gpu = [sys.executable, "-m", "gpuflow", "run", files.CLASSIFY, *flags], device.context(0)
-    free, start = [gpu.free_bytes()], time.perf_counter()
-    resident = 0
-    with subprocess.Popen(line, stdout=subprocess.DEVNULL) as process:
-        while process.poll() is None:
-            free.append(gpu.free_bytes())
-            resident = max(resident, int(Path(f"/proc/{process.pid}/statm").read_text().split()[1]))
-            time.sleep(0.02)
-    assert process.returncode == 0
-    host, on_gpu = resident * resource.getpagesize() >> 20, free[0] - min(free) >> 20
-    return (
-        f"{time.perf_counter() - start:.1f} s, and at most {host:,} MiB on the host and {on_gpu:,} on the GPU"
+    return files.peaks(
+        files.CLASSIFY, f"-pbatch={files.BATCH}", f"-iphotos={source}", f"-oclasses={source}.jsonl"
     )
 
 

@@ -4,7 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import os
+import resource
+import subprocess
+import sys
 import tempfile
+import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
@@ -17,6 +21,7 @@ from PIL import Image
 import gpuflow
 from benchmarks.measure import seconds
 from gpuflow.cli.run import as_text, watching
+from gpuflow.driver import device
 from gpuflow.jobs.job import Job, run_job
 
 PIPELINES = Path(__file__).parents[1] / "pipelines"
@@ -62,7 +67,7 @@ def photos(
     return paths
 
 
-def clip(path: Path, minutes: int, **options: str) -> int:
+def clip(path: Path, seconds: int, **options: str) -> int:
     """1080p H.264 with B-frames: a pan of two seconds, over and over. Gives the number of frames."""
     import av
 
@@ -73,7 +78,7 @@ def clip(path: Path, minutes: int, **options: str) -> int:
         views = (wide[:, 4 * number :][:, : LARGE[0]].copy() for number in range(KEYFRAMES))
         frames = [*(av.VideoFrame.from_ndarray(view, "rgb24") for view in views), None]
         packets = [packet for frame in frames for packet in stream.encode(frame)]
-        for start in range(0, minutes * 60 * RATE, KEYFRAMES):
+        for start in range(0, seconds * RATE, KEYFRAMES):
             for packet in packets:
                 again = av.Packet(bytes(packet))
                 again.pts, again.dts, again.duration = start + packet.pts, start + packet.dts, 1
@@ -83,7 +88,7 @@ def clip(path: Path, minutes: int, **options: str) -> int:
                     packet.is_keyframe,
                 )
                 container.mux(again)
-    return minutes * 60 * RATE
+    return seconds * RATE
 
 
 class _Photos:
@@ -115,13 +120,15 @@ def classifier(decode: str) -> Any:
 @contextlib.contextmanager
 def running(
     pipeline: gpuflow.Pipeline, decode: str = "auto"
-) -> Iterator[tuple[Callable[[Path, int, str], float], gpuflow.Executor]]:
+) -> Iterator[tuple[Callable[..., float], gpuflow.Executor]]:
     """Gives a function that times all of ``gpuflow run`` but for loading and compiling, for one item."""
     with pipeline.compile("cuda", decode=decode) as executor:
 
-        def run(source: Path, count: int, processor: str) -> float:
+        def run(source: Path, count: int, processor: str, every: int = 1) -> float:
             before = executor.decoded[processor]
-            spent = timed_job(pipeline, executor, source, results := source.with_suffix(".jsonl"))
+            spent = timed_job(
+                pipeline, executor, source, results := source.with_suffix(".jsonl"), every=every
+            )
             assert results.read_bytes().count(b"\n") == executor.decoded[processor] - before == count
             return spent / count
 
@@ -135,11 +142,29 @@ def timed_job(
     results: Path,
     skipping: bool = False,
     keep: Sequence[str] = (),
+    every: int = 1,
 ) -> float:
     """All of ``gpuflow run``, on an executor that is there already."""
     results.unlink(missing_ok=True)
     places = dict.fromkeys(pipeline.outputs, str(results))
-    job = Job(pipeline, {pipeline.inputs[0]: str(source)}, places, skipping=skipping, keep=keep)
+    job = Job(pipeline, {pipeline.inputs[0]: str(source)}, places, skipping=skipping, keep=keep, every=every)
     return seconds(
         lambda: as_text(run_job(job, lambda *_: contextlib.nullcontext(executor), watching).as_json())
+    )
+
+
+def peaks(*arguments: object) -> str:
+    """The time and the peaks of memory of a whole ``gpuflow run``, from its start to its exit."""
+    line, gpu = [sys.executable, "-m", "gpuflow", "run", *map(str, arguments)], device.context(0)
+    free, start = [gpu.free_bytes()], time.perf_counter()
+    resident = 0
+    with subprocess.Popen(line, stdout=subprocess.DEVNULL) as process:
+        while process.poll() is None:
+            free.append(gpu.free_bytes())
+            resident = max(resident, int(Path(f"/proc/{process.pid}/statm").read_text().split()[1]))
+            time.sleep(0.02)
+    assert process.returncode == 0
+    host, on_gpu = resident * resource.getpagesize() >> 20, free[0] - min(free) >> 20
+    return (
+        f"{time.perf_counter() - start:.1f} s, and at most {host:,} MiB on the host and {on_gpu:,} on the GPU"
     )

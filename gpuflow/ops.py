@@ -248,6 +248,8 @@ class Repeat(Control):
     until: Region | None = None
     #: Buffers of one size, whose contents are exchanged after each pass.
     swaps: tuple[tuple[Buffer, Buffer], ...] = ()
+    #: By its own word, no sample's results depend on how long the others keep it going.
+    settles: bool = False
 
     @property
     def passes(self) -> int:

@@ -9,7 +9,7 @@ from typing import Any
 from gpuflow.engines.modules import exporting, pretrained
 from gpuflow.engines.modules.source import Repository, Source
 from gpuflow.errors import SpecError
-from gpuflow.recipes import modules, processors, sentences
+from gpuflow.recipes import modules, processors, sentences, speech
 from gpuflow.tensor import DTYPES
 
 _BEST = 5
@@ -22,6 +22,8 @@ def read(repository: Repository, processor_files: Sequence[Path]) -> tuple[str, 
     if modules.listed_modules(repository) and not named.endswith("ForSequenceClassification"):
         return "sentence_embedding", sentences.described(repository, config)
     kind = pretrained.class_of(source, config)
+    if kind.__name__ == "WhisperForConditionalGeneration":
+        return "whisper", speech.described(repository, config)
     if named.endswith("ForSequenceClassification") and kind.main_input_name == "input_ids":
         values = sentences.classifier(repository, config, kind)
         is_marked = repository.find(modules.LIST) or any(
@@ -34,7 +36,8 @@ def read(repository: Repository, processor_files: Sequence[Path]) -> tuple[str, 
     def refusal(why: str) -> SpecError:
         return SpecError(
             f"{repository.shown} is a {kind.__name__}, {why}; there are recipes for classifying and "
-            "embedding images and texts, and for reranking. Any other model runs from an `infer` node in a "
+            "embedding images and texts, for reranking, and for Whisper. Any other model runs from "
+            "an `infer` node in a "
             "pipeline of your own"
         )
 

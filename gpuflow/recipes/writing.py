@@ -10,7 +10,7 @@ from string import Template
 from gpuflow import cache
 from gpuflow.driver.device import why_no_gpu
 from gpuflow.engines import hub, libraries
-from gpuflow.engines.modules.source import CONFIG, Repository
+from gpuflow.engines.modules.source import CONFIG, GENERATION, Repository
 from gpuflow.errors import SpecError, working
 from gpuflow.recipes import modules
 
@@ -33,7 +33,9 @@ def text_of(model: str, folder: Path, home: Path | None = None) -> str:
     repository = Repository(model, folder)
     repository.refuse_custom_code()
     processor = list(filter(None, map(repository.find, _PROCESSOR_FILES)))
-    others = filter(None, map(repository.find, (CONFIG, *(() if processor else ["tokenizer_config.json"]))))
+    is_whisper = repository.config.get("model_type") == "whisper"
+    wanted = [GENERATION] if is_whisper else [] if processor else ["tokenizer_config.json"]
+    others = filter(None, map(repository.find, (CONFIG, *wanted)))
     settings = [*processor, *others, *(() if processor else modules.files_of(repository))]
 
     def read() -> bytes:
@@ -54,12 +56,16 @@ def text_of(model: str, folder: Path, home: Path | None = None) -> str:
     values |= {name: json.dumps(it, ensure_ascii=False) for name, it in quoted.items()}
     # The CPU computes a batch's padding too.
     on_gpu, on_cpu = (
-        ("max(16384 // length, 1)", "max(512 // length, 1)") if "lengths" in values else ("64", "4")
+        ("max(16384 // length, 1)", "max(512 // length, 1)")
+        if "lengths" in values
+        else values.get("batches", (64, 4))
     )
     form = '{{expr: "{}"}}' if "lengths" in values else "{}"
     values["batch"] = (
         f"{form.format(on_cpu)} # on a GPU, take {on_gpu}" if why_no_gpu() else form.format(on_gpu)
     )
+    # In half precision, the CPU would widen all of a decoder's cache at each step.
+    values["dtype"] = "float32 # on a GPU, take float16" if why_no_gpu() else "float16 # or bfloat16, float32"
     files = {name: f"{place}/{it}" for name, it in values.get("weights", {}).items()}
     values["weights"] = "".join(
         f"  - {{allocate: {name}, dtype: float32, init: {{file: {json.dumps(it, ensure_ascii=False)}}}}}\n"

@@ -136,6 +136,8 @@ def item_values(program: ops.Program, samples: Mapping[str, Sample]) -> dict[str
             values[name] = np.pad(array, [(0, gap) for gap in np.subtract(endpoint.port.shape, array.shape)])
         if endpoint.count:
             values[endpoint.count] = np.array(getattr(sample, "length", len(array)), np.int32)
+        if (position := endpoint.port.position) and position.name not in samples:
+            values[position.name] = np.zeros(position.shape, position.dtype)
         if endpoint.size:
             values[endpoint.size] = np.array(original_size or array.shape[:2], np.int32)
     if program.batch_count:

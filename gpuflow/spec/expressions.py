@@ -332,6 +332,8 @@ class _Walker:
                 ast.Name(name) | ast.Attribute(ast.Name("np" | "numpy" | "math"), name), arguments, []
             ):
                 return self.call(name, [self.walk(argument, depth) for argument in arguments])
+            case ast.Call(ast.Attribute(owner, "index"), [argument], []):
+                return self.index(self.walk(owner, depth), self.walk(argument, depth))
             case ast.Attribute(ast.Name("np" | "numpy" | "math" as module), name) if module not in self.names:
                 return _Walker({}, self.text).look_up(name)
             case ast.Attribute(ast.Name(name), attribute):
@@ -400,6 +402,14 @@ class _Walker:
         if attribute not in _ATTRIBUTES:
             raise SpecError(f"a buffer has no .{attribute}{suggest(attribute, _ATTRIBUTES)}")
         return getattr(owner, attribute)
+
+    def index(self, owner: Any, wanted: Any) -> int:
+        if not isinstance(owner, tuple):
+            raise SpecError(f"in '{self.text}', only a list has .index")
+        if wanted not in owner:
+            hint = suggest(str(wanted), list(map(str, owner)))
+            raise SpecError(f"in '{self.text}', {getattr(wanted, 'name', wanted)!r} is not in the list{hint}")
+        return owner.index(wanted)
 
     def element(self, owner: Any, index: int | slice) -> Any:
         if isinstance(owner, Sized):

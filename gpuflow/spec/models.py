@@ -401,6 +401,8 @@ class Repeat(Block):
     """Creates an int32 scalar with the number of passes so far."""
     swap: list[Annotated[list[Text], BeforeValidator(_pair)]] = []
     """Pairs of buffers that exchange their contents after each pass, with no copy."""
+    settles: bool = False
+    """Under batch: further passes do not change the results of a sample that has met the condition."""
     exhausted: Literal["error", "notice", "ok"] | None = None
     """What happens if the condition never ends the loop. By default notice with while, and otherwise ok."""
 

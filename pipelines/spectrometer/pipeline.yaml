@@ -1,7 +1,8 @@
 # yaml-language-server: $schema=../../schemas/pipeline.schema.json
 #
 # A radio spectrometer: int8 samples -> polyphase filter -> FFT -> power, summed over a whole recording.
-# Two buffers are state, kept from item to item: the last frames, which the filter still needs, and the sum.
+# The recording may have any length. Each piece comes with the frames before it, which the filter needs.
+# The sum is state, kept from item to item.
 # The filter is in CUDA, designed once in `setup`, and the rest is `compute`.
 # On a GPU the FFT needs the extra `math`.
 #
@@ -14,7 +15,8 @@ params:
   frames: 64 # frames an item
   taps: 4 # frames that the filter spans
   channels: {expr: "points // 2 + 1"}
-require: ["taps >= 1", "frames >= taps - 1"]
+  margin: {expr: "(taps - 1) * points"}
+require: ["taps >= 1"]
 inputs: [samples]
 final: [power]
 
@@ -26,21 +28,26 @@ setup:
     args: [weights, taps, points]
 
 nodes:
-  - {allocate: samples, shape: [frames, points], dtype: int8, init: {random: uniform, low: -127, high: 128}}
-  - {allocate: history, shape: [taps - 1, points], dtype: int8, init: 0}
+  - {allocate: length, shape: [], dtype: int32}
+  - allocate: samples
+    shape: [margin + frames * points + margin]
+    dtype: int8
+    window: {margin: margin}
+    count: length
+    init: {random: uniform, low: -127, high: 128}
   - {allocate: power, shape: [channels], dtype: float64, init: 0} # a float32 would stop growing
   - {allocate: filtered, shape: [frames, points], dtype: float32}
 
   - kernel: polyphase
     source: spectrometer.cu
     threads: [points, frames]
-    args: [history, samples, weights, filtered, taps, frames, points]
-  - {copy: remember, from: "samples[frames - (taps - 1) :]", to: history}
+    args: [samples, weights, filtered, taps, frames, points]
 
   - compute: accumulate
     do: |
       spectra = rfft(filtered)
-      power += sum(spectra.real ** 2 + spectra.imag ** 2, axis=0)
+      recorded = margin + arange(frames)[:, None] * points < length  # the last piece may have fewer frames
+      power += sum(spectra.real ** 2 + spectra.imag ** 2, axis=0, where=recorded)
 
 expect:
   power: {reference: "reference.py:power_after", rtol: 1e-4}

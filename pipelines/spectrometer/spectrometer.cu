@@ -9,17 +9,13 @@ __global__ void design_filter(float* weights, int taps, int points) {
     weights[i] = sinc * (0.5f - 0.5f * cospif(2.0f * i / (length - 1)));
 }
 
-// Each frame becomes a weighted sum of itself and the taps - 1 before it, which may be the last item's.
-__global__ void polyphase(const int8_t* history, const int8_t* samples, const float* weights,
-                          float* filtered, int taps, int frames, int points) {
+// Each frame becomes a weighted sum of itself and the taps - 1 before it. `samples` starts with those of the first.
+__global__ void polyphase(const int8_t* samples, const float* weights, float* filtered,
+                          int taps, int frames, int points) {
     int point = blockIdx.x * blockDim.x + threadIdx.x;
     int frame = blockIdx.y * blockDim.y + threadIdx.y;
     if (point >= points || frame >= frames) return;
     float sum = 0;
-    for (int tap = 0; tap < taps; ++tap) {
-        int source = frame + tap - (taps - 1);
-        const int8_t* row = source < 0 ? history + (frame + tap) * points : samples + source * points;
-        sum += weights[tap * points + point] * row[point];
-    }
+    for (int tap = 0; tap < taps; ++tap) sum += weights[tap * points + point] * samples[(frame + tap) * points + point];
     filtered[frame * points + point] = sum;
 }

@@ -6,6 +6,7 @@ import numpy as np
 import onnx
 from numpy.lib.stride_tricks import sliding_window_view
 from onnx import numpy_helper
+from PIL import Image
 
 
 def features_and_head(photo, file):
@@ -22,6 +23,9 @@ def logits(photos):
     return head @ features.mean(axis=(0, 1))
 
 
-def masks(photos):
+def masks(photos, size):
     features, head = features_and_head(photos, "segmenter.onnx")
-    return 1 / (1 + np.exp(-features @ head.ravel()))
+    odds, side = np.float32(1 / (1 + np.exp(-features @ head.ravel()))), len(photos)
+    height, width = np.maximum(np.floor(size * side / max(size) + 0.5), 1).astype(int)
+    inner = odds[(side - height) // 2 :, (side - width) // 2 :][:height, :width]
+    return np.rint(255 * np.asarray(Image.fromarray(inner).resize(size[::-1], Image.Resampling.BILINEAR)))

@@ -82,7 +82,7 @@ def small_wav2vec2(tmp_path_factory):
     (folder / "vocab.json").write_text(json.dumps({f"<{number}>": number for number in range(32)}))
     python(PIPELINES / "speech" / "export.py", "--source", folder, "--out", folder)
     files = {"source": folder, "model": folder / "wav2vec2.pt2", "letters": folder / "letters.txt"}
-    return {"seconds": 1} | {name: str(path) for name, path in files.items()}
+    return {"seconds": 1, "margin": 3200} | {name: str(path) for name, path in files.items()}
 
 
 @pytest.fixture(scope="session")

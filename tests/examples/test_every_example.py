@@ -39,8 +39,10 @@ def example(name, backend, request):
         }
     if name == "generate":
         return request.getfixturevalue("generate"), {"new": 4}
-    if fixture := {"two_models": "two_models", "embeddings": "minilm"}.get(name):
-        return request.getfixturevalue(fixture), {}
+    if name == "two_models":
+        return request.getfixturevalue(name), {"largest": 256}
+    if name == "embeddings":
+        return request.getfixturevalue("minilm"), {}
     return pipeline_file(name), {}
 
 

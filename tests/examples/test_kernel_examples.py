@@ -57,24 +57,24 @@ def test_gather_reports_more_pulses_than_it_has_room_for(backend):
 
 
 @pytest.mark.parametrize(("frames", "taps"), [(5, 4), (7, 8), (3, 1)])
-def test_the_spectrometer_treats_its_items_as_one_long_signal(backend, frames, taps):
+def test_the_spectrometer_takes_a_recording_of_any_length(backend, frames, taps, tmp_path):
     if backend == "cuda":
         pytest.importorskip("nvmath")
     points, items, channel = 96, 11, 17
-    time = np.arange(items * frames * points)
+    time = np.arange(items * frames * points + 101)
     noise = np.random.default_rng(0).normal(0, 15, time.size)
     signal = (noise + 40 * np.sin(2 * np.pi * channel * time / points)).astype(np.int8)
 
     pipeline = load("spectrometer", points=points, frames=frames, taps=taps)
-    with pipeline.compile(backend, in_flight=3) as executor:
-        list(executor.stream({"samples": part} for part in signal.reshape(items, frames, points)))
-        power = executor.read("power")
+    signal.tofile(tmp_path / "in.raw")
+    pipeline.process(tmp_path / "in.raw", tmp_path / "power.npy", backend=backend)
+    power = np.load(tmp_path / "power.npy")
 
     length = taps * points
     weights = (
         pytest.importorskip("scipy.signal").firwin(length, 1 / points, window="hann", scale=False) * points
     )
-    padded = np.concatenate([np.zeros(length - points), signal])
+    padded = np.concatenate([np.zeros(length - points), signal, np.zeros(points)])
     windows = [padded[start : start + length] * weights for start in range(0, signal.size, points)]
     spectra = np.fft.rfft(np.reshape(windows, (-1, taps, points)).sum(axis=1))
     np.testing.assert_allclose(power, (abs(spectra) ** 2).sum(axis=0), rtol=1e-4)

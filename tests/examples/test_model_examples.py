@@ -4,9 +4,13 @@ import json
 
 import numpy as np
 import pytest
+from PIL import Image
 
 import gpuflow
+from gpuflow.data.convert import conform
+from gpuflow.engines.python.functions import load_function
 from tests.examples.support import from_hub, pipeline_file, python, require_onnx_engine, run_command
+from tests.media.support import gap, scene
 from tests.text import support as text
 
 SMALL_ENCODER = """
@@ -76,3 +80,18 @@ def test_the_two_models_run_on_separate_streams(two_models):
     steps = json.loads(python("-m", "gpuflow", "plan", two_models, "--json"))["steps"]
     streams = {step["node"]: step["stream"] for step in steps}
     assert streams["classify"] != streams["segment"]
+
+
+def test_masks_have_each_photos_size(backend, two_models, tmp_path):
+    require_onnx_engine(backend)
+    (tmp_path / "in").mkdir()
+    sizes = {"wide": (90, 301), "tall": (260, 37)}
+    for name, size in sizes.items():
+        Image.fromarray(scene(*size)).save(tmp_path / "in" / f"{name}.png")
+    places = {"masks": f"{tmp_path}/masks/*.png"}
+    gpuflow.load(two_models, {"largest": 320}).process(tmp_path / "in", places, backend=backend)
+    masks = load_function("reference.py:masks", two_models.parent)
+    port = gpuflow.load(two_models).program.input_ports["photos"]
+    for name, size in sizes.items():
+        expected = masks(conform(scene(*size), port, name).array, np.array(size))
+        assert gap(np.asarray(Image.open(tmp_path / "masks" / f"{name}.png")), expected) <= 2

@@ -118,7 +118,7 @@ def test_no_whole_is_held(source, place, monkeypatch):
     monkeypatch.setattr(windows, "_AHEAD_BYTES", 1)
     monkeypatch.setattr(windows, "_RUN_BYTES", 1)
     monkeypatch.setattr(joining, "_STRIP_BYTES", 1 << 20)
-    monkeypatch.setattr("gpuflow.data.sources.wholes._BLOCKS_AHEAD", 2)
+    monkeypatch.setattr("gpuflow.data.sources.wholes._BURST_BYTES", 1)
     monkeypatch.setattr("gpuflow.data.images.parts._KEPT_BYTES", 1 << 20)
     monkeypatch.setattr("gpuflow.data.background._QUEUE_BYTES", 1 << 20)
     monkeypatch.setattr("gpuflow.jobs.summary._KEPT_ITEMS", 1)

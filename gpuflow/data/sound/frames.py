@@ -23,7 +23,7 @@ _BLOCK_VALUES = 1 << 17
 
 class Block(NamedTuple):
     rate: int
-    #: float64, of samples x channels. Full scale is 1.
+    #: Samples x channels, of float32 where that loses nothing, and else of float64. Full scale is 1.
     samples: Array
 
 
@@ -156,6 +156,6 @@ def _block(frames: list[_Frame]) -> Block:
     values = np.frombuffer(data, dtype)
     values = values.reshape(channels, -1).T if planes > 1 else values.reshape(-1, channels)
     if dtype.kind == "f":
-        return Block(rate, values.astype(np.float64))
-    samples = values * 2.0 ** (1 - 8 * dtype.itemsize)
+        return Block(rate, values)
+    samples = values * (np.float32 if dtype.itemsize < 4 else np.float64)(2.0 ** (1 - 8 * dtype.itemsize))
     return Block(rate, samples - 1 if dtype.kind == "u" else samples)

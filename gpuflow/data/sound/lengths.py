@@ -21,7 +21,8 @@ _SLACK_SECONDS = 0.1
 #: A program that writes to a pipe promises about a multiple of one of these many bytes.
 _STAND_INS, _NEAR_BYTES = (10**9, 1 << 30, 0x7F000000), 1 << 17
 _HEAD_BYTES, _PADDING_BYTES = 1 << 20, 4096
-_PACKET_BYTES = 1 << 18
+#: FFmpeg would else search 32 of them for packed sound in disguise, which takes longer than all the rest.
+_LARGE_PACKETS = {"max_size": str(1 << 16), "max_probe_packets": "1"}
 _NAME = re.compile(rb"\0*[\w ]{3}")
 
 
@@ -85,7 +86,7 @@ def options_for(file: media.File) -> dict[str, str]:
     """A WAV comes in large packets. An RF64 from a pipe states a length of 0, which FFmpeg would believe."""
     with media.content(file) as stream:
         head = stream.read(36)
-    options = {"max_size": str(_PACKET_BYTES)} if head[8:12] == b"WAVE" else {}
+    options = _LARGE_PACKETS if head[8:12] == b"WAVE" else {}
     return options | ({"ignore_length": "1"} if head[12:16] == b"ds64" and not any(head[20:]) else {})
 
 

@@ -97,7 +97,7 @@ def _with_channels(samples: Array, port: Port, is_complex: bool) -> Array:
         return np.pad(samples, ((0, 0), (0, 1)))
     if found > wanted == 1:
         notice_for_port(port, "mono", f"{subject(port)} has {found} channels, which are averaged")
-        return np.asarray(functools.reduce(np.add, samples.T)[:, None] / found)
+        return np.asarray(functools.reduce(np.add, samples.T.astype(np.float64))[:, None] / found)
     if found not in (1, wanted):
         raise InputError(f"{subject(port)} has {found} channels, and the buffer {wanted}")
     return np.broadcast_to(samples, (len(samples), wanted))
@@ -110,7 +110,7 @@ def _resampled(pieces: Iterable[Array], own: int, rate: int) -> Iterator[Array]:
     step = max(1, (own << 20) // rate)
 
     def frame_of(samples: Array) -> Any:
-        packed = np.ascontiguousarray(samples).reshape(1, -1)
+        packed = np.ascontiguousarray(samples, np.float64).reshape(1, -1)
         frame = av.AudioFrame.from_ndarray(packed, "dbl", f"{samples.shape[1]}C")
         frame.sample_rate = own
         return frame
@@ -134,11 +134,12 @@ def _resampled(pieces: Iterable[Array], own: int, rate: int) -> Iterator[Array]:
 def _quantised(samples: Array, port: Port) -> Array:
     if is_float(port.dtype):
         with np.errstate(over="ignore"):
-            result = samples.astype(port.dtype, order="C")
+            result = np.ascontiguousarray(samples, port.dtype)
         if np.isfinite(result).all():
             return result
         lost = np.isfinite(samples) & ~np.isfinite(result)
     else:
+        samples = samples.astype(np.float64)
         full, lost = 2.0 ** (8 * port.dtype.itemsize - 1), np.isnan(samples)
         if (abs(samples) > 1).any():
             message = f"{subject(port)} goes beyond full scale, and is clipped to fit {port.dtype.name}"

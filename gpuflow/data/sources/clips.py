@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Generator
 from pathlib import Path
 
 from gpuflow.data import media, registry
-from gpuflow.data.decoding import Decoder
+from gpuflow.data.background import read_ahead
+from gpuflow.data.decoding import Decoder, decoding_threads
 from gpuflow.data.formats.base import reading
 from gpuflow.data.record import Origin, Record
 from gpuflow.data.sources.protocol import Records, Selection, Source, Spans
 from gpuflow.data.values import Resident
-from gpuflow.data.video.clip import frames_of
+from gpuflow.data.video.clip import MOST_SESSIONS, Clip
 from gpuflow.errors import InputError, Location
 from gpuflow.ports import Port
 
@@ -33,18 +35,20 @@ class Clips(Source):
 
     def records(self, spans: Spans, decoder: Decoder, unit: int) -> Records:
         (span,) = spans
-        with contextlib.closing(self._records_from(span.start, decoder)) as records:
+        with contextlib.ExitStack() as stack:
+            records = stack.enter_context(contextlib.closing(self._records_from(span.start, decoder, stack)))
             yield from itertools.islice(records, len(span))
 
-    def _records_from(self, start: int, decoder: Decoder) -> Records:
+    def _records_from(self, start: int, decoder: Decoder, stack: contextlib.ExitStack) -> Records:
         """Frames before ``start`` are decoded too, since nothing else tells how many a clip has."""
         name, every, index, clock = self._port.name, self._every, 0, 0.0
-        for path in self.selection.paths:
-            first, source = index, self.selection.shown(path)
-            frames = frames_of(Path(path), decoder.frame_makers(self._port), self._choice(start - first))
-            end = 0.0
+        clips = self._clips(decoder, lambda: index >= start)
+        for path, clip in stack.enter_context(contextlib.closing(clips)):
+            first, source, end = index, self.selection.shown(path), 0.0
             try:
-                with reading(path), contextlib.closing(frames):
+                if isinstance(clip, InputError):
+                    raise clip
+                with reading(path), contextlib.closing(clip.frames((start - first) * every)) as frames:
                     for frame in frames:
                         end = frame.time + frame.duration
                         if isinstance(frame.value, InputError):
@@ -65,6 +69,41 @@ class Clips(Source):
                 index += 1
             clock += end
 
-    def _choice(self, passed: int) -> Callable[[int], bool]:
-        """Says which frames are items, past the clip's first ``passed``."""
-        return lambda number: number % self._every == 0 and number // self._every >= passed
+    def _clips(
+        self, decoder: Decoder, are_wanted: Callable[[], bool]
+    ) -> Generator[tuple[str, Clip | InputError], None, None]:
+        """Once all frames from there on ``are_wanted``, the next clips take the decoders that are left."""
+        paths, makers = self.selection.paths, decoder.frame_makers(self._port)
+        # One more than there are engines, since each clip starts by reading its header.
+        room = MOST_SESSIONS + 1 if makers[0].on_gpu else min(MOST_SESSIONS + 1, decoding_threads())
+
+        def opened(path: str) -> tuple[str, Clip | InputError]:
+            try:
+                with reading(path):
+                    return path, Clip(Path(path), makers, self._every, len(paths))
+            except InputError as error:
+                return path, error.bare()
+
+        begun: deque[tuple[str, Clip | InputError]] = deque()
+        try:
+            with contextlib.closing(read_ahead(opened, paths, room, room)) as clips:
+                for path, clip in clips:
+                    while (
+                        begun
+                        and sum(getattr(it, "sessions", 1) for it in (clip, *dict(begun).values())) > room
+                    ):
+                        yield begun[0]
+                        begun.popleft()
+                    if not are_wanted():
+                        yield path, clip
+                        continue
+                    if isinstance(clip, Clip):
+                        clip.begin()
+                    begun.append((path, clip))
+            while begun:
+                yield begun[0]
+                begun.popleft()
+        finally:
+            for _, clip in begun:
+                if isinstance(clip, Clip):
+                    clip.close()

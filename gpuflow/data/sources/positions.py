@@ -15,7 +15,7 @@ from gpuflow.ports import Port
 
 
 def positions_of(ports: Mapping[str, Port]) -> dict[str, Port]:
-    """By input. Only a piece's own source knows where it starts."""
+    """By input. Only a piece's own source knows where it starts in a file."""
     return {name: it.position for name, it in ports.items() if it.position and not it.window}
 
 

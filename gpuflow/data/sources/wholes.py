@@ -32,8 +32,8 @@ from gpuflow.errors import InputError, UsageError
 from gpuflow.ports import Port, Window, subject
 from gpuflow.tensor import Array, Shape, describe
 
-#: So many files are opened before their turn, and each sound among them is decoded so many blocks ahead.
-_FILES_AHEAD, _BLOCKS_AHEAD = 6, 32
+#: So many files are opened before their turn, and each sound among them is decoded so many bursts ahead.
+_FILES_AHEAD, _BURSTS_AHEAD, _BURST_BYTES = 5, 12, 4 << 20
 _REACH = 1 << 20
 
 
@@ -78,8 +78,8 @@ class _Streamed(Whole):
 
     def __init__(self, name: str, port: Port, parts: Any) -> None:
         super().__init__(name, port)
-        #: Each comes with its rate.
-        self._parts: Generator[tuple[int | None, Array], None, None] = parts
+        #: Several come at a time, with their rate.
+        self._parts: Generator[tuple[int | None, list[Array]], None, None] = parts
         self._held: deque[Array] = deque()
         self._start = self._stop = 0
 
@@ -89,9 +89,9 @@ class _Streamed(Whole):
             self._start += len(self._held.popleft())
         with reading(self.name):
             while self._stop < at_least and (found := next(self._parts, None)):
-                self.rate, part = found
-                self._held.append(part)
-                self._stop += len(part)
+                self.rate, parts = found
+                self._held += parts
+                self._stop += sum(map(len, parts))
         return (self._stop, *self.port.shape[1:])
 
     def read(self, box: Box) -> Array:
@@ -100,7 +100,9 @@ class _Streamed(Whole):
     def _within(self, wanted: range) -> Iterator[Array]:
         start = self._start
         for part in self._held:
-            yield part[max(wanted.start - start, 0) : max(wanted.stop - start, 0)]
+            if start >= wanted.stop:
+                return
+            yield part[max(wanted.start - start, 0) : wanted.stop - start]
             start += len(part)
 
     def close(self) -> None:
@@ -112,7 +114,7 @@ def open_whole(path: str, key: str | None, port: Port, first: Rate | None = None
     with reading(path):
         registry.require_file(Path(path))
         if (kind := registry.kind_of(path, port)) == "audio":
-            return _Streamed(path, port, Prefetched(_sound(path, port, first), _BLOCKS_AHEAD))
+            return _Streamed(path, port, Prefetched(_sound(path, port, first), _BURSTS_AHEAD))
         if kind == "image":
             from gpuflow.data.images.parts import Pictures
 
@@ -142,11 +144,21 @@ def is_whole(path: str, key: str, port: Port) -> bool:
         return whole.is_sequential or whole.read(tuple(range(it - 1, it) for it in shape)).size == 1
 
 
-def _sound(path: str, port: Port, first: Rate | None) -> Generator[tuple[int, Array], None, None]:
-    with contextlib.closing(samples.parts_of(Path(path), path, port)) as parts:
-        for rate, part in parts:
-            require_rate(rate, first, port)
-            yield rate, part
+def _sound(path: str, port: Port, first: Rate | None) -> Generator[tuple[int, list[Array]], None, None]:
+    """At damage, it gives what lies before that, and then raises."""
+    burst, nbytes, rate = list[Array](), 0, 0
+    try:
+        with contextlib.closing(samples.parts_of(Path(path), path, port)) as parts:
+            for rate, part in parts:
+                require_rate(rate, first, port)
+                burst.append(part)
+                if (nbytes := nbytes + part.nbytes) >= _BURST_BYTES:
+                    yield rate, burst
+                    burst, nbytes = [], 0
+    except InputError:
+        yield from [(rate, burst)] * bool(burst)
+        raise
+    yield from [(rate, burst)] * bool(burst)
 
 
 def _require_fit(shape: Shape, port: Port) -> None:
@@ -200,7 +212,9 @@ class Opener(Repeated):
         if not self.live:
             return open_whole(self.selection.paths[0], self.selection.key, self._port)
         port = self._port
-        return _Streamed("stdin", port, ((port.sample_rate, it) for it in stdin.blocks(port, port.shape[1:])))
+        return _Streamed(
+            "stdin", port, ((port.sample_rate, [it]) for it in stdin.blocks(port, port.shape[1:]))
+        )
 
 
 def open_wholes(selection: Selection | None, port: Port) -> Source | Repeated:

@@ -54,8 +54,8 @@ class Camera:
         av, connection, maker = media.pyav(), first.connection, first.connection.makers[0].for_session()
         arrival: Arrival | None = first
         has_decoded, needs_keyframe = False, True
-        with maker.open(connection):  # type: ignore[arg-type]
-            codec, units = connection.codec_context, Units(connection.codec_context)
+        with maker.decoder(connection.settings) as loan:
+            codec, units = loan.codec, Units(loan.codec)
             while arrival and arrival.connection is connection:
                 packet = arrival.packet
                 if arrival.missed or (packet and packet.is_corrupt):

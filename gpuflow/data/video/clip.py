@@ -19,11 +19,12 @@ from gpuflow.data.video.frames import FrameMaker, Unsuited
 from gpuflow.data.video.recordings import Recording, recordings_in
 from gpuflow.data.video.session import Frame, session
 from gpuflow.data.video.stretches import Damage, Share, Stretch
+from gpuflow.data.video.thinning import Unforeseen, can_thin
 from gpuflow.data.video.view import Crop, crop_of
 from gpuflow.errors import InputError
 
 #: No GPU has more video engines.
-_MOST_SESSIONS = 7
+MOST_SESSIONS = 7
 _SECONDS_A_SESSION = 2
 #: Sessions run side by side only as far as each can hold its whole stretch.
 _SESSION_BYTES = 128 << 20
@@ -39,21 +40,48 @@ class _OutOfStep(Exception):
     """A stretch had more or fewer frames than packets."""
 
 
-def frames_of(
-    path: Path, makers: Sequence[FrameMaker], wanted: Callable[[int], bool]
-) -> Generator[Frame, None, None]:
-    """Recordings that were joined each start again, and their numbers and times are made to run on."""
-    registry.require_file(path)
-    with Recording(path).opened() as stream:
-        form = media.container_of(stream)
-        containers.refuse_joined(path, form)
-        whole = _Plan.of(Recording(path), stream, makers)
-    recordings = recordings_in(path) if form == "mpegts" else [whole.recording]
+class Clip:
+    """Making one reads its header. It is one of so many ``clips``, of which every so many frames are kept."""
 
-    def frames(recording: Recording, first: int) -> Generator[Frame, None, None]:
-        return _frames(_Plan.of_part(recording, makers) if recording.part else whole, first, wanted)
+    def __init__(self, path: Path, makers: Sequence[FrameMaker], every: int, clips: int) -> None:
+        registry.require_file(path)
+        self._plan_of = functools.partial(_Plan.of, makers=makers, every=every, clips=clips)
+        with Recording(path).opened() as stream:
+            self._form = media.container_of(stream)
+            containers.refuse_joined(path, self._form)
+            self._whole = self._plan_of(Recording(path), stream)
+        self._recordings = recordings_in(path) if self._form == "mpegts" else [self._whole.recording]
+        self._begun: _Decoding | None = None
+        #: How many decoders it takes at once.
+        self.sessions = self._whole.ways[0].sessions
 
-    yield from _run_on([functools.partial(frames, it) for it in recordings], form)
+    def begin(self) -> None:
+        """Starts decoding before its turn, with all of the frames that are kept."""
+        if len(self._recordings) == 1:
+            self._begun = _Decoding(self._whole, 0, 0)
+
+    def frames(self, start: int) -> Generator[Frame, None, None]:
+        """Those that are kept have a value, from the number ``start`` on.
+
+        Recordings that were joined each start again, and their numbers and times are made to run on.
+        """
+
+        def frames(recording: Recording, first: int) -> Generator[Frame, None, None]:
+            plan = self._plan_of_part(recording) if recording.part else self._whole
+            return (self._begun or _Decoding(plan, first, start)).frames()
+
+        return _run_on([functools.partial(frames, it) for it in self._recordings], self._form)
+
+    def close(self) -> None:
+        if self._begun:
+            self._begun.close()
+
+    def _plan_of_part(self, recording: Recording) -> _Plan:
+        try:
+            with recording.opened() as stream:
+                return self._plan_of(recording, stream)
+        except InputError:
+            raise Damage("one of the recordings that are joined in it cannot be decoded") from None
 
 
 def frames_of_stream(
@@ -92,7 +120,7 @@ def _run_on(
                     if count > first and not latest - _JITTER <= frame.time + shift < end + leap:
                         shift = end - frame.time
                     latest = end if frame.time + shift < latest else frame.time + shift
-                    yield frame._replace(number=count, time=latest)
+                    yield Frame(count, frame.stretch, latest, *frame[3:])
                     count, end = count + 1, latest + frame.duration
         except Damage as damage:
             raise InputError(f"the clip is damaged or truncated at {end:.3f} s ({damage})") from None
@@ -100,72 +128,99 @@ def _run_on(
             raise InputError(f"FFmpeg cannot read its frame at {end:.3f} s ({error.strerror})") from None
 
 
+class _Way(NamedTuple):
+    maker: FrameMaker
+    sessions: int
+    #: It decodes only what the frames that are kept need.
+    thins: bool = False
+
+
 class _Plan(NamedTuple):
     recording: Recording
     crop: Crop
-    #: The makers to try, each with a number of sessions. The last is one decoder on the CPU.
-    ways: list[tuple[FrameMaker, int]]
+    every: int
+    #: In the order in which they are tried. The last is one decoder on the CPU, for every frame.
+    ways: list[_Way]
 
     @classmethod
-    def of(cls, recording: Recording, stream: Any, makers: Sequence[FrameMaker]) -> _Plan:
+    def of(
+        cls, recording: Recording, stream: Any, makers: Sequence[FrameMaker], every: int, clips: int
+    ) -> _Plan:
         crop, seconds = crop_of(stream), (stream.container.duration or 0) / 1e6
-        most = max(1, min(_MOST_SESSIONS, int(seconds / _SECONDS_A_SESSION)))
+        most = max(1, min(MOST_SESSIONS, int(seconds / _SECONDS_A_SESSION)))
+        # One decoder can be ahead by all of such a clip, so others had better take the next ones.
+        if seconds * float(stream.guessed_rate or math.inf) / every <= _room(makers[0]):
+            most = min(most, -(-MOST_SESSIONS // clips))
         ways = [
-            (it, most if it.on_gpu else min(most, decoding_threads()))
+            _Way(it, most if it.on_gpu else min(most, decoding_threads()), thins)
             for it in makers
             if it.suits(stream, crop)
+            for thins in (every > 1 and can_thin(stream), False)
         ]
-        return cls(recording, crop, list(dict.fromkeys([*ways, (makers[-1], 1)])))
-
-    @classmethod
-    def of_part(cls, recording: Recording, makers: Sequence[FrameMaker]) -> _Plan:
-        try:
-            with recording.opened() as stream:
-                return cls.of(recording, stream, makers)
-        except InputError:
-            raise Damage("one of the recordings that are joined in it cannot be decoded") from None
+        return cls(recording, crop, every, list(dict.fromkeys([*ways, _Way(makers[-1], 1)])))
 
 
-def _frames(plan: _Plan, first: int, wanted: Callable[[int], bool]) -> Generator[Frame, None, None]:
-    """Where one way fails, the next goes on from that stretch. The verdict of the last holds."""
-    given, start, left_gpu = 0, Stretch(), False
-
-    def is_wanted(number: int) -> bool:
-        return number >= given and wanted(first + number)
-
-    for way in plan.ways:
-        maker, sessions = way
-        shares = [Share(turn, sessions, start) for turn in range(sessions)]
-        try:
-            with _sessions(plan, shares, maker, is_wanted) as parts:
-                for frame in _merged(parts, start) if sessions > 1 else parts[0]:
-                    if frame.stretch != start.ordinal:
-                        start = Stretch(frame.stretch, frame.number)
-                    if frame.number >= given:
-                        if left_gpu:
-                            rest = f" from frame {first + given} on" * bool(first + given)
-                            message = f"the GPU cannot decode {plan.recording.path}{rest}, so the CPU does"
-                            notice_for_port(maker.port, "nvdec", message)
-                            left_gpu = False
-                        given = frame.number + 1
-                        yield frame
-            return
-        except (Damage, InputError, Unsuited, _OutOfStep, media.pyav().FFmpegError):
-            if way is plan.ways[-1]:
-                raise
-            left_gpu = left_gpu or maker.on_gpu
+def _room(maker: FrameMaker) -> int:
+    """How many frames a session may be ahead."""
+    return max(2, min(_SESSION_BYTES // maker.port.nbytes, _MOST_FRAMES))
 
 
-@contextlib.contextmanager
-def _sessions(
-    plan: _Plan, shares: Sequence[Share], maker: FrameMaker, wanted: Callable[[int], bool]
-) -> Iterator[list[Iterator[Frame]]]:
-    room = max(2, min(_SESSION_BYTES // maker.port.nbytes, _MOST_FRAMES))
-    group = min(_GROUP_FRAMES, room // 2)
-    with contextlib.ExitStack() as stack:
-        groups = (session(plan.recording, it, plan.crop, maker.for_session(), wanted, group) for it in shares)
-        started = [stack.enter_context(contextlib.closing(Prefetched(it, room // group))) for it in groups]
-        yield list(map(itertools.chain.from_iterable, started))
+class _Decoding:
+    """Of a recording whose first frame has the number ``first`` in its clip. It starts at once.
+
+    Frames before ``start`` are decoded like the rest, so that damage counts alike, but are not wanted.
+    """
+
+    def __init__(self, plan: _Plan, first: int, start: int) -> None:
+        self._plan, self._first, self._start, self._given = plan, first, start, 0
+        self._running = contextlib.ExitStack()
+        self._parts = self._sessions(plan.ways[0], Stretch())
+
+    def frames(self) -> Generator[Frame, None, None]:
+        """Where one way fails, the next goes on from that stretch. The verdict of the last holds."""
+        ways, start, left_gpu = self._plan.ways, Stretch(), False
+        for way in ways:
+            try:
+                with self._running:
+                    parts = self._parts if way is ways[0] else self._sessions(way, start)
+                    for frame in _merged(parts, start) if way.sessions > 1 else parts[0]:
+                        if frame.stretch != start.ordinal:
+                            start = Stretch(frame.stretch, frame.number)
+                        if frame.number >= self._given:
+                            if left_gpu and not way.maker.on_gpu:
+                                self._report_change(way.maker)
+                                left_gpu = False
+                            self._given = frame.number + 1
+                            yield frame
+                return
+            except (Damage, InputError, Unsuited, Unforeseen, _OutOfStep, media.pyav().FFmpegError):
+                if way is ways[-1]:
+                    raise
+                left_gpu = left_gpu or way.maker.on_gpu
+
+    def close(self) -> None:
+        self._running.close()
+
+    def _report_change(self, maker: FrameMaker) -> None:
+        rest = f" from frame {number} on" if (number := self._first + self._given) else ""
+        message = f"the GPU cannot decode {self._plan.recording.path}{rest}, so the CPU does"
+        notice_for_port(maker.port, "nvdec", message)
+
+    def _is_kept(self, number: int) -> bool:
+        return (self._first + number) % self._plan.every == 0
+
+    def _is_wanted(self, number: int) -> bool:
+        return number >= self._given and self._first + number >= self._start and self._is_kept(number)
+
+    def _sessions(self, way: _Way, start: Stretch) -> list[Iterator[Frame]]:
+        plan, room, kept = self._plan, _room(way.maker), self._is_kept if way.thins else None
+        group, parts = min(_GROUP_FRAMES, room // 2), list[Iterator[Frame]]()
+        for turn in range(way.sessions):
+            share, maker = Share(turn, way.sessions, start), way.maker.for_session()
+            groups = session(plan.recording, share, plan.crop, maker, self._is_wanted, group, kept)
+            ahead = self._running.enter_context(contextlib.closing(Prefetched(groups, room // group)))
+            parts.append(itertools.chain.from_iterable(ahead))
+        return parts
 
 
 def _merged(parts: Sequence[Iterator[Frame]], start: Stretch) -> Iterator[Frame]:

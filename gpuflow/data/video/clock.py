@@ -23,13 +23,13 @@ class Clock:
         self._lead = max(first_packet.dts - stream.start_time, 0) if known else 0
 
     def show(self, frame: Any) -> tuple[float, float]:
-        """Its time and its duration."""
+        """Its time and its duration. Where times are stated, its packet may stand in for it."""
         time = self._end
         if (stamp := frame.pts if self._timed else frame.dts) is not None:
             if self._zero is None:  # that packet brought the frame out, and is later by the decoder's delay
                 self._zero = stamp - self._lead - round(time / self._unit)
             time = (stamp - self._zero) * self._unit
-        duration = self._timed * frame.duration * self._unit or self._usual
+        duration = self._timed * (frame.duration or 0) * self._unit or self._usual
         self._end = time + duration
         return time, duration
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from gpuflow.data import media
@@ -11,8 +11,8 @@ from gpuflow.data.convert import conform_image
 from gpuflow.data.images.picture import channels_of
 from gpuflow.data.notices import notice_for_port
 from gpuflow.data.values import Loaded
+from gpuflow.data.video.codecs import Loan, Settings, prepared
 from gpuflow.data.video.colours import Colours
-from gpuflow.data.video.recordings import Recording
 from gpuflow.data.video.view import Crop, View
 from gpuflow.errors import InputError
 from gpuflow.ports import Port, subject
@@ -39,12 +39,14 @@ class FrameMaker:
     def for_session(self) -> FrameMaker:
         return FrameMaker(self.port)
 
-    def open(self, recording: Recording) -> contextlib.AbstractContextManager[Any]:
-        """Gives the video stream."""
-        return recording.opened()
+    @contextlib.contextmanager
+    def decoder(self, settings: Settings, stream: Any = None, threads: int = 1) -> Iterator[Loan]:
+        """For the packets of a stream with these settings. `make` is called within."""
+        yield Loan(
+            prepared(self._codec_for(stream), settings.is_strict, threads) if stream else settings.create()
+        )
 
-    def codec(self, stream: Any) -> Any:
-        """What decodes its packets."""
+    def _codec_for(self, stream: Any) -> Any:
         own = stream.codec_context
         if not has_alpha_beside(stream):
             return own
@@ -56,7 +58,7 @@ class FrameMaker:
         if _WITH_ALPHA[own.name] not in media.pyav().codecs_available:
             raise InputError("its alpha needs libvpx: pip install --force-reinstall --only-binary av av")
         codec = media.pyav().CodecContext.create(_WITH_ALPHA[own.name], "r")
-        for name in ("colorspace", "color_range", "color_trc", "color_primaries", "options"):
+        for name in ("colorspace", "color_range", "color_trc", "color_primaries"):
             setattr(codec, name, getattr(own, name))
         return codec
 

@@ -2,61 +2,37 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import math
 import threading
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from time import monotonic
 from typing import Any, NamedTuple
 
 from gpuflow.data import media
+from gpuflow.data.video.codecs import Settings
 from gpuflow.data.video.feed import UNTIMED, Feed, Silence
 from gpuflow.data.video.frames import FrameMaker
 from gpuflow.data.video.view import Crop, crop_of, orientation_of
 from gpuflow.errors import InputError, notice
 
-_CODEC_SETTINGS = (
-    "extradata",
-    "width",
-    "height",
-    "colorspace",
-    "color_range",
-    "color_trc",
-    "color_primaries",
-)
 #: Of the packets that wait. Past it, they are dropped.
 _MOST_BYTES = 256 << 20
 _LONGEST_PAUSE_SECONDS, _QUIET_SECONDS = 2.0, 0.5
 
 
 class Connection:
-    """What decoding needs to know of a stream. It outlasts that, and stands in for a `Recording`."""
+    """What decoding needs to know of a stream. It outlasts that."""
 
     def __init__(self, stream: Any, makers: Sequence[FrameMaker]) -> None:
-        codec = stream.codec_context
         self.crop: Crop = crop_of(stream)
         self.makers = [it for it in makers if it.suits(stream, self.crop)]
-        self._name, self._settings = codec.name, {it: getattr(codec, it) for it in _CODEC_SETTINGS}
+        self.settings = Settings.of(stream.codec_context)
         self.unit = None if media.container_of(stream) in UNTIMED else float(stream.time_base)
         self.usual_duration = 1 / float(stream.guessed_rate or 30)
         self.aspect = stream.sample_aspect_ratio
         self.orientation = 1
-
-    @contextlib.contextmanager
-    def opened(self, hwaccel: Any = None) -> Iterator[Connection]:
-        av = media.pyav()
-        self.codec_context = codec = av.CodecContext.create(self._name, "r", hwaccel)
-        for name, value in self._settings.items():
-            setattr(codec, name, value)
-        codec.options = dict(media.STRICT)
-        codec.flags |= av.codec.context.Flags.unaligned
-        codec.thread_type, codec.thread_count = "SLICE", int(hwaccel is not None)
-        try:
-            yield self
-        finally:
-            del self.codec_context
 
 
 class Arrival(NamedTuple):

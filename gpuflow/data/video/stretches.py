@@ -13,7 +13,7 @@ from gpuflow.data.video.units import Units
 #: A shorter stretch would only make its threads take turns more often.
 _LEAST_PACKETS = 24
 #: The frame that is shown last is among so many of the last packets.
-_MOST_REORDERED = 32
+MOST_REORDERED = 32
 
 
 class Damage(Exception):
@@ -47,7 +47,7 @@ def packets_of(stream: Any, share: Share, strict: bool = False) -> Iterator[tupl
     strict = strict or stream.container.format.name != "mpegts"
     stretch, length, frames = Stretch(), 0, 0
     packets, mine = 0, share.turn == share.start.ordinal == 0
-    last: deque[Any] = deque(maxlen=_MOST_REORDERED)
+    last: deque[Any] = deque(maxlen=MOST_REORDERED)
     source, ahead = stream.container.demux(stream), deque[Any]()
     # Past damage, FFmpeg's reader of AVI goes on with the next chunk that it finds.
     index = stream.index_entries if stream.container.format.name == "avi" else ()

@@ -51,6 +51,7 @@ class Units:
         self._missed: list[bytes] = []
         self._extradata: Any = None
         self._glanced: Any = None
+        self._differs = False
         before = b"." * self._width or rb"\0+\x01"
         self._plain = self._syntax and re.compile(self._syntax.plain % (before, before), re.DOTALL)
 
@@ -60,6 +61,21 @@ class Units:
             return self._name == "vp9" and not keyframe.has_sidedata("matroska_block_additional")
         kinds = (kind for kind, _ in self._units(keyframe, syntax) if kind in syntax.pictures)
         return next(kinds, -1) in syntax.fresh
+
+    def kind_of(self, packet: Any) -> tuple[int, bool]:
+        """The temporal layer of its picture, and whether others of that layer or below may refer to it."""
+        syntax = self._syntax
+        for kind, unit in self._units(packet, syntax) if syntax else ():
+            if syntax and kind in syntax.pictures and len(unit) > 1:
+                is_h264 = self._name == "h264"
+                return (0, unit[0] >> 5 > 0) if is_h264 else (unit[1] & 7, kind % 2 == 1 or kind > 14)
+        return 0, True
+
+    def has_seen_other_sets(self) -> bool:
+        """Whether any packet that was passed over has a parameter set that the header lacks."""
+        if self._syntax:
+            self._gather(self._syntax, self._glanced)
+        return self._differs
 
     def has_no_colours(self, keyframe: Any) -> bool:
         """Of H.264, whose monochrome FFmpeg passes off as 4:2:0. By the sets in the header or the packet."""
@@ -99,8 +115,10 @@ class Units:
         for packet in (it for it in packets if it is not None):
             if packet.has_sidedata("new_extradata"):
                 self._extradata, self._missed = packet.get_sidedata("new_extradata"), []
+                self._differs |= bytes(self._extradata) != self._header
             found = b""
             for kind, unit in self._units(packet, syntax):
+                self._differs |= kind in syntax.parameters and bytes(unit).rstrip(b"\0") not in self._header
                 if kind in syntax.parameters or (kind == 6 and _X264_VERSION.match(unit)):
                     found += (len(unit).to_bytes(self._width) if self._width else b"\0\0\0\1") + unit
             if found and [found] != self._missed[-1:]:

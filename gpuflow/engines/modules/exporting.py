@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from gpuflow.engines.modules import pretrained
-from gpuflow.engines.modules.source import Source
+from gpuflow.engines.modules.source import CROSS, LENGTH, PAST, Source
 from gpuflow.engines.protocol import FAILED, Request
 from gpuflow.engines.python.functions import load_function, summary
 from gpuflow.engines.torch import converting
@@ -37,6 +37,9 @@ class Bound(torch.nn.Module):  # type: ignore[misc]
         self.names = names = [
             it.name for it in parameters if it.kind not in (it.VAR_POSITIONAL, it.VAR_KEYWORD)
         ]
+        self._cache = next((it for it in (PAST, "cache") if it in names and _is_pretrained(module)), None)
+        if self._cache:
+            self.names = names = [*(it for it in names if it not in (PAST, "cache")), PAST, LENGTH, CROSS]
         for key in inputs:
             # transformers' models take any keyword, and would ignore a misspelt one.
             if isinstance(key, str) and key not in names:
@@ -44,11 +47,18 @@ class Bound(torch.nn.Module):  # type: ignore[misc]
 
     def results(self, tensors: Sequence[Any]) -> dict[str, Any]:
         given = {
-            key: it.to(self._dtype) if self._dtype and it.is_floating_point() else it
+            key: it.to(self._dtype) if self._dtype not in (None, it.dtype) and it.is_floating_point() else it
             for key, it in zip(self._inputs, tensors, strict=True)
         }
         positional = [it for key, it in given.items() if isinstance(key, int)]
-        returned = self.module(*positional, **{key: it for key, it in given.items() if isinstance(key, str)})
+        keywords = {key: it for key, it in given.items() if isinstance(key, str)}
+        if self._cache and "encoder_outputs" in keywords:
+            keywords["encoder_outputs"] = (keywords["encoder_outputs"],)
+        if self._cache and PAST in keywords:
+            from gpuflow.engines.modules import caches
+
+            keywords = caches.with_cache(keywords, self.writes, self._cache, self.module.config)
+        returned = self.module(*positional, **keywords)
         for key, own in zip(self._inputs, tensors, strict=True):
             if key in self.writes and given[key].dtype != own.dtype:
                 own.copy_(given[key])
@@ -76,6 +86,11 @@ class Bound(torch.nn.Module):  # type: ignore[misc]
                 raise SpecError(f"output '{name}' of {self._name} is {found}, but its buffer is {wanted}")
             picked.append(result.to(dtype))
         return tuple(picked)
+
+
+def _is_pretrained(module: Any) -> bool:
+    """Of transformers' own, and not a module of a user's that happens to name an argument alike."""
+    return type(module).__module__.startswith("transformers.") and hasattr(module, "config")
 
 
 def _leaves(value: Any, keys: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], Any]]:

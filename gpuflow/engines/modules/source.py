@@ -13,7 +13,10 @@ from gpuflow import cache
 from gpuflow.engines import hub, libraries
 from gpuflow.errors import SpecError
 
-CONFIG = "config.json"
+CONFIG, GENERATION = "config.json", "generation_config.json"
+#: The inputs that stand for a decoder's cache: its own keys and values, those of the encoder's output, and
+#: how many tokens it has had.
+PAST, CROSS, LENGTH = "past_key_values", "cross_key_values", "past_length"
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
 
 

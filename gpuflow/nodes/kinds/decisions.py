@@ -69,7 +69,9 @@ def repeat(node: models.Repeat, place: Cursor, scope: Scope, fields: OpFields, b
 
     uses = [ops.Use(flag, Access.READ) for flag in (while_, until) if flag]
     uses += (ops.Use(buffer.storage(), Access.BOTH) for pair in swaps for buffer in pair if buffer.nbytes)
-    op = ops.Repeat(**fields, uses=tuple(uses), times=times, while_=while_, until=until, swaps=swaps)
+    op = ops.Repeat(
+        **fields, uses=tuple(uses), times=times, while_=while_, until=until, swaps=swaps, settles=node.settles
+    )
     _report_exhaustion(op, node.exhausted or ("notice" if while_ else "ok"), end, place)
     return [*start.statements(), Block(op, [[*nodes, *each.statements()]]), *end.statements()]
 

@@ -11,6 +11,7 @@ from gpuflow.compute.stages import uses_of
 from gpuflow.compute.values import stored
 from gpuflow.engines import registry
 from gpuflow.engines.modules.shapes import outputs_of
+from gpuflow.engines.modules.source import CROSS, LENGTH, PAST
 from gpuflow.engines.protocol import FAILED, ModelInfo, OutputShape, Request, TensorInfo
 from gpuflow.engines.resolve import Located, resolve
 from gpuflow.engines.torch import reading
@@ -70,6 +71,8 @@ def lower(node: Infer, where: Cursor, scope: Scope, fields: OpFields) -> list[Pe
                 "only a model on PyTorch can write its inputs; bind an output, and copy that back"
             )
         writes = _written([scope.text(it, place) for it in node.writes], inputs, texts)
+    if model.format == "transformers":
+        _check_cache(inputs, writes, where)
 
     def traced(given: Mapping[Key, Shape]) -> tuple[TensorInfo, ...]:
         assert model.source
@@ -160,6 +163,20 @@ def _written(
             if key != known[name] and other.overlaps(own):
                 raise SpecError(f"'{own.label}' is written, and overlaps the input '{other.label}'")
     return tuple(dict.fromkeys(known[name] for name in listed))
+
+
+def _check_cache(inputs: Mapping[Key, Region], writes: Sequence[Key], where: Cursor) -> None:
+    if inputs.keys().isdisjoint((PAST, LENGTH, CROSS)):
+        return
+    if not inputs.keys() >= {PAST, LENGTH}:
+        raise SpecError(f"a cache needs both '{PAST}' and '{LENGTH}'", where["inputs"].location)
+    if inputs[LENGTH].size != 1 or inputs[LENGTH].dtype.kind not in "iu":
+        message = f"'{LENGTH}' is one integer for all of the batch: how many tokens the cache holds"
+        raise SpecError(message, where["inputs"][LENGTH].location)
+    if PAST not in writes:
+        raise SpecError(
+            f"the model adds to its cache, so list '{PAST}' in 'writes'", where["inputs"][PAST].location
+        )
 
 
 def _can_fail(model: Located, inputs: Mapping[Key, Region]) -> bool:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from gpuflow.data.decoding import Decoder, File, ReadAhead, is_image
 from gpuflow.data.notices import notice_once
 from gpuflow.data.values import Loaded, Resident
+from gpuflow.data.video.codecs import IdleCodecs
 from gpuflow.data.video.frames import FrameMaker
 from gpuflow.errors import OutOfMemoryError, UsageError
 from gpuflow.ports import Port
@@ -39,6 +40,7 @@ class GpuDecoder(Decoder):
         self._idle: list[deque[ImageStation]] = [deque() for _ in ordinals]
         self._helpers: list[deque[JpegStation]] = [deque() for _ in ordinals]
         self._free: list[FreeBlocks] = [defaultdict(deque) for _ in ordinals]
+        self._codecs = {it: IdleCodecs() for it in ordinals}
         self._fittings: dict[int, tuple[Port, Fitting | None]] = {}
 
     def read_ahead(self, port: Port, file_bytes: int) -> ReadAhead:
@@ -62,14 +64,20 @@ class GpuDecoder(Decoder):
 
         makers = super().frame_makers(port)
         if (fitting := self._fitting(port)) and self._started(nvdec.describe, "video"):
-            makers.insert(0, nvdec.GpuFrameMaker(fitting, self._station))
+            makers.insert(0, nvdec.GpuFrameMaker(fitting, self._station, self._codecs))
         return makers
+
+    def close_codecs(self) -> None:
+        """Frees the decoders of video that wait for a clip."""
+        for codecs in self._codecs.values():
+            codecs.close()
 
     def close(self) -> None:
         """A station that is in use is freed when its thread is done with it."""
         idle, self._idle = self._idle, [deque(maxlen=0) for _ in self._ordinals]
         for station in list(itertools.chain(*idle)):
             station.close()
+        self.close_codecs()
         super().close()
         for helpers in self._helpers:  # the pool has ended, so none is in use
             while helpers:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from gpuflow.backends.cuda.decoding.jobs import LUMA_SHARES, NV12, Fitting, Raster
@@ -13,9 +13,10 @@ from gpuflow.data import media
 from gpuflow.data.images.channels import report_grey
 from gpuflow.data.images.picture import channels_of
 from gpuflow.data.values import Loaded
+from gpuflow.data.video.codecs import IdleCodecs, Loan, Settings
 from gpuflow.data.video.colours import FULL_RANGE, HDR_TRANSFERS
 from gpuflow.data.video.frames import FrameMaker, Unsuited, has_alpha_beside
-from gpuflow.data.video.recordings import Recording
+from gpuflow.data.video.thinning import PROGRESSIVE
 from gpuflow.data.video.view import Crop, View
 from gpuflow.driver.api import call, cu
 from gpuflow.errors import UsageError
@@ -23,8 +24,6 @@ from gpuflow.ports import subject
 
 #: Their standards fix every bit of a decoded frame.
 _CODECS = ("h264", "hevc", "vp8", "vp9")
-#: Of FFmpeg's field orders, the last that is not interlaced.
-_PROGRESSIVE = 1
 #: FFmpeg takes the primary context only with flags of its own, and the current one as it is.
 _CONTEXT = {"primary_ctx": "0", "current_ctx": "1"}
 
@@ -45,15 +44,18 @@ def describe() -> str:
 
 
 class GpuFrameMaker(FrameMaker):
-    """``lend`` gives a station for as long as a clip is open."""
+    """``lend`` gives a station for as long as a clip is open. ``idle`` has each GPU's decoders."""
 
     on_gpu = True
 
     def __init__(
-        self, fitting: Fitting, lend: Callable[[], contextlib.AbstractContextManager[Station]]
+        self,
+        fitting: Fitting,
+        lend: Callable[[], contextlib.AbstractContextManager[Station]],
+        idle: Mapping[int, IdleCodecs],
     ) -> None:
         super().__init__(fitting.port)
-        self._fitting, self._lend = fitting, lend
+        self._fitting, self._lend, self._idle = fitting, lend, idle
 
     def suits(self, stream: Any, crop: Crop) -> bool:
         codec = stream.codec_context
@@ -61,29 +63,29 @@ class GpuFrameMaker(FrameMaker):
             codec.name in _CODECS and codec.pix_fmt in ("yuv420p", "yuvj420p") and _has_plain_colours(codec)
         )
         # NVDEC rounds odd sides up.
-        whole = not (any(crop) or codec.height % 2 or codec.width % 2 or codec.field_order > _PROGRESSIVE)
+        whole = not (any(crop) or codec.height % 2 or codec.width % 2 or codec.field_order > PROGRESSIVE)
         fits = any(self._fitting.takes(codec.height, codec.width, turn) for turn in (1, 6))
         return plain and whole and fits and not (has_alpha_beside(stream) and channels_of(self.port) == (4,))
 
     def for_session(self) -> FrameMaker:
-        return GpuFrameMaker(self._fitting, self._lend)
+        return GpuFrameMaker(self._fitting, self._lend, self._idle)
 
     @contextlib.contextmanager
-    def open(self, recording: Recording) -> Iterator[Any]:
+    def decoder(self, settings: Settings, stream: Any = None, threads: int = 1) -> Iterator[Loan]:
         with self._lend() as station, station.working():
-            self._station = station
-            gpu = str(station.context.device.ordinal)
-            hardware = media.pyav().codec.hwaccel.HWAccel("cuda", gpu, False, _CONTEXT, is_hw_owned=True)
-            with recording.opened(hardware) as stream:
-                self._codec = stream.codec_context
-                self._size = self._codec.height, self._codec.width
-                yield stream
+            self._station, gpu = station, station.context.device.ordinal
+            hardware = media.pyav().codec.hwaccel.HWAccel
+            with self._idle[gpu].lend(
+                settings, lambda: hardware("cuda", str(gpu), False, _CONTEXT, is_hw_owned=True)
+            ) as loan:
+                self._codec, self._size = loan.codec, (settings.height, settings.width)
+                yield loan
 
     def make(self, frames: Sequence[tuple[Any, View]]) -> list[Loaded]:
-        # FFmpeg fills its frames on the legacy stream.
-        call(cu.cuStreamSynchronize, cu.CU_STREAM_LEGACY)
         if not (rasters := [self._raster(frame, view) for frame, view in frames]):
             return []
+        # FFmpeg fills its frames on the legacy stream.
+        call(cu.cuStreamSynchronize, cu.CU_STREAM_LEGACY)
         if self._fitting.grey:
             report_grey(self.port, subject(self.port))
         return list(self._station.fit(rasters, self._fitting))

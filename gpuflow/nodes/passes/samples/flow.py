@@ -72,7 +72,9 @@ class SampleFlow:
         raise SpecError(
             f"{subject} mixes the samples of a batch, so other samples' values reach the output '{name}'; "
             "keep to each sample's own row, as in mean(x, axis=1, keepdims=True), or if it is meant, add "
-            f"'across_samples: true' to the {'node' if op.node else 'block'}",
+            f"'across_samples: true' to the {'node' if op.node else 'block'}"
+            + ". A loop that leaves finished samples as they are can say 'settles: true'"
+            * (op.kind == "repeat"),
             op.location,
         )
 
@@ -189,6 +191,7 @@ class SampleFlow:
     def _block(self, block: Block[ops.Op | Statement]) -> None:
         op, before = block.op, self._known
         flags = [op.choice] if isinstance(op, ops.Branch) else filter(None, (op.while_, op.until))
+        flags = [] if isinstance(op, ops.Repeat) and op.settles else flags
         # A model's bucket follows from a length, and leaves each row what it would be in any other.
         outer = self._conditions
         self._conditions = [*outer, *(_whole(it) for it in flags if not op.node)]
