@@ -19,9 +19,9 @@ from benchmarks.measure import Comparison, in_turns, seconds
 
 WHISPER, TOKENS = "openai/whisper-base", 96
 RATE, WINDOW, FILES, FILE_SECONDS = 16_000, 30, 20, 1800
-#: The last holds all the windows.
-GENERATE_BATCHES = (400, 1200)
-STENCIL, SIDE, TILE = Path(__file__).with_name("stencil.yaml"), 40_000, 2048
+#: None is the recipe's own. The last of `generate` holds all the windows.
+BATCHES, GENERATE_BATCHES = (None, 240), (400, 1200)
+STENCIL, SIDE, TILE = Path(__file__).with_name("stencil.yaml"), 40_000, 1024
 
 
 def whisper() -> Iterator[Comparison]:
@@ -36,20 +36,26 @@ def whisper() -> Iterator[Comparison]:
             )
         for number in range(1, FILES):
             os.link(folder / "0.wav", folder / f"{number}.wav")
-        pipeline, generate = gpuflow.load(f"hf://{WHISPER}", {"tokens": TOKENS}), _generate()
         paths, said, theirs = sorted(folder.iterdir()), root / "said.jsonl", root / "theirs.jsonl"
-        with pipeline.compile("cuda") as executor:
-            ours, small, *large = in_turns(
-                lambda: files.timed_job(pipeline, executor, folder, said) / windows,
-                functools.partial(generate, paths[:2], 96, 32, theirs),
-                *(functools.partial(generate, paths, windows, it, theirs) for it in GENERATE_BATCHES),
+        ours, generate = {}, _generate()
+        for batch in BATCHES:
+            pipeline = gpuflow.load(
+                f"hf://{WHISPER}", {"tokens": TOKENS} | ({"batch": batch} if batch else {})
             )
+            with pipeline.compile("cuda") as executor:
+                (times,) = in_turns(functools.partial(files.timed_job, pipeline, executor, folder, said))
+            ours[pipeline.program.rows] = [it / windows for it in times]
+        small, *large = in_turns(
+            functools.partial(generate, paths[:1], 32, 32, theirs),
+            *(functools.partial(generate, paths, windows, it, theirs) for it in GENERATE_BATCHES),
+        )
         texts = [[json.loads(line)["text"] for line in it.read_text().splitlines()] for it in (said, theirs)]
         same = np.mean([one == other for one, other in zip(*texts, strict=True)])
-    name = f"whisper-base, ten hours ({same:.0%} of texts the same)"
-    batch, quickest = min(zip(GENERATE_BATCHES, large, strict=True), key=lambda it: statistics.median(it[1]))
-    yield Comparison(name, f"`generate` at its best batch, {batch}", 6, ours, quickest)
-    yield Comparison(name, "`generate` at batch 32", None, ours, small)
+    best, quickest = min(zip(GENERATE_BATCHES, large, strict=True), key=lambda it: statistics.median(it[1]))
+    for batch, times in ours.items():
+        name = f"whisper-base at batch {batch}, ten hours ({same:.0%} of texts the same)"
+        yield Comparison(name, f"`generate` at its best batch, {best}", 6, times, quickest)
+        yield Comparison(name, "`generate` at batch 32", None, times, small)
 
 
 def _generate() -> Any:
@@ -94,15 +100,14 @@ def stencil() -> Iterator[Comparison | str]:
             root / "theirs.npy",
         )
         with pipeline.compile("cuda") as executor:
-            ours, *loops = in_turns(
-                lambda: files.timed_job(pipeline, executor, source, smooth),
-                *(functools.partial(_cupy_loop, source, theirs, it) for it in (False, True)),
+            times = in_turns(
+                functools.partial(files.timed_job, pipeline, executor, source, smooth),
+                functools.partial(_cupy_loop, source, theirs),
             )
         found, expected = (np.load(it, mmap_mode="r") for it in (smooth, theirs))
         assert all(np.array_equal(found[at], expected[at]) for at in (*range(0, SIDE, 97), -1))
         name = f"five-point stencil, {SIDE:,} x {SIDE:,}"
-        yield Comparison(name, "a CuPy loop between memory maps", None, ours, loops[0])
-        yield Comparison(name, "a CuPy loop that writes a row of tiles at a time", 2, ours, loops[1])
+        yield Comparison(name, "a CuPy loop over the same tiles", 2, *times)
         _scan(tenth := root / "tenth.npy", round(SIDE / 10**0.5))
         for path in (tenth, source):
             yield f"\n{path.stat().st_size >> 20:,} MiB: {files.peaks(STENCIL, '-i', path, '-o', smooth)}"
@@ -118,7 +123,8 @@ def _scan(path: Path, side: int) -> None:
         os.fsync(file.fileno())
 
 
-def _cupy_loop(source: Path, target: Path, by_rows: bool) -> float:
+def _cupy_loop(source: Path, target: Path) -> float:
+    """It writes a row of tiles at a time, which takes two thirds of the time of a memory map."""
     import cupy
     import cupyx
 
@@ -128,11 +134,10 @@ def _cupy_loop(source: Path, target: Path, by_rows: bool) -> float:
 
     def whole() -> None:
         scan = np.load(source, mmap_mode="r")
-        smooth = np.lib.format.open_memmap(target, "w+", np.uint16, scan.shape)
-        with target.open("r+b") as file:
-            file.seek(smooth.offset)
+        with target.open("wb") as file:
+            np.lib.format.write_array_header_1_0(file, np.lib.format.header_data_from_array_1_0(scan))
             for top in range(0, SIDE, TILE):
-                rows = band[: SIDE - top] if by_rows else smooth[top : top + TILE]
+                rows = band[: SIDE - top]
                 for left in range(0, SIDE, TILE):
                     part = scan[max(top - 1, 0) : top + TILE + 1, max(left - 1, 0) : left + TILE + 1]
                     if part.shape != tile.shape:
@@ -141,8 +146,7 @@ def _cupy_loop(source: Path, target: Path, by_rows: bool) -> float:
                     x.set(tile)
                     mean(x[1:-1, 1:-1], x[:-2, 1:-1], x[2:, 1:-1], x[1:-1, :-2], x[1:-1, 2:]).get(out=result)
                     rows[:, left : left + TILE] = result[: len(rows), : SIDE - left]
-                if by_rows:
-                    file.write(rows.data)
+                file.write(rows.data)
             file.flush()
             os.fsync(file.fileno())
 

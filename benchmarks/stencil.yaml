@@ -1,5 +1,5 @@
 version: 1
-params: {tile: 2048}
+params: {tile: 1024}
 inputs: [scan]
 outputs: [smooth]
 nodes:

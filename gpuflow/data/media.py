@@ -38,9 +38,7 @@ def pyav() -> Any:
 
 
 @contextlib.contextmanager
-def opened(
-    file: File, kind: str, hwaccel: Any = None, part: range | None = None, **options: str
-) -> Iterator[Any]:
+def opened(file: File, kind: str, part: range | None = None, **options: str) -> Iterator[Any]:
     """The file's main stream of ``video`` or ``audio``. Its decoder stops at damage, and conceals none.
 
     With ``part``, only those of its bytes are seen. ``options`` are the container's.
@@ -48,7 +46,7 @@ def opened(
     av = pyav()
     allowed = _ALLOWED | ({"protocol_whitelist": "none"} if isinstance(file, bytes) else {})
     try:
-        found = container(_source(file, part), options | allowed, hwaccel=hwaccel)
+        found = container(_source(file, part), options | allowed)
     except av.PatchWelcomeError:
         example = ", such as some big-endian WAVs" * (kind == "audio")
         raise InputError(f"it is of a form that FFmpeg does not read{example}; convert it") from None

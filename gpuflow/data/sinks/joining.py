@@ -22,8 +22,8 @@ from gpuflow.data.values import bytes_of
 from gpuflow.ports import Port
 from gpuflow.tensor import Array, Shape
 
-#: Pieces that lie side by side gather up to this size, as short rows are slow to write.
-_STRIP_BYTES = 48 << 20
+#: Pieces that lie side by side gather up to this size, as parts of rows take three times as long to write.
+_STRIP_BYTES = 256 << 20
 #: With each further so many bytes, the system is told to start putting them on the disk.
 _BACKLOG_BYTES = 64 << 20
 

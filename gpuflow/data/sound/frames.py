@@ -46,7 +46,7 @@ def blocks_of(file: media.File, name: str, port: Port) -> Generator[Block, None,
     """``name`` is what a notice calls the file."""
     av, seconds = media.pyav(), 0.0
     for part in ogg.parts_of(file):
-        with media.opened(file, "audio", None, part, **options_for(file)) as stream:
+        with media.opened(file, "audio", part, **options_for(file)) as stream:
             containers.refuse_joined(file, media.container_of(stream))
             before, extent = seconds, Extent()
             try:

@@ -22,7 +22,7 @@ _SLACK_SECONDS = 0.1
 _STAND_INS, _NEAR_BYTES = (10**9, 1 << 30, 0x7F000000), 1 << 17
 _HEAD_BYTES, _PADDING_BYTES = 1 << 20, 4096
 #: FFmpeg would else search 32 of them for packed sound in disguise, which takes longer than all the rest.
-_LARGE_PACKETS = {"max_size": str(1 << 16), "max_probe_packets": "1"}
+_LARGE_PACKETS = {"max_size": str(1 << 18), "max_probe_packets": "1"}
 _NAME = re.compile(rb"\0*[\w ]{3}")
 
 

@@ -48,7 +48,8 @@ class Clips(Source):
             try:
                 if isinstance(clip, InputError):
                     raise clip
-                with reading(path), contextlib.closing(clip.frames((start - first) * every)) as frames:
+                frames = clip.frames((start - first) * every)
+                with reading(path), contextlib.closing(clip), contextlib.closing(frames):
                     for frame in frames:
                         end = frame.time + frame.duration
                         if isinstance(frame.value, InputError):

@@ -8,7 +8,7 @@ import itertools
 import os
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -33,14 +33,14 @@ from gpuflow.ports import Port, Window, subject
 from gpuflow.tensor import Array, Shape, describe
 
 #: So many files are opened before their turn, and each sound among them is decoded so many bursts ahead.
-_FILES_AHEAD, _BURSTS_AHEAD, _BURST_BYTES = 5, 12, 4 << 20
+_FILES_AHEAD, _BURSTS_AHEAD, _BURST_BYTES = 5, 5, 8 << 20
 _REACH = 1 << 20
 
 
 class Whole(ABC):
     """An array of any size, with its port's dtype."""
 
-    #: Its parts are read in their order, by the thread that asks for its shape.
+    #: Its shape is learnt bit by bit, and only the parts near its known end can be had.
     is_sequential = False
 
     def __init__(self, name: str, port: Port) -> None:
@@ -51,7 +51,8 @@ class Whole(ABC):
         """Its first axis may be given as shorter than it is, but then as ``at_least`` so long."""
 
     @abstractmethod
-    def read(self, box: Box) -> Array: ...
+    def reader(self, box: Box) -> Callable[[], Array]:
+        """It can be called later, on any thread."""
 
     def close(self) -> None:  # noqa: B027
         """Parts that are being read still come."""
@@ -65,7 +66,10 @@ class _Addressed(Whole):
     def shape(self, at_least: int) -> Shape:
         return self._shape
 
-    def read(self, box: Box) -> Array:
+    def reader(self, box: Box) -> Callable[[], Array]:
+        return functools.partial(self._converted, box)
+
+    def _converted(self, box: Box) -> Array:
         what = f"{subject(self.port)}, from {[it.start for it in box]} on,"
         with reading(self.name):
             return convert_for_port(self._read(box), self.port, what)
@@ -78,8 +82,8 @@ class _Streamed(Whole):
 
     def __init__(self, name: str, port: Port, parts: Any) -> None:
         super().__init__(name, port)
-        #: Several come at a time, with their rate.
-        self._parts: Generator[tuple[int | None, list[Array]], None, None] = parts
+        #: Each comes with its rate.
+        self._parts: Generator[tuple[int | None, Array], None, None] = parts
         self._held: deque[Array] = deque()
         self._start = self._stop = 0
 
@@ -89,13 +93,15 @@ class _Streamed(Whole):
             self._start += len(self._held.popleft())
         with reading(self.name):
             while self._stop < at_least and (found := next(self._parts, None)):
-                self.rate, parts = found
-                self._held += parts
-                self._stop += sum(map(len, parts))
+                rate, part = found
+                self.rate = rate or self.rate
+                self._held.append(part)
+                self._stop += len(part)
         return (self._stop, *self.port.shape[1:])
 
-    def read(self, box: Box) -> Array:
-        return np.concatenate(list(self._within(box[0])))
+    def reader(self, box: Box) -> Callable[[], Array]:
+        parts = list(filter(len, self._within(box[0])))
+        return lambda: np.concatenate(parts) if parts[1:] else parts[0]
 
     def _within(self, wanted: range) -> Iterator[Array]:
         start = self._start
@@ -141,24 +147,26 @@ def is_whole(path: str, key: str, port: Port) -> bool:
         for reach in itertools.count(1, _REACH):
             if (shape := whole.shape(reach))[0] < reach or not whole.is_sequential:
                 break
-        return whole.is_sequential or whole.read(tuple(range(it - 1, it) for it in shape)).size == 1
+        return whole.is_sequential or whole.reader(tuple(range(it - 1, it) for it in shape))().size == 1
 
 
-def _sound(path: str, port: Port, first: Rate | None) -> Generator[tuple[int, list[Array]], None, None]:
-    """At damage, it gives what lies before that, and then raises."""
-    burst, nbytes, rate = list[Array](), 0, 0
+def _sound(path: str, port: Port, first: Rate | None) -> Generator[tuple[int, Array], None, None]:
+    """In large arrays, whose memory is quicker to get. At damage, it gives what lies before, and raises."""
+    shape = max(_BURST_BYTES * port.shape[0] // port.nbytes, 1), *port.shape[1:]
+    burst, used, rate = np.empty(shape, port.dtype), 0, 0
     try:
         with contextlib.closing(samples.parts_of(Path(path), path, port)) as parts:
             for rate, part in parts:
                 require_rate(rate, first, port)
-                burst.append(part)
-                if (nbytes := nbytes + part.nbytes) >= _BURST_BYTES:
-                    yield rate, burst
-                    burst, nbytes = [], 0
+                if used + len(part) > len(burst):
+                    yield rate, burst[:used]
+                    burst, used = np.empty((max(shape[0], len(part)), *shape[1:]), port.dtype), 0
+                burst[used : used + len(part)] = part
+                used += len(part)
     except InputError:
-        yield from [(rate, burst)] * bool(burst)
+        yield rate, burst[:used]
         raise
-    yield from [(rate, burst)] * bool(burst)
+    yield rate, burst[:used]
 
 
 def _require_fit(shape: Shape, port: Port) -> None:
@@ -212,9 +220,7 @@ class Opener(Repeated):
         if not self.live:
             return open_whole(self.selection.paths[0], self.selection.key, self._port)
         port = self._port
-        return _Streamed(
-            "stdin", port, ((port.sample_rate, [it]) for it in stdin.blocks(port, port.shape[1:]))
-        )
+        return _Streamed("stdin", port, ((port.sample_rate, it) for it in stdin.blocks(port, port.shape[1:])))
 
 
 def open_wholes(selection: Selection | None, port: Port) -> Source | Repeated:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,7 +25,7 @@ from gpuflow.tensor import Array, Shape
 
 #: Small pieces are read together, up to so many bytes and so many of them.
 _RUN_BYTES, _RUN_PIECES = 8 << 20, 1024
-_AHEAD_BYTES = 96 << 20
+_AHEAD_BYTES = 64 << 20
 
 
 class _Job(NamedTuple):
@@ -35,8 +35,8 @@ class _Job(NamedTuple):
     #: Those of the inputs that are not cut.
     values: Mapping[str, Any]
     wholes: Mapping[str, Whole]
-    #: What has been read already.
-    read: Mapping[str, Array]
+    #: By input, once the run is sure to be wanted.
+    readers: Mapping[str, tuple[Run, Callable[[], Array]]]
 
 
 class Windows(Source):
@@ -164,28 +164,24 @@ class Windows(Source):
         return shapes, grid
 
     def _begun(self, job: _Job) -> _Job:
-        in_order = {name: it for name, it in job.wholes.items() if it.is_sequential}
-        return job._replace(
-            read={name: it.read(self._run_of(job, name).box) for name, it in in_order.items()}
-        )
-
-    def _run_of(self, job: _Job, name: str) -> Run:
-        piece = job.origins[0].piece
+        piece, readers = job.origins[0].piece, {}
         assert piece
-        return Run(self._ports[name], piece.shapes[name], piece.place, len(job.origins))
+        for name, whole in job.wholes.items():
+            run = Run(whole.port, piece.shapes[name], piece.place, len(job.origins))
+            readers[name] = run, whole.reader(run.box)
+        return job._replace(readers=readers)
 
     def _cut(self, job: _Job) -> list[Record]:
+        """Where a run cannot be read, each of its pieces is tried alone."""
         records = [Record(it, dict(job.values)) for it in job.origins]
-        for name, whole in job.wholes.items():
-            run, position = self._run_of(job, name), self._ports[name].position
+        for name, (run, read) in job.readers.items():
+            position = self._ports[name].position
             try:
                 with tracing.span(f"read {name}", "decode"):
-                    pieces: list[Any] = list(
-                        run.pieces(job.read[name] if name in job.read else whole.read(run.box))
-                    )
+                    pieces: list[Any] = list(run.pieces(read()))
             except InputError as error:
                 if len(records) > 1:
-                    return [self._cut(job._replace(origins=[it]))[0] for it in job.origins]
+                    return [self._cut(self._begun(job._replace(origins=[it])))[0] for it in job.origins]
                 pieces = [error.bare()]
             for (origin, values), piece in zip(records, pieces, strict=True):
                 assert isinstance(values, dict) and origin.piece

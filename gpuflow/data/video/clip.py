@@ -8,7 +8,6 @@ import itertools
 import math
 from collections.abc import Callable, Generator, Iterator, Sequence
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from gpuflow.data import containers, media, registry
@@ -46,11 +45,14 @@ class Clip:
     def __init__(self, path: Path, makers: Sequence[FrameMaker], every: int, clips: int) -> None:
         registry.require_file(path)
         self._plan_of = functools.partial(_Plan.of, makers=makers, every=every, clips=clips)
-        with Recording(path).opened() as stream:
+        with contextlib.ExitStack() as stack:
+            self._stream = stream = stack.enter_context(Recording(path).opened())
             self._form = media.container_of(stream)
             containers.refuse_joined(path, self._form)
             self._whole = self._plan_of(Recording(path), stream)
-        self._recordings = recordings_in(path) if self._form == "mpegts" else [self._whole.recording]
+            self._recordings = recordings_in(path) if self._form == "mpegts" else [self._whole.recording]
+            # Opening takes as long as decoding 30 frames, so the first session goes on with this stream.
+            self._open = stack.pop_all()
         self._begun: _Decoding | None = None
         #: How many decoders it takes at once.
         self.sessions = self._whole.ways[0].sessions
@@ -58,7 +60,7 @@ class Clip:
     def begin(self) -> None:
         """Starts decoding before its turn, with all of the frames that are kept."""
         if len(self._recordings) == 1:
-            self._begun = _Decoding(self._whole, 0, 0)
+            self._begun = _Decoding(self._whole, 0, 0, self._stream)
 
     def frames(self, start: int) -> Generator[Frame, None, None]:
         """Those that are kept have a value, from the number ``start`` on.
@@ -67,14 +69,17 @@ class Clip:
         """
 
         def frames(recording: Recording, first: int) -> Generator[Frame, None, None]:
-            plan = self._plan_of_part(recording) if recording.part else self._whole
-            return (self._begun or _Decoding(plan, first, start)).frames()
+            if recording.part:
+                return _Decoding(self._plan_of_part(recording), first, start).frames()
+            self._begun = self._begun or _Decoding(self._whole, first, start, self._stream)
+            return self._begun.frames()
 
         return _run_on([functools.partial(frames, it) for it in self._recordings], self._form)
 
     def close(self) -> None:
         if self._begun:
             self._begun.close()
+        self._open.close()
 
     def _plan_of_part(self, recording: Recording) -> _Plan:
         try:
@@ -90,8 +95,9 @@ def frames_of_stream(
     """For one that is open, and cannot be opened again."""
 
     def frames(first: int) -> Generator[Frame, None, None]:
-        recording: Any = SimpleNamespace(opened=lambda: contextlib.nullcontext(stream))
-        groups = session(recording, Share(0, 1), crop_of(stream), maker, wanted, 1)
+        groups = session(
+            lambda: contextlib.nullcontext(stream), Share(0, 1), crop_of(stream), maker, wanted, 1
+        )
         try:
             yield from next(groups, ())
         except Damage:
@@ -171,10 +177,10 @@ class _Decoding:
     Frames before ``start`` are decoded like the rest, so that damage counts alike, but are not wanted.
     """
 
-    def __init__(self, plan: _Plan, first: int, start: int) -> None:
+    def __init__(self, plan: _Plan, first: int, start: int, stream: Any = None) -> None:
         self._plan, self._first, self._start, self._given = plan, first, start, 0
         self._running = contextlib.ExitStack()
-        self._parts = self._sessions(plan.ways[0], Stretch())
+        self._parts = self._sessions(plan.ways[0], Stretch(), stream)
 
     def frames(self) -> Generator[Frame, None, None]:
         """Where one way fails, the next goes on from that stretch. The verdict of the last holds."""
@@ -212,12 +218,15 @@ class _Decoding:
     def _is_wanted(self, number: int) -> bool:
         return number >= self._given and self._first + number >= self._start and self._is_kept(number)
 
-    def _sessions(self, way: _Way, start: Stretch) -> list[Iterator[Frame]]:
+    def _sessions(self, way: _Way, start: Stretch, stream: Any = None) -> list[Iterator[Frame]]:
         plan, room, kept = self._plan, _room(way.maker), self._is_kept if way.thins else None
         group, parts = min(_GROUP_FRAMES, room // 2), list[Iterator[Frame]]()
         for turn in range(way.sessions):
             share, maker = Share(turn, way.sessions, start), way.maker.for_session()
-            groups = session(plan.recording, share, plan.crop, maker, self._is_wanted, group, kept)
+            opened: Any = (
+                plan.recording.opened if turn or stream is None else lambda: contextlib.nullcontext(stream)
+            )
+            groups = session(opened, share, plan.crop, maker, self._is_wanted, group, kept)
             ahead = self._running.enter_context(contextlib.closing(Prefetched(groups, room // group)))
             parts.append(itertools.chain.from_iterable(ahead))
         return parts

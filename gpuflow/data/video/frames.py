@@ -48,12 +48,7 @@ class FrameMaker:
 
     def _codec_for(self, stream: Any) -> Any:
         own = stream.codec_context
-        if not has_alpha_beside(stream):
-            return own
-        if channels_of(self.port) != (4,):
-            notice_for_port(
-                self.port, "alpha", f"{subject(self.port)} has an alpha channel, which is dropped"
-            )
+        if not has_alpha_beside(stream) or channels_of(self.port) != (4,):
             return own
         if _WITH_ALPHA[own.name] not in media.pyav().codecs_available:
             raise InputError("its alpha needs libvpx: pip install --force-reinstall --only-binary av av")
@@ -85,3 +80,8 @@ class FrameMaker:
 def has_alpha_beside(stream: Any) -> bool:
     tags = {name.lower(): value for name, value in stream.metadata.items()}
     return stream.codec_context.name in _WITH_ALPHA and tags.get("alpha_mode") == "1"
+
+
+def report_dropped_alpha(stream: Any, port: Port) -> None:
+    if has_alpha_beside(stream) and channels_of(port) != (4,):
+        notice_for_port(port, "alpha", f"{subject(port)} has an alpha channel, which is dropped")

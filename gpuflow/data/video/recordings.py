@@ -26,9 +26,9 @@ class Recording(NamedTuple):
     path: Path
     part: range | None = None
 
-    def opened(self, hwaccel: Any = None) -> contextlib.AbstractContextManager[Any]:
+    def opened(self) -> contextlib.AbstractContextManager[Any]:
         """Gives the video stream."""
-        return media.opened(self.path, "video", hwaccel, self.part)
+        return media.opened(self.path, "video", self.part)
 
 
 def recordings_in(path: Path) -> list[Recording]:

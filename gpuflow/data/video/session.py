@@ -14,8 +14,7 @@ from gpuflow.data.values import Loaded
 from gpuflow.data.video.clock import Clock
 from gpuflow.data.video.codecs import Settings, prepared
 from gpuflow.data.video.colours import report_guess
-from gpuflow.data.video.frames import FrameMaker, Unsuited
-from gpuflow.data.video.recordings import Recording
+from gpuflow.data.video.frames import FrameMaker, Unsuited, report_dropped_alpha
 from gpuflow.data.video.stretches import Damage, Incomplete, Share, Stretch, packets_of
 from gpuflow.data.video.thinning import Group, Unforeseen, groups_of
 from gpuflow.data.video.units import Units
@@ -43,7 +42,7 @@ _Found: TypeAlias = tuple[Frame, tuple[Any, View] | None]
 
 
 def session(
-    recording: Recording,
+    opened: Callable[[], contextlib.AbstractContextManager[Any]],
     share: Share,
     crop: Crop,
     maker: FrameMaker,
@@ -53,9 +52,9 @@ def session(
 ) -> Generator[list[Frame], None, None]:
     """Gives up to ``group`` wanted frames at a time. At damage, it gives those before, and then raises.
 
-    With ``kept``, it decodes only what those frames need.
+    ``opened`` gives the stream. With ``kept``, it decodes only what those frames need.
     """
-    with recording.opened() as stream, contextlib.ExitStack() as stack:
+    with opened() as stream, contextlib.ExitStack() as stack:
         decoded, damage, more = _decoded(stream, share, crop, maker, kept, stack), None, True
         while more:
             frames: list[Frame] = []
@@ -94,6 +93,7 @@ def _decoded(
     try:
         if not (first := next(packets, None)):
             return
+        report_dropped_alpha(stream, maker.port)
         # Else its first frames refer to some that were cut off.
         is_strict = own.name != "h264" or Units(own).starts_afresh(first[1])
         threads = int(share.step > 1 or not is_strict)
