@@ -25,7 +25,7 @@ from gpuflow.tools.profile.nsight import find_nsys
 from tests import models
 from tests.data.conftest import in_empty_folder  # noqa: F401
 from tests.examples.conftest import photos, resnet, resnet_weights  # noqa: F401
-from tests.examples.support import from_hub
+from tests.examples.support import from_hub, save, spoken
 from tests.media.support import by_pyav, clip, counting, film, folder_of, lines, photo
 from tests.support import ROOT, buffer, command, visible, write
 from tests.tables import support as tables
@@ -130,6 +130,31 @@ def test_models(photos):  # noqa: F811
     np.testing.assert_allclose(tokens[0], np.load("vectors.npy")[0], atol=0.01)
     Path("net.py").write_text(function)
     np.testing.assert_allclose(results(node, [floats("rows", [8, 16], 1)], "odds")[0].sum(1), 1, atol=1e-6)
+
+
+def test_long():
+    whisper, pipeline, commands, position, size = blocks("long")
+    from_hub("openai/whisper-base", "model.safetensors")
+    os.mkdir("talks"), os.mkdir("scans")
+    save("talks/a.wav", spoken("ɡˈʊd mˈɔːɹnɪŋ."))  # noqa: RUF001
+    scan = np.random.default_rng(0).integers(0, 1 << 16, (700, 530), np.uint16)
+    for path in ("scan.tif", "scans/a.png"):
+        Image.fromarray(scan).save(path)
+    write(Path.cwd(), pipeline, "smooth.yaml")
+    shell(whisper, commands)
+    assert "morning" in lines("said.jsonl")[0]["text"].lower()
+    padded = np.pad(scan, 1, "reflect").astype(float)
+    expected = (padded[:-2, 1:-1] + padded[2:, 1:-1] + padded[1:-1, :-2] + padded[1:-1, 2:]) / 4
+    assert np.array_equal(Image.open("smooth.tif"), expected) and np.array_equal(
+        np.load("smooth/a.npy"), expected
+    )
+
+    folder_of({f"{number}.png": photo(30, 50, number, codec="PNG") for number in range(2)}, "photos")
+    for block, name, output in ((position, "frame", "before"), (size, "photo", "mask")):
+        spec = {"version": 1, "inputs": [name], "outputs": [output], "nodes": yaml.safe_load(block)}
+        gpuflow.load(spec).process("photos", f"{output}/*.png", backend="cpu")
+    assert Path("before/0.png").read_bytes() != Path("before/1.png").read_bytes()
+    assert Image.open("mask/1.png").size == (50, 30)
 
 
 def test_text():
