@@ -188,7 +188,7 @@ def check_shape(shape: Shape, dtype: DType, port: Port, what: str) -> None:
     remedy = ""
     if len(shape) == len(port.shape) == 3 and shape[2] == port.shape[2] <= 4 and not port.fit:
         remedy = "; if it is an image, `fit: stretch`, `crop` or `letterbox` on the buffer resizes it"
-    if port.window:
+    if port.window and len(shape) == len(port.shape):
         remedy = "; this is one piece, and only `gpuflow run` and `process` cut files into pieces"
     elif len(shape) == len(port.shape) and not remedy and math.prod(shape) > math.prod(port.shape):
         remedy = (

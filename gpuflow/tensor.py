@@ -109,6 +109,8 @@ class Buffer:
     #: Where that file is an image: its height and width before ``fit``.
     original_size: Shape = ()
     width: Width = "chosen"
+    #: Where it holds the sizes that pictures had before a ``fit``: which one that is.
+    sizes_before: str | None = None
 
     @property
     def nbytes(self) -> int:

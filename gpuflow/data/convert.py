@@ -30,6 +30,13 @@ def convert(array: Array, dtype: DType, what: str) -> Array:
 
 def convert_for_port(array: Array, port: Port, what: str) -> Array:
     """As `convert`, with one notice for the port, whatever ``what`` calls each item."""
+    is_pcm = port.sample_rate and array.dtype.kind == "i" and array.itemsize in (2, 4)
+    if is_pcm and port.dtype.kind not in "iu" and array.size and (array.max() > 1 or array.min() < -1):
+        raise InputError(
+            f"{what} is {array.dtype.name}, and a float buffer with a `sample_rate` takes sound from "
+            "-1 to 1; "
+            f"divide it by {1 << 8 * array.itemsize - 1}, or make the buffer {array.dtype.name}"
+        )
     result, rounded = _convert(array, port.dtype, what)
     if rounded:
         notice_for_port(port, "rounding", _rounding_notice(array, port.dtype, what))

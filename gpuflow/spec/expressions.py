@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from gpuflow.errors import SpecError, suggest
+from gpuflow.errors import SpecError, abridged, did_you_mean, suggest
 from gpuflow.spec import limits
 from gpuflow.spec.document import scalar
 from gpuflow.spec.scalars import ARITHMETIC, CONSTANTS, FUNCTIONS, Function
@@ -333,7 +333,7 @@ class _Walker:
             ):
                 return self.call(name, [self.walk(argument, depth) for argument in arguments])
             case ast.Call(ast.Attribute(owner, "index"), [argument], []):
-                return self.index(self.walk(owner, depth), self.walk(argument, depth))
+                return self.index(self.walk(owner, depth), self.walk(argument, depth), ast.unparse(owner))
             case ast.Attribute(ast.Name("np" | "numpy" | "math" as module), name) if module not in self.names:
                 return _Walker({}, self.text).look_up(name)
             case ast.Attribute(ast.Name(name), attribute):
@@ -403,12 +403,13 @@ class _Walker:
             raise SpecError(f"a buffer has no .{attribute}{suggest(attribute, _ATTRIBUTES)}")
         return getattr(owner, attribute)
 
-    def index(self, owner: Any, wanted: Any) -> int:
+    def index(self, owner: Any, wanted: Any, name: str) -> int:
         if not isinstance(owner, tuple):
             raise SpecError(f"in '{self.text}', only a list has .index")
         if wanted not in owner:
-            hint = suggest(str(wanted), list(map(str, owner)))
-            raise SpecError(f"in '{self.text}', {getattr(wanted, 'name', wanted)!r} is not in the list{hint}")
+            known = list(map(str, owner))
+            hint = did_you_mean(wanted, known) or f", which has {abridged(known, 12)}"
+            raise SpecError(f"{getattr(wanted, 'name', wanted)!r} is not in the list {name}{hint}")
         return owner.index(wanted)
 
     def element(self, owner: Any, index: int | slice) -> Any:

@@ -79,6 +79,12 @@ def _pair(value: Any) -> Any:
     return value
 
 
+def _input_name(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("the name of the input that has the 'window' is needed")
+    return value
+
+
 def _version(value: Any) -> int:
     if value not in (1, "1") or value is True:
         raise ValueError("this gpuflow reads version 1; a later version needs a later gpuflow")
@@ -233,7 +239,7 @@ class Allocate(Node):
     """Samples a second. An input's files are resampled to it, and an output's are written with it."""
     window: Annotated[Plain[bool] | Mapped[Window], _EITHER] = False
     """Each file of this input is cut into pieces of the buffer's size. true cuts the first axis."""
-    join: Text | None = None
+    join: Annotated[Text | None, BeforeValidator(_input_name)] = None
     """An input with a window. This output holds a piece without its margins, and a file's become one."""
     position: Text | None = None
     """An int64 buffer that gets the item's place in its file: a frame, page or row, or a piece's start."""

@@ -149,3 +149,7 @@ def test_every_where_packets_do_not_tell_their_frames(backend, kind):
     np.testing.assert_array_equal(
         frames(source, "--every", 9, shape=(*SIZE, 3), backend=backend)[0], expected[::9]
     )
+
+
+def test_a_lone_frame_is_at_the_start():
+    assert frames(clip("a.mpg", 1, "mpeg2video"))[1][0]["time"] == 0

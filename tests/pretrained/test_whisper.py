@@ -167,7 +167,7 @@ def test_any_decoder_steps_through_a_cache(backend, name, tmp_path):
     if name == "GPT2LMHeadModel":
         with (
             stepping(tmp_path, (2, 2, 2, 2, 5, 8)).compile(backend) as executor,
-            pytest.raises(gpuflow.RunError, match="out of range"),
+            pytest.raises(gpuflow.RunError, match="no room for another token"),
         ):
             executor.run({"text": text[0]})
         for keys, message in (

@@ -30,9 +30,10 @@ from tests.failures.support import (
 )
 from tests.media import support as media
 from tests.scale import project, promises
-from tests.support import halving
+from tests.support import buffer, halving, load
 from tests.tables import support as tables
 from tests.text import support as text
+from tests.windows import support as windows
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -270,3 +271,21 @@ def test_tables_of_texts_and_photos_are_decoded_by_the_workers(address):
     assert tables.results(spec, source, ray=address, keep="__key__") == tables.results(
         spec, source, keep="__key__"
     )
+
+
+def test_pieces_are_cut_and_joined_by_the_driver(address, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    pipeline = load(
+        buffer("n", [3], "int32"),
+        buffer("at", [3], "int64"),
+        buffer("x", [3, 6], "int32", window={"margin": 1, "edge": "edge"}, count="n", position="at"),
+        buffer("y", [3, 4], "int32", join="x"),
+        {"compute": "shift", "do": "y = x[:, arange(2, 6)] + 1000 * int32(at)[:, None]\nlength = n.copy()"},
+        inputs=["x"],
+        outputs=["y", "length"],
+        batch=True,
+    )
+    folder = windows.saved(a=np.arange(9), b=np.arange(2))
+    pipeline.process(folder, ["y=out/", "rows.jsonl"], backend="cpu", ray=address)
+    assert np.load("out/a.npy").tolist() == [1, 2, 3, 4, 4005, 4006, 4007, 4008, 8008]
+    assert [it["length"] for it in media.lines("rows.jsonl")] == [6, 6, 2, 3]

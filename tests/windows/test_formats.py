@@ -5,6 +5,7 @@ import os
 import tracemalloc
 import wave
 
+import av
 import h5py
 import numpy as np
 import pytest
@@ -215,6 +216,36 @@ def test_sound_that_cannot_be_written():
     with pytest.raises(RunError, match=r"has the value 1\.5, and FLAC holds only -1 to 1"):
         process(copying([2], "float32", sample_rate=8000), "x.npy", "y.flac")
     assert os.listdir() == ["x.npy"]
+
+
+@pytest.mark.parametrize("name", ["a.mkv", "a.mp4", "a.ts"])
+def test_a_clips_sound_keeps_its_times(name, caplog):
+    """It starts after 2 s, and drops out from 4 to 7 s. A second track is silent."""
+    with av.open(name, "w") as container:
+        video = container.add_stream("mpeg2video", 25, width=32, height=32)
+        tracks = [container.add_stream("aac", 8000, layout="mono") for _ in range(2)]
+        container.mux([*video.encode(av.VideoFrame(32, 32)), *video.encode()])
+        for track, level in zip(tracks, (0.5, 0), strict=True):
+            frame = av.AudioFrame.from_ndarray(
+                level * np.sin(np.arange(32_000, dtype="f4"))[None], "flt", "mono"
+            )
+            frame.sample_rate, frame.pts = 8000, 0
+            for packet in (*track.encode(frame), *track.encode()):
+                delay = 2 if packet.pts * packet.time_base < 2 else 5
+                packet.pts = packet.dts = packet.pts + int(delay / packet.time_base)
+                container.mux(packet)
+    sound = through(passing([8000], dtype="float32"), name)
+    loud = [abs(sound[8000 * second + 3000 :][:2000]).max() > 0.2 for second in range(9)]
+    assert (
+        np.flatnonzero(loud).tolist() == [2, 3, 7, 8] and "2 tracks of sound, and only track 1" in caplog.text
+    )
+
+
+def test_whole_numbers_are_not_taken_for_sound():
+    np.save("x.npy", np.int16([0, 9000]))
+    with pytest.raises(InputError, match="takes sound from -1 to 1; divide it by 32768"):
+        through(passing([4], dtype="float32", sample_rate=8000), "x.npy")
+    assert through(passing([4], dtype="float32"), "x.npy").tolist() == [0, 9000]
 
 
 def test_a_long_sound_is_resampled_as_a_short_one():

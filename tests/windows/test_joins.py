@@ -137,7 +137,7 @@ def test_inputs_go_together_file_by_file():
         {"a": noise(5), "b": noise(9), "c": noise(5)},
     )
     sources = {"x": saved(**fine), "coarse": saved("low", **coarse), "gain": saved("gains", a=1, b=2, c=3)}
-    with pytest.raises(InputError, match=r"low/b.npy: it is cut into other pieces than .*in/b.npy"):
+    with pytest.raises(InputError, match=r"low/b.npy: it is not of the extent of .*in/b.npy"):
         process(pair(), sources, "out/")
     assert len(process(pair(), sources, "out/", on_error="skip")["skipped"]) == 1
     assert visible("out") == ["a.npy", "c.npy"]
@@ -148,6 +148,35 @@ def test_inputs_go_together_file_by_file():
     np.save("rows.npy", [1, 2, 3])
     with pytest.raises(UsageError, match="'gain' takes one item, or a folder"):
         process(pair(), sources | {"gain": "rows.npy"}, "out/")
+
+
+@pytest.mark.parametrize("save", [np.save, write_wav])
+def test_a_shorter_partner_is_not_filled_up(save):
+    nodes = [buffer(it, [8], "int16", window=True) for it in "ab"]
+    pipeline = load(*nodes, {"compute": "add", "do": "y = a + b"}, inputs=["a", "b"], outputs=["y"])
+    sources = {it: f"{it}.{'npy' if save is np.save else 'wav'}" for it in "ab"}
+    save(sources["a"], np.arange(24)), save(sources["b"], np.arange(23))
+    with pytest.raises(InputError, match="not of the extent"):
+        process(pipeline, sources, "y.jsonl")
+    save(sources["b"], np.arange(24))
+    assert process(pipeline, sources, "y.jsonl")["items"] == 3
+
+
+def test_hints():
+    def hints(rate, fit):
+        return load(
+            buffer("x", [8], "float32", window=True, sample_rate=8000),
+            buffer("photo", [4, 4, 3], "uint8", fit={"mode": "letterbox", "size": "size"}),
+            buffer("size", [2], "int32"),
+            buffer("y", [2], "float32", join="x", sample_rate=rate),
+            {"compute": "work", "do": f"y = x[::4]\nback = restore(photo, size, (9, 9), '{fit}')"},
+            inputs=["x", "photo"],
+            outputs=["y", "back"],
+        ).program.hints
+
+    fit, speed = hints(8000, "stretch")
+    assert "fitted by 'letterbox'" in fit and "has 2,000 samples for each second" in speed
+    assert not hints(2000, "letterbox")
 
 
 def test_a_joined_row_is_of_a_whole_file():
@@ -214,9 +243,14 @@ def test_a_program_gives_pieces_and_a_short_sound_is_cut():
         ({"window": {"margin": -1}}, {}, "0 or more is needed"),
         ({"window": {"margin": 4}}, {"shape": [32]}, "still has their margins of 4"),
         ({"window": {"margin": 4}}, {"shape": [64]}, "still has their margins of 4"),
-        ({"window": {"margin": 4}}, {"shape": [20]}, "advance by 24, and that ratio does not fit"),
+        (
+            {"window": {"margin": 4}},
+            {"shape": [20]},
+            "advance by 24 between margins of 4, and that ratio does not fit",
+        ),
         ({"window": True}, {"shape": [31]}, "that ratio does not fit"),
         ({"window": True}, {"shape": []}, "give it axes of length 1"),
+        ({"window": True}, {"join": True}, "the name of the input that has the 'window'"),
         ({}, {}, "'x' is none; give it one"),
         ({"window": True}, {"count": "n"}, "'join' or 'count', and not both"),
         ({"window": True}, {"window": True}, "'window' is for inputs"),

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, get_args
 
+from gpuflow.compute import expr
 from gpuflow.compute.builder import Builder
 from gpuflow.compute.dtypes import FLOAT32, FLOAT64, INT32, INT64
 from gpuflow.compute.functions.elementwise import astype, clip
@@ -268,6 +269,7 @@ def restore(
 ) -> Value:
     source, room = build.keep(_image(image)), _shape(shape)
     method, fit = choice(filter, "filter", get_args(Filter)), choice(fit, "fit", (*_FITS, "pad"))
+    _hint_at_other_fit(build, size, fit)
     *batch, height, width, channels = source.shape
     given = zip(_sizes(size, source.shape[:-3], 3), room, ("height", "width"), strict=True)
     sides = [
@@ -286,6 +288,13 @@ def restore(
     return build.keep(broadcast(result.uncounted(), (*batch, *room, channels))).with_counts_of(
         source, source.other_axes(len(batch), len(batch) + 1)
     )
+
+
+def _hint_at_other_fit(build: Builder, size: Operand, fit: Operand) -> None:
+    """After ``pad``, a pipeline may have resized the picture in any way."""
+    for load in expr.find("load", [as_value(size).element]):
+        if (own := load.param.buffer.sizes_before) not in (None, "pad", fit):
+            build.hint(f"this undoes '{fit}', but the sizes are of pictures that were fitted by '{own}'")
 
 
 def _undone(axis: _Axis, fitted: int, fit: str, by_shortest: bool) -> tuple[_Axis, Operand]:
@@ -309,9 +318,15 @@ def _kept(build: Builder, axis: _Axis) -> _Axis:
 
 @function()
 def unfit(
-    boxes: Operand, size: Operand, shape: Operand, fit: Operand = "stretch", shortest: Operand = None
+    build: Builder,
+    boxes: Operand,
+    size: Operand,
+    shape: Operand,
+    fit: Operand = "stretch",
+    shortest: Operand = None,
 ) -> Value:
     corners = as_boxes(boxes)
+    _hint_at_other_fit(build, size, fit)
     height, width = (as_value(it, INT64) for it in _sizes(size, corners.shape[:-2], 2))
     axes = _place(height, width, _shape(shape), choice(fit, "fit", (*_FITS, "pad")), shortest)
     y, x = (clip(axis.original(corners), 0, axis.length) for axis in axes)

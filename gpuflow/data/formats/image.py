@@ -39,7 +39,7 @@ _CLASSIC_TIFF_BYTES = 2**32 - 2**27
 
 
 @dataclass(frozen=True, kw_only=True)
-class StoredImage(Stored):
+class _Pixels(Stored):
     """Its channels are the port's. Its dtype is not known until it is decoded."""
 
     port: Port
@@ -48,20 +48,15 @@ class StoredImage(Stored):
     def file_offset(self) -> None:
         return None
 
+
+class StoredImage(_Pixels):
     def load(self) -> Array:
         with self.path.open("rb") as file:
             return use_picture(file, self.port, lambda shape: None, Picture.array)
 
 
-@dataclass(frozen=True, kw_only=True)
-class StoredVolume(Stored):
-    """The pages of a TIFF. Its dtype is not known until it is decoded."""
-
-    port: Port
-
-    @property
-    def file_offset(self) -> None:
-        return None
+class StoredVolume(_Pixels):
+    """The pages of a TIFF."""
 
     def load(self) -> Array:
         with self.path.open("rb") as file:

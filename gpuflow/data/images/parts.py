@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import math
 import os
+import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import IO, Any
@@ -23,6 +25,8 @@ from gpuflow.tensor import Array, Shape
 
 #: Of decoded strips and tiles, which neighbouring pieces share.
 _KEPT_BYTES = 256 << 20
+#: Threads take turns with larger ones, so that they do not each decode the same.
+_LARGE_BYTES = 16 << 20
 
 
 class Pictures:
@@ -75,6 +79,7 @@ class _Segments:
         if not self._is_plain:
             check_pixels(*self._size, self._samples)
         nbytes = math.prod(self._size) * self._samples * page.dtype.itemsize
+        self._turn = threading.Lock() if nbytes > _LARGE_BYTES else contextlib.nullcontext()
         decode = functools.partial(_decoded, page, page.decode, file)
         self._segment = functools.lru_cache(max(room // nbytes, 2 * self._planes))(decode)
 
@@ -95,7 +100,8 @@ class _Segments:
         planes = np.empty((self._planes, *map(len, box), self._samples), self._page.dtype)
         down, across = (_overlaps(it, size) for it, size in zip(box, self._size, strict=True))
         for plane, (row, *rows), (column, *columns) in itertools.product(range(self._planes), down, across):
-            segment = self._segment((plane * self._grid[0] + row) * self._grid[1] + column)
+            with self._turn:
+                segment = self._segment((plane * self._grid[0] + row) * self._grid[1] + column)
             planes[plane, rows[0], columns[0]] = (
                 self._page.nodata if segment is None else segment[0, rows[1], columns[1]]
             )

@@ -19,6 +19,9 @@ _DTYPES = {"u8": "u1", "s16": "i2", "s32": "i4", "s64": "i8", "flt": "f4", "dbl"
 #: A recording of one of these may begin within a frame.
 _BROADCAST = ("mpegts", "mpeg", "aac", "ac3", "eac3")
 _BLOCK_VALUES = 1 << 17
+#: These say when each frame is heard. A shorter pause is jitter, and a longer one a new clock; in seconds.
+_TIMED = ("mov", "matroska", "flv", "mpegts", "mpeg")
+_LEAST_PAUSE, _LONGEST_PAUSE = 0.25, 3600
 
 
 class Block(NamedTuple):
@@ -35,6 +38,7 @@ class _Form(NamedTuple):
 
 
 class _Frame(NamedTuple):
+    #: None for silence.
     frame: Any
     form: _Form
     #: How many of its samples count, and the duration of its packet.
@@ -49,8 +53,14 @@ def blocks_of(file: media.File, name: str, port: Port) -> Generator[Block, None,
         with media.opened(file, "audio", part, **options_for(file)) as stream:
             containers.refuse_joined(file, media.container_of(stream))
             before, extent = seconds, Extent()
+            if len(tracks := list(stream.container.streams.audio)) > 1:
+                number = [it.index for it in tracks].index(stream.index) + 1
+                message = f"{name} has {len(tracks)} tracks of sound, and only track {number} is read"
+                notice_for_port(port, "tracks", message)
             try:
-                for run in _gathered(_without_padding(_frames(file, stream, extent, name, port), stream)):
+                frames = _without_padding(_frames(file, stream, extent, name, port), stream)
+                keeps_time = port.window and media.container_of(stream) in _TIMED
+                for run in _gathered(_with_pauses(frames, stream) if keeps_time else frames):
                     seconds += len(run.samples) / run.rate
                     yield run
             except av.FFmpegError as error:
@@ -145,13 +155,32 @@ def _without_padding(frames: Iterator[_Frame], stream: Any) -> Iterator[_Frame]:
     yield held._replace(length=min(round(kept), held.length)) if kept > 0 else held
 
 
+def _with_pauses(frames: Iterator[_Frame], stream: Any) -> Iterator[_Frame]:
+    """With silence where the sound starts late or drops out, so that a piece's time is that of the file."""
+    unit, start = float(stream.time_base), stream.container.start_time
+    due = None if start is None else start / 1e6
+    leap = _LONGEST_PAUSE if media.container_of(stream).startswith("mpeg") else 24 * _LONGEST_PAUSE
+    for frame in frames:
+        rate, time = frame.form.rate, due if frame.frame.pts is None else frame.frame.pts * unit
+        if time is not None and due is not None and _LEAST_PAUSE < time - due < leap:
+            length, step = round((time - due) * rate), max(_BLOCK_VALUES // frame.form.channels, 1)
+            yield from (_Frame(None, frame.form, min(step, length - at), 0) for at in range(0, length, step))
+        due = None if time is None else time + frame.length / rate
+        yield frame
+
+
 def _block(frames: list[_Frame]) -> Block:
     """Of frames of one form. FFmpeg itself converts at most 64 channels."""
     plane, (rate, channels, name) = media.pyav().audio.plane.AudioPlane, frames[0].form
     dtype, planes = np.dtype(_DTYPES[name.removesuffix("p")]), channels if name.endswith("p") else 1
     width = dtype.itemsize * channels // planes
+    silence = b"\x80" if dtype.kind == "u" else b"\0"
     data = b"".join(
-        [memoryview(plane(it.frame, at))[: it.length * width] for at in range(planes) for it in frames]
+        silence * (it.length * width)
+        if it.frame is None
+        else memoryview(plane(it.frame, at))[: it.length * width]
+        for at in range(planes)
+        for it in frames
     )
     values = np.frombuffer(data, dtype)
     values = values.reshape(channels, -1).T if planes > 1 else values.reshape(-1, channels)

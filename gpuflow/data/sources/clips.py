@@ -89,10 +89,7 @@ class Clips(Source):
         try:
             with contextlib.closing(read_ahead(opened, paths, room, room)) as clips:
                 for path, clip in clips:
-                    while (
-                        begun
-                        and sum(getattr(it, "sessions", 1) for it in (clip, *dict(begun).values())) > room
-                    ):
+                    while begun and _sessions(clip) + sum(_sessions(it) for _, it in begun) > room:
                         yield begun[0]
                         begun.popleft()
                     if not are_wanted():
@@ -108,3 +105,7 @@ class Clips(Source):
             for _, clip in begun:
                 if isinstance(clip, Clip):
                     clip.close()
+
+
+def _sessions(clip: Clip | InputError) -> int:
+    return clip.sessions if isinstance(clip, Clip) else 1

@@ -84,43 +84,34 @@ class Windows(Source):
                     if number >= span.stop:
                         return
 
-    def _of_file(self, origin: Origin, values: dict[str, Any], number: int) -> Iterator[_Job]:
-        wholes: dict[str, Whole] = {}
-        origin = Origin(number, None if self.live else origin.source, piece=PiecePlace(origin.item, {}))
-        following = (0,) * len(self._window.steps)
+    def _of_file(self, file: Origin, values: Mapping[str, Any], number: int) -> Iterator[_Job]:
+        """Its first piece is the item ``number``."""
+        wholes = {name: it for name, it in values.items() if isinstance(it, Whole)}
+        others = {name: it for name, it in values.items() if name not in self._ports}
+        (name, port), following = next(iter(self._ports.items())), (0,) * len(self._window.steps)
 
-        def at(place: Shape, count: int, shapes: Mapping[str, Shape], is_last: bool) -> Origin:
-            assert origin.piece
+        def origin(place: Shape, shapes: Mapping[str, Shape], is_last: bool) -> Origin:
             start = tuple(it * step for it, step in zip(place, self._window.steps, strict=True))
-            rate = (
-                next((it.rate for it in wholes.values()), None)
-                or next(iter(self._ports.values())).sample_rate
-            )
-            piece = PiecePlace(origin.piece.file, shapes, place, start, rate, is_last)
-            return Origin(number + count, origin.source, piece=piece)
+            rate = wholes[name].rate if name in wholes else port.sample_rate
+            piece = PiecePlace(file.item, shapes, place, start, rate, is_last)
+            return Origin(next(numbers), None if self.live else file.source, piece=piece)
 
-        done = 0
-        with contextlib.ExitStack() as stack:
-            for whole in (it for it in values.values() if isinstance(it, Whole)):
-                stack.callback(whole.close)
-            try:
-                for name, value in ((name, values[name]) for name in self._wholes.opened):
-                    if isinstance(value, InputError):
-                        raise value
-                    if isinstance(value, Opener):
-                        wholes[name] = stack.enter_context(contextlib.closing(value.open()))
-                    elif name in self._ports:
-                        wholes[name] = value
-                others = {name: it for name, it in values.items() if name not in wholes}
-                for first, count, shapes, ends in self._runs(wholes):
-                    places = [(*first[:-1], first[-1] + step) for step in range(count)]
-                    origins = [
-                        at(it, done + n, shapes, ends and it is places[-1]) for n, it in enumerate(places)
-                    ]
-                    yield _Job(origins, others, wholes, {})
-                    done, following = done + count, (*first[:-1], first[-1] + count)
-            except InputError as error:
-                yield _Job([at(following, done, {}, True)], {next(iter(self._ports)): error.bare()}, {}, {})
+        numbers = itertools.count(number)
+        try:
+            for error in (it for it in values.values() if isinstance(it, InputError)):
+                raise error
+            for key, opener in (it for it in values.items() if isinstance(it[1], Opener)):
+                wholes[key] = opener.open()
+            for (*outer, first), count, shapes, ends in self._runs(wholes):
+                stop = first + count
+                origins = [origin((*outer, at), shapes, ends and at == stop - 1) for at in range(first, stop)]
+                yield _Job(origins, others, wholes, {})
+                following = (*outer, stop)
+        except InputError as error:
+            yield _Job([origin(following, {}, True)], {name: error.bare()}, {}, {})
+        finally:
+            for whole in wholes.values():
+                whole.close()
 
     def _runs(self, wholes: Mapping[str, Whole]) -> Iterator[tuple[Shape, int, dict[str, Shape], bool]]:
         """Of each: its first place, its number of pieces, the wholes' shapes, and whether it is the last."""
@@ -128,12 +119,8 @@ class Windows(Source):
             shapes, grid = self._measured(wholes, 1)
             for *outer, first in itertools.product(*map(range, grid[:-1]), range(0, grid[-1], self._run)):
                 count = min(self._run, grid[-1] - first)
-                yield (
-                    (*outer, first),
-                    count,
-                    shapes,
-                    (*outer, first + count - 1) == tuple(it - 1 for it in grid),
-                )
+                is_last = (*outer, first + count - 1) == tuple(it - 1 for it in grid)
+                yield (*outer, first), count, shapes, is_last
             return
         # One at a time, so that damage takes no piece that lies before it.
         for first in itertools.count():
@@ -144,24 +131,32 @@ class Windows(Source):
 
     def _measured(self, wholes: Mapping[str, Whole], pieces: int) -> tuple[dict[str, Shape], Shape]:
         """As far as so many pieces reach; and just beyond, unless that would keep the last one waiting."""
-        shapes, grids = {}, {}
+        shapes, grids, has_ended = {}, {}, True
+        is_open, beyond = any(it.is_sequential for it in wholes.values()), not self.live
         for name, whole in wholes.items():
-            window, beyond = self._windows[name], not self.live
-            reach = pieces * window.steps[0] + window.margins[0]
-            shapes[name] = whole.shape(reach + beyond)
+            window = self._windows[name]
+            reach = pieces * window.steps[0] + window.margins[0] + beyond
+            shapes[name] = whole.shape(reach)
             with reading(whole.name):
                 require_some(shapes[name], whole.port)
             grid = grid_of(shapes[name], window)
-            is_open = any(it.is_sequential for it in wholes.values())
             grids[name] = (min(grid[0], pieces + beyond),) if is_open else grid
+            has_ended &= not whole.is_sequential or shapes[name][0] < reach
         (first, grid), *others = grids.items()
-        for name in (name for name, it in others if it != grid):
-            raise InputError(
-                f"it is cut into other pieces than {wholes[first].name}, which goes with it; they "
-                "must be of one size",
-                Location(wholes[name].name),
-            )
+        for name, own in others:
+            if own != grid or (has_ended and not self._are_alike(shapes, first, name)):
+                raise InputError(
+                    f"it is not of the extent of {wholes[first].name}, which goes with it piece by piece",
+                    Location(wholes[name].name),
+                )
         return shapes, grid
+
+    def _are_alike(self, shapes: Mapping[str, Shape], one: str, other: str) -> bool:
+        """At the ratio of their steps; where those differ, to within an element of the coarser."""
+        axes = zip(
+            shapes[one], self._windows[one].steps, shapes[other], self._windows[other].steps, strict=False
+        )
+        return all(abs(a * q - b * p) <= max(p, q) * (p != q) for a, p, b, q in axes)
 
     def _begun(self, job: _Job) -> _Job:
         piece, readers = job.origins[0].piece, {}

@@ -18,7 +18,8 @@ class Clock:
     def __init__(self, stream: Any, first_packet: Any) -> None:
         self._unit, self._timed = float(stream.time_base), has_times(stream)
         self._usual, self._end = 1 / float(stream.guessed_rate or 30), 0.0
-        self._zero: int | None = (stream.start_time or 0) if self._timed else None
+        start = first_packet.pts if stream.start_time is None else stream.start_time
+        self._zero: int | None = (start or 0) if self._timed else None
         known = stream.start_time is not None and first_packet.dts is not None
         self._lead = max(first_packet.dts - stream.start_time, 0) if known else 0
 

@@ -63,6 +63,9 @@ def lower(node: Allocate, where: Cursor, scope: Scope, fields: OpFields) -> list
     details |= contents.sample_rate(node, name, shape, where, scope)
     batched = scope.batched and buffer.role == "input"
     named = scope.define_buffer(buffer, where, count=count, batched=batched, **details)
+    for picture in filter(None, map(scope.buffers.get, scope.inputs)):
+        if picture.size in scope.buffers:
+            scope.buffers[picture.size].region.buffer.sizes_before = picture.fit
     if named.region.buffer is buffer and fields["after"]:
         scope.held_back[buffer] = fields["after"]
     if node.init is not None and buffer.role != "scratch":  # a used pipeline's input that is bound

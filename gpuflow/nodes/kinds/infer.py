@@ -99,6 +99,8 @@ def lower(node: Infer, where: Cursor, scope: Scope, fields: OpFields) -> list[Pe
     if _can_fail(model, inputs):
         flag = outputs.regions[FAILED] = Buffer(f"{fields['name']} {FAILED}", (), INT32, ()).region()
         message = f"an index in {model.name} is out of range, or an assertion of its own has failed"
+        if model.format == "transformers" and PAST in inputs:
+            message = f"'{inputs[PAST].label}' has no room for another token, or {message}"
         failure.build.fail_if(stored(flag) > 0, stored(flag), message, "")
 
     request = Request(

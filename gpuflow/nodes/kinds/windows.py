@@ -85,6 +85,16 @@ def check(scope: Scope) -> None:
                         f"'join' names an input with a 'window', and '{named.join}' is none{hint}"
                     )
                 _check_ratios(name, named.region.shape[scope.batched :], named.join, cut[named.join])
+                _hint_at_rate(name, named.join, cut[named.join], scope)
+
+
+def _hint_at_rate(name: str, input: str, window: Window, scope: Scope) -> None:
+    named, rate = scope.buffers[name], scope.buffers[input].sample_rate
+    due = (rate or 0) * Fraction(named.region.shape[scope.batched], window.steps[0])
+    if due and named.sample_rate and abs(named.sample_rate - due) >= 1:
+        found = f"'{name}' has {round(due):,} samples for each second of '{input}'"
+        message = f"{found}, so it will play at another speed"
+        scope.hint(message, named.where["sample_rate"].location)
 
 
 def join_of(name: str, scope: Scope) -> Join | None:
@@ -110,7 +120,8 @@ def _check_ratios(name: str, shape: Shape, input: str, window: Window) -> None:
             raise SpecError(f"{found}; it still has their margins of {margin:,}, so cut those off")
         if not length or ratio.denominator == step or margin % ratio.denominator:
             raise SpecError(
-                f"{found}, and that ratio does not fit. Make one a multiple of the other; or for a "
+                f"{found} between margins of {margin:,}, and that ratio does not fit. Make one a "
+                "multiple of the other; or for a "
                 "ratio such "
                 "as 3/2, make the piece and its margin multiples of the 2"
             )
