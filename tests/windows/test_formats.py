@@ -224,7 +224,9 @@ def test_a_clips_sound_keeps_its_times(name, caplog):
     with av.open(name, "w") as container:
         video = container.add_stream("mpeg2video", 25, width=32, height=32)
         tracks = [container.add_stream("aac", 8000, layout="mono") for _ in range(2)]
-        container.mux([*video.encode(av.VideoFrame(32, 32)), *video.encode()])
+        for number in range(25):
+            (still := av.VideoFrame(32, 32)).pts = number
+            container.mux(video.encode(still))
         for track, level in zip(tracks, (0.5, 0), strict=True):
             frame = av.AudioFrame.from_ndarray(
                 level * np.sin(np.arange(32_000, dtype="f4"))[None], "flt", "mono"
