@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -15,6 +16,7 @@ from gpuflow.tensor import Array, Shape
 Item: TypeAlias = Mapping[str, Any]
 
 
+_SAMPLED = 8
 ORIGIN_KEYS = frozenset({"item", "source", "frame", "time"})
 
 
@@ -24,6 +26,17 @@ class Kept(NamedTuple):
     #: Each is a list of Python's values, or an Arrow array.
     columns: Mapping[str, Any]
     row: int
+
+    @property
+    def row_bytes(self) -> int:
+        """About what the cells of a row take."""
+        sizes = (
+            sum(map(sys.getsizeof, it[:_SAMPLED])) // len(it[:_SAMPLED])
+            if type(it) is list
+            else it.nbytes // len(it)
+            for it in self.columns.values()
+        )
+        return int(sum(sizes))
 
 
 class PiecePlace(NamedTuple):

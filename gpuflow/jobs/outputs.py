@@ -160,6 +160,7 @@ class Outputs:
         if not self._burst:
             arrays = values.arrays if isinstance(values, Rows) else values
             self._item_bytes = sum(array.nbytes for array in arrays.values()) // count_of(values)
+            self._item_bytes += record.origin.kept.row_bytes if record.origin.kept else 0
             most = max(_BURST_BYTES // max(self._item_bytes, 1024), 1)
             self._most_items = min(most, self._together) if self._seen_early else most
         self._burst.append(record)

@@ -82,6 +82,9 @@ def test_numbers_take_no_python_for_a_row():
 
 PEAK = """
 import sys, gpuflow
+from gpuflow.data import background
+from gpuflow.data.sinks.arrow import formats
+background._QUEUE_BYTES = formats._GROUP_BYTES = 4 << 20  # so that the smaller run fills them too
 gpuflow.load("pipeline.yaml").process(sys.argv[1], sys.argv[2], backend="cpu", keep="*")
 print(next(line.split()[1] for line in open("/proc/self/status") if line.startswith("VmHWM")))
 """
