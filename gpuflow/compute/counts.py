@@ -48,6 +48,10 @@ def sliced(count: Expr, places: range) -> Expr:
     return expr.select(expr.call("equal", BOOL, count, ABSENT), ABSENT, taken)
 
 
+def repeated(count: Expr, times: int) -> Expr:
+    return expr.select(expr.call("equal", BOOL, count, ABSENT), ABSENT, _call("multiply", count, times))
+
+
 def moved(counts: Counts, source: Sequence[Expr], axes: Mapping[int, int], rank: int) -> Counts:
     """For a result of that rank, whose elements come from ``source``. ``axes`` maps the old to the new."""
     found = {}

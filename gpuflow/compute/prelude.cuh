@@ -103,6 +103,7 @@ INLINE float divide_moderate(float a, float b) {
     INLINE double name(double a, double b) { return ::c(a, b); }
 UNARY(sqrt, sqrt) UNARY(exp, exp) UNARY(log, log) UNARY(log2, log2) UNARY(log10, log10) UNARY(log1p, log1p)
 UNARY(sin, sin) UNARY(cos, cos) UNARY(tan, tan) UNARY(sinh, sinh) UNARY(cosh, cosh) UNARY(tanh, tanh)
+UNARY(arcsin, asin) UNARY(arccos, acos) UNARY(arctan, atan) UNARY(expm1, expm1) UNARY(erfc, erfc)
 UNARY(erf, erf) UNARY(floor, floor) UNARY(ceil, ceil) UNARY(rint, rint) UNARY(absolute, fabs)
 BINARY(arctan2, atan2) BINARY(hypot, hypot) BINARY(power, pow) BINARY(modulus, fmod)
 BINARY(with_sign, copysign)
@@ -175,6 +176,13 @@ ANY C log10(C x) { return scale(log(x), T(0.4342944819032518)); }
 ANY C log1p(C x) { return log(C{1 + x.re, x.im}); }
 ANY C sin(C x) { return {sin(x.re) * cosh(x.im), cos(x.re) * sinh(x.im)}; }
 ANY C cos(C x) { return {cos(x.re) * cosh(x.im), -sin(x.re) * sinh(x.im)}; }
+ANY C sinh(C x) { return {sinh(x.re) * cos(x.im), cosh(x.re) * sin(x.im)}; }
+ANY C cosh(C x) { return {cosh(x.re) * cos(x.im), sinh(x.re) * sin(x.im)}; }
+
+ANY C expm1(C x) {
+    const T half = sin(x.im / 2);
+    return {expm1(x.re) * cos(x.im) - 2 * half * half, exp(x.re) * sin(x.im)};
+}
 
 ANY C divide(C a, C b) {  // by the larger part, so that nothing overflows early
     if (b.re == 0 && b.im == 0) return {a.re / T(0), a.im / T(0)};

@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import ast
 import itertools
-import re
+import math
 from collections.abc import Callable
 
-import numpy as np
-
-from gpuflow.compute import dtypes, expr, values
+from gpuflow.compute import dtypes, expr, naming, values
 from gpuflow.compute.builder import Builder
 from gpuflow.compute.expr import BOOL, Expr
-from gpuflow.compute.functions import FUNCTIONS, elementwise, indexing, layout, libraries, table
+from gpuflow.compute.functions import FUNCTIONS, elementwise, indexing, layout, libraries, making, table
 from gpuflow.compute.text import Text
 from gpuflow.compute.values import Operand, Value, apply, as_value, spell
 from gpuflow.errors import SpecError, did_you_mean, located, suggest
@@ -29,7 +27,7 @@ _UFUNCS: dict[type, str] = {
 }  # fmt: skip
 CONSTANTS: dict[str, Operand] = {
     **scalars.CONSTANTS,
-    "None": None, "newaxis": None, "int": DTYPES["int64"], "float": DTYPES["float64"], **DTYPES,
+    "e": math.e, "None": None, "newaxis": None, "int": DTYPES["int64"], "float": DTYPES["float64"], **DTYPES,
 }  # fmt: skip
 ATTRIBUTES: dict[str, Callable[[Value], Operand]] = {
     "shape": lambda x: x.shape, "size": lambda x: x.size, "ndim": lambda x: x.rank,
@@ -38,20 +36,6 @@ ATTRIBUTES: dict[str, Callable[[Value], Operand]] = {
     "T": layout.transpose, "real": elementwise.real, "imag": elementwise.imag,
 }  # fmt: skip
 _METHODS = [name for name, entry in FUNCTIONS.items() if entry.method]
-_PREFIXES = ("np", "numpy", "np.fft", "numpy.fft", "math")
-_MODULE = re.compile(r"\w+(\.(fft|linalg|random))?")
-_SEE_MANUAL = "; docs/compute.md lists what there is"
-#: NumPy's functions that the table lacks, and what to write.
-_INSTEAD = {
-    "dot": "a @ b", "matmul": "a @ b", "square": "x ** 2", "power": "x ** y", "flip": "x[::-1]",
-    "diff": "x[1:] - x[:-1]", "sort": "topk", "argsort": "topk", "nonzero": "find", "argwhere": "find",
-    "isinf": "abs(x) == inf", "logical_and": "a & b", "logical_or": "a | b", "logical_not": "~a",
-    "zeros_like": "zeros(x.shape, x.dtype)", "ones_like": "ones(x.shape, x.dtype)", "full": "zeros(n) + c",
-    "array": "a list, or float32([...])", "flatten": "reshape(-1)", "ravel": "reshape(-1)",
-    "squeeze": "x[0], or reshape", "expand_dims": "x[None]", "swapaxes": "transpose", "moveaxis": "transpose",
-    "linspace": "arange", "bincount": "sum(x[:, None] == arange(bins), 0)", "fftshift": "roll",
-    "relu": "maximum(x, 0)", "norm": "sqrt(sum(x ** 2))",
-}  # fmt: skip
 
 
 class Reader:
@@ -119,13 +103,13 @@ class Reader:
                 return sized.stride
             case ast.Attribute(owner, name):
                 return (
-                    self._constant(name, _SEE_MANUAL)
-                    if self._is_numpy(owner)
+                    self._constant(name, naming.SEE_MANUAL)
+                    if self._is_numpy(owner, name)
                     else self._attribute(self.read(owner), name)
                 )
             case ast.Call():
                 return self._call(node)
-        raise SpecError(f"'{self._text.source(node)}' is not supported{_SEE_MANUAL}")
+        raise SpecError(f"'{self._text.source(node)}' is not supported{naming.SEE_MANUAL}")
 
     def _constant(self, name: str, remedy: str = "; allocate it, or assign to it, above") -> Operand:
         if name in CONSTANTS:
@@ -135,14 +119,10 @@ class Reader:
         hint = did_you_mean(name, self._names) or did_you_mean(usual_spelling(name), CONSTANTS)
         raise SpecError(f"unknown name '{name}'{hint or remedy}")
 
-    def _is_numpy(self, node: ast.expr) -> bool:
-        """Or one of its modules."""
-        module = self._text.source(node).partition(".")[0]
-        return (
-            module in _PREFIXES
-            and module not in self._names
-            and _MODULE.fullmatch(self._text.source(node)) is not None
-        )
+    def _is_numpy(self, owner: ast.expr, member: str) -> bool:
+        """Or one of its modules. In ``signal.sum()``, an array is meant."""
+        may_be_array = member in _METHODS or member in ATTRIBUTES
+        return naming.is_module(self._text.source(owner), self._names, CONSTANTS, may_be_array)
 
     def _attribute(self, owner: Operand, name: str) -> Operand:
         if name not in ATTRIBUTES:
@@ -155,19 +135,16 @@ class Reader:
         args, known = [], [*FUNCTIONS, *DTYPES]
         match node.func:
             case ast.Name():
-                name = self._text.name(node.func)
-            case ast.Attribute(owner, name) if self._is_numpy(owner):
-                known = known * (self._text.source(owner) in _PREFIXES and name != "resize")
+                name = naming.function_named(self._text.name(node.func), known)
+            case ast.Attribute(owner, name) if self._is_numpy(owner, name):
+                name = naming.function_named(f"{self._text.source(owner)}.{name}", known)
             case ast.Attribute(owner, name):
-                args, known = [self.read(owner)], _METHODS
+                args = [self.read(owner)]
+                if name in FUNCTIONS and name not in _METHODS:
+                    raise SpecError(f"an array has no method '{name}'; write {name}(x)")
+                name = naming.function_named(name, _METHODS)
             case _:
                 raise SpecError("only a function's name can be called")
-        if name not in known:
-            if args and name in FUNCTIONS:
-                raise SpecError(f"an array has no method '{name}'; write {name}(x)")
-            near = "" if name in vars(np) else did_you_mean(name, known)
-            hint = f"; write {_INSTEAD[name]}" if name in _INSTEAD else near or _SEE_MANUAL
-            raise SpecError(f"unknown function '{self._text.source(node.func) if not args else name}'{hint}")
         args += map(self.read, node.args)
         if name in ("min", "max") and isinstance(node.func, ast.Attribute) and len(args) == 2:
             # x.max(0) and np.max(x, 0) name an axis.
@@ -186,8 +163,10 @@ class Reader:
             else self.read(part)
             for part in (node.slice.elts if isinstance(node.slice, ast.Tuple) else [node.slice])
         ]
+        if isinstance(node.slice, ast.Call) and isinstance(items[0], tuple):  # as from unravel_index
+            items = list(items[0]) if any(isinstance(it, Value) for it in items[0]) else items
         if isinstance(owner, tuple) and len(items) == 1 and isinstance(items[0], int | slice):
-            places = indexing.picked(layout.arange(len(owner)), 0, items[0])
+            places = indexing.picked(making.arange(len(owner)), 0, items[0])
             return tuple(owner[at] for at in places) if isinstance(places, range) else owner[
                 places
             ], expr.TRUE

@@ -24,7 +24,7 @@ _COMPARISONS = ("equal", "not_equal", "less", "less_equal", "greater", "greater_
 _FOR_COMPLEX = (
     *("add", "subtract", "multiply", "divide", "power", "negative", "positive", "equal", "not_equal"),
     *("absolute", "sign", "conjugate", "sqrt", "exp", "log", "log2", "log10", "log1p"),
-    *("sin", "cos", "tan", "tanh", "isnan", "isfinite", "rint"),
+    *("sin", "cos", "tan", "sinh", "cosh", "tanh", "expm1", "isnan", "isfinite", "rint"),
 )
 
 
@@ -286,7 +286,8 @@ def apply(name: str, *operands: Operand) -> Operand:
         hint += ", or put comparisons in parentheses" * (name in ("bitwise_and", "bitwise_or"))
         raise SpecError(refusal + hint) from None
     if inner.kind == "c" and name not in _FOR_COMPLEX:
-        raise SpecError(f"{refusal}; complex numbers have no order, so use abs, real or imag")
+        reason = "compute has it only for real numbers" if "arc" in name else "complex numbers have no order"
+        raise SpecError(f"{refusal}; {reason}, so use abs, real or imag")
     if dtypes.kind(inner) >= dtypes.FLOAT > dtypes.kind(shared):
         # A quotient of pixels has no more digits than they have, whatever they are divided by.
         few = name == "divide" and dtypes.is_small_integer(common(operands[0]))

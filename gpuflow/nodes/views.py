@@ -12,7 +12,9 @@ from gpuflow.compute.values import Cut, Operand, Value
 from gpuflow.nodes.scope import Scope
 from gpuflow.tensor import Region
 
-_FUNCTIONS = ("transpose", "reshape", "real", "imag")
+_FUNCTIONS = (
+    "transpose", "reshape", "real", "imag", "ravel", "squeeze", "expand_dims", "swapaxes", "moveaxis", "flip",
+)  # fmt: skip
 
 
 def viewed(

@@ -83,9 +83,10 @@ ARITHMETIC: dict[type, Callable[..., Any]] = {
     ast.Invert: _bitwise(lambda it: not it if isinstance(it, bool) else ~it),
 }  # fmt: skip
 _least, _greatest = _extreme(min), _extreme(max)
-_AS_IN_MATH = "sqrt exp log log2 log10 log1p sin cos tan tanh erf isnan isfinite"
+_AS_IN_MATH = "sqrt exp expm1 log log2 log10 log1p sin cos tan sinh cosh tanh erf erfc isnan isfinite"
 FUNCTIONS: dict[str, Function] = {
     **{name: Function(getattr(math, name)) for name in _AS_IN_MATH.split()},
+    **{f"arc{name}": Function(getattr(math, f"a{name}")) for name in ("sin", "cos", "tan")},
     "min": Function(_least, 2, math.inf),
     "max": Function(_greatest, 2, math.inf),
     "minimum": Function(_least, 2, 2),

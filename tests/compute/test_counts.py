@@ -35,7 +35,10 @@ def test_each_reduction_takes_the_real_part(backend):
          "mean(pad(z[:, None], ((0, 0), (1, 0)), 'edge'))": -4, "z @ z": 40,
         "sum(arange(9)[int32(z * z) % 7 * int32(z == -1) * 99 + 1])": 2, "sum(z[::-1])": -12,
         "sum(roll(z, 1))": -12, "sum(z[arange(6)])": -12, "sum(pad(z, 1))": -12, "sum(z.reshape(2, 3))": -12,
-        "sum(z[:1] + zeros(3))": -6,
+        "sum(z[:1] + zeros(3))": -6, "prod(z - 1)": 21, "nanmean(z)": -4, "nansum(z)": -8,
+        "linalg.norm(z, 1)": 8, "dot(z, z)": 40, "sum(outer(z, w))": -96, "allclose(z < -1, True)": True,
+        "mean(repeat(z, 3))": -4, "sum(ones_like(z))": 2, "sum(meshgrid(z, w)[0])": -24,
+        "mean(squeeze(z[None, :, None]))": -4, "sum(vstack([z, z]))": -16, "count_nonzero(z)": 2,
     }  # fmt: skip
     text = "\n".join(f"y{at} = {it}" for at, it in enumerate(cases))
     nodes = step("first", "z = -1 - x"), step("second", text)
@@ -59,7 +62,11 @@ def random_step(chooser, shape, axis):
         (f"concatenate([{{0}}, {{0}} + 1], {other})", axis), (f"roll({{}}, 1, {other})", axis),
         (f"cumsum({{}} + 1, {chooser.choice([axis, other])})", axis), ("stack([{0}, -{0}], -1)", axis),
         (f"{{0}} - {{0}}.sum(axis={chooser.choice([axis, other])}, keepdims=True)", axis),
-        (f"{{}}.max(axis={other}, keepdims=True)", axis),
+        (f"{{}}.max(axis={other}, keepdims=True)", axis), (f"flip({{}}, {other})", axis),
+        (f"repeat({{}}, 2, {chooser.choice([axis, other])})", axis), ("ones_like({})", axis),
+        (f"tile({{}}, {[1 + (it == other) for it in range(len(shape))]})", axis),
+        ("expand_dims({}, 0)", axis + 1),
+        (f"swapaxes({{}}, {axis}, {other})", other), (f"fft.fftshift({{}}, {other})", axis),
     ])  # fmt: skip
     return text, moved
 

@@ -16,8 +16,23 @@ OPERATORS = {
     ">>": operator.rshift, "==": operator.eq, "!=": operator.ne, "<": operator.lt, "<=": operator.le,
     ">": operator.gt, ">=": operator.ge,
 }  # fmt: skip
-EXACT = ("abs", "sign", "sqrt", "floor", "ceil", "isnan", "isfinite", "conj", "real", "imag")
+EXACT = (
+    "abs",
+    "sign",
+    "sqrt",
+    "floor",
+    "ceil",
+    "isnan",
+    "isinf",
+    "isfinite",
+    "logical_not",
+    "conj",
+    "real",
+    "imag",
+)
 ROUNDED = ("exp", "log", "log2", "log10", "log1p", "sin", "cos", "tan", "tanh", "angle")
+ROUNDED += ("expm1", "sinh", "cosh", "square")
+PAIRED = ("minimum", "maximum", "mod", "logical_and", "logical_or", "logical_xor")
 REAL = [name for name, dtype in DTYPES.items() if dtype.kind != "c"]
 
 
@@ -41,7 +56,7 @@ def test_operators_and_exact_functions_give_numpys_values(backend, names):
     for name in names:
         a, b = (Known.of(f"{side}_{name}", arrays[f"{side}_{name}"]) for side in "ab")
         wanted += [(f"{a.text} {sign} {b.text}", it, a, b) for sign, it in OPERATORS.items()]
-        wanted += [(f"{it}({a.text}, {b.text})", getattr(np, it), a, b) for it in ("minimum", "maximum")]
+        wanted += [(f"{it}({a.text}, {b.text})", getattr(np, it), a, b) for it in PAIRED]
         wanted += [(f"-{a.text}", operator.neg, a), (f"~{a.text}", operator.inv, a)]
         wanted += [(f"{it}({a.text})", getattr(np, it), a) for it in EXACT]
     cases = cases_of(wanted)
@@ -55,6 +70,7 @@ def test_other_functions_are_within_rounding_of_numpys(backend):
     for name in names:
         a, b = (Known.of(f"{side}_{name}", arrays[f"{side}_{name}"]) for side in "ab")
         functions = ROUNDED + EXACT * ("complex" in name)
+        functions += ("arcsin", "arccos", "arctan") * ("complex" not in name)
         wanted += [(f"{it}({a.text})", getattr(np, it), a) for it in functions]
         wanted += [(f"{it}({a.text}, {b.text})", getattr(np, it), a, b) for it in ("arctan2", "hypot")]
         wanted += [(f"{a.text} {it} {b.text}", OPERATORS[it], a, b) for it in ("+", "-", "*", "/", "==")]
@@ -64,6 +80,7 @@ def test_other_functions_are_within_rounding_of_numpys(backend):
         x = arrays["a_float32"]
         own = {
             "erf(a_float32)": np.float32(list(map(math.erf, x))),
+            "erfc(a_float32)": np.float32(list(map(math.erfc, x))),
             "sigmoid(a_float32)": 1 / (1 + np.exp(-x)),
         }
     check(backend, arrays, cases_of(wanted) | own, tolerance=2e-5)

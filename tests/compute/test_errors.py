@@ -49,10 +49,21 @@ MISTAKES = {
     "y = ¦i or x": "one value is needed",
     "y = ¦x > 0 and i": "one value is needed.*use &",
     "y = ¦[[0] * 1000] * 1000": "repeats the list too often",
-    "y = ¦np.flip(x)": r"unknown function 'np.flip'; write x\[::-1\]",
-    "y = ¦np.linalg.norm(x)": "write sqrt",
-    "y = ¦np.resize(p, (2, 2))": "unknown function 'np.resize'; docs",
-    "y = ¦arcsin(x)": "unknown function 'arcsin'; docs",
+    "y = ¦np.diff(x)": r"unknown function 'np.diff': it is missing from compute; write x\[1:\]",
+    "y = ¦norm(x)": "write linalg.norm",
+    "y = ¦linalg.inv(x)": "'linalg.inv': it is missing from compute; docs",
+    "y = ¦scipy.signal.welch(x)": "'scipy.signal.welch': it is missing",
+    "y = ¦multiply.outer(x, x)": "'multiply.outer': it is missing",
+    "y = ¦ifftn(x)": "'ifftn': it is missing from compute; docs",
+    "y = ¦np.linalg.nrom(x)": "did you mean 'linalg.norm'",
+    "y = ¦signal.sum()": "unknown name 'signal'",
+    "y = ¦linalg.norm(x, 2)": "of the norms of a matrix there is only 'fro', not 2",
+    "y = ¦squeeze(x, 0)": "only an axis of length 1",
+    "y = ¦cross(x, x)": "vectors of length 3",
+    "y = ¦repeat(x, i)": "the number of repeats must be known before the run",
+    "y = ¦take(x, 0, mode='wrap')": "has no keyword 'mode'",
+    "y = ¦arcsin(c)": "only for real numbers",
+    "y = ¦np.resize(p, (2, 2))": "unknown function 'np.resize': it is missing",
     "y = x > ¦0 & x < 1": "put comparisons in parentheses",
     "y = ¦x[i : i + 2]": r"a window is x\[start \+ arange",
     "y = ¦x.softmax()": r"no method 'softmax'; write softmax\(x\)",
@@ -143,7 +154,7 @@ FORMS = [
 ]  # fmt: skip
 KEYWORDS = [
     "axis", "keepdims", "where", "dtype", "n", "s", "size", "found", "classes", "fit", "fill", "mode",
-    "constant_values", "norm", "initial", "ddof",
+    "constant_values", "norm", "initial", "ddof", "ord", "k", "endpoint", "nan", "sparse", "axes",
 ]  # fmt: skip
 
 

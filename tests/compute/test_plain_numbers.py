@@ -158,7 +158,9 @@ def test_an_expression_means_the_same_in_a_statement():
         "max(x.shape)", "sigmoid(-1000)",
     ]  # fmt: skip
     for name, function in scalars.FUNCTIONS.items():
-        numbers = [("7", "2", "9"), ("0.75", "2", "9")][: 1 if name == "ceil_div" else 2]
+        numbers = [("1" if "arc" in name else "7", "2", "9"), ("0.75", "2", "9")][
+            : 1 if name == "ceil_div" else 2
+        ]
         texts += [f"{name}({', '.join(it[: function.fewest])})" for it in numbers if name != "range"]
     names = {"n": 3, "x": expressions.Sized("x", 6, 24, (2, 3), (3, 1))}
     cases = {text: expressions.evaluate(text, names) for text in texts}

@@ -16,7 +16,7 @@ PAGE = (ROOT / "docs/compute.md").read_text()
 def test_the_manual_lists_every_function_and_no_other():
     section = PAGE.partition("## Functions")[2].partition("\n#")[0]
     cells = " ".join(re.findall(r"^\| (`.*?) \|(?!=)", section, re.MULTILINE))
-    listed = dict(re.findall(r"`(?:\w+, \w+ = )?(\w+)(?:\(.*?\))?`(†?)", cells))
+    listed = dict(re.findall(r"`(?:\w+, \w+ = )?([\w.]+)(?:\(.*?\))?`(†?)", cells))
     functions = {name: bool(mark) for name, mark in listed.items() if name not in ("and", "or", "not")}
     assert functions == {name: entry.method for name, entry in FUNCTIONS.items()}
     assert set(re.findall(r"`\.(\w+)`", section)) == set(ATTRIBUTES)

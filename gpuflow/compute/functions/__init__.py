@@ -1,6 +1,20 @@
 """What statements can call. Importing a module enters its functions in the table."""
 
-from gpuflow.compute.functions import elementwise, images, indexing, layout, libraries, reductions, selection
+from gpuflow.compute.functions import (
+    arranging,
+    elementwise,
+    formulas,
+    images,
+    indexing,
+    layout,
+    libraries,
+    making,
+    reductions,
+    selection,
+)
 from gpuflow.compute.functions.table import FUNCTIONS
 
-__all__ = ["FUNCTIONS", "elementwise", "images", "indexing", "layout", "libraries", "reductions", "selection"]
+__all__ = [
+    "FUNCTIONS", "arranging", "elementwise", "formulas", "images", "indexing", "layout", "libraries",
+    "making", "reductions", "selection",
+]  # fmt: skip

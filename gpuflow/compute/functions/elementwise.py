@@ -23,23 +23,10 @@ def _ufunc(name: str) -> Callable[..., Operand]:
 
 
 for _name in (
-    *(
-        "sign",
-        "sqrt",
-        "exp",
-        "log",
-        "log2",
-        "log10",
-        "log1p",
-        "sin",
-        "cos",
-        "tan",
-        "tanh",
-        "arctan2",
-        "hypot",
-    ),
-    *("floor", "ceil", "minimum", "maximum", "isnan", "isfinite"),
-):
+    "sign", "sqrt", "exp", "expm1", "log", "log2", "log10", "log1p", "sin", "cos", "tan", "arcsin", "arccos",
+    "arctan", "sinh", "cosh", "tanh", "arctan2", "hypot", "floor", "ceil", "minimum", "maximum", "isnan",
+    "isfinite",
+):  # fmt: skip
     function(_name)(_ufunc(_name))
 function("abs")(_ufunc("absolute"))
 function("conj", method=True)(_ufunc("conjugate"))
@@ -120,14 +107,20 @@ def angle(x: Operand) -> Operand:
     return apply("arctan2", imag(x), real(x))
 
 
-@function()
-def erf(x: Operand) -> Operand:
-    if isinstance(x, int | float):
-        return math.erf(x)
-    x = as_value(x, dtypes.inexact(values.common(x)))
-    if x.dtype.kind == "c":
-        raise SpecError(f"erf is not defined for {x}; use abs, real or imag")
-    return replace(x, element=expr.call("erf", x.element.dtype, x.element))
+def _special(name: str) -> Callable[..., Operand]:
+    def special(x: Operand) -> Operand:
+        if isinstance(x, int | float):
+            return getattr(math, name)(x)
+        x = as_value(x, dtypes.inexact(values.common(x)))
+        if x.dtype.kind == "c":
+            raise SpecError(f"{name} is not defined for {x}; use abs, real or imag")
+        return replace(x, element=expr.call(name, x.element.dtype, x.element))
+
+    return special
+
+
+function("erf")(_special("erf"))
+function("erfc")(_special("erfc"))
 
 
 @function()

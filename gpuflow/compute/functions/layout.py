@@ -1,28 +1,23 @@
-"""Functions that make arrays, or put elements in another order. None of them moves data by itself."""
+"""Functions that put elements in another order. None of them moves data by itself."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
 
-from gpuflow.compute import dtypes, expr, indexes
+from gpuflow.compute import expr, indexes
 from gpuflow.compute.expr import Expr
 from gpuflow.compute.functions.elementwise import astype
 from gpuflow.compute.functions.table import (
     axes_of,
     axis_of,
     choice,
-    dtype_of,
     function,
-    number,
     wholes,
 )
-from gpuflow.compute.values import Operand, Value, as_value, broadcast, common, positions, spell
+from gpuflow.compute.values import Operand, Value, as_value, broadcast, common, spell
 from gpuflow.errors import SpecError
-from gpuflow.spec import limits
 from gpuflow.tensor import Shape
-
-_PRESET = dtypes.marked(dtypes.FLOAT32, "preset")
 
 
 def changed(items: Sequence[Operand], axis: int, item: Operand) -> tuple[Operand, ...]:
@@ -83,7 +78,7 @@ def along(x: Value, axis: int, length: int, start: int = 0) -> Value:
     return x.view(changed(x.shape, axis, length), source, x.other_axes(axis))
 
 
-def _arrays(arrays: Operand, dtype: Operand) -> list[Value]:
+def listed_arrays(arrays: Operand, dtype: Operand) -> list[Value]:
     if not isinstance(arrays, tuple) or not arrays:
         raise SpecError(f"a list of arrays is needed, as in [a, b], not {spell(arrays)}")
     if dtype is not None:
@@ -94,7 +89,7 @@ def _arrays(arrays: Operand, dtype: Operand) -> list[Value]:
 
 @function()
 def concatenate(arrays: Operand, axis: Operand = 0, *, dtype: Operand = None) -> Value:
-    parts = _arrays(arrays, dtype)
+    parts = listed_arrays(arrays, dtype)
     if axis is None:
         parts, axis = [reshape(part, -1) for part in parts], 0
     first = parts[0]
@@ -117,7 +112,7 @@ def concatenate(arrays: Operand, axis: Operand = 0, *, dtype: Operand = None) ->
 
 @function()
 def stack(arrays: Operand, axis: Operand = 0, *, dtype: Operand = None) -> Value:
-    parts = _arrays(arrays, dtype)
+    parts = listed_arrays(arrays, dtype)
     shape, axis = parts[0].shape, axis_of(parts[0], axis, extra=1)
     for part in parts:
         if part.shape != shape:
@@ -125,7 +120,7 @@ def stack(arrays: Operand, axis: Operand = 0, *, dtype: Operand = None) -> Value
     return concatenate(tuple(reshape(part, (*shape[:axis], 1, *shape[axis:])) for part in parts), axis)
 
 
-def _wrapped(x: Value, axis: int, length: int, start: int) -> Value:
+def wrapped(x: Value, axis: int, length: int, start: int) -> Value:
     def source(at: list[Expr]) -> Sequence[Expr]:
         return changed(at, axis, indexes.divide(indexes.scaled(at[axis], 1, start), x.shape[axis])[1])
 
@@ -166,7 +161,7 @@ def pad(x: Operand, pad_width: Operand, mode: Operand = "constant", *, constant_
             value = along(value, axis, before + length + after, -before)
         else:
             period = value if mode == "wrap" else _there_and_back(value, axis, int(mode == "reflect"))
-            value = _wrapped(period, axis, before + length + after, -before)
+            value = wrapped(period, axis, before + length + after, -before)
     return value
 
 
@@ -192,42 +187,8 @@ def roll(x: Operand, shift: Operand, axis: Operand = None) -> Value:
     if len(shifts) not in (1, len(axes)):
         raise SpecError(f"roll needs one shift, or one for each of {len(axes)} axes, not {len(shifts)}")
     for own, steps in zip(axes, shifts * len(axes), strict=False):
-        value = _wrapped(value, own, value.shape[own], -steps)
+        value = wrapped(value, own, value.shape[own], -steps)
     return value
-
-
-@function()
-def zeros(shape: Operand, dtype: Operand = None) -> Value:
-    return broadcast(astype(False, _PRESET if dtype is None else dtype), wholes(shape, "a length", 0))
-
-
-@function()
-def ones(shape: Operand, dtype: Operand = None) -> Value:
-    return broadcast(astype(True, _PRESET if dtype is None else dtype), wholes(shape, "a length", 0))
-
-
-@function()
-def arange(start: Operand, stop: Operand = None, step: Operand = 1, dtype: Operand = None) -> Value:
-    start, stop = (0, start) if stop is None else (start, stop)
-    bounds = [number(it, "a bound of arange") for it in (start, stop, step)]
-    if not step or not all(abs(it) < 2**63 for it in (*bounds, (stop - start) / step)):
-        raise SpecError("arange needs finite bounds, and a step that is not 0")
-    dtype = common(0, *bounds) if dtype is None else dtype_of(dtype)
-    if common(*bounds).kind == "f":  # with all their digits, and rounded once
-        length, exact = math.ceil((stop - start) / step), dtypes.FLOAT64
-    else:
-        length, exact = -((start - stop) // step), dtypes.INT64
-    counted = positions(max(length, 0), dtype=exact)
-    return astype(counted if (start, step) == (0, 1) else counted * step + start, dtype)
-
-
-@function()
-def range_(*bounds: Operand) -> Shape:
-    if not 1 <= len(bounds) <= 3 or bounds[2:] == (0,):
-        raise SpecError("range takes 1 to 3 arguments, with a step that is not 0")
-    if (numbers := range(*wholes(bounds, "a bound of range")))[limits.LIST_ITEMS :]:
-        raise SpecError(f"a list is limited to {limits.LIST_ITEMS:,} items; use arange")
-    return tuple(numbers)
 
 
 @function()

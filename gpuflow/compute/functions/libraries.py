@@ -8,7 +8,8 @@ from collections.abc import Callable
 from gpuflow.compute import dtypes
 from gpuflow.compute.builder import Builder, in_place
 from gpuflow.compute.functions.elementwise import real
-from gpuflow.compute.functions.layout import along, moved, padded, reshape, transpose, zeros
+from gpuflow.compute.functions.layout import along, moved, padded, reshape, transpose
+from gpuflow.compute.functions.making import zeros
 from gpuflow.compute.functions.reductions import sum_
 from gpuflow.compute.functions.table import axes_of, axis_of, choice, function, whole, wholes
 from gpuflow.compute.values import (

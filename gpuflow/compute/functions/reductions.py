@@ -66,7 +66,7 @@ def _middle(build: Builder, name: str, x: Value, start: Operand, may_split: bool
 
 def _reduce(build: Builder, name: str, x: Value, axes: Shape, mask: Value | None = None) -> Value:
     """The axes stay, with length 1."""
-    start = False if name == "add" else dtypes.extreme(x.dtype, highest=name == "minimum")
+    start = name == "multiply" if name in ("add", "multiply") else dtypes.extreme(x.dtype, name == "minimum")
     if mask is not None:
         x = values.where(mask, x, start)
     last = max(axes, default=-1)
@@ -121,6 +121,23 @@ def sum_(
 ) -> Value:
     value, axes, where = _operand(x, axis, where)
     return _shaped(_reduce(build, "add", _for_sum(value, dtype), axes, where), axes, keepdims)
+
+
+@function(method=True)
+def prod(
+    build: Builder,
+    x: Operand,
+    axis: Operand = None,
+    dtype: Operand = None,
+    *,
+    keepdims: Operand = False,
+    where: Operand = None,
+) -> Operand:
+    is_bare = keepdims is False and all(it is None for it in (axis, dtype, where))
+    if is_bare and isinstance(x, tuple) and all(type(it) is int for it in x):
+        return math.prod(x)  # of a shape, for a shape
+    value, axes, where = _operand(x, axis, where)
+    return _shaped(_reduce(build, "multiply", _for_sum(value, dtype), axes, where), axes, keepdims)
 
 
 def _mean(build: Builder, x: Value, axes: Shape, mask: Value | None, fewer: float = 0) -> Value:

@@ -9,7 +9,8 @@ from gpuflow.compute import counts, dtypes, expr
 from gpuflow.compute.builder import Builder
 from gpuflow.compute.dtypes import INT32
 from gpuflow.compute.functions.indexing import gather, gather_along, integers
-from gpuflow.compute.functions.layout import along, padded, reshape, zeros
+from gpuflow.compute.functions.layout import along, padded, reshape
+from gpuflow.compute.functions.making import zeros
 from gpuflow.compute.functions.reductions import power_of_two, require_order, running_sum
 from gpuflow.compute.functions.table import function, whole
 from gpuflow.compute.stages import Template
