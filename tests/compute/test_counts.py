@@ -12,6 +12,7 @@ from tests.compute.harness import assert_same, integers, step
 from tests.support import buffer, load, write
 
 SEEDS = range(int(os.environ.get("GPUFLOW_TEST_SEEDS", 2)))
+NUMPY = vars(np) | {"fftshift": np.fft.fftshift}
 X = buffer("n", (), "int32"), buffer("x", (6,), "float32", count="n")
 W = buffer("m", (), "int32"), buffer("w", (6,), "float32", count="m")
 SET = "__global__ void set(const float* x, float* y) { y[threadIdx.x] = 1; }"
@@ -66,7 +67,7 @@ def random_step(chooser, shape, axis):
         (f"repeat({{}}, 2, {chooser.choice([axis, other])})", axis), ("ones_like({})", axis),
         (f"tile({{}}, {[1 + (it == other) for it in range(len(shape))]})", axis),
         ("expand_dims({}, 0)", axis + 1),
-        (f"swapaxes({{}}, {axis}, {other})", other), (f"fft.fftshift({{}}, {other})", axis),
+        (f"swapaxes({{}}, {axis}, {other})", other), (f"fftshift({{}}, {other})", axis),
     ])  # fmt: skip
     return text, moved
 
@@ -79,7 +80,7 @@ def test_a_sum_after_random_steps_is_that_of_the_real_part(backend, seed, batch)
         name, axis, full = "x", 0, np.zeros((13, 3, 2), np.int32)
         for number in range(4):
             text, axis = random_step(chooser, full.shape, axis)
-            full = eval(text.format("full"), vars(np) | {"full": full})
+            full = eval(text.format("full"), NUMPY | {"full": full})
             lines.append(f"a{chain}{number} = {text.format(name)}")
             name = f"a{chain}{number}"
         lines.append(f"y{chain} = sum({name} + 1, {axis})")
@@ -103,7 +104,7 @@ def test_a_sum_after_random_steps_is_that_of_the_real_part(backend, seed, batch)
     with load(*nodes, inputs=[key], outputs=names, batch=batch).compile(backend) as executor:
         for sample in samples:
             got = list(executor.stream([{key: samples[-1]}, {key: sample}]))[1]
-            exec("\n".join(lines), vars(np).copy(), expected := {"x": sample})
+            exec("\n".join(lines), NUMPY.copy(), expected := {"x": sample})
             for name in names:
                 assert_same(got[name], expected[name], "\n".join(lines))
 

@@ -85,7 +85,8 @@ def test_formulas(backend):
         "outer(x[:2], c)", "cross(t[0].T, t[1, :, 0])", "cross(i, i[::-1])", "cross(t[0], t[1], axis=0)",
         "linalg.norm(t)", "np.linalg.norm(v)", "linalg.norm(c)", "linalg.norm(t, 'fro', (0, 2), True)",
         "linalg.norm(none, inf, 0)",
-        "prod(1 + c[:, None] * arange(5000) * 1e-8, 1)", "prod(tile(m, (900, 1)).astype(int8) * 2 - 1, 0)",
+        "prod(1 + c.astype(complex128)[:, None] * arange(5000) * 1e-8, 1)",
+        "prod(tile(m, (900, 1)).astype(int8) * 2 - 1, 0)",
         *(f"linalg.norm(x, {it}, axis=1)" for it in (None, 0, 1, 2, 3, 0.5, -2, "inf", "-inf")),
     ]  # fmt: skip
     with pytest.warns(RuntimeWarning, match="empty slice"):
