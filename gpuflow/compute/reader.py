@@ -39,13 +39,18 @@ _METHODS = [name for name, entry in FUNCTIONS.items() if entry.method]
 
 
 class Reader:
-    """``look_up`` gives the value of one of the pipeline's ``names``."""
+    """``look_up`` gives the value of one of the pipeline's ``names``. Others go in ``constants_read``."""
 
     def __init__(
-        self, text: Text, build: Builder, names: expressions.Names, look_up: Callable[[str], Operand]
+        self,
+        text: Text,
+        build: Builder,
+        names: expressions.Names,
+        look_up: Callable[[str], Operand],
+        constants_read: set[str],
     ) -> None:
         self._text, self._build, self._names, self._look_up = text, build, names, look_up
-        self._depth = 0
+        self._constants_read, self._depth = constants_read, 0
         #: The subscripts so far that have an array among their indexes.
         self.gathers: set[ast.Subscript] = set()
 
@@ -77,7 +82,10 @@ class Reader:
                 return value
             case ast.Name():
                 name = self._text.name(node)
-                return self._look_up(name) if name in self._names else self._constant(name)
+                if name in self._names:
+                    return self._look_up(name)
+                self._constants_read.add(name)
+                return self._constant(name)
             case ast.Tuple(items) | ast.List(items):
                 return tuple(map(self.read, items))
             case ast.BinOp(left, op, right):

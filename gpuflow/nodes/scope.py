@@ -168,6 +168,8 @@ class Scope:
         self.memo = self._memos.setdefault(folder, {})
         #: What expressions see: params, loop variables and the sizes of buffers.
         self.names: dict[str, Any] = {"sm_count": self.target.sm_count}
+        #: The built-in names that statements have read.
+        self.constants_read: set[str] = set()
         self.params_as_set: dict[str, Any] = {}
         self.buffers: dict[str, Symbol] = {}
         self.inputs: Sequence[str] = ()
@@ -254,6 +256,10 @@ class Scope:
     def define(self, name: str, named: Symbol) -> Symbol:
         if name in self.names:
             raise SpecError(f"the name '{name}' is taken; nodes, buffers and params share one namespace")
+        if name == "e" and name in self.constants_read:  # a common name, which was likely read too soon
+            raise SpecError(
+                "'e' is read above, where it is still 2.718; set it before that, or write np.e there"
+            )
         named = self.bind(name, named) if self.bind else named
         region = named.region
         stride = tuple(step // region.dtype.itemsize for step in region.strides)

@@ -60,7 +60,7 @@ class StatementMaker:
     def reader(self, text: Text) -> Reader:
         from gpuflow.compute.reader import Reader  # with every function, which other pipelines do without
 
-        return Reader(text, self.build, self._scope.names, self._look_up)
+        return Reader(text, self.build, self._scope.names, self._look_up, self._scope.constants_read)
 
     def scalar(self, expression: Any, where: Cursor) -> Value:
         """The one value of an expression, such as a condition."""

@@ -128,3 +128,15 @@ def test_samples_keep_to_their_rows(backend):
     assert_same(got, np.cross(rows, rows[:, ::-1]) * lengths + rows[:, :1] * rows[:, 2:], tolerance=1e-5)
     with pytest.raises(GpuflowError, match="across_samples"):
         load(*nodes, step("f", "y = flip(x)"), inputs=["x"], outputs=["y"], batch=True)
+
+
+def test_a_name_e_that_is_read_before_it_is_set_is_not_taken_for_the_constant():
+    def loaded(text):
+        loop = {"repeat": 2, "nodes": [step("f", text)]}
+        return load(buffer("x", (), "float32"), step("start", "y = x * 0"), loop, inputs=["x"], outputs=["y"])
+
+    with pytest.raises(GpuflowError, match="'e' is read above") as caught:
+        loaded("y += e\ne = x + 1")
+    assert caught.value.location
+    with loaded("y += np.e\ne = x + 1\ny += e").compile("cpu") as executor:
+        assert executor.run({"x": np.float32(1)})["y"] == pytest.approx(2 * np.e + 4)
