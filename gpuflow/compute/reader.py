@@ -182,6 +182,9 @@ class Reader:
             self.gathers.add(node)
         return indexing.subscript(self._build, as_value(owner), items)
 
+    def rows(self, value: Value) -> tuple[Operand, ...]:
+        return tuple(indexing.subscript(self._build, value, [at])[0] for at in range(value.shape[0]))
+
     def binary(self, op: ast.operator, left: Operand, right: Operand) -> Operand:
         kinds = {type(left), type(right)}
         if kinds <= {bool, int, float} and type(op) in scalars.ARITHMETIC:

@@ -10,7 +10,6 @@ import numpy as np
 
 from gpuflow.compute import dtypes, expr
 from gpuflow.compute.expr import Expr
-from gpuflow.compute.functions import arranging
 from gpuflow.compute.stages import Statement
 from gpuflow.compute.text import ONLY_ASSIGNMENTS, Text
 from gpuflow.compute.values import (
@@ -76,7 +75,7 @@ class Assignment(StatementMaker):
     def _assign_each(self, targets: list[ast.expr], source: ast.expr) -> None:
         results = self._reader.read(source)
         if isinstance(results, Value) and results.shape[:1] == (len(targets),):
-            results = tuple(arranging.take(self.build, results, at, 0) for at in range(len(targets)))
+            results = self._reader.rows(results)
         if not isinstance(results, tuple) or len(results) != len(targets):
             raise SpecError(f"{len(targets)} values are needed, as from topk or 'a, b', not {spell(results)}")
         sources = source.elts if isinstance(source, ast.Tuple | ast.List) else [source] * len(targets)
