@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 
 from gpuflow.cli.app import app
 from gpuflow.errors import GpuflowError
-from tests.support import command, write
+from tests.support import ROOT, command, write
 from tests.tools.support import N, X, branches, floats, kernel, spec
 
 
@@ -25,6 +25,15 @@ def test_help_imports_no_heavy_library():
     )
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
+
+
+def test_a_pipeline_without_statements_imports_none_of_their_functions():
+    code = (
+        "import sys, gpuflow; gpuflow.load(sys.argv[1]).plan()\n"
+        "sys.exit('gpuflow.compute.functions' in sys.modules)"
+    )
+    done = subprocess.run([sys.executable, "-c", code, ROOT / "pipelines/vector_add/pipeline.yaml"])
+    assert done.returncode == 0
 
 
 def test_the_starter_runs_and_verifies_at_once(backend, tmp_path):
