@@ -82,6 +82,11 @@ class Port:
     cornered: bool = False
 
     @property
+    def cut_axes(self) -> int:
+        """How many leading axes of a result are cut to a count or a size."""
+        return 2 if self.cornered else int(self.counted)
+
+    @property
     def varies(self) -> bool:
         """Whether one result's shape may differ from the next one's."""
         return self.counted or self.cornered or bool(self.other_shapes)

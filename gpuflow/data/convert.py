@@ -34,8 +34,7 @@ def convert_for_port(array: Array, port: Port, what: str) -> Array:
     if is_pcm and port.dtype.kind not in "iu" and array.size and (array.max() > 1 or array.min() < -1):
         raise InputError(
             f"{what} is {array.dtype.name}, and a float buffer with a `sample_rate` takes sound from "
-            "-1 to 1; "
-            f"divide it by {1 << 8 * array.itemsize - 1}, or make the buffer {array.dtype.name}"
+            f"-1 to 1; divide it by {1 << 8 * array.itemsize - 1}, or make the buffer {array.dtype.name}"
         )
     result, rounded = _convert(array, port.dtype, what)
     if rounded:

@@ -37,8 +37,7 @@ def read(repository: Repository, processor_files: Sequence[Path]) -> tuple[str, 
         return SpecError(
             f"{repository.shown} is a {kind.__name__}, {why}; there are recipes for classifying and "
             "embedding images and texts, for reranking, and for Whisper. Any other model runs from "
-            "an `infer` node in a "
-            "pipeline of your own"
+            "an `infer` node in a pipeline of your own"
         )
 
     with pretrained.library(source.name, "the class") as transformers:

@@ -130,8 +130,7 @@ class Model:
 
 def _tensor_form(port: Port) -> Form:
     dims = [own[0] if len(set(own)) == 1 else -1 for own in zip(port.shape, *port.other_shapes, strict=True)]
-    varying = 2 if port.cornered else int(port.counted)
-    dims[:varying] = [-1] * varying
+    dims[: port.cut_axes] = [-1] * port.cut_axes
     return Form(port.name, datatype_of(port.dtype), dims + [2] * (port.dtype.kind == "c"))
 
 

@@ -107,11 +107,19 @@ def angle(x: Operand) -> Operand:
     return apply("arctan2", imag(x), real(x))
 
 
+def as_inexact(x: Operand) -> Value:
+    return as_value(x, dtypes.inexact(values.common(x)))
+
+
+def squared_length(x: Value) -> Value:
+    return as_value(real(x) * real(x) + imag(x) * imag(x)) if x.dtype.kind == "c" else x * x
+
+
 def _special(name: str) -> Callable[..., Operand]:
     def special(x: Operand) -> Operand:
         if isinstance(x, int | float):
             return getattr(math, name)(x)
-        x = as_value(x, dtypes.inexact(values.common(x)))
+        x = as_inexact(x)
         if x.dtype.kind == "c":
             raise SpecError(f"{name} is not defined for {x}; use abs, real or imag")
         return replace(x, element=expr.call(name, x.element.dtype, x.element))
@@ -144,8 +152,4 @@ def int_(x: Operand) -> Operand:
 
 @function()
 def float_(x: Operand) -> Operand:
-    return (
-        as_value(x, dtypes.inexact(x.dtype))
-        if isinstance(x, Value)
-        else float(number(x, "the argument of float"))
-    )
+    return as_inexact(x) if isinstance(x, Value) else float(number(x, "the argument of float"))

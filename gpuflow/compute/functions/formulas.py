@@ -11,7 +11,7 @@ from gpuflow.compute.builder import Builder
 from gpuflow.compute.expr import BOOL
 from gpuflow.compute.functions import reductions
 from gpuflow.compute.functions.arranging import expand_dims, ravel, squeeze, take
-from gpuflow.compute.functions.elementwise import astype, imag, power, real
+from gpuflow.compute.functions.elementwise import as_inexact, astype, imag, power, real, squared_length
 from gpuflow.compute.functions.layout import moved, stack
 from gpuflow.compute.functions.libraries import matmul
 from gpuflow.compute.functions.table import axes_of, axis_of, call, function, number
@@ -33,10 +33,6 @@ function("logical_not")(lambda x: apply("equal", x, False))
 function("logical_and")(lambda x, y: apply("bitwise_and", _truth(x), _truth(y)))
 function("logical_or")(lambda x, y: apply("bitwise_or", _truth(x), _truth(y)))
 function("logical_xor")(lambda x, y: apply("not_equal", _truth(x), _truth(y)))
-
-
-def _inexact(x: Operand) -> Value:
-    return as_value(x, dtypes.inexact(common(x)))
 
 
 @function()
@@ -139,15 +135,13 @@ def cross(build: Builder, a: Operand, b: Operand, *, axis: Operand = -1) -> Valu
 def norm(
     build: Builder, x: Operand, ord: Operand = None, axis: Operand = None, keepdims: Operand = False
 ) -> Operand:
-    value = _inexact(x)
+    value = as_inexact(x)
     axes = axes_of(value, axis)
     over = {"axis": axes, "keepdims": keepdims}
     if len(axes) not in (1, 2) and (ord, axis) != (None, None):
         raise SpecError(f"a norm is over one axis or two, not {len(axes)} of {value}")
     if ord in (None, 2 if len(axes) == 1 else "fro"):
-        squares = real(value) * real(value)
-        squares += imag(value) * imag(value) if value.dtype.kind == "c" else 0
-        return apply("sqrt", call(build, "sum", [squares], over))
+        return apply("sqrt", call(build, "sum", [squared_length(value)], over))
     if len(axes) == 2:
         raise SpecError(f"of the norms of a matrix there is only 'fro', not {spell(ord)}; name one axis")
     sizes = apply("absolute", value)

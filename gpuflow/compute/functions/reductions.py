@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from gpuflow.compute import dtypes, expr, values
 from gpuflow.compute.builder import Builder
-from gpuflow.compute.functions.elementwise import astype, imag, real
+from gpuflow.compute.functions.elementwise import as_inexact, astype, squared_length
 from gpuflow.compute.functions.layout import along, moved, padded, reshape, transpose
 from gpuflow.compute.functions.table import axes_of, axis_of, dtype_of, function, number
 from gpuflow.compute.stages import Reduction, Team, Template
@@ -183,8 +183,7 @@ def _spread(root: bool) -> Callable[..., Value]:
     ) -> Value:
         value, axes, where = _operand(x, axis, where)
         value = _floats(value, dtype)
-        off = value - _mean(build, value, axes, where)
-        squares = real(off) * real(off) + imag(off) * imag(off) if off.dtype.kind == "c" else off * off
+        squares = squared_length(value - _mean(build, value, axes, where))
         variance = _shaped(_mean(build, squares, axes, where, number(ddof, "ddof")), axes, keepdims)
         return as_value(apply("sqrt", variance)) if root else variance
 
@@ -263,7 +262,7 @@ for _name, _function in {
 @function()
 def softmax(build: Builder, x: Operand, axis: Operand = -1, *, where: Operand = None) -> Value:
     value, axes, where = _operand(x, axis, where)
-    value = as_value(value, dtypes.inexact(value.dtype))
+    value = as_inexact(value)
     require_order(value, axes, may_be_empty=True)
     powers = apply("exp", value - _reduce(build, "maximum", value, axes, where))
     shares: Value = powers / _reduce(build, "add", powers, axes, where)

@@ -44,8 +44,7 @@ def require_one_cut(port: Port) -> None:
     if port.window and len(port.window.steps) > 1:
         raise InputError(
             f"the window of '{port.name}' cuts {len(port.window.steps)} axes, and raw values record "
-            "no shape; "
-            "save them as .npy"
+            "no shape; save them as .npy"
         )
 
 

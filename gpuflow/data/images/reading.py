@@ -46,8 +46,7 @@ def pages_of(file: IO[bytes], port: Port) -> tuple[list[pages.Place], Shape]:
             if shapes[-1] != shapes[0]:
                 raise InputError(
                     f"page {len(shapes) - 1} is {list(shapes[-1])} and the first is "
-                    f"{list(shapes[0])}, so they "
-                    "are no volume"
+                    f"{list(shapes[0])}, so they are no volume"
                 )
     return places, (len(places), *shapes[0])
 

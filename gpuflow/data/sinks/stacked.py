@@ -42,9 +42,8 @@ class _Column:
             if array is None:  # a file may hold outputs beside what is read once, at the end
                 continue
             if self.place.is_joined:
-                if isinstance(
-                    array, Joined
-                ):  # a file that holds other outputs too is given the pieces as well
+                # A file that holds other outputs too is given the pieces as well.
+                if isinstance(array, Joined):
                     self.joined, self.count = array, 1
                 continue
             if origin.item != self.count:

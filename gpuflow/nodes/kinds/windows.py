@@ -59,8 +59,7 @@ def _window(given: models.Window, shape: Shape, where: Cursor, scope: Scope) -> 
             if length <= 2 * margin:
                 raise SpecError(
                     f"a margin of {margin:,} on both sides leaves nothing of the {length:,} along "
-                    f"axis {axis}; "
-                    "make the buffer larger, as it holds the margins too"
+                    f"axis {axis}; make the buffer larger, as it holds the margins too"
                 )
     return Window(
         margins, tuple(it - 2 * margin for it, margin in zip(shape, margins, strict=False)), given.edge
@@ -107,8 +106,7 @@ def _check_ratios(name: str, shape: Shape, input: str, window: Window) -> None:
     if len(shape) < len(window.steps):
         raise SpecError(
             f"'{input}' is cut along {len(window.steps)} axes, and '{name}' is only {list(shape)}; "
-            "for one value "
-            "a piece, give it axes of length 1"
+            "for one value a piece, give it axes of length 1"
         )
     for axis, (length, step, margin) in enumerate(zip(shape, window.steps, window.margins, strict=False)):
         ratio = Fraction(length, step)
@@ -121,7 +119,6 @@ def _check_ratios(name: str, shape: Shape, input: str, window: Window) -> None:
         if not length or ratio.denominator == step or margin % ratio.denominator:
             raise SpecError(
                 f"{found} between margins of {margin:,}, and that ratio does not fit. Make one a "
-                "multiple of the other; or for a "
-                "ratio such "
-                "as 3/2, make the piece and its margin multiples of the 2"
+                "multiple of the other; or for a ratio such as 3/2, make the piece and its margin "
+                "multiples of the 2"
             )

@@ -74,7 +74,7 @@ def of_results(arrays: Sequence[Array] | Array, port: Port) -> Any:
         values = np.concatenate([np.zeros(0, port.dtype), *arrays], axis=None)
         shapes = np.array([it.shape for it in arrays], int).reshape(len(arrays), len(port.shape))
     column = _elements(values, port)
-    varying = len(port.join.steps) if port.join else 2 if port.cornered else port.counted
+    varying = len(port.join.steps) if port.join else port.cut_axes
     for axis in reversed(range(len(port.shape))):
         size = port.shape[axis]
         if size and axis >= varying and all(it[axis] == size for it in port.other_shapes):
