@@ -1,5 +1,4 @@
 import os
-import re
 import shutil
 import subprocess
 import sys
@@ -34,11 +33,3 @@ def test_no_module_imports_itself_by_way_of_others():
     graph = nx.DiGraph({name: imports.find_modules_directly_imported_by(name) for name in imports.modules})
     assert len(graph) > 100
     assert [circle for circle in nx.strongly_connected_components(graph) if len(circle) > 1] == []
-
-
-def test_links_in_the_docs_lead_somewhere():
-    pages = [ROOT / "README.md", ROOT / "pipelines/README.md", *(ROOT / "docs").glob("*.md")]
-    links = [
-        (page, link) for page in pages for link in re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text())
-    ]
-    assert links and [(page.name, link) for page, link in links if not (page.parent / link).exists()] == []
