@@ -88,18 +88,24 @@ class Job(NamedTuple):
     def tensors(self) -> list[Any]:
         return [torch.from_numpy(data).cuda() for data in self.arrays.values()]
 
-    @contextlib.contextmanager
-    def resident(self) -> Iterator[dict[str, Any]]:
-        """The pipeline. All of its data is state, so that nothing crosses the link."""
-        nodes: list[dict[str, Any]] = []
-        with tempfile.TemporaryDirectory() as folder:
-            for name, data in (self.arrays | self.results).items():
-                if name in self.arrays:
-                    np.save(f"{folder}/{name}.npy", data)
-                init = {"file": f"{folder}/{name}.npy"} if name in self.arrays else 0
-                nodes.append({"allocate": name, "shape": data.shape, "dtype": data.dtype, "init": init})
-            nodes += [{"compute": f"step{number}", "do": text} for number, text in enumerate(self.statements)]
-            yield {"version": 1, "nodes": nodes}
+    def resident(self) -> contextlib.AbstractContextManager[dict[str, Any]]:
+        return resident(self.arrays, self.statements, self.results)
+
+
+@contextlib.contextmanager
+def resident(
+    arrays: dict[str, Any], statements: list[str], results: dict[str, Any]
+) -> Iterator[dict[str, Any]]:
+    """A pipeline whose data is all state, so that nothing crosses the link."""
+    nodes: list[dict[str, Any]] = []
+    with tempfile.TemporaryDirectory() as folder:
+        for name, data in (arrays | results).items():
+            if name in arrays:
+                np.save(f"{folder}/{name}.npy", data)
+            init = {"file": f"{folder}/{name}.npy"} if name in arrays else 0
+            nodes.append({"allocate": name, "shape": data.shape, "dtype": data.dtype, "init": init})
+        nodes += [{"compute": f"step{number}", "do": text} for number, text in enumerate(statements)]
+        yield {"version": 1, "nodes": nodes}
 
 
 def _chain(chain: Chain) -> Job:

@@ -12,7 +12,7 @@ from gpuflow.engines.math.routines import Routine
 from gpuflow.engines.protocol import Request
 from gpuflow.errors import CheckError, Location, RunError, notice
 from gpuflow.kernels.model import Kernel, Module, Variable
-from gpuflow.ports import Port
+from gpuflow.ports import ITEM, Port
 from gpuflow.tensor import Access, Array, Buffer, Region, Shape
 
 Triple: TypeAlias = tuple[int, int, int]
@@ -481,8 +481,14 @@ class Program:
 
     @cached_property
     def taken(self) -> tuple[str, ...]:
-        """What an item may hold: the inputs, and their positions."""
-        return (*self.inputs, *(it.position.name for it in self.input_ports.values() if it.position))
+        """What an item may hold: the inputs, their positions, and its own number."""
+        positions = (it.position.name for it in self.input_ports.values() if it.position)
+        return (*self.inputs, *positions, *[ITEM] * self.draws)
+
+    @property
+    def draws(self) -> bool:
+        """Whether each item draws random numbers."""
+        return ITEM in self.endpoints
 
     @cached_property
     def fed(self) -> tuple[str, ...]:

@@ -14,6 +14,8 @@ FitMode: TypeAlias = Literal["stretch", "crop", "letterbox", "pad"]
 Filter: TypeAlias = Literal["bilinear", "bicubic", "nearest"]
 Edge: TypeAlias = Literal["zeros", "edge", "reflect"]
 _MOST_ZOOM = 8
+#: The input with each item's number, from which its random draws follow. No pipeline can use this name.
+ITEM = "[item]"
 
 
 @dataclass(frozen=True)

@@ -52,6 +52,21 @@ def halving(batch=False):
     return {"version": 1, "batch": batch, "inputs": ["x"], "outputs": ["x"], "nodes": nodes}
 
 
+def noisy(batch=None, **top):
+    """A spec that adds random numbers to three floats."""
+    lead = [batch] if batch else []
+    nodes = [
+        buffer("x", [*lead, 3], "float32", init=0),
+        {"compute": "draw", "do": "y = x + random.random(x.shape)"},
+    ]
+    return {"version": 1, "nodes": nodes, "inputs": ["x"], "outputs": ["y"], "batch": bool(batch), **top}
+
+
+def first_draws(count, **top):
+    with gpuflow.load(noisy(**top)).compile("cpu") as executor:
+        return executor.map({"x": [[0.0] * 3] * count})["y"]
+
+
 def load(*nodes, params=None, **top):
     return gpuflow.load({"version": 1, "nodes": list(nodes), "params": params or {}, **top})
 

@@ -8,11 +8,13 @@ from dataclasses import replace
 
 from gpuflow import ops
 from gpuflow.compute import counts, dtypes, expr, indexes
+from gpuflow.compute.draws import Draws
 from gpuflow.compute.expr import Expr
 from gpuflow.compute.stages import (
     MOST_PRIMITIVES,
     Dense,
     Reduction,
+    Scatter,
     Stage,
     StatementId,
     Store,
@@ -42,6 +44,7 @@ class PipelineTables:
         self.temporaries: set[Buffer] = set()
         #: Those of them that hold a count.
         self.counts: set[Buffer] = set()
+        self.draws = Draws()
 
 
 class Builder:
@@ -55,6 +58,17 @@ class Builder:
         self.subject = f"compute '{origin.node}'"
         #: False where Python would not have come this far, as after ``and``.
         self.reached: Expr = expr.TRUE
+        self._draws = itertools.count()
+
+    @property
+    def drawn_rows(self) -> int:
+        """How many leading axes of a draw are those of the batch."""
+        return int(self._tables.draws.batched and not self._tables.draws.in_setup)
+
+    def random_blocks(self, shape: Shape, each: int) -> tuple[Expr, Expr]:
+        """As `Draws.blocks`, and other ones at each call."""
+        node, number, _ = self._origins[0]
+        return self._tables.draws.blocks((node, number, next(self._draws)), shape, each, self.location)
 
     def temporary(self, shape: Shape, dtype: DType) -> Region:
         name = f"{self._origins[0].node}.{next(self._tables.numbers)}"
@@ -67,7 +81,7 @@ class Builder:
         self._tables.counts.add((region := self.temporary(shape, dtypes.INT32)).buffer)
         return region
 
-    def store(self, target: Value, value: Value, guard: Expr = expr.TRUE) -> None:
+    def store(self, target: Value, value: Value, guard: Expr = expr.TRUE, scatter: Scatter = "") -> None:
         """The target is stored data, or a part of it. Its indexes and the whole value are read first."""
         if not target.size:
             return
@@ -75,7 +89,9 @@ class Builder:
         if overlap(map(reach, expr.find("load", [*place.args, guard])), [reach(place)]):
             target, guard = self.keep_indexes(target, guard)
             place = _place_of(target)
-        stage = Store(self._origins, target.shape, place, expr.cast(value.element, place.dtype), guard)
+        stage = Store(
+            self._origins, target.shape, place, expr.cast(value.element, place.dtype), guard, None, scatter
+        )
         if stage.races:
             first = self.keep(Value(target.shape, target.dtype, expr.cast(stage.value, target.element.dtype)))
             stage = replace(stage, value=expr.cast(first.element, place.dtype))
@@ -94,10 +110,10 @@ class Builder:
     def keep_indexes(self, target: Value, guard: Expr) -> tuple[Value, Expr]:
         """The same place and condition, whatever is written from now on."""
 
-        def kept(scalar: Expr) -> Expr:
-            if scalar.free or scalar.dtype == expr.INDEX or not expr.find("load", [scalar]):
-                return scalar
-            return self.keep(Value((), scalar.dtype, scalar)).element
+        def kept(part: Expr) -> Expr:
+            if part.dtype == expr.INDEX or not expr.find("load", [part]):
+                return part
+            return self.keep(Value(counts.shape_of(part, target.shape), part.dtype, part)).element
 
         (element,) = indexes.rewrite(
             [target.element], "clamp", lambda it: indexes.clamp(kept(it.args[0]), it.param)
@@ -149,8 +165,10 @@ class Builder:
         guard, value = expr.both(wrong.element, self.reached), expr.cast(number.element, flags.dtype)
         self.stages.append(Store(self._origins, shape, expr.load(flag, ()), value, guard))
 
-    def loop(self, function: str, count: Operand, most: int, body: Callable[[Operand], Value]) -> Value:
-        """Combines 0, ``body(0)``, ``body(1)`` ... in one thread. ``count`` may vary, up to ``most``."""
+    def loop(
+        self, function: str, count: Operand, most: int, body: Callable[[Operand], Value], start: Operand = 0
+    ) -> Value:
+        """Combines ``start``, ``body(0)``, ``body(1)`` ... in a thread. ``count`` is ``most`` at most."""
         if isinstance(count, int) and 0 < count <= _UNROLLED_TURNS:
             total, *others = map(body, range(count))
             for other in others:
@@ -158,9 +176,9 @@ class Builder:
             return total
         name, count = f"turn{next(self._tables.numbers)}", as_value(count)
         each = body(Value((), dtypes.INT32, expr.cast(expr.variable(name, most), dtypes.INT32)))
-        turns, zero = indexes.clamp(count.element, most + 1), expr.constant(0, each.dtype)
+        turns, first = indexes.clamp(count.element, most + 1), expr.constant(start, each.element.dtype)
         return Value(
-            joint_shape(each, count), each.dtype, expr.loop(name, function, turns, zero, each.element)
+            joint_shape(each, count), each.dtype, expr.loop(name, function, turns, first, each.element)
         )
 
 

@@ -9,7 +9,7 @@ from typing import TypeAlias
 from gpuflow.compute import expr, indexes
 from gpuflow.compute.dtypes import INT32, INT64
 from gpuflow.compute.expr import BOOL, Expr
-from gpuflow.tensor import Shape
+from gpuflow.tensor import DType, Shape
 
 #: By axis, numbered from the end as -1, -2 and so on: an int32, in terms of the other axes.
 Counts: TypeAlias = Mapping[int, Expr]
@@ -19,8 +19,8 @@ ABSENT = expr.constant(2**31 - 1, INT32)
 LOST = expr.variable("lost", 2)
 
 
-def _call(function: str, count: Expr, number: int) -> Expr:
-    return expr.call(function, INT32, count, expr.constant(min(number, ABSENT.param), INT32))
+def _call(function: str, count: Expr, number: int, dtype: DType = INT32) -> Expr:
+    return expr.call(function, dtype, count, expr.constant(min(number, ABSENT.param), INT32))
 
 
 def smaller(*each: Counts) -> Counts:
@@ -41,11 +41,18 @@ def otherwise(count: Expr, substitute: Expr) -> Expr:
     return expr.select(expr.call("equal", BOOL, count, ABSENT), substitute, count)
 
 
-def sliced(count: Expr, places: range) -> Expr:
-    """How many of the rising ``places`` are real."""
-    past = _call("subtract", _call("maximum", count, places.start), places.start + 1)
+def sliced(count: Expr, places: range, offset: Expr) -> Expr:
+    """How many of the rising ``places`` are real, with an index added to each."""
+    rest = expr.call("subtract", INT32, count, expr.cast(offset, INT32)) if offset.high else count
+    past = _call("subtract", _call("maximum", rest, places.start), places.start + 1)
     taken = at_most(_call("add", _call("floor_divide", past, places.step), 1), len(places))
     return expr.select(expr.call("equal", BOOL, count, ABSENT), ABSENT, taken)
+
+
+def changed(count: Expr, by: int) -> Expr:
+    """Longer or shorter by so much, if it is not 0."""
+    new = expr.select(_call("greater", count, 0, BOOL), _call("maximum", _call("add", count, by), 0), count)
+    return expr.select(expr.call("equal", BOOL, count, ABSENT), ABSENT, new)
 
 
 def repeated(count: Expr, times: int) -> Expr:

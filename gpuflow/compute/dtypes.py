@@ -11,7 +11,7 @@ import numpy as np
 
 from gpuflow.tensor import DTYPES, DType, Width, is_float
 
-INT32, INT64, UINT64 = DTYPES["int32"], DTYPES["int64"], DTYPES["uint64"]
+INT32, INT64, UINT32, UINT64 = DTYPES["int32"], DTYPES["int64"], DTYPES["uint32"], DTYPES["uint64"]
 FLOAT32, FLOAT64, COMPLEX64 = DTYPES["float32"], DTYPES["float64"], DTYPES["complex64"]
 #: Kinds. Each can be assigned to those after it.
 BOOLEAN, INTEGER, FLOAT, COMPLEX = range(4)

@@ -4,7 +4,7 @@
 |---|---|
 | ``constant``, ``variable`` | themselves |
 | ``load`` | an element of a region, by an index for each axis |
-| ``call`` | a function of ``prelude.cuh`` |
+| ``call`` | a function of ``prelude.cuh``; or as ``name::function``, one of ``functions/name.cu`` |
 | ``cast``, ``select`` | another type; one of two values |
 | ``length`` | its argument, marked as the used length of an axis |
 | ``loop`` | a combination of values that one thread takes in turn |
@@ -23,6 +23,8 @@ from gpuflow.tensor import DTYPES, DType, Region
 
 #: Never overflows: a kernel gives it 32 or 64 bits, by the bounds of its indexes.
 INDEX = np.dtype([("index", np.int64)])
+#: 128 random bits.
+BLOCK = np.dtype([("block", np.uint32, 4)])
 BOOL = DTYPES["bool"]
 _HALVED = (("float64", "float32"), ("complex128", "complex64"))
 

@@ -17,7 +17,21 @@ from gpuflow.tensor import Buffer, Region
 Unit: TypeAlias = Kernel | Dense
 #: A value is computed anew for each use if that takes no more loads and other primitives than these.
 _CHEAP_LOADS, _CHEAP_STEPS = 2, 6
-_COSTLY = ("loop", "exp", "log", "sin", "cos", "tan", "erf", "power", "arctan")  # as their names start
+_COSTLY = (
+    "loop",
+    "exp",
+    "log",
+    "sin",
+    "cos",
+    "tan",
+    "erf",
+    "power",
+    "arctan",
+    "random",
+    "sort",
+)  # as names start
+#: A value of so many elements, and so many times those it is made from, is computed up to so many times.
+_LARGE, _GROWTH, _RECOMPUTED = 2**18, 16, 8
 #: How many earlier kernels a stage may join.
 _LOOK_BACK = 16
 
@@ -87,6 +101,12 @@ def _is_cheap(store: Store) -> bool:
     )
 
 
+def _most_computed(store: Store) -> int:
+    """How many of its elements it pays to compute, in place of storing each once."""
+    has_grown = store.size >= max(_LARGE, _GROWTH * sum(region.size for region in store.reads))
+    return store.size * (_RECOMPUTED if has_grown and not expr.find("loop", [store.value]) else 1)
+
+
 def _inline(stages: list[Stage], place: int, live: Collection[Buffer]) -> bool:
     """Puts a stage's value in place of each load of it, and removes the stage."""
     store = stages[place]
@@ -106,7 +126,7 @@ def _inline(stages: list[Stage], place: int, live: Collection[Buffer]) -> bool:
             if load.param == region:
                 in_loop = any(not name.startswith("axis") for name in load.free)
                 computed += reader.size + store.size * in_loop
-        if computed > store.size and not _is_cheap(store):
+        if computed > store.size and computed > _most_computed(store) and not _is_cheap(store):
             return False
         if any(load.param != region and load.param.overlaps(region) for load in reader.loads):
             return False

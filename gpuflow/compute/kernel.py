@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from gpuflow.compute import expr, indexes
 from gpuflow.compute.expr import Expr
-from gpuflow.compute.stages import MOST_PRIMITIVES, StatementId, Store, reach
+from gpuflow.compute.stages import MOST_PRIMITIVES, StatementId, Store, overlap, reach
 from gpuflow.tensor import Buffer, Region
 
 _MOST_STAGES = 64
@@ -18,7 +18,10 @@ ROW, COLUMN = "row", "column"
 
 
 class Write(NamedTuple):
-    """Here a ``read`` is a ``load`` by one offset, and a ``reduce`` combines the columns of a row."""
+    """Here a ``read`` is a ``load`` by one offset, and a ``reduce`` combines the columns of a row.
+
+    A value that is an ``accumulate`` is combined with the target, and does not replace it.
+    """
 
     target: Expr
     value: Expr
@@ -72,7 +75,7 @@ class Kernel:
 
     @cached_property
     def reads(self) -> tuple[Region, ...]:
-        inputs = inputs_of(self.stores)
+        inputs = inputs_of(self.stores) + [it.target for it in self.stores if it.value.op == "accumulate"]
         return tuple(dict.fromkeys(self._flat.regions[read] for read in expr.find("read", inputs)))
 
     @cached_property
@@ -87,6 +90,9 @@ class Kernel:
             stage.shape == lead.shape if stage.reduction else stage.size in (lead.size, self.rows)
             for stage in self.stages
         )
+        for own in (it for it in self.stages if it.scatter):
+            others = (region for it in self.stages if it is not own for region in (*it.reads, *it.writes))
+            fits = fits and not lead.reduction and not overlap(own.writes, others)
         return (
             fits and self._flat.is_sound and len(expr.walk(itertools.chain(*self.stores))) <= MOST_PRIMITIVES
         )
@@ -124,6 +130,8 @@ class Kernel:
             if reduction := stage.reduction:
                 param = COLUMN, reduction.function
                 value = Expr("reduce", value.dtype, (reduction.start, value), param, binds=COLUMN)
+            elif stage.accumulates:
+                value = Expr("accumulate", value.dtype, (value,), stage.scatter)
             is_sound = is_sound and not (target in latest and guard != expr.TRUE)
             if guard != expr.TRUE:
                 guarded.add(target)

@@ -13,11 +13,14 @@ SEE_MANUAL = "; docs/compute.md lists what there is"
 _PACKAGES = ("np", "numpy", "math", "scipy")
 _MODULES = ("fft", "linalg", "random", "ndimage", "signal", "special")
 #: What the table's names leave out.
-_PREFIX = re.compile(r"((np|numpy|math|scipy)\.)?((fft|special)\.)?")
+_PREFIX = re.compile(r"((np|numpy|math|scipy)\.)?((fft|special|lib\.stride_tricks)\.)?")
 #: NumPy's functions that the table lacks, and what to write.
 _INSTEAD = {
-    "diff": "x[1:] - x[:-1]", "sort": "topk", "argsort": "topk", "nonzero": "find", "argwhere": "find",
-    "bincount": "sum(x[:, None] == arange(bins), 0)", "relu": "maximum(x, 0)", "norm": "linalg.norm",
+    "nonzero": "find", "argwhere": "find", "relu": "maximum(x, 0)", "norm": "linalg.norm",
+    "random.rand": "random.random(shape)", "random.randn": "random.standard_normal(shape)",
+    "random.permutation": "random.choice(n, n, replace=False)",
+    "random.seed": "'seed' at the top of the pipeline",
+    "random.default_rng": "random.normal and the like, and 'seed' at the top of the pipeline",
 }  # fmt: skip
 
 

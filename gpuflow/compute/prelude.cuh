@@ -153,7 +153,21 @@ ANY T power(T base, T exponent) {
     return result;
 }
 
+// Unsigned, and in the order of the values. NaN is the largest, and the two zeros are equal.
+ANY Bits<T> key_of(T value) {
+    constexpr Bits<T> TOP = Bits<T>(1) << (8 * sizeof(T) - 1), ALL = TOP | (TOP - 1);
+    if constexpr (Traits<T>::real) {
+        Bits<T> bits;
+        value += T(0);
+        memcpy(&bits, &value, sizeof value);
+        return value != value ? ALL : bits & TOP ? ~bits : bits | TOP;
+    } else {
+        return (Bits<T>(value) ^ (Traits<T>::has_sign ? TOP : 0)) & ALL;
+    }
+}
+
 #define C Complex<T>
+ANY C joined(T re, T im) { return {re, im}; }
 ANY T real(C x) { return x.re; }
 ANY T imag(C x) { return x.im; }
 ANY T absolute(C x) { return hypot(x.re, x.im); }

@@ -3,16 +3,25 @@
 from __future__ import annotations
 
 import ast
+import functools
 import itertools
 import math
 from collections.abc import Callable
 
 from gpuflow.compute import dtypes, expr, naming, values
 from gpuflow.compute.builder import Builder
-from gpuflow.compute.expr import BOOL, Expr
-from gpuflow.compute.functions import FUNCTIONS, elementwise, indexing, layout, libraries, making, table
+from gpuflow.compute.expr import BOOL
+from gpuflow.compute.functions import (
+    FUNCTIONS,
+    elementwise,
+    indexing,
+    layout,
+    libraries,
+    making,
+    masks,
+)
 from gpuflow.compute.text import Text
-from gpuflow.compute.values import Operand, Value, apply, as_value, spell
+from gpuflow.compute.values import Cut, Masked, Operand, Value, apply, as_value, spell
 from gpuflow.errors import SpecError, did_you_mean, located, suggest
 from gpuflow.spec import expressions, limits, scalars
 from gpuflow.tensor import DTYPES, usual_spelling
@@ -94,9 +103,7 @@ class Reader:
                 return apply("invert", self._truth(self.read(operand)))
             case ast.UnaryOp(op, operand):
                 own = self.read(operand)
-                return (
-                    -own if type(own) is int and isinstance(op, ast.USub) else apply(_UFUNCS[type(op)], own)
-                )
+                return -own if type(own) is int and isinstance(op, ast.USub) else self._apply(op, own)
             case ast.BoolOp(op, operands):
                 return self._chain(isinstance(op, ast.And), operands)
             case ast.IfExp(test, yes, no):
@@ -104,7 +111,7 @@ class Reader:
             case ast.Compare(left, comparisons, others) if all(type(op) in _UFUNCS for op in comparisons):
                 return self._compare(comparisons, [self.read(it) for it in (left, *others)])
             case ast.Subscript(owner):
-                return self.subscript(self.read(owner), node)[0]
+                return self._subscript(self.read(owner), node)
             case ast.Attribute(ast.Name() as owner, "stride") if isinstance(
                 sized := self._names.get(self._text.name(owner)), expressions.Sized
             ):
@@ -129,6 +136,8 @@ class Reader:
 
     def _is_numpy(self, owner: ast.expr, member: str) -> bool:
         """Or one of its modules. In ``signal.sum()``, an array is meant."""
+        if f"{self._text.source(owner)}.{member}" in FUNCTIONS:
+            return True
         may_be_array = member in _METHODS or member in ATTRIBUTES
         return naming.is_module(self._text.source(owner), self._names, CONSTANTS, may_be_array)
 
@@ -136,10 +145,17 @@ class Reader:
         if name not in ATTRIBUTES:
             hint = f"; call it, as in x.{name}()" if name in _METHODS else suggest(name, ATTRIBUTES)
             raise SpecError(f"an array has no attribute '{name}'{hint}")
+        if isinstance(owner, Cut | Masked) and name in ("real", "imag"):
+            return masks.call(self._build, name, [owner], {})
+        if isinstance(owner, Cut | Masked) and name == "size":
+            return masks.length_of(self._build, owner) * math.prod(
+                layout.changed(owner.value.shape, owner.axis, 1)
+            )
         is_part = name in ("real", "imag") and isinstance(owner, int | float | complex)
         return ATTRIBUTES[name](owner if is_part else as_value(owner))
 
-    def _call(self, node: ast.Call) -> Operand:
+    def callee(self, node: ast.Call) -> tuple[str, list[Operand]]:
+        """The function's name, and the array that it is a method of, if any."""
         args, known = [], [*FUNCTIONS, *DTYPES]
         match node.func:
             case ast.Name():
@@ -153,18 +169,23 @@ class Reader:
                 name = naming.function_named(name, _METHODS)
             case _:
                 raise SpecError("only a function's name can be called")
+        return name, args
+
+    def _call(self, node: ast.Call) -> Operand:
+        name, args = self.callee(node)
         args += map(self.read, node.args)
         if name in ("min", "max") and isinstance(node.func, ast.Attribute) and len(args) == 2:
             # x.max(0) and np.max(x, 0) name an axis.
-            return table.call(self._build, name, args[:1], {"axis": args[1], **self._keywords(node)})
+            return masks.call(self._build, name, args[:1], {"axis": args[1], **self._keywords(node)})
         if name in DTYPES:
             name, args = "astype", [*args, name]
-        return table.call(self._build, name, args, self._keywords(node))
+        return masks.call(self._build, name, args, self._keywords(node))
 
     def _keywords(self, node: ast.Call) -> dict[str, Operand]:
         return {keyword.arg or "**": self.read(keyword.value) for keyword in node.keywords}
 
-    def subscript(self, owner: Operand, node: ast.Subscript) -> tuple[Operand, Expr]:
+    def items(self, node: ast.Subscript) -> list[Operand]:
+        """What stands between its brackets."""
         items = [
             slice(*(bound and self.read(bound) for bound in (part.lower, part.upper, part.step)))
             if isinstance(part, ast.Slice)
@@ -173,19 +194,31 @@ class Reader:
         ]
         if isinstance(node.slice, ast.Call) and isinstance(items[0], tuple):  # as from unravel_index
             items = list(items[0]) if any(isinstance(it, Value) for it in items[0]) else items
-        if isinstance(owner, tuple) and len(items) == 1 and isinstance(items[0], int | slice):
-            places = indexing.picked(making.arange(len(owner)), 0, items[0])
-            return tuple(owner[at] for at in places) if isinstance(places, range) else owner[
-                places
-            ], expr.TRUE
         if any(isinstance(it, tuple) or (isinstance(it, Value) and it.rank) for it in items):
             self.gathers.add(node)
-        return indexing.subscript(self._build, as_value(owner), items)
+        return items
+
+    def _subscript(self, owner: Operand, node: ast.Subscript) -> Operand:
+        items = self.items(node)
+        if isinstance(owner, tuple) and len(items) == 1 and isinstance(items[0], int | slice):
+            places = indexing.picked(making.arange(len(owner)), 0, items[0])
+            return tuple(owner[at] for at in places) if isinstance(places, range) else owner[places]
+        value = as_value(owner)
+        uneven = masks.masked(value, items) or indexing.cut(self._build, value, items)
+        return uneven or indexing.subscript(self._build, value, items)
 
     def rows(self, value: Value) -> tuple[Operand, ...]:
-        return tuple(indexing.subscript(self._build, value, [at])[0] for at in range(value.shape[0]))
+        return tuple(indexing.subscript(self._build, value, [at]) for at in range(value.shape[0]))
+
+    def _apply(self, op: ast.unaryop | ast.cmpop, *operands: Operand) -> Operand:
+        return masks.elementwise(self._build, functools.partial(apply, _UFUNCS[type(op)]), *operands)
 
     def binary(self, op: ast.operator, left: Operand, right: Operand) -> Operand:
+        if isinstance(op, ast.MatMult):
+            return libraries.matmul(self._build, left, right)
+        return masks.elementwise(self._build, functools.partial(self._arithmetic, op), left, right)
+
+    def _arithmetic(self, op: ast.operator, left: Operand, right: Operand) -> Operand:
         kinds = {type(left), type(right)}
         if kinds <= {bool, int, float} and type(op) in scalars.ARITHMETIC:
             try:
@@ -204,10 +237,8 @@ class Reader:
                         "this repeats the list too often; use zeros or ones, or multiply by a float"
                     )
                 return items * max(times, 0) if items else ()
-        if isinstance(op, ast.Pow | ast.MatMult):
-            return (elementwise.power if isinstance(op, ast.Pow) else libraries.matmul)(
-                self._build, left, right
-            )
+        if isinstance(op, ast.Pow):
+            return elementwise.power(self._build, left, right)
         result = apply(_UFUNCS[type(op)], left, right)
         if isinstance(op, ast.Sub) and isinstance(result, Value) and result.dtype.kind == "u":
             self._build.hint(
@@ -219,7 +250,7 @@ class Reader:
         results = [
             (left == right) == isinstance(op, ast.Eq)
             if isinstance(op, ast.Eq | ast.NotEq) and not any(map(_is_numeric, (left, right)))
-            else apply(_UFUNCS[type(op)], left, right)
+            else self._apply(op, left, right)
             for op, (left, right) in zip(comparisons, itertools.pairwise(operands), strict=True)
         ]
         while len(results) > 1:
@@ -267,5 +298,5 @@ def _weight(operand: Operand) -> int:
 def _is_numeric(operand: Operand) -> bool:
     """Text, dtypes and shapes are compared as wholes."""
     return any(
-        isinstance(leaf, Value | values.Cut | float | complex) for leaf in values.leaves(operand)
+        isinstance(leaf, Value | Cut | Masked | float | complex) for leaf in values.leaves(operand)
     ) or isinstance(operand, int)

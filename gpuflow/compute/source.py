@@ -48,7 +48,7 @@ def function_name(name: str) -> str:
 
 
 def generate(unit: Unit, function: str) -> Generated:
-    out, files = Writer(), []
+    out = Writer()
     if isinstance(unit, Kernel):
         geometry = threads.lay_out(unit, out)
         written = {write.target.param for write in unit.stores}
@@ -56,7 +56,8 @@ def generate(unit: Unit, function: str) -> Generated:
         work = unit.work
         assert isinstance(work, Template)
         out.line(f"gf::{work.function}({', '.join(map(out.pointer, (*unit.reads, *unit.writes)))});")
-        geometry, written, files = threads.Geometry(work.blocks, work.threads), set(unit.writes), [work.file]
+        geometry, written = threads.Geometry(work.blocks, work.threads), set(unit.writes)
+        out.files.add(work.file)
 
     def parameter(region: Region, name: str) -> str:
         # The compiler may move the accesses of a restricted pointer across a barrier.
@@ -72,7 +73,9 @@ def generate(unit: Unit, function: str) -> Generated:
         "}",
     ]
     switches = frozenset(_SWITCHES[dtype.name] for dtype in out.types if dtype.name in _SWITCHES)
-    return Generated(function, "\n".join(lines), geometry, tuple(out.pointers), switches, frozenset(files))
+    return Generated(
+        function, "\n".join(lines), geometry, tuple(out.pointers), switches, frozenset(out.files)
+    )
 
 
 def compile_all(kernels: Sequence[Generated], arch: str) -> dict[str, Module]:

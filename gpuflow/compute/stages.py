@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 from gpuflow import ops
 from gpuflow.compute import expr, indexes
@@ -48,6 +48,11 @@ class Reduction(NamedTuple):
     lanes: Team
 
 
+#: How positions that may share one element of the target get on. With ``set``, the guard holds for one of
+#: them. The others combine unsigned integers of 32 or 64 bits by atomics, so the order cannot show.
+Scatter: TypeAlias = Literal["", "set", "add", "maximum"]
+
+
 @dataclass(frozen=True, eq=False)
 class Store:
     """``target = value`` at each position of ``shape`` where ``guard`` holds. The target is a ``load``."""
@@ -59,6 +64,11 @@ class Store:
     guard: Expr = expr.TRUE
     #: The values along the middle of three axes are combined, and stored once.
     reduction: Reduction | None = None
+    scatter: Scatter = ""
+
+    @property
+    def accumulates(self) -> bool:
+        return self.scatter in ("add", "maximum")
 
     @property
     def size(self) -> int:
@@ -74,7 +84,7 @@ class Store:
 
     @cached_property
     def reads(self) -> tuple[Region, ...]:
-        return tuple(dict.fromkeys(map(reach, self.loads)))
+        return tuple(dict.fromkeys(map(reach, [*self.loads, *[self.target] * self.accumulates])))
 
     @cached_property
     def writes(self) -> tuple[Region, ...]:
@@ -84,7 +94,9 @@ class Store:
     def fills(self) -> Region | None:
         """The region, if each of its elements gets the value at the same position."""
         region: Region = self.target.param
-        plain = self.guard == expr.TRUE and not self.reduction and self.shape == region.shape
+        plain = (
+            self.guard == expr.TRUE and not (self.reduction or self.scatter) and self.shape == region.shape
+        )
         return region if plain and list(self.target.args) == indexes.axes(self.shape) else None
 
     @property

@@ -1,4 +1,4 @@
-"""Lays threads over a kernel's elements: in runs, in tiles to transpose, or in lanes to reduce."""
+"""Lays threads over a kernel's elements: in runs, in tiles to transpose, in lanes to reduce, or to tally."""
 
 from __future__ import annotations
 
@@ -22,7 +22,9 @@ _FEW, _MANY = 2**12, 2**20
 _UNROLLED = 2400
 #: An axis this short, such as that of colours, can be given whole to one thread.
 _SHORT = 4
-_TILE_BYTES = 40 * 1024
+_SHARED_BYTES = 40 * 1024
+#: Few and large blocks, since each adds its own tally to the target at its end.
+_TALLY_BLOCKS, _TALLY_BLOCK = 264, 1024
 
 
 class Geometry(NamedTuple):
@@ -34,6 +36,8 @@ def lay_out(kernel: Kernel, out: Writer) -> Geometry:
     """Writes the kernel's body."""
     if kernel.lead.reduction:
         return _Reduction(kernel, out).write()
+    if any(write.value.op == "accumulate" for write in kernel.stores):
+        return _tallied(list(kernel.stores), kernel.rows, out)
     shape = tuple(length for length in kernel.lead.shape if length > 1)
     writes = _placed(kernel.stores, {ROW: indexes.flatten(indexes.axes(shape), shape)})
     reads = expr.find("read", inputs_of(writes))
@@ -129,6 +133,39 @@ def _runs(writes: list[Write], count: int, out: Writer) -> Geometry:
     return Geometry(blocks, threads)
 
 
+def _tallied(writes: list[Write], count: int, out: Writer) -> Geometry:
+    """A block takes one stretch of the elements, and accumulates in shared memory as far as that goes."""
+    targets = {it.target.param: it.value.param for it in writes if it.value.op == "accumulate"}
+    out.files.add("tally.cu")
+    for region, function in targets.items():
+        room, size = _SHARED_BYTES // len(targets), region.dtype.itemsize
+        slots = region.size if region.size * size <= room else 1 << (room // (size + 8)).bit_length() - 1
+        kind = f"{region.dtype.name}, {region.size}LL, {slots}, {str(function == 'add').lower()}"
+        out.line(f"__shared__ gf::tally::Tally<{kind}> tally_{out.pointer(region)};")
+        out.line(f"tally_{out.pointer(region)}.clear();")
+    out.line("__syncthreads();")
+    is_small = count >= _MANY and len(expr.walk(itertools.chain(*writes))) * 8 <= _UNROLLED
+    width, turns = (4, 2) if is_small and not count % 4 else (1, 4 if is_small else 1)
+    runs = count // width
+    threads = min(_TALLY_BLOCK, align(runs, 32))
+    passes = -(-runs // (threads * turns * _TALLY_BLOCKS))
+    blocks = -(-runs // (threads * turns * passes))
+    block, thread = out.index("block", blocks, "blockIdx.x"), out.index("thread", threads, "threadIdx.x")
+    with out.block(f"for (Index pass = 0; pass < {passes}; ++pass)"):
+        step = affine([(block, passes), (out.index("pass", passes), 1)])
+        own: list[Write] = []
+        for turn in range(turns):
+            run, inside = _within(affine([(step, threads * turns), (thread, 1)], turn * threads), runs)
+            own += (
+                it for lane in range(width) for it in _placed(writes, {ROW: scaled(run, width, lane)}, inside)
+            )
+        out.store(own)
+    out.line("__syncthreads();")
+    for region in targets:
+        out.line("tally_{0}.flush({0});".format(out.pointer(region)))
+    return Geometry(blocks, threads)
+
+
 def _tiles(writes: list[Write], shape: Shape, axis: int, reads: list[Expr], out: Writer) -> Geometry:
     """The reads go through shared memory, so that both they and the stores touch neighbours."""
     counts = tuple(
@@ -145,7 +182,7 @@ def _tiles(writes: list[Write], shape: Shape, axis: int, reads: list[Expr], out:
             inside = both(inside, fits)
         return place, inside
 
-    reads = reads[: _TILE_BYTES // (_TILE * (_TILE + 1) * max(read.dtype.itemsize for read in reads))]
+    reads = reads[: _SHARED_BYTES // (_TILE * (_TILE + 1) * max(read.dtype.itemsize for read in reads))]
     for number, read in enumerate(reads):
         out.line(f"__shared__ {type_name(read.dtype)} tile{number}[{_TILE}][{_TILE + 1}];")
         for row in rows:

@@ -94,6 +94,17 @@ class Value:
     def uncounted(self) -> Value:
         return replace(self, counts={})
 
+    def real_length(self, axis: int) -> Value:
+        """As int64. It broadcasts to the value, and has length 1 along the axis."""
+        if not (count := self.counts.get(axis - self.rank)):
+            return broadcast(as_value(self.shape[axis]), (1,) * self.rank)
+        own = expr.length(counts.at_most(count, self.shape[axis]))
+        return Value(counts.shape_of(count, self.shape), dtypes.INT64, expr.cast(own, dtypes.INT64))
+
+    def zero_padded(self, *axes: int) -> Value:
+        """With zeros past the counts of these axes."""
+        return where(real, self, False) if (real := self.real_part(axes)) else self
+
     def real_part(self, axes: Iterable[int]) -> Value | None:
         """True within the counts of these axes, if they have any."""
         inside = counts.is_real(self.counts, self.shape, axes)
@@ -111,11 +122,21 @@ class Value:
 
 @dataclass(frozen=True)
 class Cut:
-    """``x[:found]``, which only an assignment can take."""
+    """``x[:found]``. Its length is not its shape's, so only what ``masks.py`` allows can take it."""
 
     value: Value
     axis: int
     count: Value
+
+
+@dataclass(frozen=True)
+class Masked:
+    """``x[mask]``, with the axes of the mask merged into ``axis``. The same holds for it."""
+
+    value: Value
+    axis: int
+    #: It broadcasts to the value.
+    mask: Value
 
 
 def require_size(shape: Shape) -> None:
@@ -127,8 +148,12 @@ def require_size(shape: Shape) -> None:
 
 def spell(operand: Operand) -> str:
     """For messages."""
-    if isinstance(operand, Cut):
-        raise SpecError("a slice that ends at a buffer must be the last step, as in y = x[:found]")
+    if isinstance(operand, Cut | Masked):
+        example = "x[:found]" if isinstance(operand, Cut) else "x[mask]"
+        raise SpecError(
+            f"the length of {example} depends on the data, so only arithmetic and reductions can take it; "
+            f"give it a name first, as in y = {example}"
+        )
     if isinstance(operand, tuple):
         return f"[{', '.join(map(spell, operand[:8]))}{', ...' * (len(operand) > 8)}]"
     return repr(operand) if isinstance(operand, str) else str(operand)
@@ -206,6 +231,15 @@ def as_value(operand: Operand, dtype: DType | None = None) -> Value:
         own = expr.constant(number, inner)
         element = own if element is None else expr.select(indexes.below(position, place + 1), own, element)
     return Value(data.shape, dtype, element or expr.constant(0, inner))
+
+
+def called(function: str, dtype: DType, *parts: Value) -> Value:
+    """A function of the kernels' own, element by element."""
+    shape, element = (
+        joint_shape(*parts),
+        expr.call(function, dtypes.bare(dtype), *(it.element for it in parts)),
+    )
+    return Value(shape, dtype, element, joint_counts(shape, *parts))
 
 
 def as_length(value: Value) -> Value:

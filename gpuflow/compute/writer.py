@@ -22,7 +22,7 @@ _RENAMED = {"isnan": "is_nan", "isfinite": "is_finite"}
 
 
 def type_name(dtype: DType) -> str:
-    return "Index" if dtype == INDEX else dtype.name
+    return "Index" if dtype == INDEX else "uint4" if dtype == expr.BLOCK else dtype.name
 
 
 def _literal(value: complex, dtype: DType) -> str:
@@ -96,6 +96,8 @@ class Writer:
         #: The kernel's parameters.
         self.pointers: dict[Region, str] = {}
         self.types: set[DType] = set()
+        #: Those among the functions that go after the prelude.
+        self.files: set[str] = set()
         #: No index, nor a step towards one, is farther from zero.
         self.largest_index = 0
         self.only_reduces = False
@@ -156,7 +158,7 @@ class Writer:
         if part.op in ("constant", "variable"):
             self.largest_index = max(self.largest_index, abs(part.low))
             return part.param if part.op == "variable" else _literal(part.param, part.dtype)  # type: ignore[no-any-return]
-        if part.op == "length":
+        if part.op in ("length", "accumulate"):
             return self._names[part.args[0]]
         if part.op == "loop":
             (name, function), (count, start, body) = part.param, part.args
@@ -178,6 +180,8 @@ class Writer:
             case "call" if part.param == "divide" and part.dtype == dtypes.FLOAT32 and _is_moderate(part):
                 return f"gf::divide_moderate({', '.join(args)})"
             case "call":
+                if "::" in part.param:
+                    self.files.add(part.param.partition("::")[0] + ".cu")
                 return f"gf::{_RENAMED.get(part.param, part.param)}({', '.join(args)})"
             case "cast":
                 return f"gf::cast<{type_name(part.dtype)}>({args[0]})"
@@ -209,7 +213,12 @@ class Writer:
         self.write(inputs_of(writes))
         by_guard: dict[Expr, dict[Expr, str]] = {}
         for target, value, guard in writes:
-            by_guard.setdefault(guard, {})[target] = self._names[value]
+            if value.op == "accumulate":
+                pointer, (place,) = self.pointer(target.param), self.write(target.args)
+                take = f"tally_{pointer}.take({pointer}, {place}, {self._names[value]});"
+                self.line(f"if ({self._names[guard]}) " * (guard != expr.TRUE) + take)
+            else:
+                by_guard.setdefault(guard, {})[target] = self._names[value]
         for guard, values in by_guard.items():
             with contextlib.nullcontext() if guard == expr.TRUE else self.block(f"if ({self._names[guard]})"):
                 merged = packs(list(values))

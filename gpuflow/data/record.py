@@ -52,6 +52,8 @@ class PiecePlace(NamedTuple):
     rate: int | None = None
     #: On stdin, none is known to be.
     is_last: bool = False
+    #: How many pieces of the file come before it.
+    number: int = 0
 
 
 class Origin(NamedTuple):

@@ -172,8 +172,9 @@ class _Run:
     early: HeadStart
 
     def stream(self, spans: Sequence[range], progress: Callable[[int], None] | None) -> None:
-        outputs, summary, pairing = self.outputs, self.summary, Pairing()
-        folders = outputs.delegate() if self.executor.lanes.remote and outputs.takes_items else []
+        outputs, summary, lanes = self.outputs, self.summary, self.executor.lanes
+        pairing = Pairing(lanes.plan.program.draws and not lanes.remote)  # workers number their own
+        folders = outputs.delegate() if lanes.remote and outputs.takes_items else []
         pieces = self._pieces(pairing, self._records(spans, folders) if spans else ())
         write = outputs.write if outputs.takes_items else None
         start = time.perf_counter()

@@ -7,18 +7,20 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from gpuflow.data.record import Origin, Record, Rows
+from gpuflow.data.sources.numbers import by_origin
 from gpuflow.runtime.results import Piece
 
 
 class Pairing:
     """One thread may take the items while another takes the results."""
 
-    def __init__(self) -> None:
+    def __init__(self, numbers_items: bool) -> None:
+        self._numbers_items = numbers_items
         #: Of the items that have no result yet, each with the number of items that it stands for.
         self._origins: deque[tuple[Origin, int]] = deque()
 
     def items(self, records: Iterable[Record]) -> Iterator[Any]:
-        for origin, values in records:
+        for origin, values in map(by_origin, records) if self._numbers_items else records:
             self._origins.append((origin, 1 if isinstance(values, dict) else values.count))
             yield values
 

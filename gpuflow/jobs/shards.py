@@ -46,7 +46,7 @@ class Shard:
                 items = stack.enter_context(self.inputs).records(
                     spans, executor.lanes.decoder, executor.lanes.unit
                 )
-            pairing = Pairing()
+            pairing = Pairing(executor.plan.program.draws)
             for origin, piece in pairing.results(executor.pieces(pairing.items(items), raising=False)):
                 if not isinstance(piece, Exception):
                     for folder in self.folders:

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import ast
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 
 from gpuflow.compute import dtypes, expr
-from gpuflow.compute.expr import Expr
+from gpuflow.compute.functions import indexing, masks, scatter
+from gpuflow.compute.functions.places import Place
 from gpuflow.compute.stages import Statement
 from gpuflow.compute.text import ONLY_ASSIGNMENTS, Text
 from gpuflow.compute.values import (
     Cut,
+    Masked,
     Operand,
     Value,
     as_value,
@@ -27,7 +28,7 @@ from gpuflow.errors import SpecError, located
 from gpuflow.nodes import axes, counts, views
 from gpuflow.nodes.findings import Creation, Form, Provisional
 from gpuflow.nodes.scope import OpFields, Scope, require_visible
-from gpuflow.nodes.statements import StatementMaker
+from gpuflow.nodes.statements import StatementMaker, reshaped
 from gpuflow.spec.cursor import Cursor
 from gpuflow.tensor import DTYPES, Buffer, Region, describe
 
@@ -37,14 +38,6 @@ _CASTS = ("astype", "int", "float", *DTYPES)
 def _require_one(result: Operand) -> None:
     if isinstance(result, tuple) and any(isinstance(item, Value) for item in result):
         raise SpecError(f"this gives {len(result)} arrays; name each, as in a, b = ..., or use stack")
-
-
-class _Place(NamedTuple):
-    """Stored elements of a name, and the condition that its indexes are inside."""
-
-    name: str
-    elements: Value
-    guard: Expr = expr.TRUE
 
 
 class Assignment(StatementMaker):
@@ -64,10 +57,12 @@ class Assignment(StatementMaker):
             case ast.Assign([ast.Tuple(targets) | ast.List(targets)], source):
                 self._assign_each(targets, source)
             case ast.Assign([target], source):
-                result = self._reader.read(source)
+                result = self._side_by_side(target, self._reader.read(source))
                 self._assign(target, self._counts_kept(result), source, self._viewed(source, result))
             case ast.AugAssign(target, op, source):
                 self._update(target, op, source)
+            case ast.Expr(ast.Call(ast.Attribute(_, "at")) as call):
+                self._update_at(call)
             case _:
                 raise SpecError(f"{ONLY_ASSIGNMENTS}, with one '='")
         return replace(self.statement(), views=tuple(self._views))
@@ -86,8 +81,8 @@ class Assignment(StatementMaker):
             for pair in zip(sources, results, strict=True)
         ]
         # Every value and every index is read before any target changes.
-        results = [self._counts_kept(self._kept(result)) for result in results]
-        places = [None if isinstance(it, ast.Name) else self._kept_place(it) for it in targets]
+        results = [self._counts_kept(self._kept(it)) for it in map(self._side_by_side, targets, results)]
+        places = [None if isinstance(it, ast.Name) else self._place(it).kept(self.build) for it in targets]
         for target, place, result, own, viewed in zip(targets, places, results, sources, shared, strict=True):
             if place:
                 self._write(target, place, result)
@@ -105,7 +100,41 @@ class Assignment(StatementMaker):
         if is_weak and isinstance(operand, Value) and not dtypes.is_double(operand.dtype):
             operand = as_value(operand, dtypes.DEFAULTS[max(kind_of(operand), dtypes.FLOAT)])
         self._seen.add(place.name)
-        self._write(target, place, self._counts_kept(self._reader.binary(op, place.elements, operand)))
+        old = place.uneven or place.elements
+        self._write(target, place, self._counts_kept(self._reader.binary(op, old, operand)))
+
+    def _update_at(self, call: ast.Call) -> None:
+        """As in ``add.at(x, i, v)``."""
+        name, _ = self._reader.callee(call)
+        if len(call.args) != 3 or call.keywords:
+            raise SpecError(f"write it as in {name}(x, indexes, values)")
+        target, where, source = call.args
+        place = self._place(target)
+        if place.scatter or place.uneven:
+            raise SpecError(f"an index array or a mask gives a copy, so the work of {name} would be lost")
+        given, values = self._reader.read(where), masks.counted(self.build, self._reader.read(source))
+        has_several = isinstance(where, ast.Tuple | ast.Call) and isinstance(given, tuple)
+        items = [masks.counted(self.build, it) for it in (given if has_several else [given])]
+        selection = indexing.select(
+            self.build, place.elements, [indexing.integers(it, "an index") for it in items]
+        )
+        self._fitted(self._text.source(target), selection.value, values)
+        self._seen.add(place.name)
+        result = scatter.updated(self.build, name.removesuffix(".at"), place.elements, selection, values)
+        self._write(target, place, self._counts_kept(result))
+
+    def _side_by_side(self, target: ast.expr, result: Operand) -> Operand:
+        """A name gets what a mask takes, and the count. An output that is made of those is cut to it."""
+        if not isinstance(target, ast.Name):
+            return result
+        scope, name = self._scope, self._text.name(target)
+        follows = isinstance(result, Value) and -result.rank in result.counts and self._seen & scope.masked
+        (scope.masked.add if follows or isinstance(result, Masked) else scope.masked.discard)(name)
+        if follows and name in scope.outputs:
+            return indexing.cut_at(result, 0, reshaped(as_value(result.real_length(0), dtypes.INT32), ()))
+        if isinstance(result, Masked) and result.axis:
+            raise SpecError("a count is for the leading axis, so only x[mask] can be named; transpose first")
+        return masks.gathered(self.build, result) if isinstance(result, Masked) else result
 
     def _viewed(self, source: ast.expr, result: Operand) -> tuple[Region, ...]:
         return views.viewed(source, result, self._text, self._reader.gathers, self._scope)
@@ -113,6 +142,8 @@ class Assignment(StatementMaker):
     def _kept(self, result: Operand) -> Operand:
         if isinstance(result, Cut):
             return Cut(self.build.keep(result.value), result.axis, self.build.keep(result.count))
+        if isinstance(result, Masked):
+            return replace(result, value=self.build.keep(result.value))
         return self.build.keep(result) if isinstance(result, Value) else result
 
     def _counts_kept(self, result: Operand) -> Operand:
@@ -120,11 +151,7 @@ class Assignment(StatementMaker):
             return replace(result, value=self.build.keep_counts(result.value))
         return self.build.keep_counts(result) if isinstance(result, Value) else result
 
-    def _kept_place(self, target: ast.expr) -> _Place:
-        name, elements, guard = self._place(target)
-        return _Place(name, *self.build.keep_indexes(elements, guard))
-
-    def _place(self, target: ast.expr) -> _Place:
+    def _place(self, target: ast.expr) -> Place:
         with located(location := self._text.locate(target)):
             if isinstance(target, ast.Name):
                 symbol = self._scope.buffers.get(name := self._text.name(target))
@@ -135,33 +162,30 @@ class Assignment(StatementMaker):
                 if symbol.provisional:
                     symbol.provisional.write()
                     symbol.provisional.use(self._scope.blocks)
-                return _Place(name, counts.counted(name, self._scope))
+                return Place(name, counts.counted(name, self._scope))
             if not isinstance(target, ast.Subscript):
                 raise SpecError("the left side is a name, or a part of a buffer such as x[1:, 0]")
-            name, owner, outer = self._place(target.value)
+            owner = self._place(target.value)
             self.build.location = location
-            place, guard = self._reader.subscript(owner, target)
-            if isinstance(place, Cut):
-                raise SpecError(
-                    "on the left, a slice cannot end at a buffer; use where(arange(N) < count, new, old)"
-                )
-            if guard.free or any(index.free for index in expr.find("clamp", [place.element])):
-                raise SpecError(
-                    "on the left, an index must be a number, a slice or a scalar buffer, not an array"
-                )
-            return _Place(name, place, expr.both(outer, guard))
+            items = self._reader.items(target)
+            return owner.part(self.build, items, target in self._reader.gathers)
 
-    def _write(self, target: ast.expr, place: _Place, result: Operand, rebinds: bool = False) -> None:
+    def _write(self, target: ast.expr, place: Place, result: Operand, rebinds: bool = False) -> None:
         """Into what is there already. ``rebinds``: NumPy would give the name a new array."""
         _require_one(result)
-        scope, (name, elements, guard) = self._scope, place
+        scope, name, elements, result = (
+            self._scope,
+            place.name,
+            place.elements,
+            place.spread(self.build, result),
+        )
         symbol = scope.buffers[name]
         whole = stored(symbol.region)
         if symbol.provisional and (form := symbol.provisional.revise(whole, result, rebinds, scope.blocks)):
             scope.reform(name, form)
             return
         value = self._fitted(self._text.source(target), elements, result)
-        self.build.store(elements, value, guard)
+        self.build.store(elements, value, place.guard, place.scatter)
         if not rebinds and (shared := views.changed_by(name, scope)):
             self._views.append((name, shared))
             for other in (it.buffer.name for it in shared if it.buffer.role == "state"):
@@ -169,7 +193,7 @@ class Assignment(StatementMaker):
         # What builds up in state comes from many items, so no one count holds for it.
         builds_up = symbol.region.buffer in (state := self._state_read())
         scope.from_state.setdefault(symbol.region.buffer, set()).update(state)
-        if (elements.shape, elements.element) == (whole.shape, whole.element):
+        if (elements.shape, elements.element) == (whole.shape, whole.element) and not place.uneven:
             own = value.uncounted() if builds_up else value
             counts.follow(name, symbol.region, own, self.build, scope, is_new=False)
 

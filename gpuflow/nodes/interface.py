@@ -20,6 +20,7 @@ from gpuflow.nodes.kinds import windows
 from gpuflow.nodes.kinds.call import function_named
 from gpuflow.nodes.kinds.initial import file_with_key
 from gpuflow.nodes.scope import Scope
+from gpuflow.ports import ITEM, Port
 from gpuflow.spec import document, expressions, limits
 from gpuflow.spec.cursor import Cursor
 from gpuflow.spec.models import Batch, Buckets, Derived, Expectation, FileData, Spec, param_value
@@ -178,6 +179,8 @@ def endpoints(scope: Scope, batched: Sequence[str]) -> dict[str, ops.Endpoint]:
         port = replace(named.port(name, shape, bool(named.count)), join=windows.join_of(name, scope))
         companions = named.count, named.size, named.mask, named.types, named.corner
         found[name] = ops.Endpoint(port, named.region, named.storage, *companions)
+    if numbers := scope.computed.draws.items:
+        found[ITEM] = ops.Endpoint(Port(ITEM, (), numbers.dtype), region := numbers.region(), region)
     for name, named in scope.buffers.items():
         if named.position:
             found[name] = replace(

@@ -188,6 +188,8 @@ class Scope:
         self.awaited: dict[str, Buffer] = {}
         #: For each name that would be a view in NumPy, what it would share its memory with.
         self.views: dict[str, tuple[Region, ...]] = {}
+        #: The names that are as long as what a mask has taken.
+        self.masked: set[str] = set()
         #: Lets the caller of a used pipeline put a region of its own in place of a new buffer.
         self.bind: Callable[[str, Symbol], Symbol] | None = None
 

@@ -103,7 +103,7 @@ class StatementMaker:
             from gpuflow.compute.functions.indexing import subscript
 
             for items in expressions.subscripts(part.brackets, self._scope.names):
-                value = as_value(subscript(self.build, value, items)[0])
+                value = subscript(self.build, value, items)
         if not part.length:
             return value.counts
         end = reshaped(stored(part.length.scalar), ()).element

@@ -14,6 +14,7 @@ from gpuflow.tensor import Region
 
 _FUNCTIONS = (
     "transpose", "reshape", "real", "imag", "ravel", "squeeze", "expand_dims", "swapaxes", "moveaxis", "flip",
+    "sliding_window_view",
 )  # fmt: skip
 
 

@@ -59,10 +59,17 @@ class Walker:
 
     def pipeline(self, outer: _Inherited | None = None) -> list[Pending]:
         """Gives what runs for each item, and adds the rest to ``scope.setup``."""
-        spec, where, scope, outer = self._spec, self._where, self.scope, outer or _Inherited()
+        draws = self.scope.computed.draws
+        draws.batched = draws.batched if outer else self.scope.batched
+        with draws.seeded(self.scope.integer(self._spec.seed, self._where["seed"])):
+            return self._pipeline(outer or _Inherited())
+
+    def _pipeline(self, outer: _Inherited) -> list[Pending]:
+        spec, where, scope = self._spec, self._where, self.scope
         bind, scope.bind = scope.bind, None
         self._unroller.refuse_excess(spec.setup, where["setup"])
-        setup = self._walk(spec.setup, where["setup"], _Inherited(depth=outer.depth))
+        with scope.computed.draws.setting_up():
+            setup = self._walk(spec.setup, where["setup"], _Inherited(depth=outer.depth))
         scope.setup += setup
         for name, named in scope.buffers.items():
             if name in scope.inputs:

@@ -8,6 +8,7 @@ from typing import Any, Literal, Self, overload
 
 from gpuflow.backends.protocol import Machine
 from gpuflow.data.record import Item, Rows
+from gpuflow.data.sources.numbers import Numbering
 from gpuflow.data.sources.positions import numbered
 from gpuflow.data.sources.sounds import with_one_rate
 from gpuflow.errors import UsageError, suggest
@@ -36,6 +37,7 @@ class Executor:
         #: ``cuda`` or ``cpu``; the same with the hardware; and the engine of each ``infer`` node.
         self.backend, self.description, self.engines = lanes.backend, lanes.description, lanes.engines
         self._prepare, self._quick = lanes.prepare, lanes.launch_is_quick
+        self._numbering = Numbering() if lanes.plan.program.draws else None
         self._core = Core(lanes, max_wait)
         self._batcher = Batcher(self._core, self._spell)
         self._submitted = self._batcher.submitted
@@ -74,7 +76,7 @@ class Executor:
         core = self._core
         if core.refusal:
             core.check()
-        prepared, flight = self._prepare(_NO_INPUTS if inputs is None else inputs), None
+        prepared, flight = self._prepare(self._item(inputs)), None
         if self._submitted:
             self._batcher.await_submitted()
         try:
@@ -93,14 +95,14 @@ class Executor:
 
     def submit(self, inputs: Item | None = None, block: bool = True) -> Future[Result]:
         """Queues one item. It waits while there is no room, or without ``block`` raises ``BusyError``."""
-        return self._batcher.submit(_NO_INPUTS if inputs is None else inputs, block)
+        return self._batcher.submit(self._item(inputs), block)
 
     async def arun(self, inputs: Item | None = None, block: bool = True) -> Result:
         """One item's outputs, with no waiting on the event loop. Leave its arrays alone until it returns.
 
         Without ``block``, it raises ``BusyError`` if the queue is full.
         """
-        return await self._batcher.arun(_NO_INPUTS if inputs is None else inputs, block)
+        return await self._batcher.arun(self._item(inputs), block)
 
     def map(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """The outputs of any number of samples, stacked in order. Those that vary in length are lists.
@@ -110,7 +112,7 @@ class Executor:
         from gpuflow.runtime.clients.mapping import map_all
 
         self._core.check()
-        return map_all(self.lanes, inputs, self.pieces, self._spell)
+        return map_all(self.lanes, inputs, lambda items: self.pieces(self._numbered(items)), self._spell)
 
     @overload
     def stream(
@@ -136,7 +138,7 @@ class Executor:
         if errors not in ("raise", "return"):
             raise UsageError(f"errors is 'raise' or 'return', not {errors!r}")
         ports = self.plan.program.input_ports
-        items = numbered(with_one_rate(iter(items), ports), ports)
+        items = self._numbered(numbered(with_one_rate(iter(items), ports), ports))
         results = self._stream(items, live, errors == "raise", blocks=False)
         return (self._spell(it) for it in results) if self._spell else results
 
@@ -145,6 +147,13 @@ class Executor:
     ) -> Iterator[Piece]:
         """As `stream`, for jobs: items may come in blocks that fit their ports, and so may results."""
         return self._stream(items, live, raising, blocks=True)
+
+    def _item(self, inputs: Item | None) -> Item:
+        item = _NO_INPUTS if inputs is None else inputs
+        return self._numbering.one(item) if self._numbering else item
+
+    def _numbered(self, items: Iterator[Any]) -> Iterator[Any]:
+        return self._numbering.each(items) if self._numbering else items
 
     def _stream(self, items: Iterator[Any], live: bool, raising: bool, blocks: bool) -> Iterator[Piece]:
         self._core.check()
@@ -165,6 +174,8 @@ class Executor:
         return self._core.when_idle(lambda: self.lanes.read(name))
 
     def reset(self) -> None:
-        """Gives all state its ``init`` again, after every item submitted so far."""
+        """After every item submitted so far, state gets its ``init`` and random numbers start anew."""
         self._batcher.await_submitted()
         self._core.when_idle(self.lanes.reset)
+        if self._numbering:
+            self._numbering.restart()

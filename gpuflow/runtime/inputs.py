@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from pathlib import PurePath
 from typing import Any, TypeAlias
 
@@ -13,6 +13,7 @@ from gpuflow import dlpack, ops
 from gpuflow.data.convert import conform
 from gpuflow.data.decoding import Decoder, read_now
 from gpuflow.data.record import Item
+from gpuflow.data.sources.numbers import has_data
 from gpuflow.data.sources.sounds import as_file, is_sound, load_sound
 from gpuflow.data.text import as_text
 from gpuflow.data.values import Encoded, FileSlice, InputValue, Overfilled, Resident, Sample
@@ -21,7 +22,7 @@ from gpuflow.driver.memory import is_pinned
 from gpuflow.engines.tokenizers import Text
 from gpuflow.errors import InputError, located, suggest
 from gpuflow.plan.methods import SMALL_COPY_BYTES
-from gpuflow.ports import check_shape, is_image_shape
+from gpuflow.ports import ITEM, check_shape, is_image_shape
 from gpuflow.tensor import Array, Shape, Tensor
 
 _READY = (Resident, Sample, FileSlice, Encoded)
@@ -65,9 +66,9 @@ class Defaults:
             self._samples[name, row] = Sample(data[row, ...], size)
         return self._samples[name, row]
 
-    def beside(self, given: Sized, name: str, row: int) -> Sample:
+    def beside(self, given: Collection[str], name: str, row: int) -> Sample:
         """For an item in that row of its batch. Beside real data, it is always the first row's."""
-        return self.sample(name, row if self._program.batch and not given else 0)
+        return self.sample(name, row if self._program.batch and not has_data(given) else 0)
 
     def rows(self, name: str) -> Array:
         """With a row for each sample of a batch, or else one."""
@@ -215,7 +216,7 @@ class Preparer:
             if (
                 holding := isinstance(item, dict)
                 and _is_unchanging(next(iter(item.values()), None))
-                and all(map(_is_unchanging, item.values()))
+                and all(name == ITEM or _is_unchanging(it) for name, it in item.items())
             ):
                 try:
                     held.append(self.prepare(item, decode=False))
@@ -240,7 +241,8 @@ class Preparer:
             )
         for name in item:
             if name not in self._endpoints:
-                raise InputError(f"the pipeline has no input '{name}'{suggest(name, self._endpoints)}")
+                known = [it for it in self._endpoints if it != ITEM]
+                raise InputError(f"the pipeline has no input '{name}'{suggest(name, known)}")
 
     def _checked(self, name: str, value: Any) -> Given:
         if self._ports[name].tokenizer:

@@ -1,11 +1,13 @@
-"""The counters that a server's processes share. Each writes only its own rows, so none takes a lock."""
+"""The counters that a server's processes share. Each writes only its own rows, so counting takes no lock."""
 
 from __future__ import annotations
 
+import fcntl
 import math
 import mmap
 import os
 from bisect import bisect_left
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -28,7 +30,7 @@ class Histogram(NamedTuple):
         return self.start + len(self.bounds) + 2
 
 
-QUEUED, QUEUED_BYTES, SAMPLES, FAILED_NANOSECONDS, RESTARTS, FIRST_STATUS = range(6)
+QUEUED, QUEUED_BYTES, SAMPLES, FAILED_NANOSECONDS, RESTARTS, NUMBERED, FIRST_STATUS = range(7)
 REQUEST = Histogram(FIRST_STATUS + len(STATUSES), _NANOSECONDS)
 QUEUE = Histogram(REQUEST.stop, _NANOSECONDS)
 DECODE = Histogram(QUEUE.stop, _NANOSECONDS)
@@ -40,8 +42,19 @@ _CELLS = BATCH.stop
 class Row:
     """One process's counters for one model."""
 
-    def __init__(self, cells: memoryview, queued: memoryview, queued_bytes: memoryview) -> None:
-        self.cells, self._queued, self._queued_bytes = cells, queued, queued_bytes
+    def __init__(self, column: memoryview, step: int, process: int, lock: Callable[[int], object]) -> None:
+        """The model's rows start ``step`` cells apart. ``lock`` takes the flags of ``lockf``."""
+        self.cells, self._lock = column[process * step :][:_CELLS], lock
+        self._queued, self._queued_bytes = column[QUEUED::step], column[QUEUED_BYTES::step]
+        self._numbered = column[NUMBERED::step]
+
+    def take_numbers(self, count: int) -> int:
+        """The first of so many, which no other sample of the model gets in any process."""
+        self._lock(fcntl.LOCK_EX)
+        first = sum(self._numbered)
+        self.cells[NUMBERED] += count
+        self._lock(fcntl.LOCK_UN)
+        return first
 
     def queued(self) -> tuple[int, int]:
         """The model's requests and their bytes, in all workers."""
@@ -67,6 +80,7 @@ class Board:
     """It has a row for each worker and then each executor, times each model and then one for no model."""
 
     def __init__(self, descriptor: int, workers: int, executors: int, models: int) -> None:
+        self._descriptor = descriptor
         self._shape = workers + executors, models + 1, _CELLS
         os.ftruncate(descriptor, nbytes := 8 * (executors + math.prod(self._shape)))
         cells = memoryview(mmap.mmap(descriptor, nbytes)).cast("q")
@@ -78,8 +92,9 @@ class Board:
         return all(self.ready)
 
     def row(self, process: int, model: int) -> Row:
-        step, column = self._shape[1] * _CELLS, self._cells[model % self._shape[1] * _CELLS :]
-        return Row(column[process * step :][:_CELLS], column[QUEUED::step], column[QUEUED_BYTES::step])
+        model %= self._shape[1]
+        column, step = self._cells[model * _CELLS :], self._shape[1] * _CELLS
+        return Row(column, step, process, lambda flags: fcntl.lockf(self._descriptor, flags, 1, model))
 
     def empty_queue(self, worker: int) -> None:
         """For one that is not running."""

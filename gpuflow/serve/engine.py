@@ -97,6 +97,8 @@ class Engine:
                     _, number, columns, count, nbytes, wanted = message
                     tag = own, orders, number, wanted
                     orders[number] = order = Order(Rows(columns, count), nbytes, tag, self._fault is not None)
+                    if self._executor.plan.program.draws:
+                        order.number = self._row.take_numbers(count)
                     arrived.append(order)
                 elif left := orders.get(message[1]):
                     left.is_dropped = True

@@ -506,6 +506,8 @@ class Spec(Model):
     """State that is read once, after the last item."""
     batch: Annotated[Plain[bool] | Mapped[Batch], _EITHER] = False
     """The leading axis of every input and output is a batch of samples."""
+    seed: Expression = 0
+    """Another seed gives other random numbers in 'compute'."""
     setup: list[AnyNode] = []
     """Run once, before any item. What they create is state."""
     nodes: list[AnyNode]

@@ -75,7 +75,7 @@ class Workload:
     def once(self, repeats: int) -> Iterator[Iterator[Item]]:
         """Each item once, on the host. Without ``--items``, single or default data is repeated."""
         with self._open(repeats) as inputs:
-            yield inputs.items()
+            yield inputs.items(numbered=self.program.draws)
 
     @contextlib.contextmanager
     def endless(self) -> Iterator[Iterator[Item]]:

@@ -1,18 +1,23 @@
 # yaml-language-server: $schema=../../schemas/pipeline.schema.json
 #
-# A prompt -> distilgpt2 -> the likeliest next token, over and over. On a GPU the whole loop is one graph, and
+# A prompt -> distilgpt2 -> a next token, over and over. On a GPU the whole loop is one graph, and
 # the cache of keys and values is updated in place. The prompt goes through the same loop, a token a pass.
 #
 #   python pipelines/generate/export.py      # once: fetches 350 MB, writes step.pt2
 #   gpuflow run pipelines/generate/pipeline.yaml -i prompts.txt --keep text -o continued.jsonl
+#   gpuflow run pipelines/generate/pipeline.yaml -p temperature=0.8 -i prompts.txt -o drawn.jsonl
 version: 1
 name: generate
 params:
   longest: 64 # tokens in a prompt
   new: 64 # tokens to add, unless the text ends sooner
   end: 50256 # the token that ends it
+  temperature: 0.0 # 0 takes the likeliest token; above it, tokens are drawn
+  top_k: 50 # from so many of the likeliest
+  draw: 0 # another number gives other draws
   room: {expr: longest + new}
   vocabulary: hf://distilbert/distilgpt2/tokenizer.json
+seed: draw
 inputs: [prompt]
 outputs: [continuation]
 
@@ -35,11 +40,11 @@ nodes:
       - {infer: gpt2, model: step.pt2, inputs: [token, step, past], outputs: [logits], writes: [past]}
       - compute: next
         do: |
-          token = text[step + 1] if step + 1 < given else int32(argmax(logits))
+          token = text[step + 1] if step + 1 < given else int32(sample(logits, temperature, top_k))
           text[step + 1] = token
 
   - compute: result
     do: continuation = text[given + arange(new)][:step - given + 1]
 
 expect:
-  continuation: {reference: "reference.py:tokens"}
+  continuation: {reference: "reference.py:given", compare: "reference.py:is_possible"}

@@ -1,9 +1,15 @@
 """Runs many statements in one pipeline, since each pipeline costs a second to compile."""
 
 import numpy as np
+from scipy import ndimage, signal
 
 from gpuflow.tensor import DTYPES
 from tests.support import buffer, load
+
+NUMPY = {
+    **vars(np), **vars(np.fft), **DTYPES, "np": np, "ndimage": ndimage, "signal": signal,
+    "sliding_window_view": np.lib.stride_tricks.sliding_window_view,
+}  # fmt: skip
 
 
 def step(name, text):
@@ -46,13 +52,26 @@ def check(backend, arrays, cases, tolerance=0.0, **top):
 
 def by_numpy(arrays, texts):
     """For expressions that mean just what they mean to NumPy."""
-    names = {**vars(np), **vars(np.fft), **DTYPES, "np": np, **arrays}
+    names = NUMPY | arrays
     with np.errstate(all="ignore"):
         return {text: eval(text, names) for text in texts}
 
 
 def check_numpy(backend, arrays, texts, tolerance=0.0):
     check(backend, arrays, by_numpy(arrays, texts), tolerance)
+
+
+def check_statements(backend, arrays, text, tolerance=0.0):
+    """Every array is afterwards what the same lines make of it in NumPy."""
+    lines, expected = (
+        [it.strip() for it in text.strip().splitlines()],
+        {k: v.copy() for k, v in arrays.items()},
+    )
+    results = compute(backend, arrays, lines, arrays, {"shuffle": 1} if backend == "cpu" else {})
+    with np.errstate(all="ignore"):
+        exec("\n".join(lines), dict(NUMPY), expected)
+    for name in arrays:
+        assert_same(results[name], expected[name], f"{name} of {text}", tolerance)
 
 
 def normal(*shape, seed=0, dtype=np.float32):

@@ -7,6 +7,7 @@ import random
 import numpy as np
 
 from gpuflow.tensor import DTYPES
+from tests.compute.harness import NUMPY
 from tests.compute.oracle import NARROW, Known, cast, combined, specials
 from tests.support import buffer
 
@@ -41,7 +42,10 @@ class Program:
             while True:
                 with contextlib.suppress(TypeError, ValueError, IndexError, OverflowError):
                     self.add(
-                        number, self.random.choice([self.create] * 3 + [self.update] * 2 + [self.copy])()
+                        number,
+                        self.random.choice(
+                            [self.create] * 3 + [self.update] * 2 + [self.copy, self.scatter]
+                        )(),
                     )
                     break
         self.outputs = [name for name in self.values if self.random.random() < 0.5] or list(self.values)
@@ -85,6 +89,27 @@ class Program:
         target[index] = cast(result.data, target.dtype)
         return f"{place.text} {sign}= {value.text}"
 
+    def scatter(self):
+        target = self.values[name := self.name()]
+        if name in self.weak or not (target.ndim and target.size) or target.dtype in NARROW:
+            raise TypeError
+        keys = self.expression(1, name)
+        if not (0 < keys.data.size * target[0].size < 10**5):
+            raise ValueError
+        index = cast(keys.data, np.dtype("int8")).ravel().astype(np.int64) % (2 * len(target)) - len(target)
+        text = f"int64(int8({keys.text}).ravel()) % {2 * len(target)} - {len(target)}"
+        value = self.converted(self.fitting((len(index), *target.shape[1:]), 1, name), 0, target.dtype)
+        way = self.random.choice(["set", "mask", "maximum", "minimum", *["add"] * (kind(target.dtype) < 2)])
+        if way == "mask":
+            target[target[::-1] > target] = 1
+            return f"{name}[{name}[::-1] > {name}] = 1"
+        if way == "set":
+            target[index] = value.data.copy()
+            return f"{name}[{text}] = {value.text}"
+        with np.errstate(all="ignore"):
+            getattr(np, way).at(target, index, np.broadcast_to(value.data, target[index].shape).copy())
+        return f"{way}.at({name}, {text}, {value.text})"
+
     def index(self, shape):
         items = []
         for length in shape:
@@ -114,7 +139,10 @@ class Program:
             return Known.of(name, self.values[name], name in self.weak)
         x = self.expression(depth - 1, favourite)
         steps = (
-            [self.binary] * 4 + [self.layout] * 3 + [self.unary, self.converted, self.reduced, self.centred]
+            [self.binary] * 4
+            + [self.layout] * 3
+            + [self.unary, self.converted, self.reduced, self.centred]
+            + [self.ordered] * 2
         )
         with contextlib.suppress(TypeError, ValueError, IndexError, OverflowError), np.errstate(all="ignore"):
             return self.random.choice(steps)(x, depth - 1)
@@ -139,8 +167,22 @@ class Program:
         name = self.random.choice(["abs", "sqrt", "floor", "isnan"] + ["exp", "tanh"] * 2 * (not self.exact))
         return combined(f"{name}({x.text})", getattr(np, name), x)
 
-    def converted(self, x, depth):
-        dtype = self.random.choice(TYPES)
+    def ordered(self, x, depth):
+        axis = self.random.choice(range(x.data.ndim))
+        form = self.random.choice([
+            "sort({0}, {1})", "argsort({0}, {1}, kind='stable')", "maximum.accumulate({0}, {1})",
+            "diff({0}, axis={1})", "sliding_window_view({0}, 2, {1})",
+            "minimum.reduceat({0}, [0, 2, 1], {1})",
+            "searchsorted(sort({0}.ravel()), {0})",
+        ])  # fmt: skip
+        data = np.array(eval(form.format("x", axis), NUMPY | {"x": x.data}))
+        is_index = form.startswith(("argsort", "searchsorted"))
+        return Known(
+            form.format(x.text, axis), data, data.dtype if is_index else x.dtype, x.weak and not is_index
+        )
+
+    def converted(self, x, depth, dtype=None):
+        dtype = self.random.choice(TYPES) if dtype is None else dtype
         return Known.of(f"{x.text}.astype({dtype.name})", cast(x.data, dtype))
 
     def layout(self, x, depth):

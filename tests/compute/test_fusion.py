@@ -153,3 +153,13 @@ def test_after_and_stream_hold_across_fusion(backend):
     assert why(pipeline.plan(), "own", "two").order == "data"
     with pipeline.compile(backend) as executor:
         assert_same(executor.run({"x": x})["c"], x + 2)
+
+
+def test_naming_the_distances_of_n_bodies_costs_no_memory():
+    text = """d = pos[None] - pos[:, None]
+r2 = d[..., 0] ** 2 + d[..., 1] ** 2 + d[..., 2] ** 2 + 0.01
+pull = sum(d * (mass / (r2 * sqrt(r2)))[..., None], axis=1)"""
+    for own in (text, text.replace("d[..., 0] ** 2 + d[..., 1] ** 2 + d[..., 2] ** 2", "sum(d * d, -1)")):
+        bodies = buffer("pos", (16384, 3), "float32"), buffer("mass", (16384,), "float32")
+        plan = load(*bodies, node("pull", own), inputs=["pos", "mass"], outputs=["pull"]).plan()
+        assert sum(it.nbytes for it in plan.layout.places) < 4 * 2**20

@@ -25,7 +25,7 @@ def example(name, backend, request):
     """The file to run, and the params that point it at its model."""
     if name in ("classify", "two_models", "embeddings"):
         require_onnx_engine(backend)
-    if name in ("matched_filter", "spectrometer") and backend == "cuda":
+    if name == "spectrometer" and backend == "cuda":
         pytest.importorskip("nvmath")
     if name == "classify":
         return pipeline_file(name), {"model": str(request.getfixturevalue("resnet")("onnx"))}

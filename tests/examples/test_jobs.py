@@ -8,6 +8,7 @@ import pytest
 from PIL import Image, ImageOps
 
 import gpuflow
+from gpuflow.data.sources.numbers import with_numbers
 from tests.examples.support import SMALL_SIDE, run_command
 from tests.media.support import by_pyav, lines
 
@@ -103,6 +104,21 @@ def test_generate_gives_the_tokens_of_transformers(generate, backend, tmp_path):
         zip(prompts, tokenizer.batch_decode(expected, skip_special_tokens=True), strict=True)
     )
     assert min(map(len, expected)) < max(map(len, expected)) == new and found[0][1].startswith(" six")
+
+
+def test_generate_draws_each_prompt_its_own_tokens_among_the_likeliest(generate, backend):
+    pipeline = gpuflow.load(generate, {"longest": 8, "new": 8, "temperature": 1.5, "top_k": 5})
+    with pipeline.compile(backend) as executor:
+        prompt = executor.defaults.sample("prompt")
+        drawn = [
+            it["continuation"]
+            for it in executor.pieces(with_numbers({"prompt": prompt}, n) for n in (0, 1, 0))
+        ]
+    assert drawn[0].tolist() == drawn[2].tolist() != drawn[1].tolist()
+    is_possible = runpy.run_path(str(generate.with_name("reference.py")))["is_possible"]
+    ids = prompt.array[prompt.array > 0]
+    assert all(is_possible(it, (ids, 8, 50256, 5)) for it in drawn)
+    assert not all(is_possible(it, (ids, 8, 50256, 2)) for it in drawn)
 
 
 def test_generate_is_one_loop_on_the_device_that_never_copies_its_cache(generate):

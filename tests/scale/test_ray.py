@@ -30,7 +30,7 @@ from tests.failures.support import (
 )
 from tests.media import support as media
 from tests.scale import project, promises
-from tests.support import buffer, halving, load
+from tests.support import buffer, first_draws, halving, load, noisy
 from tests.tables import support as tables
 from tests.text import support as text
 from tests.windows import support as windows
@@ -137,6 +137,15 @@ def test_the_workers_loops_that_end_at_their_bound_are_counted(address, backend)
     with gpuflow.load(halving()).compile(backend, ray=address) as executor:
         executor.map({"x": np.int32([[2], [99], [8], [50]] * 5)})
         assert executor.exhausted == 10
+
+
+def test_workers_draw_what_one_machine_does(address):
+    pipeline, expected = gpuflow.load(noisy(4)), first_draws(50)
+    np.save("x.npy", np.zeros((50, 3), np.float32))
+    pipeline.process("x.npy", "y.npy", backend="cpu", ray=address)
+    assert_array_equal(np.load("y.npy"), expected)
+    with pipeline.compile("cpu", ray=address) as executor:
+        assert_array_equal(executor.map({"x": np.load("x.npy")})["y"], expected)
 
 
 def test_workers_decode_photos_and_skip_the_damaged(address, backend):

@@ -14,7 +14,7 @@ import gpuflow
 from tests import models
 from tests.failures.support import kernel
 from tests.server.support import answer, doubling, gated, serving, spec, tensor, until
-from tests.support import buffer, command, write
+from tests.support import buffer, command, first_draws, noisy, write
 
 
 def ran(folder):
@@ -139,6 +139,22 @@ def test_clients_that_stall_give_way(tmp_path):
         assert stalled[0].recv(12) == b"HTTP/1.1 408" and server.peak_bytes() < 1 << 30
         with pytest.raises(Exception, match=r"IncompleteRead|reset"):
             answer(unread)
+
+
+def test_samples_draw_by_their_order_of_arrival_at_any_executor(backend, tmp_path):
+    def draws(rows):
+        status, reply = server.ask(
+            "/v2/models/noisy/infer", {"inputs": [tensor("x", np.zeros((rows, 3)), "FP32")]}
+        )
+        assert status == 200, reply
+        return np.float32(reply["outputs"][0]["data"]).reshape(rows, 3).tolist()
+
+    with serving(tmp_path, [noisy(4, name="noisy")], "--executors", 2, backend=backend) as server:
+        in_turn = [row for rows in [1, 6, 2] * 4 for row in draws(rows)]
+        with ThreadPoolExecutor(8) as clients:
+            at_once = [row for rows in clients.map(draws, [1, 3] * 16) for row in rows]
+    expected = first_draws(100).tolist()
+    assert in_turn == expected[:36] and sorted(at_once) == sorted(expected[36:])
 
 
 def test_a_process_that_dies_fails_only_its_own_and_is_replaced(backend, tmp_path):

@@ -17,6 +17,7 @@ from gpuflow.compute.functions.layout import (
     reshape,
     roll,
     transpose,
+    with_rank,
     wrapped,
 )
 from gpuflow.compute.functions.making import eye
@@ -56,10 +57,6 @@ def _with_axes(x: Value, old: list[int], new: list[int], rank: int) -> Value:
     return reshape(x.uncounted(), shape).with_counts_of(x, dict(zip(old, new, strict=True)))
 
 
-def _at_least(x: Value, rank: int) -> Value:
-    return expand_dims(x, tuple(range(rank - x.rank)))
-
-
 @function(method=True)
 def swapaxes(x: Operand, axis1: Operand, axis2: Operand) -> Value:
     value = as_value(x)
@@ -83,7 +80,7 @@ def moveaxis(x: Operand, source: Operand, destination: Operand) -> Value:
 def flip(build: Builder, x: Operand, axis: Operand = None) -> Operand:
     axes = axes_of(value := as_value(x), axis)
     steps = [slice(None, None, -1 if it in axes else 1) for it in range(value.rank)]
-    return subscript(build, value, steps)[0]
+    return subscript(build, value, steps)
 
 
 def _shift(sign: int) -> Callable[..., Value]:
@@ -100,19 +97,19 @@ function("ifftshift")(_shift(-1))
 
 @function()
 def hstack(arrays: Operand, *, dtype: Operand = None) -> Value:
-    parts = tuple(_at_least(it, 1) for it in listed_arrays(arrays, dtype))
+    parts = tuple(with_rank(it, 1) for it in listed_arrays(arrays, dtype))
     return concatenate(parts, int(parts[0].rank > 1))
 
 
 @function()
 def vstack(arrays: Operand, *, dtype: Operand = None) -> Value:
-    return concatenate(tuple(_at_least(it, 2) for it in listed_arrays(arrays, dtype)))
+    return concatenate(tuple(with_rank(it, 2) for it in listed_arrays(arrays, dtype)))
 
 
 @function()
 def tile(x: Operand, reps: Operand) -> Value:
     times = wholes(reps, "a number of repeats", 0)
-    value = _at_least(as_value(x), len(times))
+    value = with_rank(as_value(x), len(times))
     for axis, own in enumerate(times, value.rank - len(times)):
         value = value if own == 1 else wrapped(value, axis, value.shape[axis] * own, 0)
     return value
@@ -135,7 +132,7 @@ def repeat(x: Operand, repeats: Operand, axis: Operand = None) -> Value:
 def take(build: Builder, x: Operand, indices: Operand, axis: Operand = None) -> Operand:
     value = ravel(x) if axis is None else as_value(x)
     integers(indices, "an index")
-    return subscript(build, value, [*[slice(None)] * axis_of(value, 0 if axis is None else axis), indices])[0]
+    return subscript(build, value, [*[slice(None)] * axis_of(value, 0 if axis is None else axis), indices])
 
 
 @function()

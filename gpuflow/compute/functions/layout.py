@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 from gpuflow.compute import expr, indexes
 from gpuflow.compute.expr import Expr
@@ -67,6 +68,19 @@ def _untouched(old: Shape, new: Shape) -> dict[int, int]:
             places[axis] = place
             del free[place]
     return places
+
+
+def merged(x: Value, axes: Shape) -> Value:
+    """With these axes as one, the last. That has no count."""
+    others = list(x.other_axes(*axes))
+    shape = (*(x.shape[axis] for axis in others), math.prod(x.shape[axis] for axis in axes))
+    flat = reshape(transpose(x.uncounted(), (*others, *sorted(axes))), shape)
+    return flat.with_counts_of(x, {axis: place for place, axis in enumerate(others)})
+
+
+def with_rank(x: Value, rank: int) -> Value:
+    """With axes of length 1 in front."""
+    return replace(x, shape=(*[1] * (rank - x.rank), *x.shape))
 
 
 def along(x: Value, axis: int, length: int, start: int = 0) -> Value:

@@ -51,8 +51,7 @@ def matmul(build: Builder, left: Operand, right: Operand) -> Value:
 
 
 def _real_terms(x: Value, axis: int) -> Value:
-    real_part = x.real_part([axis]) if x.rank else None
-    return as_value(where(real_part, x, False) if real_part else x).uncounted()
+    return x.zero_padded(axis).uncounted() if x.rank else x
 
 
 def _product(build: Builder, left: Value, right: Value, dtype: DType) -> Value:

@@ -5,15 +5,14 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable
-from dataclasses import replace
 
 from gpuflow.compute import dtypes, expr, values
 from gpuflow.compute.builder import Builder
 from gpuflow.compute.functions.elementwise import as_inexact, astype, squared_length
-from gpuflow.compute.functions.layout import along, moved, padded, reshape, transpose
+from gpuflow.compute.functions.layout import along, padded, reshape, transpose
 from gpuflow.compute.functions.table import axes_of, axis_of, dtype_of, function, number
-from gpuflow.compute.stages import Reduction, Team, Template
-from gpuflow.compute.values import Operand, Value, apply, as_value, broadcast, positions, stored
+from gpuflow.compute.stages import Reduction, Team
+from gpuflow.compute.values import Operand, Value, apply, as_value, broadcast, positions
 from gpuflow.errors import SpecError
 from gpuflow.tensor import DType, Shape, align
 
@@ -27,11 +26,15 @@ _BLOCK, _STRIDED_BLOCK = 512, 256
 _TURNS, _MOST_TURNS = 4, 32
 #: Unsplit, so few leave the GPU nearly idle.
 _FEW_RESULTS = 4
-_SCAN_CHUNK = 1024
 
 
 def power_of_two(least: int) -> int:
     return 1 << (max(least, 1) - 1).bit_length()
+
+
+def neutral(name: str, dtype: DType) -> float:
+    """What the ufunc of that name leaves any value alone with."""
+    return name == "multiply" if name in ("add", "multiply") else dtypes.extreme(dtype, name == "minimum")
 
 
 def _lanes(outer: int, length: int, inner: int) -> Team:
@@ -64,9 +67,9 @@ def _middle(build: Builder, name: str, x: Value, start: Operand, may_split: bool
     return _middle(build, name, reshape(partial, outer, chunks, inner), start, may_split=False)
 
 
-def _reduce(build: Builder, name: str, x: Value, axes: Shape, mask: Value | None = None) -> Value:
+def reduced(build: Builder, name: str, x: Value, axes: Shape, mask: Value | None = None) -> Value:
     """The axes stay, with length 1."""
-    start = name == "multiply" if name in ("add", "multiply") else dtypes.extreme(x.dtype, name == "minimum")
+    start = neutral(name, x.dtype)
     if mask is not None:
         x = values.where(mask, x, start)
     last = max(axes, default=-1)
@@ -78,7 +81,7 @@ def _reduce(build: Builder, name: str, x: Value, axes: Shape, mask: Value | None
     return reshape(_middle(build, name, ordered, start), shape).with_counts_of(x, x.other_axes(*axes))
 
 
-def _operand(x: Operand, axis: Operand, mask: Operand) -> tuple[Value, Shape, Value | None]:
+def taking_part(x: Operand, axis: Operand, mask: Operand) -> tuple[Value, Shape, Value | None]:
     """Also gives the elements that take part, unless all do: those that are real, and that the mask takes."""
     value = as_value(x)
     axes = axes_of(value, axis)
@@ -91,7 +94,7 @@ def _operand(x: Operand, axis: Operand, mask: Operand) -> tuple[Value, Shape, Va
     return value, axes, taken & inside if (inside := value.real_part(axes)) else taken
 
 
-def _shaped(result: Value, axes: Shape, keepdims: Operand) -> Value:
+def shaped(result: Value, axes: Shape, keepdims: Operand) -> Value:
     if number(keepdims, "keepdims"):
         return result
     left = list(result.other_axes(*axes))
@@ -109,6 +112,14 @@ def _for_sum(x: Value, dtype: Operand) -> Value:
     )
 
 
+def widened(name: str, x: Value, dtype: Operand) -> Value:
+    """In the dtype that NumPy reduces it in, by the ufunc of that name."""
+    if name in ("add", "multiply"):
+        return _for_sum(x, dtype)
+    require_order(x, ())
+    return x if dtype is None else astype(x, dtype)
+
+
 @function(method=True)
 def sum_(
     build: Builder,
@@ -119,8 +130,8 @@ def sum_(
     keepdims: Operand = False,
     where: Operand = None,
 ) -> Value:
-    value, axes, where = _operand(x, axis, where)
-    return _shaped(_reduce(build, "add", _for_sum(value, dtype), axes, where), axes, keepdims)
+    value, axes, where = taking_part(x, axis, where)
+    return shaped(reduced(build, "add", _for_sum(value, dtype), axes, where), axes, keepdims)
 
 
 @function(method=True)
@@ -136,8 +147,8 @@ def prod(
     is_bare = keepdims is False and all(it is None for it in (axis, dtype, where))
     if is_bare and isinstance(x, tuple) and all(type(it) is int for it in x):
         return math.prod(x)  # of a shape, for a shape
-    value, axes, where = _operand(x, axis, where)
-    return _shaped(_reduce(build, "multiply", _for_sum(value, dtype), axes, where), axes, keepdims)
+    value, axes, where = taking_part(x, axis, where)
+    return shaped(reduced(build, "multiply", _for_sum(value, dtype), axes, where), axes, keepdims)
 
 
 def _mean(build: Builder, x: Value, axes: Shape, mask: Value | None, fewer: float = 0) -> Value:
@@ -145,8 +156,8 @@ def _mean(build: Builder, x: Value, axes: Shape, mask: Value | None, fewer: floa
     exact = _for_sum(x, None) if x.dtype.itemsize < 8 else as_value(x, dtype)
     count: Operand = math.prod(x.shape[axis] for axis in axes)
     if mask is not None:
-        count = as_value(_reduce(build, "add", _for_sum(mask, None), axes), dtypes.real(dtype))
-    total = as_value(_reduce(build, "add", exact, axes, mask), dtype)
+        count = as_value(reduced(build, "add", _for_sum(mask, None), axes), dtypes.real(dtype))
+    total = as_value(reduced(build, "add", exact, axes, mask), dtype)
     return as_value(total / (apply("maximum", count - fewer, 0) if fewer else count))
 
 
@@ -166,8 +177,8 @@ def mean(
     keepdims: Operand = False,
     where: Operand = None,
 ) -> Value:
-    value, axes, where = _operand(x, axis, where)
-    return _shaped(_mean(build, _floats(value, dtype), axes, where), axes, keepdims)
+    value, axes, where = taking_part(x, axis, where)
+    return shaped(_mean(build, _floats(value, dtype), axes, where), axes, keepdims)
 
 
 def _spread(root: bool) -> Callable[..., Value]:
@@ -181,10 +192,10 @@ def _spread(root: bool) -> Callable[..., Value]:
         keepdims: Operand = False,
         where: Operand = None,
     ) -> Value:
-        value, axes, where = _operand(x, axis, where)
+        value, axes, where = taking_part(x, axis, where)
         value = _floats(value, dtype)
         squares = squared_length(value - _mean(build, value, axes, where))
-        variance = _shaped(_mean(build, squares, axes, where, number(ddof, "ddof")), axes, keepdims)
+        variance = shaped(_mean(build, squares, axes, where, number(ddof, "ddof")), axes, keepdims)
         return as_value(apply("sqrt", variance)) if root else variance
 
     return spread
@@ -211,9 +222,9 @@ def _extreme(name: str) -> Callable[..., Operand]:
             if keepdims is not False or any(it is not None for it in (axis, where, initial)):
                 raise SpecError("with two arguments it compares them, and takes no keywords; write axis=")
             return functools.reduce(functools.partial(apply, name), others, x)
-        value, axes, where = _operand(x, axis, where)
+        value, axes, where = taking_part(x, axis, where)
         require_order(value, axes, initial is not None)
-        result = _shaped(_reduce(build, name, value, axes, where), axes, keepdims)
+        result = shaped(reduced(build, name, value, axes, where), axes, keepdims)
         return (
             result
             if initial is None
@@ -227,8 +238,8 @@ def _truth(name: str) -> Callable[..., Value]:
     def truth(
         build: Builder, x: Operand, axis: Operand = None, *, keepdims: Operand = False, where: Operand = None
     ) -> Value:
-        value, axes, where = _operand(x, axis, where)
-        return _shaped(_reduce(build, name, as_value(value, expr.BOOL), axes, where), axes, keepdims)
+        value, axes, where = taking_part(x, axis, where)
+        return shaped(reduced(build, name, as_value(value, expr.BOOL), axes, where), axes, keepdims)
 
     return truth
 
@@ -237,15 +248,15 @@ def _place_of(name: str) -> Callable[..., Value]:
     def place(
         build: Builder, x: Operand, axis: Operand = None, *, keepdims: Operand = False, where: Operand = None
     ) -> Value:
-        value, axes, where = _operand(x, axis if axis is None else axis_of(as_value(x), axis), where)
+        value, axes, where = taking_part(x, axis if axis is None else axis_of(as_value(x), axis), where)
         require_order(value, axes)
         shape = tuple(length if own in axes else 1 for own, length in enumerate(value.shape))
         count = math.prod(shape)
         order = reshape(positions(count, dtype=dtypes.INT32 if count < 2**31 else dtypes.INT64), shape)
-        hits = apply("equal", value, _reduce(build, name, value, axes, where)) | apply("isnan", value)
+        hits = apply("equal", value, reduced(build, name, value, axes, where)) | apply("isnan", value)
         hits = hits if where is None else hits & where
-        first = _reduce(build, "minimum", broadcast(order, value.shape), axes, hits)
-        return _shaped(as_value(values.where(first < count, first, 0), dtypes.INT64), axes, keepdims)
+        first = reduced(build, "minimum", broadcast(order, value.shape), axes, hits)
+        return shaped(as_value(values.where(first < count, first, 0), dtypes.INT64), axes, keepdims)
 
     return place
 
@@ -261,39 +272,9 @@ for _name, _function in {
 
 @function()
 def softmax(build: Builder, x: Operand, axis: Operand = -1, *, where: Operand = None) -> Value:
-    value, axes, where = _operand(x, axis, where)
+    value, axes, where = taking_part(x, axis, where)
     value = as_inexact(value)
     require_order(value, axes, may_be_empty=True)
-    powers = apply("exp", value - _reduce(build, "maximum", value, axes, where))
-    shares: Value = powers / _reduce(build, "add", powers, axes, where)
+    powers = apply("exp", value - reduced(build, "maximum", value, axes, where))
+    shares: Value = powers / reduced(build, "add", powers, axes, where)
     return shares if where is None else as_value(values.where(where, shares, 0))
-
-
-def running_sum(build: Builder, x: Value) -> Value:
-    """Along the last axis."""
-    *rows, length = x.shape
-    if not x.size or length == 1:
-        return x
-    if length > 4 * _SCAN_CHUNK:
-        chunks = reshape(padded(x, len(rows), 0, -length % _SCAN_CHUNK), math.prod(rows), -1, _SCAN_CHUNK)
-        within, count = running_sum(build, chunks), chunks.shape[1]
-        totals = running_sum(build, reshape(along(within, 2, 1, _SCAN_CHUNK - 1), -1, count))
-        whole = within + reshape(padded(along(totals, 1, count - 1), 1, 1, 0), -1, count, 1)
-        return reshape(along(reshape(whole, -1, count * _SCAN_CHUNK), 1, length), x.shape)
-    dtype: DType = x.element.dtype
-    result, lanes = build.temporary(x.shape, dtype), min(power_of_two(length), 32)
-    count = math.prod(rows)
-    work = Template("scan.cu", f"scan<{count}, {length}, {lanes}>", -(-count * lanes // 128), 128, count)
-    build.run(work, [build.dense(x, dtype)], [result])
-    return as_value(stored(result), x.dtype)
-
-
-@function(method=True)
-def cumsum(
-    build: Builder, x: Operand, axis: Operand = None, dtype: Operand = None, *, where: Operand = None
-) -> Value:
-    value, axes, where = _operand(x, axis if axis is None else axis_of(as_value(x), axis), where)
-    value = _for_sum(value if where is None else values.where(where, value, False), dtype)
-    rows = reshape(value, value.size) if axis is None else moved(value, axes[0], -1)
-    sums = replace(running_sum(build, rows.uncounted()), counts=rows.counts)
-    return sums if axis is None else moved(sums, -1, axes[0])

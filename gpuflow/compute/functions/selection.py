@@ -11,7 +11,8 @@ from gpuflow.compute.dtypes import INT32
 from gpuflow.compute.functions.indexing import gather, gather_along, integers
 from gpuflow.compute.functions.layout import along, padded, reshape
 from gpuflow.compute.functions.making import zeros
-from gpuflow.compute.functions.reductions import power_of_two, require_order, running_sum
+from gpuflow.compute.functions.reductions import power_of_two, require_order
+from gpuflow.compute.functions.scans import running
 from gpuflow.compute.functions.table import function, whole
 from gpuflow.compute.stages import Template
 from gpuflow.compute.values import Operand, Value, apply, as_value, broadcast, positions, stored, where
@@ -93,7 +94,7 @@ def find(build: Builder, mask: Operand, most: Operand) -> tuple[Value, Value]:
     if not given.size:
         return zeros((*rows, most), INT32), zeros(tuple(rows), INT32)
     flags = build.keep(reshape(as_value(given.uncounted(), INT32), -1, length))
-    so_far, count = running_sum(build, flags), math.prod(rows)
+    so_far, count = running(build, flags), math.prod(rows)
     found = reshape(along(so_far, 1, 1, length - 1), tuple(rows))
     build.fail_if(found > most, found, "find found ", f" elements, but 'most' is {most}")
     places = stored(build.copy(zeros((count, most), INT32)))

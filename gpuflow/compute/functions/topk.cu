@@ -1,18 +1,5 @@
 // The K largest of each row, in order. A block takes a row.
 
-// Unsigned, and in the order of the values. NaN is the largest, and the two zeros are equal.
-template <class T> __device__ unsigned long long key_of(T value) {
-    constexpr unsigned long long TOP = 1ULL << (8 * sizeof(T) - 1), ALL = TOP | (TOP - 1);
-    if constexpr (Traits<T>::real) {
-        unsigned long long bits = 0;
-        value += T(0);
-        memcpy(&bits, &value, sizeof value);
-        return value != value ? ALL : bits & TOP ? ~bits & ALL : bits | TOP;
-    } else {
-        return ((unsigned long long)value ^ (Traits<T>::has_sign ? TOP : 0)) & ALL;
-    }
-}
-
 // A key, and then the index turned round, so that no two are equal and the lower index wins.
 struct Rank {
     unsigned long long key;
@@ -20,7 +7,7 @@ struct Rank {
 };
 
 template <class T> __device__ Rank rank_of(const T* row, int index) {
-    return {key_of(row[index]) << (64 - 8 * sizeof(T)), ~unsigned(index)};
+    return {uint64(key_of(row[index])) << (64 - 8 * sizeof(T)), ~unsigned(index)};
 }
 
 __device__ inline bool precedes(Rank a, Rank b) { return a.key != b.key ? a.key > b.key : a.place > b.place; }

@@ -17,7 +17,7 @@ from gpuflow.data.decoding import Decoder
 from gpuflow.data.formats.base import Stored, reading
 from gpuflow.data.formats.image import StoredImage
 from gpuflow.data.record import Origin, Record, Rows, count_of
-from gpuflow.data.sources import naming
+from gpuflow.data.sources import naming, numbers
 from gpuflow.data.sources.positions import with_positions
 from gpuflow.data.sources.protocol import Records, Selection, Source, Spans
 from gpuflow.data.values import InputValue, Sample
@@ -151,13 +151,15 @@ class Inputs:
         self._reading.add(records := self._records(spans, decoder, unit))
         return records
 
-    def items(self, spans: Spans | None = None, decoder: Decoder | None = None) -> Iterator[dict[str, Any]]:
+    def items(
+        self, spans: Spans | None = None, decoder: Decoder | None = None, numbered: bool = False
+    ) -> Iterator[dict[str, Any]]:
         """The values of each item, or of all. One that cannot be read raises its error."""
         with contextlib.ExitStack() as stack:
             decoder = decoder or stack.enter_context(contextlib.closing(Decoder()))
             records = self.records([self.span] if spans is None else spans, decoder)
             for record in stack.enter_context(contextlib.closing(records)):
-                for _, item in record.rows():
+                for _, item in (numbers.by_origin(record) if numbered else record).rows():
                     for error in (it for it in item.values() if isinstance(it, InputError)):
                         raise error
                     yield {name: Sample(it) if type(it) is np.ndarray else it for name, it in item.items()}

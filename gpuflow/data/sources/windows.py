@@ -93,10 +93,10 @@ class Windows(Source):
         def origin(place: Shape, shapes: Mapping[str, Shape], is_last: bool) -> Origin:
             start = tuple(it * step for it, step in zip(place, self._window.steps, strict=True))
             rate = wholes[name].rate if name in wholes else port.sample_rate
-            piece = PiecePlace(file.item, shapes, place, start, rate, is_last)
-            return Origin(next(numbers), None if self.live else file.source, piece=piece)
+            piece = PiecePlace(file.item, shapes, place, start, rate, is_last, next(numbers))
+            return Origin(number + piece.number, None if self.live else file.source, piece=piece)
 
-        numbers = itertools.count(number)
+        numbers = itertools.count()
         try:
             for error in (it for it in values.values() if isinstance(it, InputError)):
                 raise error

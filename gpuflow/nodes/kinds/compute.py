@@ -13,7 +13,6 @@ from gpuflow.compute.values import (
     as_value,
 )
 from gpuflow.errors import SpecError, located
-from gpuflow.nodes.assignment import Assignment
 from gpuflow.nodes.scope import OpFields, Scope
 from gpuflow.nodes.statements import StatementMaker
 from gpuflow.spec.cursor import Cursor
@@ -21,14 +20,16 @@ from gpuflow.spec.models import Compute
 
 
 def lower(node: Compute, where: Cursor, scope: Scope, fields: OpFields) -> list[Statement]:
+    from gpuflow.nodes.assignment import Assignment  # with every function, which other pipelines do without
+
     text = Text(where["do"].value, where["do"].location, scope.names)
     scope.tally.add("statement text", max(text.length - len(node.do), 0))
     statements = []
     for number, tree in enumerate(text.statements()):
         with located(location := text.locate(tree)):
             own = fields | {"location": location}
+            scope.tally.add("statements", isinstance(tree, ast.Assert | ast.Expr))
             if isinstance(tree, ast.Assert):
-                scope.tally.add("statements", 1)
                 statements.append(_assertion(tree, text, StatementMaker(scope, own, number)))
             else:
                 statements.append(Assignment(text, scope, own, number, where).read(tree))

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 from gpuflow import ops
+from gpuflow.compute.draws import Passes
 from gpuflow.compute.dtypes import INT32
 from gpuflow.compute.expr import BOOL
 from gpuflow.compute.values import Value, apply, as_value, stored, where
@@ -43,7 +44,9 @@ def repeat(node: models.Repeat, place: Cursor, scope: Scope, fields: OpFields, b
         while_ = start.int32(_truth(start, place["while"]))
 
     outer, scope.indexes = scope.indexes, (*scope.indexes, index)
-    nodes = body("nodes", not times)
+    draws, passes = scope.computed.draws, Passes(times, start.build.temporary((), INT32))
+    with draws.inside(passes):
+        nodes = body("nodes", not times)
     scope.indexes = outer
     around, scope.blocks = scope.blocks, each.blocks
     swaps = _swaps(node, place["swap"], scope)
@@ -59,13 +62,17 @@ def repeat(node: models.Repeat, place: Cursor, scope: Scope, fields: OpFields, b
     each.exchanged = dict(swaps) | {second: first for first, second in swaps}
     if index:
         each.assign(index, stored(index) + 1)
-    if while_:
-        each.assign(while_, _truth(each, place["while"]))
-    if node.until is not None:
-        until = None if swaps or while_ else each.int32_named(node.until, place["until"])
-        until = until or each.int32(_truth(each, place["until"]))
-        if while_:  # there may be no pass
-            start.assign(until, 0)
+    with draws.inside(passes):
+        if while_:
+            each.assign(while_, _truth(each, place["while"]))
+        if node.until is not None:
+            until = None if swaps or while_ else each.int32_named(node.until, place["until"])
+            until = until or each.int32(_truth(each, place["until"]))
+    if passes.is_read:
+        start.assign(passes.counter, 0)
+        each.assign(passes.counter, stored(passes.counter) + 1)
+    if until and while_:  # there may be no pass
+        start.assign(until, 0)
 
     uses = [ops.Use(flag, Access.READ) for flag in (while_, until) if flag]
     uses += (ops.Use(buffer.storage(), Access.BOTH) for pair in swaps for buffer in pair if buffer.nbytes)

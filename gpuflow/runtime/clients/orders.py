@@ -10,12 +10,13 @@ from __future__ import annotations
 import itertools
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from time import monotonic
 from typing import Any, NamedTuple
 
-from gpuflow.data.record import Item, Rows, count_of, singly
+from gpuflow.data.record import Cutter, Item, Rows, count_of, singly
+from gpuflow.data.sources.numbers import with_numbers
 from gpuflow.data.values import Encoded
 from gpuflow.engines.truncation import parts_of
 from gpuflow.ports import is_for_sound
@@ -40,6 +41,8 @@ class Order:
     tag: Any
     #: Whoever sets it spares the samples that still wait. The order is delivered all the same.
     is_dropped: bool = False
+    #: That of its first sample, among all that have arrived. It is needed only for random numbers.
+    number: int = 0
     #: How many samples have left the queue, and how many have come to an end.
     taken: int = 0
     ended: int = 0
@@ -154,6 +157,8 @@ class Orders:
         try:
             blocks = itertools.groupby(map(_rows_of, share), self._way)
             items, now = [it for way, alike in blocks for it in way(list(alike))], monotonic()
+            if self._executor.plan.program.draws:
+                items = list(_numbered(items, share))
             for part in share:
                 part.order.decoded = part.order.decoded or now
             for piece in self._executor.pieces(iter(items), raising=False) if items else ():
@@ -214,3 +219,13 @@ class Orders:
 def _rows_of(part: _Part) -> Rows:
     rows = part.order.rows
     return rows if part.size == rows.count else rows.part(part.first, part.first + part.size)
+
+
+def _numbered(items: Iterable[Item | Rows], share: Iterable[_Part]) -> Iterator[Item | Rows]:
+    """A block is cut where an order ends, since another executor may have had the numbers between."""
+    rest = Cutter(items)
+    for order, first, size in share:
+        number = order.number + first
+        for values in rest.take(size):
+            yield with_numbers(values, number)
+            number += count_of(values)

@@ -13,6 +13,7 @@ from gpuflow.backends.copier import Copier
 from gpuflow.backends.protocol import Loan
 from gpuflow.data.ragged import Ragged, Tokens
 from gpuflow.data.record import Rows
+from gpuflow.data.sources.numbers import has_data
 from gpuflow.data.values import FileSlice, InputValue, Overfilled, Resident, Sample
 from gpuflow.dlpack import DeviceArray
 from gpuflow.runtime.inputs import Checked, Defaults, Prepared, shape_of
@@ -101,7 +102,7 @@ class Stager:
             size = None
             if (source := block.arrays.get(name)) is None:
                 one, size = block.shared.get(name) or self._defaults.sample(name)
-                by_row = self._program.batch and not (block.arrays or block.shared)
+                by_row = self._program.batch and not (has_data(block.arrays) or block.shared)
                 source = (
                     self._defaults.rows(name)[rows]
                     if by_row

@@ -111,7 +111,7 @@ class SampleFlow:
         target = expr.load(region, position)
         count = region.size if store.reduction else store.size
         exact = guard == expr.TRUE and count == reach(target).size and not expr.find("load", position)
-        self._store(op, target, [value, guard], exact)
+        self._store(op, target, [value, guard, *position * bool(store.scatter)], exact and not store.scatter)
         parts = expr.walk([value])
         by_shapes = len(parts) <= MOST_PRIMITIVES and not any(it.op in ("load", "loop") for it in parts)
         if store.fills and region.dtype.kind in "iu" and by_shapes and region.buffer.role != "state":

@@ -10,6 +10,7 @@ import numpy as np
 from gpuflow import ops
 from gpuflow.data.ragged import Ragged
 from gpuflow.data.record import Rows
+from gpuflow.data.sources.numbers import has_data
 from gpuflow.data.values import FileSlice, Resident
 from gpuflow.dlpack import DeviceArray
 from gpuflow.ports import shape_fits
@@ -66,7 +67,7 @@ class Chooser:
             yield number, places, Rows(arrays, len(places), shared)
 
     def _holding(self, shapes: Mapping[str, Shape], given: Collection[str]) -> Iterator[int]:
-        for number, ports in list(enumerate(self._ports))[0 if given else -1 :]:
+        for number, ports in list(enumerate(self._ports))[0 if has_data(given) else -1 :]:
             has_the_rest = all(name in given for name in self._without_default[number])
             if has_the_rest and all(shape_fits(it, ports[name]) for name, it in shapes.items()):
                 yield number
