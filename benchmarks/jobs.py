@@ -7,6 +7,7 @@ import functools
 import json
 import os
 import runpy
+import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -38,23 +39,25 @@ def detect() -> Iterator[Comparison]:
     engines = dict.fromkeys(name.partition("_")[0] for name in registry.versions())
     pipelines = [gpuflow.load(files.PIPELINES / "detect/pipeline.yaml", {"engine": it}) for it in engines]
     with files.scratch() as root, contextlib.ExitStack() as stack:
-        paths = files.photos(folder := root / "photos", files.LARGE, ".jpg", PHOTOS, scene)
+        paths = files.photos(root / "photos", files.LARGE, ".jpg", PHOTOS, scene)
         loaders = [files.data_loader(batch) for batch in LOADER_BATCHES]
         script = Script(paths, pipelines[0].params, root / "theirs.jsonl")
-        ours = {
-            executor.engines["detr"]: functools.partial(run, folder, PHOTOS, "gpu")
-            for run, executor in (stack.enter_context(files.running(it)) for it in pipelines)
-        }
+        ours, folders = {}, {}
+        for run, executor in (stack.enter_context(files.running(it)) for it in pipelines):
+            # Results are named after their folder, so each engine has its own.
+            engine, folder = executor.engines["detr"], root / f"photos-{len(ours)}"
+            shutil.copytree(root / "photos", folder, copy_function=os.link)
+            ours[engine], folders[engine] = functools.partial(run, folder, PHOTOS, "gpu"), folder
         on_cpu = best(*(functools.partial(script, load, by_torchvision) for load in loaders))
         *own, decoding, reading = in_turns(
             *ours.values(), on_cpu, functools.partial(script, loaders[-1], _raw)
         )
-        found = [_labels(path) for path in (folder.with_suffix(".jsonl"), script.results)]
-        kib = os.path.getsize(paths[0]) / 1024
-    same = np.mean([one == other for one, other in zip(*found, strict=True)])
-    assert same > 0.9, same
-    objects = np.mean(list(map(len, found[0])))
-    for engine, times in zip(ours, own, strict=True):
+        found = {engine: _labels(it.with_suffix(".jsonl")) for engine, it in folders.items()}
+        expected, kib = _labels(script.results), os.path.getsize(paths[0]) / 1024
+    for (engine, labels), times in zip(found.items(), own, strict=True):
+        same = np.mean([one == other for one, other in zip(labels, expected, strict=True)])
+        assert same > 0.9, f"on {engine}, only {same:.0%} of the photos have the baseline's labels"
+        objects = np.mean(list(map(len, labels)))
         name = f"`detect` on {engine}: {kib:.0f} KiB, {objects:.1f} objects, {same:.0%} alike"
         yield Comparison(name, "PyTorch, decoding in the `DataLoader`", 3, times, decoding)
         yield Comparison(name, "PyTorch, decoding on the GPU", None, times, reading)

@@ -37,7 +37,7 @@ def whisper() -> Iterator[Comparison]:
         for number in range(1, FILES):
             os.link(folder / "0.wav", folder / f"{number}.wav")
         paths, said, theirs = sorted(folder.iterdir()), root / "said.jsonl", root / "theirs.jsonl"
-        ours, generate = {}, _generate()
+        ours, texts, generate = {}, {}, _generate()
         for batch in BATCHES:
             pipeline = gpuflow.load(
                 f"hf://{WHISPER}", {"tokens": TOKENS} | ({"batch": batch} if batch else {})
@@ -45,17 +45,24 @@ def whisper() -> Iterator[Comparison]:
             with pipeline.compile("cuda") as executor:
                 (times,) = in_turns(functools.partial(files.timed_job, pipeline, executor, folder, said))
             ours[pipeline.program.rows] = [it / windows for it in times]
+            texts[pipeline.program.rows] = _texts(said)
         small, *large = in_turns(
             functools.partial(generate, paths[:1], 32, 32, theirs),
             *(functools.partial(generate, paths, windows, it, theirs) for it in GENERATE_BATCHES),
         )
-        texts = [[json.loads(line)["text"] for line in it.read_text().splitlines()] for it in (said, theirs)]
-        same = np.mean([one == other for one, other in zip(*texts, strict=True)])
+        expected = _texts(theirs)
     best, quickest = min(zip(GENERATE_BATCHES, large, strict=True), key=lambda it: statistics.median(it[1]))
     for batch, times in ours.items():
+        # In float16 a near tie can fall either way, and the rest of that window's text then differs.
+        same = np.mean([one == other for one, other in zip(texts[batch], expected, strict=True)])
+        assert same > 0.9, f"at batch {batch}, only {same:.0%} of the texts are those of `generate`"
         name = f"whisper-base at batch {batch}, ten hours ({same:.0%} of texts the same)"
         yield Comparison(name, f"`generate` at its best batch, {best}", 6, times, quickest)
         yield Comparison(name, "`generate` at batch 32", None, times, small)
+
+
+def _texts(path: Path) -> list[str]:
+    return [json.loads(line)["text"] for line in path.read_text().splitlines()]
 
 
 def _generate() -> Any:

@@ -14,9 +14,9 @@ from typing import Any
 import yaml
 
 import gpuflow
+from benchmarks import measure
 from benchmarks.measure import repeated
 
-_ROUNDS = 5
 CODE = "__global__ void add(const float* a, const float* b, float* out) { *out = *a + *b; }"
 Nodes = list[dict[str, Any]]
 
@@ -91,7 +91,7 @@ def run() -> Iterator[str]:
                     _processor_seconds(_load_and_plan, paths[10_000]),
                     _processor_seconds(_parse, paths[10_000]),
                 )
-                for _ in range(_ROUNDS)
+                for _ in range(measure.ROUNDS)
             ]
             small, large, parse = map(statistics.median, zip(*rounds, strict=True))
             growth = statistics.median(large / small for small, large, _ in rounds)

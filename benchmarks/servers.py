@@ -34,6 +34,7 @@ SERVE = [sys.executable, "-m", "gpuflow", "serve"]
 BATCHES = "[1, 8, 16, 32, 64]"
 INSTANCES = (1, 3, 4, 6)
 CLIENTS, TEXTS_A_REQUEST = 128, 32
+START_SECONDS, STOP_SECONDS = 300, 30
 
 
 class Load(NamedTuple):
@@ -51,11 +52,14 @@ def free_port() -> int:
 
 @contextlib.contextmanager
 def _started(command: list[Any], port: int) -> Iterator[subprocess.Popen[bytes]]:
+    url, deadline = f"http://127.0.0.1:{port}/v2/health/ready", time.monotonic() + START_SECONDS
     with subprocess.Popen(list(map(str, command)), stdout=subprocess.DEVNULL) as process:
         try:
             while process.poll() is None:
+                if (left := deadline - time.monotonic()) <= 0:
+                    raise TimeoutError(f"{command[0]} was not ready after {START_SECONDS} s")
                 with contextlib.suppress(OSError):
-                    urllib.request.urlopen(f"http://127.0.0.1:{port}/v2/health/ready").close()
+                    urllib.request.urlopen(url, timeout=left).close()
                     break
                 time.sleep(0.1)
             else:
@@ -63,6 +67,10 @@ def _started(command: list[Any], port: int) -> Iterator[subprocess.Popen[bytes]]
             yield process
         finally:
             process.terminate()
+            try:
+                process.wait(STOP_SECONDS)
+            except subprocess.TimeoutExpired:
+                process.kill()
 
 
 def serving(port: int, *arguments: Any) -> contextlib.AbstractContextManager[subprocess.Popen[bytes]]:
