@@ -11,7 +11,6 @@ from gpuflow.compute import counts, dtypes, expr, indexes
 from gpuflow.compute.draws import Draws
 from gpuflow.compute.expr import Expr
 from gpuflow.compute.stages import (
-    MOST_PRIMITIVES,
     Dense,
     Reduction,
     Scatter,
@@ -19,6 +18,7 @@ from gpuflow.compute.stages import (
     StatementId,
     Store,
     Template,
+    is_too_large,
     overlap,
     reach,
 )
@@ -131,7 +131,7 @@ class Builder:
 
     def bounded(self, value: Value) -> Value:
         """Stored if it has grown large, so that no kernel grows with the product of its parts."""
-        return self.keep(value) if len(expr.walk([value.element])) > MOST_PRIMITIVES else value
+        return self.keep(value) if is_too_large([value.element]) else value
 
     def dense(self, value: Value, dtype: DType) -> Region:
         return in_place(value, dtype) or self.copy(value, dtype)

@@ -10,7 +10,7 @@ from gpuflow.compute import expr, indexes
 from gpuflow.compute.builder import in_place
 from gpuflow.compute.expr import INDEX, Expr
 from gpuflow.compute.kernel import Kernel
-from gpuflow.compute.stages import MOST_PRIMITIVES, Dense, Stage, Store, overlap
+from gpuflow.compute.stages import Dense, Stage, Store, is_too_large, overlap
 from gpuflow.compute.values import Value
 from gpuflow.tensor import Buffer, Region
 
@@ -134,7 +134,7 @@ def _inline(stages: list[Stage], place: int, live: Collection[Buffer]) -> bool:
         origins = tuple(dict.fromkeys([*store.origins, *reader.origins]))
         target = expr.load(reader.target.param, position)
         changed[later] = new = replace(reader, origins=origins, target=target, value=value, guard=guard)
-        if new.races or len(expr.walk(new.inputs)) > MOST_PRIMITIVES:
+        if new.races or is_too_large(new.inputs):
             return False
     for later, new in changed.items():
         stages[later] = new

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from gpuflow.compute import expr, indexes
 from gpuflow.compute.expr import Expr
-from gpuflow.compute.stages import MOST_PRIMITIVES, StatementId, Store, overlap, reach
+from gpuflow.compute.stages import StatementId, Store, is_too_large, overlap, reach
 from gpuflow.tensor import Buffer, Region
 
 _MOST_STAGES = 64
@@ -93,9 +93,7 @@ class Kernel:
         for own in (it for it in self.stages if it.scatter):
             others = (region for it in self.stages if it is not own for region in (*it.reads, *it.writes))
             fits = fits and not lead.reduction and not overlap(own.writes, others)
-        return (
-            fits and self._flat.is_sound and len(expr.walk(itertools.chain(*self.stores))) <= MOST_PRIMITIVES
-        )
+        return fits and self._flat.is_sound and not is_too_large(itertools.chain(*self.stores))
 
     def _position(self, stage: Store) -> list[Expr]:
         row = expr.variable(ROW, self.rows)

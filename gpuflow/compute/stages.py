@@ -18,6 +18,8 @@ from gpuflow.tensor import Access, Region, Shape
 
 #: Fusion stops here, where registers run short and compiling gets slow.
 MOST_PRIMITIVES = 600
+#: A block of random bits counts as so many. Threads wait for their instructions if a kernel has dozens.
+_RANDOM_PRIMITIVES = 64
 
 
 class StatementId(NamedTuple):
@@ -168,3 +170,10 @@ def uses_of(reads: Iterable[Region], writes: Iterable[Region]) -> tuple[ops.Use,
     for region in writes:
         uses[region] = uses.get(region, Access.WRITE) | Access.WRITE
     return tuple(ops.Use(*use) for use in uses.items() if use[0].size)
+
+
+def is_too_large(roots: Iterable[Expr]) -> bool:
+    """For one kernel."""
+    return (
+        sum(_RANDOM_PRIMITIVES if it.dtype == expr.BLOCK else 1 for it in expr.walk(roots)) > MOST_PRIMITIVES
+    )

@@ -52,6 +52,20 @@ def test_every_dtype(backend):
     check_numpy(backend, arrays, texts)
 
 
+def test_the_place_of_an_extreme_is_the_first_of_its_ties_or_of_the_nans(backend):
+    random = np.random.default_rng(2)
+    arrays = {
+        f"x_{it}": specials(DTYPES[it], random, 300).reshape(60, 5) for it in ("uint8", "int32", "uint32")
+    }
+    arrays["x"] = random.choice(np.float32([-0.0, 0, -np.inf, np.inf, np.nan, -np.nan, 1e-45]), (300, 3))
+    check_numpy(backend, arrays, [f"{x}.{it}(1)" for x in arrays for it in ("argmin", "argmax")])
+
+
+def test_many_short_sums(backend):
+    arrays = {"a": integers(512, 16, dtype=np.float32), "b": integers(512, 16, seed=1, dtype=np.float32)}
+    check_numpy(backend, arrays, ["argmin(((a[:, None] - b) ** 2).sum(2), 1)"])
+
+
 def test_means_and_spreads(backend):
     arrays = {
         "x": normal(30, 50) + 100,

@@ -1,4 +1,4 @@
-// Random numbers. They use only operations that IEEE 754 rounds exactly, so every back end gives the same bits.
+// Random numbers. They use only what IEEE 754 rounds exactly, so every back end gives the same bits.
 namespace random {
 
 // Philox 4x32-10 (Salmon, Moraes, Dror and Shaw, 2011).
@@ -16,8 +16,9 @@ INLINE uint4 philox(uint64 low, uint64 high, uint64 key) {
 
 // A block has four words for floats, or two for doubles.
 template <class T> INLINE Bits<T> word(uint4 block, int lane) {
-    if constexpr (sizeof(T) == 4) return lane & 2 ? (lane & 1 ? block.w : block.z) : lane & 1 ? block.y : block.x;
-    else return lane ? uint64(block.w) << 32 | block.z : uint64(block.y) << 32 | block.x;
+    const bool is_late = sizeof(T) == 4 ? lane & 2 : lane;
+    const uint32 low = is_late ? block.z : block.x, high = is_late ? block.w : block.y;
+    if constexpr (sizeof(T) == 4) return lane & 1 ? high : low; else return uint64(high) << 32 | low;
 }
 
 // From 0 to below 1, with so many binary digits.
@@ -28,7 +29,8 @@ template <class T, int DIGITS> INLINE T uniform(uint4 block, int lane) {
 // Below the bound, for which 0 stands for 2 ** 64. With all 128 bits, no bound has a bias that could be seen.
 INLINE uint64 below(uint4 block, uint64 bound) {
     const uint64 high = word<double>(block, 0), middle = high * bound;
-    return bound ? __umul64hi(high, bound) + (middle + __umul64hi(word<double>(block, 1), bound) < middle) : high;
+    const bool carries = middle + __umul64hi(word<double>(block, 1), bound) < middle;
+    return bound ? __umul64hi(high, bound) + carries : high;
 }
 
 INLINE float fused(float a, float b, float c) { return fmaf(a, b, c); }

@@ -1,4 +1,4 @@
-// A filter with feedback, in the transposed direct form II, as SciPy's lfilter. A thread takes a chunk of a row.
+// A filter with feedback, in the transposed direct form II. A thread takes a chunk of a row.
 namespace recurrence {
 
 // `taps` is [2, ORDER + 1]: b and a, each divided by a[0].
@@ -21,7 +21,7 @@ template <int ORDER, class T> struct Filter {
     }
 };
 
-// From each chunk's state in `starts` to that in `ends`. Past a row's length the state stays, and `ys` is zero.
+// From each chunk's state in `starts` to that in `ends`. Past a row's end the state stays, and `ys` is 0.
 template <long long ROWS, int LENGTH, int CHUNK, int ORDER, bool WRITES, class T, class S>
 __device__ void run(const T* taps, const S* __restrict__ xs, const int* lengths, const T* starts, T* ends,
                     S* __restrict__ ys = nullptr) {
@@ -47,7 +47,7 @@ __device__ void run(const T* taps, const S* __restrict__ xs, const int* lengths,
     for (int at = 0; at < ORDER; ++at) ends[number * ORDER + at] = state[at];
 }
 
-// The state that each chunk starts with, from a row's first and what each chunk leaves when it starts at rest.
+// Each chunk's first state, from that of its row and what each chunk leaves when it starts at rest.
 template <long long ROWS, int CHUNKS, int CHUNK, int ORDER, class T>
 __device__ void carry(const T* taps, const T* firsts, const T* __restrict__ left, T* __restrict__ starts) {
     const long long row = blockIdx.x * (long long)blockDim.x + threadIdx.x;
@@ -67,7 +67,9 @@ __device__ void carry(const T* taps, const T* firsts, const T* __restrict__ left
         for (int at = 0; at < ORDER; ++at) {
             starts[number * ORDER + at] = state[at];
             next[at] = left[number * ORDER + at];
-            for (int from = 0; from < ORDER; ++from) next[at] = add(next[at], multiply(decay[from][at], state[from]));
+            for (int from = 0; from < ORDER; ++from) {
+                next[at] = add(next[at], multiply(decay[from][at], state[from]));
+            }
         }
         for (int at = 0; at < ORDER; ++at) state[at] = next[at];
     }

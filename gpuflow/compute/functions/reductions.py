@@ -17,6 +17,7 @@ from gpuflow.errors import SpecError
 from gpuflow.tensor import DType, Shape, align
 
 #: So few elements are combined where they are used, while that takes at most so many primitives.
+#: Twice as many are, if there is a result for each of `_THREADS`.
 _UNROLLED, _UNROLLED_SIZE = 8, 256
 #: Enough to fill any GPU. It is no property of the device, so that all devices add in the same order.
 _THREADS = 2**18
@@ -50,7 +51,8 @@ def _middle(build: Builder, name: str, x: Value, start: Operand, may_split: bool
     first = as_value(start, x.dtype).element
     if not x.size:
         return Value((outer, 1, inner), x.dtype, first)
-    if length == 1 or (length <= _UNROLLED and length * len(expr.walk([x.element])) <= _UNROLLED_SIZE):
+    few = _UNROLLED * (2 if outer * inner >= _THREADS else 1)
+    if length == 1 or (length <= few and length * len(expr.walk([x.element])) <= _UNROLLED_SIZE):
         parts = (along(x, 1, 1, place).element for place in range(length))
         total = functools.reduce(lambda one, other: expr.call(name, one.dtype, one, other), parts)
         return Value((outer, 1, inner), x.dtype, total)
@@ -244,6 +246,14 @@ def _truth(name: str) -> Callable[..., Value]:
     return truth
 
 
+def _key(x: Value, name: str) -> Value:
+    """32 bits of a uint64, which are the larger the more that extreme prefers the value. NaN comes first."""
+    if name == "minimum":
+        x = apply("negative" if dtypes.kind(x.dtype) == dtypes.FLOAT else "invert", x)
+    wide = x if x.element.dtype.itemsize == 4 else as_value(x, dtypes.INT32)
+    return as_value(values.called("key_of", dtypes.UINT32, wide), dtypes.UINT64)
+
+
 def _place_of(name: str) -> Callable[..., Value]:
     def place(
         build: Builder, x: Operand, axis: Operand = None, *, keepdims: Operand = False, where: Operand = None
@@ -253,6 +263,12 @@ def _place_of(name: str) -> Callable[..., Value]:
         shape = tuple(length if own in axes else 1 for own, length in enumerate(value.shape))
         count = math.prod(shape)
         order = reshape(positions(count, dtype=dtypes.INT32 if count < 2**31 else dtypes.INT64), shape)
+        if value.element.dtype.itemsize <= 4 and count < 2**31:
+            keys = _key(value, name) * 2**32 + as_value(as_value(count - order, dtypes.UINT32), dtypes.UINT64)
+            rest = as_value(
+                as_value(reduced(build, "maximum", keys, axes, where), dtypes.INT32), dtypes.INT64
+            )
+            return shaped(as_value(values.where(rest > 0, count - rest, 0)), axes, keepdims)
         hits = apply("equal", value, reduced(build, name, value, axes, where)) | apply("isnan", value)
         hits = hits if where is None else hits & where
         first = reduced(build, "minimum", broadcast(order, value.shape), axes, hits)

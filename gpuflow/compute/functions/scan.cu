@@ -1,4 +1,4 @@
-// Running sums, products or extremes. LANES neighbouring threads share a row, and take that many elements at a time.
+// Running sums, products or extremes. LANES neighbouring threads share a row, an element each at a time.
 template <long long ROWS, int LENGTH, int LANES, class T, T (*combine)(T, T)>
 __device__ void scan(const T* __restrict__ values, T* __restrict__ sums) {
     const long long row = (blockIdx.x * (long long)blockDim.x + threadIdx.x) / LANES;

@@ -42,7 +42,7 @@ template <int THREADS, int EACH, bool PLACES, class T> struct Tile {
         for (int digit = lane; digit < 256; digit += 32) counts[digit] = 0;
         __syncwarp();
         int ranks[EACH];
-        const auto digit_at = [&](int turn) { return index(turn) < length ? digit_of(values[turn], byte) : 255; };
+        const auto digit_at = [&](int at) { return index(at) < length ? digit_of(values[at], byte) : 255; };
 #pragma unroll
         for (int turn = 0; turn < EACH; ++turn) {
             const int digit = digit_at(turn);
@@ -106,14 +106,17 @@ __device__ void whole(const T* __restrict__ rows, Result* __restrict__ result) {
 }
 
 // For longer rows: how often each tile has each digit, as [row, digit, tile].
-template <int LENGTH, int EACH, int BYTE, class T> __device__ void count(const T* __restrict__ rows, int* counts) {
+template <int LENGTH, int EACH, int BYTE, class T>
+__device__ void count(const T* __restrict__ rows, int* counts) {
     constexpr int SIZE = 256 * EACH, TILES = (LENGTH + SIZE - 1) / SIZE;
     __shared__ int seen[256];
     const long long row = blockIdx.x / TILES;
     const int number = blockIdx.x % TILES, first = number * SIZE + threadIdx.x;
     T values[EACH];
 #pragma unroll
-    for (int turn = 0; turn < EACH; ++turn) values[turn] = rows[row * LENGTH + minimum(first + turn * 256, LENGTH - 1)];
+    for (int turn = 0; turn < EACH; ++turn) {
+        values[turn] = rows[row * LENGTH + minimum(first + turn * 256, LENGTH - 1)];
+    }
     seen[threadIdx.x] = 0;
     __syncthreads();
 #pragma unroll
@@ -162,7 +165,7 @@ template <int P, int Q, int R, int D, int TOP, int COUNT, class T> INLINE void e
     else if constexpr (P > 1) exchange<P / 2, TOP, 0, P / 2, TOP>(values);
 }
 
-// The value that would have this index among a few; or NaN, if any is. TOP is the power of two below their number.
+// The value of this rank among a few; or NaN, if any is. TOP is the power of two below their number.
 template <int RANK, int TOP, class T, class... Rest> INLINE T ranked(T first, Rest... rest) {
     T values[] = {first, rest...}, lost = T(0);
 #pragma unroll

@@ -9,7 +9,9 @@ template <class T, long long SIZE, int SLOTS, bool ADDS> struct Tally {
     uint64 owners[WHOLE ? 1 : SLOTS];
 
     INLINE void clear() {
-        for (int slot = threadIdx.x; slot < SLOTS; slot += blockDim.x) values[slot] = owners[WHOLE ? 0 : slot] = 0;
+        for (int slot = threadIdx.x; slot < SLOTS; slot += blockDim.x) {
+            values[slot] = owners[WHOLE ? 0 : slot] = 0;
+        }
     }
 
     static INLINE void combine(T* into, T value) {
