@@ -62,10 +62,12 @@ def unchanged_clips(old: Manifest, new: Manifest, inputs: Inputs) -> int:
     return min(changes, default=sys.maxsize)
 
 
-def renumbering(old: Manifest, new: Manifest, inputs: Inputs, end: int, gone: Sequence[range]) -> Renumber:
-    """Items from ``end`` on have changed. One of files may move, unless it has a row or a frame too.
+def renumbering(
+    old: Manifest, new: Manifest, inputs: Inputs, end: int, gone: Sequence[range], draws: bool
+) -> Renumber:
+    """Items from ``end`` on have changed. ``gone`` are those of clips that are no longer there, in order.
 
-    ``gone`` are the items of clips that are no longer there, in order.
+    One of files may move, unless it has a row or a frame too, or ``draws`` random numbers by its own number.
     """
     holds = {name: each.file_holds for name, each in inputs.opened.items()}
     if any(kind == "all" and not old[name].same(0, new[name], 0) for name, kind in holds.items()):
@@ -80,7 +82,7 @@ def renumbering(old: Manifest, new: Manifest, inputs: Inputs, end: int, gone: Se
     names, root = old[listed[0]].names, inputs.item_files.root
     stems: Sequence[str] = inputs.stems_for([root + name for name in names])
     places = {name: at for at, name in enumerate(new[listed[0]].names)}
-    movable = inputs.only_files
+    movable = inputs.only_files and not draws
 
     def renumber(index: int) -> int:
         if is_gone(index):

@@ -114,8 +114,8 @@ class JournalledSink:
         is_paged = self._inputs.leader and not self._inputs.timed
         if (same < sys.maxsize or is_paged) and 0 not in earlier.clips:
             end = 0
-        renumber = manifest.renumbering(earlier.manifest, now, self._inputs, end, list(self._gone.values()))
-        program = self._provenance.pipeline.program
+        program, gone = self._provenance.pipeline.program, list(self._gone.values())
+        renumber = manifest.renumbering(earlier.manifest, now, self._inputs, end, gone, program.draws)
         held = (
             self._keep_batches(earlier, renumber, program.rows)
             if program.mixes_samples

@@ -1,5 +1,6 @@
 import asyncio
 import hashlib
+import json
 
 import numpy as np
 import pytest
@@ -138,6 +139,22 @@ def test_a_resumed_job_draws_what_a_whole_one_does(backend, batch, tmp_path):
     np.testing.assert_array_equal([np.load(tmp_path / f"out/{it}.npy") for it in range(10)], first_draws(10))
     pipeline.process({}, tmp_path / "bare.npy", backend=backend, items=7)
     np.testing.assert_array_equal(np.load(tmp_path / "bare.npy"), first_draws(7))
+
+
+@pytest.mark.parametrize("results", ["out/*.npy", "out.jsonl"])
+def test_a_file_that_is_added_does_not_get_the_draws_of_its_neighbour(results, tmp_path):
+    (tmp_path / "in").mkdir()
+    pipeline = gpuflow.load(write(tmp_path, noisy()))
+    for names in ("abd", "c"):
+        for name in names:
+            np.save(tmp_path / f"in/{name}.npy", np.zeros(3, np.float32))
+        summary = pipeline.process(tmp_path / "in", tmp_path / results, backend="cpu", resume=True)
+    if results.endswith("npy"):
+        found = [np.load(tmp_path / f"out/{it}.npy") for it in "abcd"]
+    else:
+        found = [json.loads(it)["y"] for it in (tmp_path / results).read_text().splitlines()]
+    np.testing.assert_array_equal(np.float32(found), first_draws(4))
+    assert summary["resumed"] == 2
 
 
 def test_the_pieces_of_a_file_draw_the_same_without_the_files_before(tmp_path):
