@@ -22,7 +22,7 @@ from gpuflow.compute.stages import (
     overlap,
     reach,
 )
-from gpuflow.compute.values import Operand, Value, as_value, joint_shape, new_buffer, stored
+from gpuflow.compute.values import Operand, Value, apply, as_value, joint_shape, new_buffer, stored
 from gpuflow.engines.math.routines import Routine
 from gpuflow.tensor import Buffer, DType, Region, Shape, dense_strides
 
@@ -64,6 +64,13 @@ class Builder:
     def drawn_rows(self) -> int:
         """How many leading axes of a draw are those of the batch."""
         return int(self._tables.draws.batched and not self._tables.draws.in_setup)
+
+    def hint_at_padding(self, x: Value, axis: int, what: str) -> None:
+        """For what goes by the full size of an axis that has a declared count."""
+        if axis - x.rank in x.counts and axis >= self.drawn_rows:
+            self.hint(
+                f"axis {axis} has a count, but {what} goes by its full size, {x.shape[axis]}; use the count"
+            )
 
     def random_blocks(self, shape: Shape, each: int) -> tuple[Expr, Expr]:
         """As `Draws.blocks`, and other ones at each call."""
@@ -126,7 +133,7 @@ class Builder:
         for axis, count in value.counts.items():
             place = stored(self.new_count(counts.shape_of(count, value.shape)))
             self.store(place, replace(place, element=count))
-            kept[axis] = place.element
+            kept[axis] = counts.strict(place.element) if counts.is_strict(count) else place.element
         return replace(value, counts=kept)
 
     def bounded(self, value: Value) -> Value:
@@ -164,6 +171,10 @@ class Builder:
         flags.shape = flags.storage_shape = (len(failures),)
         guard, value = expr.both(wrong.element, self.reached), expr.cast(number.element, flags.dtype)
         self.stages.append(Store(self._origins, shape, expr.load(flag, ()), value, guard))
+
+    def require(self, holds: Value, problem: str) -> None:
+        """The item fails with that message unless it holds for each element."""
+        self.fail_if(as_value(apply("invert", holds)), as_value(1), problem, "")
 
     def loop(
         self, function: str, count: Operand, most: int, body: Callable[[Operand], Value], start: Operand = 0

@@ -1,4 +1,8 @@
-"""How much of an axis is real, and what becomes of that when elements are combined or moved."""
+"""How much of an axis is real, and what becomes of that when elements are combined or moved.
+
+Behind a declared count lies padding that a statement can see. A count that comes from a mask is *strict*: the
+array ends there, as in NumPy. The mark lies in the count's expression, so it follows wherever that does.
+"""
 
 from __future__ import annotations
 
@@ -21,6 +25,14 @@ LOST = expr.variable("lost", 2)
 
 def _call(function: str, count: Expr, number: int, dtype: DType = INT32) -> Expr:
     return expr.call(function, dtype, count, expr.constant(min(number, ABSENT.param), INT32))
+
+
+def strict(count: Expr) -> Expr:
+    return count if is_strict(count) else Expr("length", INT32, (count,), "strict")
+
+
+def is_strict(count: Expr) -> bool:
+    return any(it.param for it in expr.find("length", [count]))
 
 
 def smaller(*each: Counts) -> Counts:

@@ -16,7 +16,14 @@ _MODULES = ("fft", "linalg", "random", "ndimage", "signal", "special")
 _PREFIX = re.compile(r"((np|numpy|math|scipy)\.)?((fft|special|lib\.stride_tricks)\.)?")
 #: NumPy's functions that the table lacks, and what to write.
 _INSTEAD = {
-    "nonzero": "find", "argwhere": "find", "relu": "maximum(x, 0)", "norm": "linalg.norm",
+    "nonzero": "flatnonzero", "argwhere": "flatnonzero", "ptp": "max(x) - min(x)",
+    "average": "sum(w * x) / sum(w)", "digitize": "searchsorted(bins, x, side='right')",
+    "unique": "s[diff(s, prepend=s[0] - 1) != 0], after s = sort(x)",
+    "histogram2d": "add.at(grid, (i, j), 1)",
+    "random.exponential": "-scale * log1p(-random.random(shape))", "signal.medfilt": "ndimage.median_filter",
+    "ndimage.uniform_filter": "ndimage.convolve", "ndimage.gaussian_filter1d": "ndimage.gaussian_filter",
+    "signal.butter": "its coefficients as lists or params",
+    "relu": "maximum(x, 0)", "norm": "linalg.norm",
     "random.rand": "random.random(shape)", "random.randn": "random.standard_normal(shape)",
     "random.permutation": "random.choice(n, n, replace=False)",
     "random.seed": "'seed' at the top of the pipeline",

@@ -6,6 +6,7 @@ import ast
 import functools
 import itertools
 import math
+import operator
 from collections.abc import Callable
 
 from gpuflow.compute import dtypes, expr, naming, values
@@ -13,6 +14,7 @@ from gpuflow.compute.builder import Builder
 from gpuflow.compute.expr import BOOL
 from gpuflow.compute.functions import (
     FUNCTIONS,
+    calls,
     elementwise,
     indexing,
     layout,
@@ -38,10 +40,19 @@ CONSTANTS: dict[str, Operand] = {
     **scalars.CONSTANTS,
     "e": math.e, "None": None, "newaxis": None, "int": DTYPES["int64"], "float": DTYPES["float64"], **DTYPES,
 }  # fmt: skip
-ATTRIBUTES: dict[str, Callable[[Value], Operand]] = {
-    "shape": lambda x: x.shape, "size": lambda x: x.size, "ndim": lambda x: x.rank,
 
-    "nbytes": lambda x: x.size * x.dtype.itemsize, "dtype": lambda x: dtypes.bare(x.dtype),
+
+def _shape(x: Value) -> tuple[Operand, ...]:
+    return tuple(x.end_of(axis) or length for axis, length in enumerate(x.shape))
+
+
+def _size(x: Value) -> Operand:
+    return functools.reduce(operator.mul, _shape(x) or (1,))
+
+
+ATTRIBUTES: dict[str, Callable[[Value], Operand]] = {
+    "shape": _shape, "size": _size, "ndim": lambda x: x.rank,
+    "nbytes": lambda x: _size(x) * x.dtype.itemsize, "dtype": lambda x: dtypes.bare(x.dtype),
     "T": layout.transpose, "real": elementwise.real, "imag": elementwise.imag,
 }  # fmt: skip
 _METHODS = [name for name, entry in FUNCTIONS.items() if entry.method]
@@ -146,13 +157,9 @@ class Reader:
             hint = f"; call it, as in x.{name}()" if name in _METHODS else suggest(name, ATTRIBUTES)
             raise SpecError(f"an array has no attribute '{name}'{hint}")
         if isinstance(owner, Cut | Masked) and name in ("real", "imag"):
-            return masks.call(self._build, name, [owner], {})
-        if isinstance(owner, Cut | Masked) and name == "size":
-            return masks.length_of(self._build, owner) * math.prod(
-                layout.changed(owner.value.shape, owner.axis, 1)
-            )
+            return calls.call(self._build, name, [owner], {})
         is_part = name in ("real", "imag") and isinstance(owner, int | float | complex)
-        return ATTRIBUTES[name](owner if is_part else as_value(owner))
+        return ATTRIBUTES[name](owner if is_part else as_value(masks.counted(self._build, owner)))
 
     def callee(self, node: ast.Call) -> tuple[str, list[Operand]]:
         """The function's name, and the array that it is a method of, if any."""
@@ -176,10 +183,12 @@ class Reader:
         args += map(self.read, node.args)
         if name in ("min", "max") and isinstance(node.func, ast.Attribute) and len(args) == 2:
             # x.max(0) and np.max(x, 0) name an axis.
-            return masks.call(self._build, name, args[:1], {"axis": args[1], **self._keywords(node)})
+            return calls.call(self._build, name, args[:1], {"axis": args[1], **self._keywords(node)})
+        if name == "where" and len(args) == 1 and not node.keywords:
+            raise SpecError("where needs three arguments; for the places of a mask, write flatnonzero(mask)")
         if name in DTYPES:
             name, args = "astype", [*args, name]
-        return masks.call(self._build, name, args, self._keywords(node))
+        return calls.call(self._build, name, args, self._keywords(node))
 
     def _keywords(self, node: ast.Call) -> dict[str, Operand]:
         return {keyword.arg or "**": self.read(keyword.value) for keyword in node.keywords}
@@ -189,7 +198,7 @@ class Reader:
         items = [
             slice(*(bound and self.read(bound) for bound in (part.lower, part.upper, part.step)))
             if isinstance(part, ast.Slice)
-            else self.read(part)
+            else masks.counted(self._build, self.read(part))
             for part in (node.slice.elts if isinstance(node.slice, ast.Tuple) else [node.slice])
         ]
         if isinstance(node.slice, ast.Call) and isinstance(items[0], tuple):  # as from unravel_index
@@ -203,7 +212,7 @@ class Reader:
         if isinstance(owner, tuple) and len(items) == 1 and isinstance(items[0], int | slice):
             places = indexing.picked(making.arange(len(owner)), 0, items[0])
             return tuple(owner[at] for at in places) if isinstance(places, range) else owner[places]
-        value = as_value(owner)
+        value = as_value(masks.counted(self._build, owner))
         uneven = masks.masked(value, items) or indexing.cut(self._build, value, items)
         return uneven or indexing.subscript(self._build, value, items)
 
@@ -215,7 +224,7 @@ class Reader:
 
     def binary(self, op: ast.operator, left: Operand, right: Operand) -> Operand:
         if isinstance(op, ast.MatMult):
-            return libraries.matmul(self._build, left, right)
+            return libraries.matmul(self._build, *masks.counted(self._build, (left, right)))
         return masks.elementwise(self._build, functools.partial(self._arithmetic, op), left, right)
 
     def _arithmetic(self, op: ast.operator, left: Operand, right: Operand) -> Operand:

@@ -101,6 +101,19 @@ class Value:
         own = expr.length(counts.at_most(count, self.shape[axis]))
         return Value(counts.shape_of(count, self.shape), dtypes.INT64, expr.cast(own, dtypes.INT64))
 
+    @property
+    def strict_axes(self) -> list[int]:
+        """Those whose count is where the array ends."""
+        return sorted(axis + self.rank for axis, count in self.counts.items() if counts.is_strict(count))
+
+    def end_of(self, axis: int) -> Length | None:
+        """The length of a strict axis."""
+        if axis not in self.strict_axes:
+            return None
+        if (length := self.real_length(axis)).size > 1:
+            raise SpecError(f"the rows of {self} differ in length along axis {axis}; use take_along_axis")
+        return Length((), length.dtype, length.element, room=self.shape[axis])
+
     def zero_padded(self, *axes: int) -> Value:
         """With zeros past the counts of these axes."""
         return where(real, self, False) if (real := self.real_part(axes)) else self
@@ -118,6 +131,13 @@ class Value:
     __and__, __or__ = _operator("bitwise_and"), _operator("bitwise_or")
     __lt__, __le__ = _operator("less"), _operator("less_equal")
     __gt__, __ge__ = _operator("greater"), _operator("greater_equal")
+
+
+@dataclass(frozen=True, eq=False)
+class Length(Value):
+    """Of a strict axis. A new array can be made so long."""
+
+    room: int = 0
 
 
 @dataclass(frozen=True)
@@ -150,10 +170,7 @@ def spell(operand: Operand) -> str:
     """For messages."""
     if isinstance(operand, Cut | Masked):
         example = "x[:found]" if isinstance(operand, Cut) else "x[mask]"
-        raise SpecError(
-            f"the length of {example} depends on the data, so only arithmetic and reductions can take it; "
-            f"give it a name first, as in y = {example}"
-        )
+        raise SpecError(f"the length of {example} depends on the data, so it cannot stand here")
     if isinstance(operand, tuple):
         return f"[{', '.join(map(spell, operand[:8]))}{', ...' * (len(operand) > 8)}]"
     return repr(operand) if isinstance(operand, str) else str(operand)

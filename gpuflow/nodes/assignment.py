@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from gpuflow.compute import dtypes, expr
-from gpuflow.compute.functions import indexing, masks, scatter
+from gpuflow.compute.functions import indexing, masks, scatter, table
 from gpuflow.compute.functions.places import Place
 from gpuflow.compute.stages import Statement
 from gpuflow.compute.text import ONLY_ASSIGNMENTS, Text
@@ -17,6 +17,7 @@ from gpuflow.compute.values import (
     Masked,
     Operand,
     Value,
+    apply,
     as_value,
     broadcast,
     common,
@@ -28,7 +29,7 @@ from gpuflow.errors import SpecError, located
 from gpuflow.nodes import axes, counts, views
 from gpuflow.nodes.findings import Creation, Form, Provisional
 from gpuflow.nodes.scope import OpFields, Scope, require_visible
-from gpuflow.nodes.statements import StatementMaker, reshaped
+from gpuflow.nodes.statements import StatementMaker
 from gpuflow.spec.cursor import Cursor
 from gpuflow.tensor import DTYPES, Buffer, Region, describe
 
@@ -63,6 +64,8 @@ class Assignment(StatementMaker):
                 self._update(target, op, source)
             case ast.Expr(ast.Call(ast.Attribute(_, "at")) as call):
                 self._update_at(call)
+            case ast.Expr(ast.Call(ast.Attribute(_, "sort"))):
+                raise SpecError("nothing is sorted in place; write x = sort(x)")
             case _:
                 raise SpecError(f"{ONLY_ASSIGNMENTS}, with one '='")
         return replace(self.statement(), views=tuple(self._views))
@@ -116,25 +119,34 @@ class Assignment(StatementMaker):
         has_several = isinstance(where, ast.Tuple | ast.Call) and isinstance(given, tuple)
         items = [masks.counted(self.build, it) for it in (given if has_several else [given])]
         selection = indexing.select(
-            self.build, place.elements, [indexing.integers(it, "an index") for it in items]
+            self.build, place.elements, [table.integers(it, "an index") for it in items]
         )
-        self._fitted(self._text.source(target), selection.value, values)
+        self._fitted(self._text.source(target), selection.value, values, place.elements)
         self._seen.add(place.name)
         result = scatter.updated(self.build, name.removesuffix(".at"), place.elements, selection, values)
         self._write(target, place, self._counts_kept(result))
 
     def _side_by_side(self, target: ast.expr, result: Operand) -> Operand:
-        """A name gets what a mask takes, and the count. An output that is made of those is cut to it."""
+        """A name gets what a mask takes, and the count, to which an output is cut."""
         if not isinstance(target, ast.Name):
             return result
+        result = masks.counted(self.build, result) if isinstance(result, Masked) else result
+        if not isinstance(result, Value) or not (strict := result.strict_axes):
+            return result
         scope, name = self._scope, self._text.name(target)
-        follows = isinstance(result, Value) and -result.rank in result.counts and self._seen & scope.masked
-        (scope.masked.add if follows or isinstance(result, Masked) else scope.masked.discard)(name)
-        if follows and name in scope.outputs:
-            return indexing.cut_at(result, 0, reshaped(as_value(result.real_length(0), dtypes.INT32), ()))
-        if isinstance(result, Masked) and result.axis:
-            raise SpecError("a count is for the leading axis, so only x[mask] can be named; transpose first")
-        return masks.gathered(self.build, result) if isinstance(result, Masked) else result
+        axis, symbol = int(scope.batched), scope.buffers.get(name)
+        if scope.blocks and name not in scope.outputs and not (symbol and symbol.count):
+            return result  # the count that follows it holds on every path
+        if strict == [axis] and (
+            end := counts.leading(result.counts[axis - result.rank], result.shape, axis)
+        ):
+            return indexing.cut_at(result, axis, as_value(apply("minimum", end, result.shape[axis])))
+        if name in scope.outputs:
+            raise SpecError(
+                f"the length of axis {strict[-1]} of {result} depends on the data, but an output is cut only "
+                f"along axis {axis}; transpose it, or keep the full size, as in where(mask, x, 0)"
+            )
+        return result
 
     def _viewed(self, source: ast.expr, result: Operand) -> tuple[Region, ...]:
         return views.viewed(source, result, self._text, self._reader.gathers, self._scope)
@@ -193,7 +205,8 @@ class Assignment(StatementMaker):
         # What builds up in state comes from many items, so no one count holds for it.
         builds_up = symbol.region.buffer in (state := self._state_read())
         scope.from_state.setdefault(symbol.region.buffer, set()).update(state)
-        if (elements.shape, elements.element) == (whole.shape, whole.element) and not place.uneven:
+        keeps_length = place.uneven or (elements.strict_axes and not rebinds)
+        if (elements.shape, elements.element) == (whole.shape, whole.element) and not keeps_length:
             own = value.uncounted() if builds_up else value
             counts.follow(name, symbol.region, own, self.build, scope, is_new=False)
 
@@ -205,16 +218,16 @@ class Assignment(StatementMaker):
             it for own in read for it in ([own] if own.role == "state" else scope.from_state.get(own, ()))
         }
 
-    def _fitted(self, shown: str, place: Value, result: Operand) -> Value:
+    def _fitted(self, shown: str, place: Value, result: Operand, named: Value | None = None) -> Value:
+        """``named``: what is shown, if the place is only a selection from it."""
+        own = f"'{shown}' is {named or place}"
         is_flag = place.dtype == expr.BOOL and type(result) is int and result in (0, 1)
         if kind_of(result) > dtypes.kind(place.dtype) and not is_flag:
             remedy = "real or abs" if kind_of(result) == dtypes.COMPLEX else f".astype({place.dtype.name})"
-            raise SpecError(
-                f"'{shown}' is {place}, so it cannot take {spell(result)}; use a new name, or {remedy}"
-            )
+            raise SpecError(f"{own}, so it cannot take {spell(result)}; use a new name, or {remedy}")
         if dtypes.width_of(place.dtype) == "preset" and dtypes.is_double(common(result)):
             raise SpecError(
-                f"'{shown}' is {place}, as zeros and ones are without a dtype, so it would round {result}; "
+                f"{own}, as zeros and ones are without a dtype, so it would round {result}; "
                 f"give them one, as in zeros(n, {result.dtype.name})"
             )
         return broadcast(result if isinstance(result, Value) else as_value(result, place.dtype), place.shape)
@@ -231,12 +244,13 @@ class Assignment(StatementMaker):
             return
         scope, name, cut = self._scope, self._text.name(target), result if isinstance(result, Cut) else None
         _require_one(result := cut.value if cut else result)
-        count = cut and self.build.keep(cut.count)
+        count, stands_alone = cut and self.build.keep(cut.count), name not in self._seen
         if self._is_new(name, result):
             with located(self._text.locate(target)):
                 self._create(name, result)
         else:
             place = self._place(target)
+            stands_alone |= bool(place.elements.strict_axes)
             if not scope.buffers[name].provisional and isinstance(result, Value):
                 self._require_room(name, place.elements, result, source)
             self._write(target, place, result, rebinds=True)
@@ -246,6 +260,14 @@ class Assignment(StatementMaker):
             scope.views[name] = tuple(it for it in viewed if it.buffer is not buffer)
         if cut and count:
             self._set_count(name, cut, count)
+        elif stands_alone and name in scope.created and scope.buffers[name].count == axes.hidden_count(name):
+            self._lift_count(name)
+
+    def _lift_count(self, name: str) -> None:
+        """The count of an earlier slice or mask does not hold for a whole new value."""
+        counter = self._scope.named(axes.hidden_count(name)).region
+        length = self._scope.buffers[name].region.shape[len(counter.shape)]
+        self.assign(counter, length)
 
     def _create(self, name: str, result: Operand) -> None:
         scope, value = self._scope, as_value(result)

@@ -36,6 +36,9 @@ def counted(name: str, scope: Scope) -> Value:
     if (declared := _declared(name, scope)) and _is_set(symbol.count, declared[1], scope):
         own = {declared[0]: _element(declared[1], value.shape)}
         found.update(counts.smaller(found, own) if symbol.count == hidden_count(name) else own)
+    for axis, count in found.items():
+        if CountedAxis(name, value.shape, axis) in scope.strict:
+            found[axis] = counts.strict(count)
     return replace(value, counts=found) if found else value
 
 
@@ -45,7 +48,13 @@ def follow(name: str, region: Region, value: Value, build: Builder, scope: Scope
     lasts = region.buffer.role == "state" and not (scope.in_setup or is_new)
     around = [_items(scope)] if lasts else [it.removeprefix("else of ") for it in scope.blocks]
     hidden = dict(_hidden(name, region.shape, scope)) if around else {}
+    if not around:
+        scope.strict -= {it for it in scope.strict if it.name == name}
     for axis, count in wanted.items():
+        if counts.is_strict(count):
+            scope.strict.add(key := CountedAxis(name, region.shape, axis))
+            for block in () if is_new else around:
+                scope.findings.add_strict(block, key)
         old = hidden.get(axis)
         shape = np.broadcast_shapes(counts.shape_of(count, region.shape), old.shape if old else ())
         if not old or old.shape != shape:
@@ -63,6 +72,7 @@ def follow(name: str, region: Region, value: Value, build: Builder, scope: Scope
 
 def enter(block: str, build: Builder, scope: Scope) -> None:
     """What gets a count inside a block has one before it, for the passes and paths that come without."""
+    scope.strict |= scope.findings.strict.get(block, set())
     for (name, shape, axis), wanted in scope.findings.counted.get(block, {}).items():
         hidden, count = dict(_hidden(name, shape, scope)), _followed(name, shape, scope).get(axis, ABSENT)
         wanted = np.broadcast_shapes(wanted, counts.shape_of(count, shape))
@@ -73,6 +83,7 @@ def enter(block: str, build: Builder, scope: Scope) -> None:
 
 def carry_over(scope: Scope) -> None:
     """State keeps its count from item to item."""
+    scope.strict |= scope.findings.strict.get(_items(scope), set())
     for (name, shape, axis), wanted in scope.findings.counted.get(_items(scope), {}).items():
         hidden = dict(_hidden(name, shape, scope))
         if axis not in hidden or np.broadcast_shapes(wanted, hidden[axis].shape) != hidden[axis].shape:

@@ -42,6 +42,8 @@ class Findings:
     forms: dict[Creation, Form] = field(default_factory=dict)
     #: For each block, the axes that get a count in it, each with the shape of that count.
     counted: dict[str, dict[CountedAxis, Shape]] = field(default_factory=dict)
+    #: Those of them whose count is strict.
+    strict: dict[str, set[CountedAxis]] = field(default_factory=dict)
     #: Something was found that the nodes above had needed to know.
     are_new: bool = False
     #: The numbers that other nodes than their own have taken as plain, the latest last.
@@ -55,6 +57,10 @@ class Findings:
         joint = np.broadcast_shapes(shape, known.get(axis, ()))
         self.are_new |= known.get(axis) != joint
         known[axis] = joint
+
+    def add_strict(self, block: str, axis: CountedAxis) -> None:
+        self.are_new |= axis not in (known := self.strict.setdefault(block, set()))
+        known.add(axis)
 
 
 @dataclass(eq=False)

@@ -15,7 +15,7 @@ from gpuflow.compute.values import new_buffer
 from gpuflow.engines import hub
 from gpuflow.engines.resolve import export_hint
 from gpuflow.errors import Location, SpecError, UseSite, did_you_mean
-from gpuflow.nodes.findings import Findings, Form, Provisional
+from gpuflow.nodes.findings import CountedAxis, Findings, Form, Provisional
 from gpuflow.ops import NodeInfo, Target
 from gpuflow.ports import ArrayFiles, Filter, FitMode, Port, Tokenizing, Window
 from gpuflow.spec import expressions, limits, regions
@@ -188,8 +188,8 @@ class Scope:
         self.awaited: dict[str, Buffer] = {}
         #: For each name that would be a view in NumPy, what it would share its memory with.
         self.views: dict[str, tuple[Region, ...]] = {}
-        #: The names that are as long as what a mask has taken.
-        self.masked: set[str] = set()
+        #: The axes that end at their count, as what a mask has taken does.
+        self.strict: set[CountedAxis] = set()
         #: Lets the caller of a used pipeline put a region of its own in place of a new buffer.
         self.bind: Callable[[str, Symbol], Symbol] | None = None
 

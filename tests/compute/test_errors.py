@@ -39,11 +39,16 @@ MISTAKES = {
     "größe = x + ¦x[4]": "the index 4 is outside axis 0",
     "y = ¦x[x > 0, 1]": "a mask stands alone",
     "y = ¦x[c.real > 0]": r"the mask bool\[6\] must have the shape of the axes",
-    "y = ¦x[:i] + x": "depends on the data, so beside it stands a scalar",
-    "y = ¦flip(x[x > 0])": "give it a name first",
-    "y = ¦x[x[:, 0] > 0].sum(1)": "must reduce axis 0",
-    "¦y = x[:, c.real > 0]": "a count is for the leading axis",
-    "¦x[x > 0] = x[x < 0]": "with the same mask",
+    "y = ¦x[:i] + x": "the array beside it has its full size",
+    "y = ¦fft(x[x > 0])": "fft needs a length that is known before the run",
+    "y = ¦pad(x[x > 0], 1, 'edge')": "pad needs a length that is known before the run",
+    "y = ¦x[x[:, 0] > 0].ravel()": "ravel needs a length that is known before the run",
+    "y = ¦take(x[x[:, 0] > 0], -1)": "take needs a length that is known before the run",
+    "y = ¦argmax(x[x[:, 0] > 0].T)": "depends on the data; name an axis",
+    "y = ¦linspace(0, 1, len(x[x > 0]))": "num must be known before the run",
+    "¦x[x > 0] = x.ravel()": "the array beside it has its full size",
+    "y = ¦where(x > 0)[0]": r"write flatnonzero\(mask\)",
+    "¦x.sort()": r"write x = sort\(x\)",
     "¦x[p][0] = 1": "gives a copy, so this would be lost",
     "¦add.at(x[p], 0, 1)": "the work of add.at would be lost",
     "¦add.at(p, i, 0.5)": "cannot take 0.5",
@@ -72,7 +77,7 @@ MISTAKES = {
     "y = ¦i or x": "one value is needed",
     "y = ¦x > 0 and i": "one value is needed.*use &",
     "y = ¦[[0] * 1000] * 1000": "repeats the list too often",
-    "y = ¦np.nonzero(x)": "unknown function 'np.nonzero': it is missing from compute; write find",
+    "y = ¦np.nonzero(x)": "unknown function 'np.nonzero': it is missing from compute; write flatnonzero",
     "y = ¦norm(x)": "write linalg.norm",
     "y = ¦linalg.inv(x)": "'linalg.inv': it is missing from compute; docs",
     "y = ¦scipy.signal.welch(x)": "'scipy.signal.welch': it is missing",
@@ -157,6 +162,9 @@ def test_check_gives_hints_for_what_is_likely_not_meant():
     assert "'q' is created here, and nothing reads it" in hints("q = p")
     assert "'p' stays uint8[9, 2], so int32[9, 2] is fitted back" in hints("p = p.astype(int32) + 1")
     assert "so uint8[2] is fitted back" in hints("p = p[0]")
+    assert "has a count, but len goes by its full size, 9" in hints("_ = p.sum() / len(p)")
+    assert "has a count, but a negative index or step goes by" in hints("_ = sort(p, 0)[-1]")
+    assert not hints("_ = p[:, -1] + p[p > 0][-1]")
     assert not hints("k = 2\np = p * k")
     assert not hints("_ = p.sum(1) + p.max(axis=0, where=arange(9)[:, None] < n)[0] - 1.0")
 

@@ -66,6 +66,11 @@ def test_many_short_sums(backend):
     check_numpy(backend, arrays, ["argmin(((a[:, None] - b) ** 2).sum(2), 1)"])
 
 
+def test_the_nearest_centre_of_many_points(backend):
+    arrays = {"a": integers(2**18, 2, dtype=np.float32), "b": integers(20, 2, seed=1, dtype=np.float32)}
+    check_numpy(backend, arrays, ["argmin(((a[:, None] - b) ** 2).sum(2), 1)"])
+
+
 def test_means_and_spreads(backend):
     arrays = {
         "x": normal(30, 50) + 100,

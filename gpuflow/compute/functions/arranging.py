@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from gpuflow.compute import counts, dtypes, indexes
 from gpuflow.compute.builder import Builder
-from gpuflow.compute.functions.indexing import integers, subscript
+from gpuflow.compute.functions.indexing import subscript
 from gpuflow.compute.functions.layout import (
     along,
     changed,
@@ -21,7 +21,15 @@ from gpuflow.compute.functions.layout import (
     wrapped,
 )
 from gpuflow.compute.functions.making import eye
-from gpuflow.compute.functions.table import axes_of, axis_of, function, whole, wholes
+from gpuflow.compute.functions.table import (
+    axes_of,
+    axis_of,
+    function,
+    integers,
+    require_ends_kept,
+    whole,
+    wholes,
+)
 from gpuflow.compute.values import Operand, Value, apply, as_value, spell, where
 from gpuflow.errors import SpecError
 
@@ -107,6 +115,11 @@ def vstack(arrays: Operand, *, dtype: Operand = None) -> Value:
 
 
 @function()
+def append(x: Operand, values: Operand, axis: Operand = None) -> Value:
+    return concatenate((x, values), axis)
+
+
+@function()
 def tile(x: Operand, reps: Operand) -> Value:
     times = wholes(reps, "a number of repeats", 0)
     value = with_rank(as_value(x), len(times))
@@ -131,6 +144,7 @@ def repeat(x: Operand, repeats: Operand, axis: Operand = None) -> Value:
 @function(method=True)
 def take(build: Builder, x: Operand, indices: Operand, axis: Operand = None) -> Operand:
     value = ravel(x) if axis is None else as_value(x)
+    require_ends_kept("take", [x], value)
     integers(indices, "an index")
     return subscript(build, value, [*[slice(None)] * axis_of(value, 0 if axis is None else axis), indices])
 

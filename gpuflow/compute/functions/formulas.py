@@ -106,6 +106,28 @@ _without_nan("sum")
 _without_nan("mean")
 
 
+def _ranked_without_nan(name: str) -> None:
+    @function(f"nan{name}")
+    def reduce(build: Builder, x: Operand, axis: Operand = None, *, keepdims: Operand = False) -> Operand:
+        known, over = apply("invert", apply("isnan", as_value(x))), {"axis": axis, "keepdims": keepdims}
+        result = call(build, name, [x], {**over, "where": known})
+        if values.kind_of(x) < dtypes.FLOAT:
+            return result
+        return where(call(build, "any", [known], over), result, math.nan)
+
+
+for _name in ("min", "max", "median"):
+    _ranked_without_nan(_name)
+
+
+@function()
+def nanstd(
+    build: Builder, x: Operand, axis: Operand = None, *, ddof: Operand = 0, keepdims: Operand = False
+) -> Operand:
+    known = apply("invert", apply("isnan", as_value(x)))
+    return call(build, "std", [x, axis], {"ddof": ddof, "keepdims": keepdims, "where": known})
+
+
 @function(method=True)
 def dot(build: Builder, a: Operand, b: Operand) -> Operand:
     left, right = as_value(a), as_value(b)

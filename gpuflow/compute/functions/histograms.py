@@ -8,12 +8,12 @@ from gpuflow.compute import dtypes
 from gpuflow.compute.builder import Builder
 from gpuflow.compute.dtypes import FLOAT64, INT32, INT64
 from gpuflow.compute.expr import BOOL
-from gpuflow.compute.functions.indexing import gather_along, integers
+from gpuflow.compute.functions.indexing import gather_along
 from gpuflow.compute.functions.layout import along, merged, reshape, with_rank
 from gpuflow.compute.functions.reductions import reduced, require_order, sum_, taking_part
 from gpuflow.compute.functions.scatter import combined_in, counted_in
 from gpuflow.compute.functions.searching import places_among, require_rising
-from gpuflow.compute.functions.table import function, number, whole
+from gpuflow.compute.functions.table import function, integers, number, whole
 from gpuflow.compute.values import (
     Operand,
     Value,

@@ -9,11 +9,11 @@ from gpuflow.compute import expr
 from gpuflow.compute.builder import Builder
 from gpuflow.compute.dtypes import FLOAT32, FLOAT64, INT32, INT64
 from gpuflow.compute.functions.elementwise import astype, clip
-from gpuflow.compute.functions.indexing import gather, integers, length_within
+from gpuflow.compute.functions.indexing import gather, length_within
 from gpuflow.compute.functions.layout import along, reshape
 from gpuflow.compute.functions.making import zeros
 from gpuflow.compute.functions.selection import as_boxes
-from gpuflow.compute.functions.table import choice, function, number, whole, wholes
+from gpuflow.compute.functions.table import choice, function, integers, number, whole, wholes
 from gpuflow.compute.values import Operand, Value, apply, as_value, broadcast, positions, spell, where
 from gpuflow.errors import SpecError
 from gpuflow.ports import Filter, check_shortest

@@ -11,8 +11,9 @@ import numpy as np
 from gpuflow.compute import counts, dtypes, expr, indexes
 from gpuflow.compute.builder import Builder
 from gpuflow.compute.expr import Expr
+from gpuflow.compute.functions import slices
 from gpuflow.compute.functions.layout import changed, reshape
-from gpuflow.compute.functions.table import axis_of, function, whole
+from gpuflow.compute.functions.table import axis_of, function, integers, whole
 from gpuflow.compute.values import (
     Cut,
     Operand,
@@ -21,9 +22,7 @@ from gpuflow.compute.values import (
     as_length,
     as_value,
     joint_shape,
-    kind_of,
     positions,
-    spell,
     where,
 )
 from gpuflow.errors import SpecError
@@ -48,13 +47,8 @@ class _Window(NamedTuple):
     #: An index that is added to them.
     start: Expr = expr.constant(0, expr.INDEX)
 
-
-def integers(operand: Operand, what: str) -> Value:
-    if kind_of(operand) != dtypes.INTEGER:
-        is_mask = kind_of(operand) == dtypes.BOOLEAN
-        hint = "a mask stands alone, as in x[mask] or x[:, mask]" if is_mask else "convert it with astype"
-        raise SpecError(f"{what} must be an integer, not {spell(operand)}; {hint}")
-    return as_value(operand)
+    def at(self, position: Sequence[Expr]) -> Expr:
+        return indexes.affine([(position[self.axis], self.places.step), (self.start, 1)], self.places.start)
 
 
 def length_within(build: Builder, operand: Operand, most: int, what: str) -> Value:
@@ -97,6 +91,12 @@ def names_each_once(arrays: Sequence[Value]) -> bool:
 def _checked(build: Builder, x: Value, axis: int, operand: Operand) -> tuple[Value, Value]:
     """The index, counted from the start, and where it is inside the axis."""
     index, length = integers(operand, "an index"), x.shape[axis]
+    if axis in x.strict_axes:
+        index, end = as_value(index, dtypes.INT64), x.real_length(axis)
+        end = end if end.size > 1 else reshape(end, ())
+        inside = (index >= 0 - end) & (index < end)
+        build.require(inside, f"an index is outside axis {axis}, whose length depends on the data")
+        return where(index < 0, index + end, index), inside
     outside = f" is outside axis {axis} of {x}"
     if index.size and not length:
         raise SpecError(f"any index{outside}")
@@ -135,6 +135,7 @@ def cut(build: Builder, x: Value, items: list[Operand]) -> Cut | None:
             rest_is_whole
             and isinstance(item, slice)
             and isinstance(item.stop, Value)
+            and axis not in x.strict_axes
             and ... not in items[:axis]
         ):
             if item.start not in (None, 0) or item.step not in (None, 1):
@@ -152,49 +153,6 @@ def cut_at(x: Value, axis: int, count: Value) -> Cut:
     end = reshape(count, (*count.shape, *[1] * (after + 1)))
     value = where(positions(x.shape[axis], after) < end, x, False)
     return Cut(replace(value, counts=counts.smaller(value.counts, {axis - x.rank: end.element})), axis, count)
-
-
-def _linear(part: Expr) -> dict[Expr | None, int]:
-    """An integer as multiples of what it is made from. The number that is added stands under None."""
-    if part.op == "constant":
-        return {None: part.param}
-    if part.op == "cast" and np.can_cast(part.args[0].dtype, part.dtype):
-        return _linear(part.args[0])
-    if part.op == "call" and part.param == "negative":
-        return {key: -factor for key, factor in _linear(part.args[0]).items()}
-    if part.op == "call" and part.param in ("add", "subtract", "multiply"):
-        left, right = map(_linear, part.args)
-        if part.param != "multiply":
-            sign = 1 if part.param == "add" else -1
-            return {key: left.get(key, 0) + sign * right.get(key, 0) for key in left | right}
-        for one, other in ((left, right), (right, left)):
-            if list(one) == [None]:
-                return {key: factor * one[None] for key, factor in other.items()}
-    return {part: 1}
-
-
-def _window(build: Builder, x: Value, axis: int, item: slice) -> tuple[range, Expr, Expr]:
-    """For ``x[i : i + 8]``: the places after its start, that start, and whether it lies inside the axis."""
-    bounds = [integers(it, "a slice's bound") for it in (item.start, item.stop) if it is not None]
-    if any(it.size != 1 for it in bounds):
-        raise SpecError("a slice's bound must be a scalar; for one in each row, use take_along_axis")
-    start, stop = (reshape(as_value(it, dtypes.INT64), ()) for it in (bounds[0], bounds[-1]))
-    terms, length = _linear((stop - start).element), x.shape[axis]
-    width = terms.pop(None, 0)
-    if len(bounds) < 2 or any(terms.values()):
-        raise SpecError(
-            "the length of a slice must be known before the run, as in x[i : i + 8]; "
-            "or take x[:found], with no other index"
-        )
-    if not 0 <= width <= length:
-        raise SpecError(f"a slice of length {width} does not fit axis {axis} of {x}")
-    step = 1 if item.step is None else whole(item.step, "the step of a slice that starts at a buffer", 1)
-    first = where(start < -width, start + length, start)
-    inside = (first >= 0) & (first <= length - width)
-    build.fail_if(
-        apply("invert", inside), start, f"the {width} elements from ", f" are outside axis {axis} of {x}"
-    )
-    return range(0, width, step), indexes.clamp(first.element, length - width + 1), inside.element
 
 
 def subscript(build: Builder, x: Value, items: list[Operand]) -> Value:
@@ -217,16 +175,25 @@ def select(build: Builder, x: Value, items: list[Operand]) -> Selection:
     lengths: list[int] = []
     sources: list[_Window | Value] = []
     inside, first, within = expr.TRUE, None, []
+    ends: dict[int, Expr] = {}
     for item in (*items[:gap], *[_ALL] * missing, *items[gap + 1 :]):
         axis = len(sources)
         if item is None:
             lengths.append(1)
             continue
-        if isinstance(item, Value | tuple):
+        is_plain = isinstance(item, slice) and slices.is_plain(item, x.shape[axis])
+        if not (reach := None if is_plain else x.end_of(axis)) and slices.counts_from_the_end(item):
+            build.hint_at_padding(x, axis, "a negative index or step")
+        if reach and isinstance(item, slice):
+            steps, offset, ends[axis] = slices.up_to(reach, item)
+            sources.append(_Window(len(lengths), steps, offset))
+            lengths.append(len(steps))
+            continue
+        if reach or isinstance(item, Value | tuple):
             index, own = _checked(build, x, axis, item)
             within.append(own)
         elif isinstance(item, slice) and any(isinstance(it, Value) for it in (item.start, item.stop)):
-            steps, offset, fits = _window(build, x, axis, item)
+            steps, offset, fits = slices.window(build, x, axis, item)
             inside = expr.both(inside, fits)
             sources.append(_Window(len(lengths), steps, offset))
             lengths.append(len(steps))
@@ -245,19 +212,17 @@ def select(build: Builder, x: Value, items: list[Operand]) -> Selection:
     def position(at: list[Expr]) -> list[Expr]:
         theirs, sliced = at[start : start + len(joint)], [*at[:start], *at[start + len(joint) :]]
         return [
-            indexes.clamp(source.at(theirs), length)
-            if isinstance(source, Value)
-            else indexes.affine(
-                [(sliced[source.axis], source.places.step), (source.start, 1)], source.places.start
-            )
+            indexes.clamp(source.at(theirs) if isinstance(source, Value) else source.at(sliced), length)
             for source, length in zip(sources, x.shape, strict=True)
         ]
 
     kept, own_counts = {}, dict(x.counts)
     for axis, source in enumerate(sources):
-        if not isinstance(source, Value) and (steps := source.places).step > 0:
+        if not isinstance(source, Value) and ((steps := source.places).step > 0 or axis in ends):
             kept[axis] = source.axis + len(joint) * (source.axis >= start)
-            if (count := x.counts.get(axis - x.rank)) and len(steps) < x.shape[axis]:
+            if axis in ends:
+                own_counts[axis - x.rank] = ends[axis]
+            elif (count := x.counts.get(axis - x.rank)) and len(steps) < x.shape[axis]:
                 own_counts[axis - x.rank] = counts.sliced(count, steps, source.start)
     result = replace(x, counts=own_counts).view((*lengths[:start], *joint, *lengths[start:]), position, kept)
     end, found = start + len(joint), {}
@@ -271,6 +236,7 @@ def select(build: Builder, x: Value, items: list[Operand]) -> Selection:
             found[axis] = aligned(source)
     for own in within:
         inside = expr.both(inside, aligned(own).element)
+    inside = expr.both(inside, counts.is_real(result.counts, result.shape, (kept[it] for it in ends)))
     return Selection(result, inside, found)
 
 

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import replace
 
 from gpuflow.compute import expr, indexes
+from gpuflow.compute.builder import Builder
+from gpuflow.compute.dtypes import INT32, INT64
 from gpuflow.compute.expr import Expr
 from gpuflow.compute.functions.elementwise import astype
 from gpuflow.compute.functions.table import (
@@ -14,9 +17,10 @@ from gpuflow.compute.functions.table import (
     axis_of,
     choice,
     function,
+    require_ends_kept,
     wholes,
 )
-from gpuflow.compute.values import Operand, Value, as_value, broadcast, common, spell
+from gpuflow.compute.values import Operand, Value, apply, as_value, broadcast, common, positions, spell, where
 from gpuflow.errors import SpecError
 from gpuflow.tensor import Shape
 
@@ -105,9 +109,20 @@ def listed_arrays(arrays: Operand, dtype: Operand) -> list[Value]:
 def concatenate(arrays: Operand, axis: Operand = 0, *, dtype: Operand = None) -> Value:
     parts = listed_arrays(arrays, dtype)
     if axis is None:
+        for part in parts:
+            require_ends_kept("joining with axis=None", [part], reshape(part, -1))
         parts, axis = [reshape(part, -1) for part in parts], 0
+    axis = axis_of(parts[0], axis)
+    is_strict = any(axis in part.strict_axes for part in parts)
+    return (
+        functools.reduce(lambda one, other: followed_by(one, other, axis), parts)
+        if is_strict
+        else _joined(parts, axis)
+    )
+
+
+def _joined(parts: Sequence[Value], axis: int) -> Value:
     first = parts[0]
-    axis = axis_of(first, axis)
     for part in parts:
         if part.rank != first.rank or changed(part.shape, axis, 0) != changed(first.shape, axis, 0):
             raise SpecError(f"{first} and {part} cannot be joined: they may differ only along axis {axis}")
@@ -122,6 +137,23 @@ def concatenate(arrays: Operand, axis: Operand = 0, *, dtype: Operand = None) ->
     for part in parts:
         joined = joined.with_counts_of(part, part.other_axes(axis))
     return joined
+
+
+def followed_by(first: Value, second: Value, axis: int) -> Value:
+    """The second starts where the real part of the first ends."""
+    joined = _joined((first, second), axis)
+    if axis - first.rank not in {*first.counts, *second.counts}:
+        return joined
+    place, end = positions(joined.shape[axis], first.rank - axis - 1, INT64), first.real_length(axis)
+    source = where(place < end, place, place - end + first.shape[axis])
+    return _moved_within(joined, axis, source, end + second.real_length(axis))
+
+
+def _moved_within(x: Value, axis: int, source: Value, length: Value) -> Value:
+    """Each element comes from that place along the axis, which gets that count."""
+    place = indexes.clamp(source.element, x.shape[axis])
+    element = x.at(changed(indexes.axes(x.shape), axis, place))
+    return replace(x, element=element, counts={**x.counts, axis - x.rank: as_value(length, INT32).element})
 
 
 @function()
@@ -141,12 +173,17 @@ def wrapped(x: Value, axis: int, length: int, start: int) -> Value:
     return x.view(changed(x.shape, axis, length), source, x.other_axes(axis))
 
 
-def padded(x: Value, axis: int, before: int, after: int, fill: Sequence[Operand] = (0, 0)) -> Value:
-    ends = [
+def _between(x: Value, axis: int, before: int, after: int, fill: Sequence[Operand]) -> tuple[Value, ...]:
+    first, last = (
         broadcast(astype(value, x.dtype), changed(x.shape, axis, length))
         for value, length in zip(fill, (before, after), strict=True)
-    ]
-    return concatenate((ends[0], x, ends[1]), axis)
+    )
+    return first, x, last
+
+
+def padded(x: Value, axis: int, before: int, after: int, fill: Sequence[Operand] = (0, 0)) -> Value:
+    """Round its full size."""
+    return _joined(listed_arrays(_between(x, axis, before, after, fill), None), axis)
 
 
 def _pairs(given: Operand, x: Value, what: str) -> list[tuple[Operand, ...]]:
@@ -168,7 +205,7 @@ def pad(x: Operand, pad_width: Operand, mode: Operand = "constant", *, constant_
         if not before + after:
             continue
         if mode == "constant":
-            value = padded(value, axis, before, after, fills[axis])
+            value = concatenate(_between(value, axis, before, after, fills[axis]), axis)
         elif not length:
             raise SpecError(f"axis {axis} of {value} is empty, so it can only be padded with a constant")
         elif mode == "edge" or length == 1:
@@ -201,13 +238,19 @@ def roll(x: Operand, shift: Operand, axis: Operand = None) -> Value:
     if len(shifts) not in (1, len(axes)):
         raise SpecError(f"roll needs one shift, or one for each of {len(axes)} axes, not {len(shifts)}")
     for own, steps in zip(axes, shifts * len(axes), strict=False):
-        value = wrapped(value, own, value.shape[own], -steps)
+        if own in value.strict_axes:
+            end, place = value.real_length(own), positions(value.shape[own], value.rank - own - 1, INT64)
+            value = _moved_within(value, own, apply("remainder", place - steps, end), end)
+        else:
+            value = wrapped(value, own, value.shape[own], -steps)
     return value
 
 
 @function()
-def len_(x: Operand) -> int:
+def len_(build: Builder, x: Operand) -> int | Value:
     if isinstance(x, tuple):
         return len(x)
-    value = as_value(x)
-    return value.shape[axis_of(value, 0)]
+    if end := (value := as_value(x)).end_of(axis_of(value, 0)):
+        return end
+    build.hint_at_padding(value, 0, "len")
+    return value.shape[0]

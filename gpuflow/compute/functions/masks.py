@@ -3,47 +3,31 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from gpuflow.compute import dtypes, expr
+from gpuflow.compute import counts, dtypes, expr
 from gpuflow.compute.builder import Builder
 from gpuflow.compute.functions import table
 from gpuflow.compute.functions.indexing import cut_at, gather_along
 from gpuflow.compute.functions.layout import reshape, with_rank
+from gpuflow.compute.functions.scans import running
 from gpuflow.compute.functions.selection import find
 from gpuflow.compute.values import (
     Cut,
     Masked,
     Operand,
     Value,
+    apply,
     as_value,
     kind_of,
-    leaves,
-    spell,
+    positions,
 )
 from gpuflow.errors import SpecError
 
 Uneven = Cut | Masked
 _ALL = slice(None)
-_ELEMENTWISE = {
-    "abs", "sign", "sqrt", "exp", "expm1", "log", "log2", "log10", "log1p", "hypot", "sigmoid", "sin", "cos",
-    "tan", "sinh", "cosh", "tanh", "arcsin", "arccos", "arctan", "arctan2", "erf", "erfc", "floor", "ceil",
-    "round", "minimum", "maximum", "clip", "where", "isnan", "isfinite", "isinf", "real", "imag", "conj",
-    "angle", "astype", "copy", "square", "power", "mod", "rint", "sinc", "isclose", "nan_to_num",
-    "logical_and", "logical_or", "logical_xor", "logical_not",
-}  # fmt: skip
-#: The reductions that take the mask as it is, and those that need the elements side by side.
-_WITH_WHERE = {
-    "sum", "prod", "mean", "var", "std", "min", "max", "any", "all", "median", "quantile", "percentile",
-}  # fmt: skip
-_BY_COUNT = {
-    "argmin", "argmax", "nansum", "nanmean", "count_nonzero", "linalg.norm", "allclose", "bincount",
-    "histogram",
-}  # fmt: skip
-#: These give as many elements as they take.
-_ALONG = ("sort", "argsort", "cumsum", "cumprod")
-_NOT_EMPTY = ("min", "max", "argmin", "argmax")
+_LENGTHS_DIFFER = "these arrays must be equally long, but their lengths depend on the data, and differ"
 
 
 def mask_among(x: Value, items: Sequence[Operand]) -> tuple[int, Value] | None:
@@ -77,23 +61,51 @@ def masked(x: Value, items: Sequence[Operand]) -> Masked | None:
     return Masked(flat(x), axis, flat(mask.uncounted()))
 
 
-def gathered(build: Builder, x: Uneven) -> Cut:
-    """With the elements that are taken side by side."""
-    if isinstance(x, Cut):
-        return x
-    length = x.value.shape[x.axis]
-    if x.mask.size != length:
+@table.function()
+def flatnonzero(x: Operand) -> Operand:
+    mask = as_value(x, expr.BOOL)
+    if any(mask.strict_axes):
+        raise SpecError(f"the length of the rows of {mask} depends on the data; transpose it first")
+    return masked(reshape(positions(mask.size, dtype=dtypes.INT64), mask.shape), [mask])
+
+
+def _flags(x: Masked) -> Value:
+    if x.mask.size != x.value.shape[x.axis]:
         raise SpecError(
             "the mask differs from row to row by a count; reduce with where=, as in sum(x, 1, where=mask)"
         )
-    places, found = find(build, reshape(x.mask, length), length)
-    index = with_rank(reshape(places, (length, *[1] * (x.value.rank - x.axis - 1))), x.value.rank)
-    return cut_at(gather_along(x.value, index, x.axis), x.axis, found)
+    return reshape(x.mask, x.mask.size)
+
+
+def _laid_along(line: Value, x: Uneven) -> Value:
+    return with_rank(reshape(line, (line.size, *[1] * (x.value.rank - x.axis - 1))), x.value.rank)
 
 
 def counted(build: Builder, x: Operand) -> Operand:
-    """For what takes an array with a count, and leaves its padding out."""
-    return gathered(build, x).value if isinstance(x, Cut | Masked) else x
+    """With the elements that are taken side by side, and a strict count."""
+    if isinstance(x, tuple):
+        return tuple(counted(build, it) for it in x)
+    if isinstance(x, Masked):
+        places, found = find(build, flags := _flags(x), flags.size)
+        x = cut_at(gather_along(x.value, _laid_along(places, x), x.axis), x.axis, found)
+    if not isinstance(x, Cut):
+        return x
+    axis, own = x.axis - x.value.rank, x.value.counts
+    return replace(x.value, counts={**own, axis: counts.strict(own[axis])})
+
+
+def spread(build: Builder, place: Uneven, given: Operand) -> Operand:
+    """What is assigned to ``x[mask]`` or ``x[:found]``, with a value for each element of ``x``."""
+    if _go_together(place, [given]):
+        return given.value.uncounted() if isinstance(given, Cut | Masked) else given
+    value = with_rank(as_value(counted(build, given)), place.value.rank)
+    axis, room = place.axis + value.rank - place.value.rank, place.value.shape[place.axis]
+    if value.shape[axis] == room:
+        _refuse_full(place, [given])
+    build.require(apply("equal", value.real_length(axis), length_of(build, place)), _LENGTHS_DIFFER)
+    ranks = running(build, as_value(_flags(place), dtypes.INT32)) - 1 if isinstance(place, Masked) else None
+    index = with_rank(_laid_along(ranks or positions(room), place), value.rank)
+    return gather_along(value.uncounted(), index, axis)
 
 
 def _extent(x: Uneven) -> tuple[object, ...]:
@@ -101,17 +113,54 @@ def _extent(x: Uneven) -> tuple[object, ...]:
     return type(x), x.axis - x.value.rank, x.value.shape[x.axis], own.element
 
 
-def elementwise(build: Builder, work: Callable[..., Operand], *operands: Operand) -> Operand:
-    """On operands that may have been taken by one and the same mask or count."""
-    if not (uneven := [it for it in operands if isinstance(it, Cut | Masked)]):
-        return work(*operands)
-    first, axis = uneven[0], uneven[0].axis - uneven[0].value.rank
-    others = (as_value(it) for it in operands if isinstance(it, Value | tuple))
-    if len(set(map(_extent, uneven))) > 1 or any(it.rank >= -axis and it.shape[axis] != 1 for it in others):
+def _spanning(x: Uneven, operands: Sequence[Operand]) -> list[Value]:
+    """The arrays that are not repeated along its uneven axis."""
+    axis, arrays = x.axis - x.value.rank, (as_value(it) for it in operands if isinstance(it, Value | tuple))
+    return [
+        it for it in arrays if it.rank >= -axis and (it.shape[axis] != 1 or axis + it.rank in it.strict_axes)
+    ]
+
+
+def _go_together(x: Uneven, operands: Sequence[Operand]) -> bool:
+    """Without being gathered: they were taken by the same mask or count, or are repeated along it."""
+    uneven = (it for it in operands if isinstance(it, Cut | Masked))
+    return all(_extent(it) == _extent(x) for it in uneven) and not _spanning(x, operands)
+
+
+def _refuse_full(x: Uneven, operands: Sequence[Operand]) -> None:
+    if not all(x.axis - x.value.rank in it.counts for it in _spanning(x, operands)):
         raise SpecError(
-            "the length of x[mask] or x[:found] depends on the data, so beside it stands a scalar, "
-            "or another array with the same mask or end"
+            "the length of x[mask] or x[:found] depends on the data, but the array beside it has its full "
+            "size; take the same part of both"
         )
+
+
+def _require_equal_lengths(build: Builder, operands: Sequence[Operand]) -> None:
+    for x in (it for it in operands if isinstance(it, Value)):
+        for axis in x.strict_axes:
+            for other in (as_value(it) for it in operands if isinstance(it, Value | tuple) and it is not x):
+                theirs, count = axis + other.rank - x.rank, other.counts.get(axis - x.rank)
+                if (
+                    theirs >= 0
+                    and other.shape[theirs] == x.shape[axis] != 1
+                    and count != x.counts[axis - x.rank]
+                ):
+                    build.require(
+                        apply("equal", x.real_length(axis), other.real_length(theirs)), _LENGTHS_DIFFER
+                    )
+            return
+
+
+def elementwise(build: Builder, work: Callable[..., Operand], *operands: Operand) -> Operand:
+    """On operands of either kind."""
+    first = next((it for it in operands if isinstance(it, Cut | Masked)), None)
+    if not first or not _go_together(first, operands):
+        if first:
+            _refuse_full(first, operands)
+        result = work(*(operands := counted(build, operands)))
+        _require_equal_lengths(build, operands)
+        return result
+    axis = first.axis - first.value.rank
     taken = first.mask if isinstance(first, Masked) else first.value.real_part([first.axis])
     reached, build.reached = build.reached, expr.both(build.reached, taken.element if taken else expr.TRUE)
     result = as_value(work(*(it.value if isinstance(it, Cut | Masked) else it for it in operands)))
@@ -121,51 +170,8 @@ def elementwise(build: Builder, work: Callable[..., Operand], *operands: Operand
     return replace(first, value=result, axis=axis + result.rank)
 
 
-def call(build: Builder, name: str, args: Sequence[Operand], keywords: Mapping[str, Operand]) -> Operand:
-    """As `table.call`, with arguments of either kind."""
-    given = [*args, *keywords.values()]
-
-    def work(*own: Operand) -> Operand:
-        return table.call(build, name, own[: len(args)], dict(zip(keywords, own[len(args) :], strict=True)))
-
-    if not any(isinstance(it, Cut | Masked) for it in given):
-        return work(*given)
-    if name in _ELEMENTWISE or (name in ("min", "max") and len(args) > 1):
-        return elementwise(build, work, *given)
-    if name == "len" and len(given) == 1:
-        return given[0].value.shape[0] if given[0].axis else length_of(build, given[0])
-    first = given[0]
-    if name in _ALONG and args and isinstance(first, Cut | Masked) and first.value.rank == 1:
-        taken = gathered(build, first)
-        return cut_at(as_value(work(taken.value, *given[1:])), 0, taken.count)
-    if (
-        not (args and isinstance(first, Cut | Masked) and name in _WITH_WHERE | _BY_COUNT)
-        or "where" in keywords
-    ):
-        spell(tuple(it for it in leaves(tuple(given)) if isinstance(it, Cut | Masked)))
-    if isinstance(first, Masked) and name in _WITH_WHERE:
-        result = table.call(build, name, [first.value, *args[1:]], {**keywords, "where": first.mask})
-    else:
-        result = work(*(counted(build, it) for it in given))
-    if not _takes_axis(first, name, args, keywords):
-        raise SpecError(f"{name} must reduce axis {first.axis} here, since its length depends on the data")
-    if name in _NOT_EMPTY and keywords.get("initial") is None:
-        problem = f"{name} has no value, since no element is taken" + "; give it initial=" * (
-            name in ("min", "max")
-        )
-        build.fail_if(length_of(build, first) < 1, as_value(1), problem, "")
-    return result
-
-
-def _takes_axis(x: Uneven, name: str, args: Sequence[Operand], keywords: Mapping[str, Operand]) -> bool:
-    place = {"quantile": 2, "percentile": 2, "linalg.norm": 2, "histogram": 9, "allclose": 9}.get(name, 1)
-    axis = -1 if name == "bincount" else keywords.get("axis", args[place] if len(args) > place else None)
-    return x.axis in table.axes_of(x.value, axis)
-
-
 def length_of(build: Builder, x: Uneven) -> Value:
-    """Along its uneven axis."""
+    """Along its uneven axis, which it keeps."""
     if isinstance(x, Cut):
-        return as_value(x.count, dtypes.INT64)
-    total = table.call(build, "sum", [x.mask, x.axis], {})
-    return reshape(total, ()) if total.size == 1 else as_value(total)
+        return x.value.real_length(x.axis)
+    return as_value(table.call(build, "sum", [x.mask, x.axis], {"keepdims": True}))

@@ -198,7 +198,7 @@ def _quantiles(whole: int) -> Callable[..., Value]:
         if shares.rank > 1 or values.kind_of(q) == dtypes.COMPLEX:
             raise SpecError(f"q is a number or a list of them, not {spell(q)}")
         if isinstance(q, Value):
-            build.fail_if(apply("invert", (shares >= 0) & (shares <= whole)), as_value(1), problem, "")
+            build.require((shares >= 0) & (shares <= whole), problem)
         elif not np.all((np.array(q) >= 0) & (np.array(q) <= whole)):
             raise SpecError(f"{problem}, but is {spell(q)}")
         at, count = _in_order(build, value, axes, taken)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import NamedTuple
 
 from gpuflow.compute import expr
@@ -10,7 +9,7 @@ from gpuflow.compute.builder import Builder
 from gpuflow.compute.expr import Expr
 from gpuflow.compute.functions import indexing, masks, scatter
 from gpuflow.compute.stages import Scatter
-from gpuflow.compute.values import Cut, Masked, Operand, Value, as_value
+from gpuflow.compute.values import Cut, Masked, Operand, Value
 from gpuflow.errors import SpecError
 
 
@@ -46,7 +45,4 @@ class Place(NamedTuple):
 
     def spread(self, build: Builder, result: Operand) -> Operand:
         """What is assigned, with a value for each element, whether that is written or not."""
-        if not self.uneven:
-            return result
-        masks.elementwise(build, lambda own, _: own, self.uneven, result)
-        return replace(as_value(result.value), counts={}) if isinstance(result, Cut | Masked) else result
+        return masks.spread(build, self.uneven, result) if self.uneven else masks.counted(build, result)

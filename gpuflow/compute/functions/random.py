@@ -11,14 +11,14 @@ import numpy as np
 from gpuflow.compute import dtypes, expr
 from gpuflow.compute.builder import Builder
 from gpuflow.compute.dtypes import FLOAT32, FLOAT64, INT64, UINT64
-from gpuflow.compute.functions.indexing import gather, gather_along, integers
+from gpuflow.compute.functions.indexing import gather, gather_along
 from gpuflow.compute.functions.layout import along, reshape
 from gpuflow.compute.functions.order import sorted_rows
 from gpuflow.compute.functions.reductions import reduced, require_order, shaped
 from gpuflow.compute.functions.scans import running
 from gpuflow.compute.functions.searching import places_among
 from gpuflow.compute.functions.selection import topk
-from gpuflow.compute.functions.table import axis_of, call, dtype_of, function, number, whole, wholes
+from gpuflow.compute.functions.table import axis_of, call, dtype_of, function, integers, number, whole, wholes
 from gpuflow.compute.values import (
     Operand,
     Value,
@@ -59,7 +59,7 @@ def _float(dtype: Operand) -> DType:
 
 def _require(build: Builder, holds: Operand, problem: str) -> None:
     if isinstance(holds, Value):
-        build.fail_if(apply("invert", holds), as_value(1), problem, "")
+        build.require(holds, problem)
     elif not all(leaves(holds)):
         raise SpecError(problem)
 

@@ -6,7 +6,7 @@ import functools
 import math
 from collections.abc import Callable
 
-from gpuflow.compute import dtypes, expr, values
+from gpuflow.compute import dtypes, expr, indexes, values
 from gpuflow.compute.builder import Builder
 from gpuflow.compute.functions.elementwise import as_inexact, astype, squared_length
 from gpuflow.compute.functions.layout import along, padded, reshape, transpose
@@ -45,6 +45,12 @@ def _lanes(outer: int, length: int, inner: int) -> Team:
     return Team(min(power_of_two(wanted), most), width, stride)
 
 
+def _pairs_two_arrays(x: Value) -> bool:
+    """As distances from points to centres do. A thread then keeps its point, and all read the same centre."""
+    row, column = (indexes.axis_name(it, 3) for it in (0, 1))
+    return not any({row, column} <= it.free for it in expr.find("load", [x.element]))
+
+
 def _middle(build: Builder, name: str, x: Value, start: Operand, may_split: bool = True) -> Value:
     """Of three axes."""
     outer, length, inner = x.shape
@@ -57,6 +63,8 @@ def _middle(build: Builder, name: str, x: Value, start: Operand, may_split: bool
         total = functools.reduce(lambda one, other: expr.call(name, one.dtype, one, other), parts)
         return Value((outer, 1, inner), x.dtype, total)
     lanes = _lanes(*x.shape)
+    if inner == 1 and outer >= _THREADS and _pairs_two_arrays(x):
+        lanes = lanes._replace(many=1)
     turns = length // (lanes.many * lanes.width)
     wanted = min(_THREADS * (4 if inner == 1 else 2) // (outer * inner * lanes.many), turns // _TURNS)
     most = _MOST_TURNS if outer * inner > _FEW_RESULTS else 2 * _TURNS
@@ -260,6 +268,8 @@ def _place_of(name: str) -> Callable[..., Value]:
     ) -> Value:
         value, axes, where = taking_part(x, axis if axis is None else axis_of(as_value(x), axis), where)
         require_order(value, axes)
+        if set(axes[1:]) & set(value.strict_axes):
+            raise SpecError(f"the length of the rows of {value} depends on the data; name an axis")
         shape = tuple(length if own in axes else 1 for own, length in enumerate(value.shape))
         count = math.prod(shape)
         order = reshape(positions(count, dtype=dtypes.INT32 if count < 2**31 else dtypes.INT64), shape)

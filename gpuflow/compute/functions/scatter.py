@@ -13,11 +13,11 @@ from gpuflow.compute.builder import Builder
 from gpuflow.compute.dtypes import FLOAT64, INT64, UINT32, UINT64
 from gpuflow.compute.expr import BOOL, Expr
 from gpuflow.compute.functions.elementwise import imag, real
-from gpuflow.compute.functions.indexing import Selection, gather, gather_along, integers, names_each_once
+from gpuflow.compute.functions.indexing import Selection, gather, gather_along, names_each_once
 from gpuflow.compute.functions.layout import along, moved, reshape, with_rank
 from gpuflow.compute.functions.making import zeros
 from gpuflow.compute.functions.reductions import neutral, power_of_two, reduced, widened
-from gpuflow.compute.functions.table import axis_of, function
+from gpuflow.compute.functions.table import axis_of, function, integers
 from gpuflow.compute.stages import Scatter
 from gpuflow.compute.values import (
     Operand,

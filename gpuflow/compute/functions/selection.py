@@ -8,12 +8,12 @@ from dataclasses import replace
 from gpuflow.compute import counts, dtypes, expr
 from gpuflow.compute.builder import Builder
 from gpuflow.compute.dtypes import INT32
-from gpuflow.compute.functions.indexing import gather, gather_along, integers
+from gpuflow.compute.functions.indexing import gather, gather_along
 from gpuflow.compute.functions.layout import along, padded, reshape
 from gpuflow.compute.functions.making import zeros
 from gpuflow.compute.functions.reductions import power_of_two, require_order
 from gpuflow.compute.functions.scans import running
-from gpuflow.compute.functions.table import function, whole
+from gpuflow.compute.functions.table import function, integers, whole
 from gpuflow.compute.stages import Template
 from gpuflow.compute.values import Operand, Value, apply, as_value, broadcast, positions, stored, where
 from gpuflow.errors import SpecError
@@ -90,7 +90,7 @@ def _best_of_chunks(build: Builder, x: Value, k: int, chunk: int) -> tuple[Value
 @function()
 def find(build: Builder, mask: Operand, most: Operand) -> tuple[Value, Value]:
     given, most = as_value(_rows(mask), expr.BOOL), _most(most)
-    *rows, length = given.shape
+    given, (*rows, length) = given.zero_padded(*given.strict_axes), given.shape
     if not given.size:
         return zeros((*rows, most), INT32), zeros(tuple(rows), INT32)
     flags = build.keep(reshape(as_value(given.uncounted(), INT32), -1, length))
@@ -143,6 +143,8 @@ def nms(
     if not corners.size * most:
         return zeros((*images, most), INT32), zeros(tuple(images), INT32)
     require_order(scores, ())
+    if real := scores.real_part(scores.strict_axes):
+        scores = where(real, scores, -math.inf)
     best, order = _best(build, scores.uncounted(), count)
     order = where(broadcast(apply("greater", best, least), shape), order, -1)
     limit = broadcast(as_value(iou, dtypes.FLOAT32), ())

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from gpuflow.compute import dtypes
 from gpuflow.compute.builder import Builder
-from gpuflow.compute.values import Operand, Value, spell
+from gpuflow.compute.values import Operand, Value, as_value, kind_of, leaves, spell
 from gpuflow.errors import SpecError, suggest
 from gpuflow.tensor import DType, Shape, dtype_named
 
@@ -50,6 +51,19 @@ def call(build: Builder, name: str, args: Sequence[Operand], keywords: Mapping[s
     return given(*first, *args, **keywords)
 
 
+def require_ends_kept(name: str, given: Sequence[Operand], result: Operand) -> None:
+    """A function that drops a strict count has taken what lies behind it for data."""
+
+    def most(operand: Operand) -> int:
+        return max((len(it.strict_axes) for it in leaves(operand) if isinstance(it, Value)), default=0)
+
+    if most(result) < most(tuple(given)):
+        raise SpecError(
+            f"{name} needs a length that is known before the run, but this one depends on the data; "
+            "keep the full size, as in where(mask, x, 0)"
+        )
+
+
 def whole(operand: Operand, what: str, least: int | None = None) -> int:
     """A number that is known before the run."""
     if isinstance(operand, Value):
@@ -66,6 +80,14 @@ def whole(operand: Operand, what: str, least: int | None = None) -> int:
 
 def wholes(operand: Operand, what: str, least: int | None = None) -> Shape:
     return tuple(whole(it, what, least) for it in (operand if isinstance(operand, tuple) else [operand]))
+
+
+def integers(operand: Operand, what: str) -> Value:
+    if kind_of(operand) != dtypes.INTEGER:
+        is_mask = kind_of(operand) == dtypes.BOOLEAN
+        hint = "a mask stands alone, as in x[mask] or x[:, mask]" if is_mask else "convert it with astype"
+        raise SpecError(f"{what} must be an integer, not {spell(operand)}; {hint}")
+    return as_value(operand)
 
 
 def number(operand: Operand, what: str) -> float:

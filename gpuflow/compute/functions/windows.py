@@ -12,7 +12,15 @@ from gpuflow.compute.builder import Builder
 from gpuflow.compute.expr import BOOL, Expr
 from gpuflow.compute.functions.elementwise import as_inexact
 from gpuflow.compute.functions.indexing import gather_along
-from gpuflow.compute.functions.layout import along, changed, concatenate, moved, padded, reshape, with_rank
+from gpuflow.compute.functions.layout import (
+    along,
+    changed,
+    followed_by,
+    moved,
+    padded,
+    reshape,
+    with_rank,
+)
 from gpuflow.compute.functions.reductions import reduced, require_order
 from gpuflow.compute.functions.scans import running
 from gpuflow.compute.functions.table import axis_of, choice, function, whole, wholes
@@ -27,7 +35,7 @@ from gpuflow.compute.values import (
     positions,
     where,
 )
-from gpuflow.errors import SpecError
+from gpuflow.errors import SpecError, counted
 
 #: So many products of a window are written out.
 UNROLLED_TAPS = 32
@@ -124,6 +132,10 @@ def _in_mode(build: Builder, a: Value, v: Value, mode: Operand, late: bool = Fal
         raise SpecError(
             f"the shorter array, {short}, is the filter, and cannot have a count along its last axis"
         )
+    if long.rank - 1 in long.strict_axes:
+        least = 1 if mode == "full" else taps
+        problem = f"with mode '{mode}', the array must have at least {counted(least, 'element')}"
+        build.require(long.real_length(long.rank - 1) >= least, problem)
     start, more = {"full": (0, taps - 1), "same": ((taps - 1 + late) // 2, 0), "valid": (taps - 1, 1 - taps)}[
         mode
     ]
@@ -144,19 +156,6 @@ def correlate(build: Builder, a: Operand, v: Operand, mode: Operand = "valid") -
     return _in_mode(build, one, other, mode, late=other.shape[-1] > one.shape[-1])
 
 
-def _followed_by(first: Value, second: Value, axis: int) -> Value:
-    """The second starts where the real part of the first ends."""
-    joined = concatenate((first, second), axis)
-    if axis - first.rank not in {*first.counts, *second.counts}:
-        return joined
-    place, end = positions(joined.shape[axis], first.rank - axis - 1, dtypes.INT64), first.real_length(axis)
-    moved_up = gather_along(
-        joined, with_rank(where(place < end, place, place - end + first.shape[axis]), first.rank), axis
-    )
-    count = as_value(end + second.real_length(axis), dtypes.INT32).element
-    return replace(moved_up, counts={**joined.counts, axis - first.rank: count})
-
-
 @function()
 def diff(
     build: Builder,
@@ -175,7 +174,7 @@ def diff(
             own = as_value(end, common(value, end))
             own = own if own.rank else broadcast(own, changed(value.shape, axis, 1))
             first, second = (as_value(value, own.dtype), own)[::step]
-            value = _followed_by(first, second, axis)
+            value = followed_by(first, second, axis)
     for _ in range(min(times, value.shape[axis])):
         later, earlier = (along(value, axis, value.shape[axis] - 1, at) for at in (1, 0))
         change = apply("not_equal" if value.dtype == BOOL else "subtract", later, earlier)

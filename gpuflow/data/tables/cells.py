@@ -164,6 +164,11 @@ def _numbers(cells: Cells, port: Port, has_commas: bool, what: str) -> Array | R
             cells = list(map(json.loads, cells))
     if not _holds_lists(cells):
         array = _array(cells, port, has_commas, what, is_list=False)
+        if port.shape not in ((), (1,)):
+            raise InputError(
+                f"{what} is one number; expected {describe_port(port)}. Each row is an item: add them up in "
+                "state under 'batch', or save the column as one array, in a .npy file"
+            )
         return _checked(array[:, None] if port.shape == (1,) else array, port, what, is_spelt)
     if is_fitted(port):
         return [conform(it, port, what) for it in _array(cells, port, has_commas, what, is_list=True)]

@@ -71,7 +71,7 @@ class SampleFlow:
         subject = f"{self._program.nodes[op.node].kind} '{op.node}'" if op.node else "this condition"
         raise SpecError(
             f"{subject} mixes the samples of a batch, so other samples' values reach the output '{name}'; "
-            "keep to each sample's own row, as in mean(x, axis=1, keepdims=True), or if it is meant, add "
+            "keep to each sample's own row, with axis= (or a filter's axes=), or if it is meant, add "
             f"'across_samples: true' to the {'node' if op.node else 'block'}"
             + ". A loop that leaves finished samples as they are can say 'settles: true'"
             * (op.kind == "repeat"),
