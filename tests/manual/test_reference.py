@@ -34,7 +34,10 @@ def test_format():
 
 
 def test_compute(backend):
-    (pipeline,) = blocks("compute")
+    pipeline, masks, darts = blocks("compute")
+    x = [floats("x", [5], [4, -1, float("nan"), 9, 2])]
+    assert [it.tolist() for it in results(masks, x, "typical large", backend)] == [4, [9]]
+    assert results(darts, [], "estimate", backend) == [pytest.approx(np.pi, abs=0.01)]
     flags = "-o", "pixels=pixels.npy", "--dump", "scaled=scaled.npy", "-p", "mean=[0, 0, 1]"
     finished = command("run", write(Path.cwd(), pipeline), "--backend", backend, *flags)
     assert finished.returncode == 0, finished.stderr
