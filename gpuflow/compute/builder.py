@@ -29,6 +29,7 @@ from gpuflow.tensor import Buffer, DType, Region, Shape, dense_strides
 #: What libraries get their arrays aligned to.
 ALIGNED = 16
 _UNROLLED_TURNS = 3
+LENGTHS_DIFFER = "these arrays must be equally long, but their lengths depend on the data, and differ"
 
 
 class PipelineTables:
@@ -175,6 +176,16 @@ class Builder:
     def require(self, holds: Value, problem: str) -> None:
         """The item fails with that message unless it holds for each element."""
         self.fail_if(as_value(apply("invert", holds)), as_value(1), problem, "")
+
+    def require_equal_lengths(self, *operands: Operand) -> None:
+        """Of operands that broadcast, along each axis that is strict in one of them."""
+        arrays = [it for it in operands if isinstance(it, Value)]
+        for axis, x in {axis - it.rank: it for it in arrays for axis in it.strict_axes}.items():
+            for other in (as_value(it) for it in operands if isinstance(it, Value | tuple)):
+                spans = other.rank >= -axis and other.shape[axis] == x.shape[axis] != 1
+                if spans and other.counts.get(axis) != x.counts[axis]:
+                    lengths = (it.real_length(axis + it.rank) for it in (x, other))
+                    self.require(apply("equal", *lengths), LENGTHS_DIFFER)
 
     def loop(
         self, function: str, count: Operand, most: int, body: Callable[[Operand], Value], start: Operand = 0

@@ -23,7 +23,7 @@ from gpuflow.compute.functions import (
     masks,
 )
 from gpuflow.compute.text import Text
-from gpuflow.compute.values import Cut, Masked, Operand, Value, apply, as_value, spell
+from gpuflow.compute.values import Cut, Length, Masked, Operand, Value, apply, as_value, spell
 from gpuflow.errors import SpecError, did_you_mean, located, suggest
 from gpuflow.spec import expressions, limits, scalars
 from gpuflow.tensor import DTYPES, usual_spelling
@@ -213,7 +213,7 @@ class Reader:
             places = indexing.picked(making.arange(len(owner)), 0, items[0])
             return tuple(owner[at] for at in places) if isinstance(places, range) else owner[places]
         value = as_value(masks.counted(self._build, owner))
-        uneven = masks.masked(value, items) or indexing.cut(self._build, value, items)
+        uneven = masks.masked(self._build, value, items) or indexing.cut(self._build, value, items)
         return uneven or indexing.subscript(self._build, value, items)
 
     def rows(self, value: Value) -> tuple[Operand, ...]:
@@ -249,6 +249,9 @@ class Reader:
         if isinstance(op, ast.Pow):
             return elementwise.power(self._build, left, right)
         result = apply(_UFUNCS[type(op)], left, right)
+        if isinstance(left, Length) and type(right) is int and isinstance(op, ast.Add | ast.Sub):
+            room = left.room + (right if isinstance(op, ast.Add) else -right)
+            return Length((), result.dtype, result.element, room=max(room, 0))
         if isinstance(op, ast.Sub) and isinstance(result, Value) and result.dtype.kind == "u":
             self._build.hint(
                 f"a difference of {result.dtype.name} values wraps round below 0; use astype first"
@@ -292,7 +295,7 @@ class Reader:
             self._build.reached = expr.both(reached, taken.element)
             sides.append(side())
         self._build.reached = reached
-        return values.where(test, *sides)
+        return masks.either(self._build, test, *sides)
 
 
 def _is_sequence(items: tuple[Operand, ...]) -> bool:

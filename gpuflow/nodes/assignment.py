@@ -17,7 +17,6 @@ from gpuflow.compute.values import (
     Masked,
     Operand,
     Value,
-    apply,
     as_value,
     broadcast,
     common,
@@ -26,7 +25,7 @@ from gpuflow.compute.values import (
     stored,
 )
 from gpuflow.errors import SpecError, located
-from gpuflow.nodes import axes, counts, views
+from gpuflow.nodes import axes, counts, strict_names, views
 from gpuflow.nodes.findings import Creation, Form, Provisional
 from gpuflow.nodes.scope import OpFields, Scope, require_visible
 from gpuflow.nodes.statements import StatementMaker
@@ -122,31 +121,15 @@ class Assignment(StatementMaker):
             self.build, place.elements, [table.integers(it, "an index") for it in items]
         )
         self._fitted(self._text.source(target), selection.value, values, place.elements)
+        self.build.require_equal_lengths(selection.value, values)
         self._seen.add(place.name)
         result = scatter.updated(self.build, name.removesuffix(".at"), place.elements, selection, values)
         self._write(target, place, self._counts_kept(result))
 
     def _side_by_side(self, target: ast.expr, result: Operand) -> Operand:
-        """A name gets what a mask takes, and the count, to which an output is cut."""
         if not isinstance(target, ast.Name):
             return result
-        result = masks.counted(self.build, result) if isinstance(result, Masked) else result
-        if not isinstance(result, Value) or not (strict := result.strict_axes):
-            return result
-        scope, name = self._scope, self._text.name(target)
-        axis, symbol = int(scope.batched), scope.buffers.get(name)
-        if scope.blocks and name not in scope.outputs and not (symbol and symbol.count):
-            return result  # the count that follows it holds on every path
-        if strict == [axis] and (
-            end := counts.leading(result.counts[axis - result.rank], result.shape, axis)
-        ):
-            return indexing.cut_at(result, axis, as_value(apply("minimum", end, result.shape[axis])))
-        if name in scope.outputs:
-            raise SpecError(
-                f"the length of axis {strict[-1]} of {result} depends on the data, but an output is cut only "
-                f"along axis {axis}; transpose it, or keep the full size, as in where(mask, x, 0)"
-            )
-        return result
+        return strict_names.side_by_side(self._text.name(target), result, self.build, self._scope)
 
     def _viewed(self, source: ast.expr, result: Operand) -> tuple[Region, ...]:
         return views.viewed(source, result, self._text, self._reader.gathers, self._scope)
@@ -197,6 +180,8 @@ class Assignment(StatementMaker):
             scope.reform(name, form)
             return
         value = self._fitted(self._text.source(target), elements, result)
+        if not (rebinds or place.uneven):
+            self.build.require_equal_lengths(elements, result)
         self.build.store(elements, value, place.guard, place.scatter)
         if not rebinds and (shared := views.changed_by(name, scope)):
             self._views.append((name, shared))
@@ -207,7 +192,7 @@ class Assignment(StatementMaker):
         scope.from_state.setdefault(symbol.region.buffer, set()).update(state)
         keeps_length = place.uneven or (elements.strict_axes and not rebinds)
         if (elements.shape, elements.element) == (whole.shape, whole.element) and not keeps_length:
-            own = value.uncounted() if builds_up else value
+            own = value.uncounted() if builds_up and not value.strict_axes else value
             counts.follow(name, symbol.region, own, self.build, scope, is_new=False)
 
     def _state_read(self) -> set[Buffer]:

@@ -130,7 +130,8 @@ def _interface(spec: Spec, where: Cursor, scope: Scope) -> dict[str, Any]:
     batched = (*inputs, *outputs) if spec.batch else ()
     batch = interface.batch_size(batched, where["batch"], scope) if spec.batch else None
     interface.check_companions(spec, where, scope)
-    scope.computed.draws.require_batch(batch)
+    if batch:
+        scope.computed.draws.require_batch(batch)
     return {
         "inputs": inputs, "outputs": outputs, "final": final, "batch": batch,
         "batch_count": scope.batch_count or None, "endpoints": interface.endpoints(scope, batched),

@@ -174,6 +174,7 @@ class Scope:
         self.buffers: dict[str, Symbol] = {}
         self.inputs: Sequence[str] = ()
         self.outputs: Sequence[str] = ()
+        self.final: Sequence[str] = ()
         self.in_setup = True
         self.batched = False
         self.batch_count = ""

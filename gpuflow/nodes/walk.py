@@ -49,9 +49,9 @@ class Walker:
         self._spec, self._where, self.scope = spec, where, scope
         self._unroller = loops.Unroller(scope.names, scope.tally)
         interface.check_requirements(spec, where, scope, early=True)
-        scope.inputs, scope.outputs = (
+        scope.inputs, scope.outputs, scope.final = (
             [scope.text(name, where[side][at]) for at, name in enumerate(getattr(spec, side))]
-            for side in ("inputs", "outputs")
+            for side in ("inputs", "outputs", "final")
         )
         scope.batched = bool(spec.batch)
         if isinstance(spec.batch, models.Batch):

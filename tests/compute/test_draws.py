@@ -157,6 +157,15 @@ def test_a_file_that_is_added_does_not_get_the_draws_of_its_neighbour(results, t
     assert summary["resumed"] == 2
 
 
+def test_one_number_is_drawn_for_each_item(backend):
+    drawn = "random.random(), random.normal(), random.randint(2**20), random.choice(2**20)"
+    with gpuflow.load(
+        {"version": 1, "outputs": ["y"], "nodes": [step("f", f"y = array([{drawn}])")]}
+    ).compile(backend) as executor:
+        found = np.array([executor.run()["y"] for _ in range(5)])
+    assert len(np.unique(found)) == 20 and (found[:, 0] < 1).all()
+
+
 def test_the_pieces_of_a_file_draw_the_same_without_the_files_before(tmp_path):
     (tmp_path / "in").mkdir()
     for name in "ab":

@@ -100,6 +100,8 @@ def test_what_a_mask_takes_ends_where_it_does_in_numpy(backend, z):
         "Z + ones(Z.shape)", "Z[len(Z) // 2 :]", "Z[:3] * [1.0, 2, 3]", "take(Z, -1)", "Z[argsort(-Z)]",
         "convolve(Z, [1.0, 2, 3], 'same')", "flatnonzero(Z > 1.5)", "x[flatnonzero(x > 0)[-1]]", "roll(Z, 2)",
         "p[x > 0][-1]", "p[x > 0].sum(1)", "p[x > 0].T[:, -2:].sum(1)", "p[x > 0][::-1, 0] * Z", "pad(Z, 2)",
+        "Z if len(Z) > 5 else x", "Z if len(Z) > 5 else zeros(1)", "(x[x < 0] if len(Z) < 5 else Z).mean()",
+        "percentile(x, Z)", "arange(1, len(Z) + 1) / len(Z)", "diff(Z) * arange(len(Z) - 1)",
         "p[x > 0].size", "cumsum(Z)[-1]", "diff(Z, append=0)[-2:]", "ndimage.median_filter(Z, 3)[::-1]",
         "signal.lfilter([0.5], [1, -0.5], Z)[-1]", "sliding_window_view(Z, 3).mean(1)", "repeat(Z, 2)[-3:]",
     ]  # fmt: skip
@@ -168,6 +170,41 @@ def test_its_end_reaches_the_next_pass_and_what_follows_a_branch(backend):
     same_as_numpy(backend, text, taking(2, 11), [*branch.pop("else"), branch, last])
 
 
+def test_it_shrinks_and_grows_within_its_room_in_a_block(backend):
+    body = "z = append(z[2:], 7)"
+    nodes = [step("f", "z = x[x > 0]"), {"repeat": 2, "nodes": [step("g", body)]}]
+    nodes += {"if": "len(z) == 1", "nodes": [step("h", "z = zeros(2)")]}, step("i", "y = z")
+    text = f"z = x[x > 0]\nfor _ in range(2): {body}\nif len(z) == 1: z = zeros(2)\ny = z"
+    same_as_numpy(backend, text, taking(0, 3, 12), nodes)
+    nodes[1]["nodes"] = [step("g", "z = append(z, 1)")]
+    with pytest.raises(RunError, match="there is room for only 12"):
+        same_as_numpy(backend, text, taking(11), nodes)
+
+
+def test_an_output_is_cut_on_the_path_that_takes_a_mask(backend):
+    whole, taken = step("f", "y = x * 2"), step("g", "y = x[x > 0]")
+    for nodes in (
+        [{"if": "x.sum() > 0", "nodes": [whole], "else": [taken]}],
+        [whole, {"if": "x.sum() <= 0", "nodes": [taken]}],
+    ):
+        same_as_numpy(backend, "y = x * 2 if x.sum() > 0 else x[x > 0]", taking(2, 11), nodes)
+
+
+@pytest.mark.parametrize("kind", ["counted", "allocated", "set up"])
+def test_state_keeps_its_end_from_item_to_item(backend, kind):
+    work = step("f", "last = p[-1]; p += 1; p = p[p < 6]; y = p[::-1]; size = len(p)")
+    p, top = buffer("p", (4,), "float32", init=[4, 1, 3, 2]), {"outputs": ["last", "y", "size"]}
+    state = {"counted": [buffer("n", (), "int32", init=4), p | {"count": "n"}], "allocated": [p]}.get(
+        kind, []
+    )
+    setup = [] if state else [step("start", "p = float32([4, 0, 1, 3, 2]); p = p[p > 0]")]
+    with load(*state, work, setup=setup, **top).compile(backend) as executor:
+        found = [[it.tolist() for it in executor.run().values()] for _ in range(4)]
+    assert found == [[2, [3, 4, 2, 5], 4], [3, [4, 5, 3], 3], [4, [5, 4], 2], [5, [5], 1]]
+    with pytest.raises(SpecError, match=r"the state 'p' .* needs a count"):
+        load(buffer("p", (4,), "float32", init=1), work, outputs=["y"], final=["p"])
+
+
 def test_a_bootstrap_draws_as_many_as_were_taken(backend):
     x = np.concatenate([normal(300) + 6, np.full(700, np.nan, np.float32)])
     lines = ["z = x[isfinite(x)]", "a = random.choice(z, (2000, len(z))).mean(1).std()"]
@@ -202,6 +239,14 @@ def test_nms_and_find_leave_out_what_is_not_taken(backend):
         ("z = x[x > 0]; y = (z + x).sum()", "must be equally long"),
         ("y = x[x > 0] + x[x < 0]", "must be equally long"),
         ("y = x.copy(); y[x > 0] = x[x < 0]", "must be equally long"),
+        ("y = x[x > 0][x > 0]", "must be equally long"),
+        ("y = x[x > 0] @ x", "must be equally long"),
+        ("y = sum(x, where=x[x > 0] > 1)", "must be equally long"),
+        ("y = stack([x[x > 0], x[x < 0]], 1)", "must be equally long"),
+        ("y = zeros(4); y[:] = x[x > 0][:4]", "must be equally long"),
+        ("y = zeros(9); add.at(y, arange(12) // 2, x[x > 0])", "must be equally long"),
+        ("y = interp(x, sort(x[x > 0]), x[x < 0])", "must be equally long"),
+        ("y = interp(x, x[x > 9], x[x > 9])", "interp has no points"),
         ("y = convolve(x[x > 0], ones(4), 'same')", "must have at least 4 elements"),
     ],
 )
@@ -219,5 +264,6 @@ def test_reductions_that_pass_over_nan(backend):
     x = np.where(normal(6, 40) > 0, normal(6, 40, seed=1), np.nan)
     x[2] = np.nan
     texts = [f"nan{name}({it})" for name in ("min", "max", "median", "std") for it in ("x", "x, 1", "i")]
+    texts += ["nanstd(x[:, :4], 1, ddof=2)"]
     with warnings.catch_warnings(action="ignore"):
         check_numpy(backend, {"x": x, "i": integers(9)}, texts, 1e-5)

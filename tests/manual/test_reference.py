@@ -35,8 +35,11 @@ def test_format():
 
 def test_compute(backend):
     pipeline, masks, darts = blocks("compute")
-    x = [floats("x", [5], [4, -1, float("nan"), 9, 2])]
-    assert [it.tolist() for it in results(masks, x, "typical large", backend)] == [4, [9]]
+    x = [floats("x", [7], [4, -1, float("nan"), 9, 2, 6, 1])]
+    assert [it.tolist() for it in results(masks, x, "large x", backend)] == [
+        [4, 9, 6],
+        [-2, -1, 0, 3, 2, 0, 1],
+    ]
     assert results(darts, [], "estimate", backend) == [pytest.approx(np.pi, abs=0.01)]
     flags = "-o", "pixels=pixels.npy", "--dump", "scaled=scaled.npy", "-p", "mean=[0, 0, 1]"
     finished = command("run", write(Path.cwd(), pipeline), "--backend", backend, *flags)

@@ -16,6 +16,7 @@ from gpuflow.compute.values import (
     Masked,
     Operand,
     Value,
+    apply,
     as_value,
     leaves,
 )
@@ -38,6 +39,7 @@ _USE_COUNTS = _WITH_WHERE | {
     "searchsorted", "interp", "find", "flatnonzero", "nms", "sample", "random.choice", "add.reduceat",
     "maximum.reduceat", "minimum.reduceat",
 }  # fmt: skip
+_STACKS = ("stack", "array")
 _NOT_EMPTY = ("min", "max", "argmin", "argmax", "nanmin", "nanmax")
 #: The place of the shape among the arguments of those that make an array.
 _SHAPE_AT = {
@@ -63,6 +65,11 @@ def call(build: Builder, name: str, args: Sequence[Operand], keywords: Mapping[s
         lengths = [length_of(build, first)] if name in _NOT_EMPTY else []
     else:
         result, lengths = work(*(given := counted(build, tuple(given)))), []
+        named = dict(zip(keywords, given[len(args) :], strict=True))
+        beside = [named.get("where"), named.get("weights"), *given[1:2] * (name in ("bincount", "allclose"))]
+        build.require_equal_lengths(*given[:1], *beside)
+        if name in _STACKS and args and isinstance(given[0], tuple):
+            build.require_equal_lengths(*given[0])
         if name not in _USE_COUNTS:
             table.require_ends_kept(name, given, result)
         elif name in _NOT_EMPTY and isinstance(own := given[0], Value):
@@ -86,6 +93,9 @@ def _made_to_length(
     build: Builder, name: str, args: Sequence[Operand], keywords: Mapping[str, Operand]
 ) -> Value | None:
     """For ``zeros(len(z))`` and the like: an array with the room of ``z``, and its count."""
+    if name == "arange" and len(args) == 2 and type(args[0]) is int and isinstance(end := args[1], Length):
+        length = Length((), end.dtype, (end - args[0]).element, room=max(end.room - args[0], 0))
+        return as_value(call(build, name, [length], keywords) + args[0])
     place, key = _SHAPE_AT.get(name, len(args)), "size" if name.startswith("random") else "shape"
     shape = args[place] if place < len(args) else keywords.get(key) if name in _SHAPE_AT else None
     lengths = shape if isinstance(shape, tuple) else (shape,)
@@ -99,5 +109,9 @@ def _made_to_length(
     else:
         made = call(build, name, args, {**keywords, key: rooms})
     ends = enumerate(lengths, -len(lengths))
-    own = {axis: as_value(it, dtypes.INT32).element for axis, it in ends if isinstance(it, Length)}
+    own = {
+        axis: as_value(apply("maximum", it, 0), dtypes.INT32).element
+        for axis, it in ends
+        if isinstance(it, Length)
+    }
     return replace(as_value(made), counts=counts.smaller(made.counts, own))

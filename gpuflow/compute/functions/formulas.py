@@ -125,7 +125,8 @@ def nanstd(
     build: Builder, x: Operand, axis: Operand = None, *, ddof: Operand = 0, keepdims: Operand = False
 ) -> Operand:
     known = apply("invert", apply("isnan", as_value(x)))
-    return call(build, "std", [x, axis], {"ddof": ddof, "keepdims": keepdims, "where": known})
+    spread = call(build, "std", [x, axis], {"ddof": ddof, "keepdims": keepdims, "where": known})
+    return where(count_nonzero(build, known, axis, keepdims=keepdims) > ddof, spread, math.nan)
 
 
 @function(method=True)

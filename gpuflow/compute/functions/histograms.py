@@ -13,7 +13,7 @@ from gpuflow.compute.functions.layout import along, merged, reshape, with_rank
 from gpuflow.compute.functions.reductions import reduced, require_order, sum_, taking_part
 from gpuflow.compute.functions.scatter import combined_in, counted_in
 from gpuflow.compute.functions.searching import places_among, require_rising
-from gpuflow.compute.functions.table import function, integers, number, whole
+from gpuflow.compute.functions.table import fixed, function, integers, number, whole
 from gpuflow.compute.values import (
     Operand,
     Value,
@@ -89,7 +89,7 @@ def histogram(
     if isinstance(bins, str):
         raise SpecError(f"bins={spell(bins)} is not built; give their number, or their edges")
     if isinstance(bins, tuple) or (isinstance(bins, Value) and bins.rank):
-        edges = build.keep(as_value(bins))
+        edges = build.keep(fixed(as_value(bins), "the edges"))
         if edges.shape[-1] < 2:
             raise SpecError(f"bins need two edges or more, not {edges}")
         require_rising(build, edges, "the edges of the bins")

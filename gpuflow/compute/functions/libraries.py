@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 
 from gpuflow.compute import dtypes
 from gpuflow.compute.builder import Builder, in_place
@@ -41,6 +42,8 @@ def _matrices(build: Builder, x: Value, dtype: DType) -> tuple[Region, bool]:
 
 def matmul(build: Builder, left: Operand, right: Operand) -> Value:
     dtype, a, b = common(left, right), as_value(left), as_value(right)
+    if a.rank and b.rank:
+        build.require_equal_lengths(_line(a, a.rank - 1), _line(b, max(b.rank - 2, 0)))
     product = _product(build, _real_terms(a, a.rank - 1), _real_terms(b, max(b.rank - 2, 0)), dtype)
     stacks = product.rank - (a.rank > 1) - (b.rank > 1)
     for side, axis, place in ((a, a.rank - 2, stacks), (b, b.rank - 1, product.rank - 1)):
@@ -48,6 +51,12 @@ def matmul(build: Builder, left: Operand, right: Operand) -> Value:
             leading = dict(enumerate(range(stacks - side.rank + 2, stacks)))
             product = product.with_counts_of(side, leading | {axis: place})
     return product
+
+
+def _line(x: Value, axis: int) -> Value:
+    """With that axis last, and only its count."""
+    rows = moved(x, axis, -1)
+    return replace(rows, counts={-1: rows.counts[-1]} if -1 in rows.counts else {})
 
 
 def _real_terms(x: Value, axis: int) -> Value:

@@ -7,10 +7,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from gpuflow.compute import counts, dtypes, expr
-from gpuflow.compute.builder import Builder
+from gpuflow.compute.builder import LENGTHS_DIFFER, Builder
 from gpuflow.compute.functions import table
 from gpuflow.compute.functions.indexing import cut_at, gather_along
-from gpuflow.compute.functions.layout import reshape, with_rank
+from gpuflow.compute.functions.layout import along, changed, reshape, with_rank
 from gpuflow.compute.functions.scans import running
 from gpuflow.compute.functions.selection import find
 from gpuflow.compute.values import (
@@ -20,14 +20,17 @@ from gpuflow.compute.values import (
     Value,
     apply,
     as_value,
+    broadcast,
+    common,
+    joint_counts,
     kind_of,
     positions,
+    where,
 )
 from gpuflow.errors import SpecError
 
 Uneven = Cut | Masked
 _ALL = slice(None)
-_LENGTHS_DIFFER = "these arrays must be equally long, but their lengths depend on the data, and differ"
 
 
 def mask_among(x: Value, items: Sequence[Operand]) -> tuple[int, Value] | None:
@@ -45,11 +48,12 @@ def mask_among(x: Value, items: Sequence[Operand]) -> tuple[int, Value] | None:
     return axis, with_rank(wide.with_counts_of(mask, mask.other_axes()), x.rank)
 
 
-def masked(x: Value, items: Sequence[Operand]) -> Masked | None:
+def masked(build: Builder, x: Value, items: Sequence[Operand]) -> Masked | None:
     if not (found := mask_among(x, items)):
         return None
     (axis, mask), rank = found, next(as_value(it).rank for it in items if isinstance(it, Value | tuple))
     own = range(axis, axis + rank)
+    build.require_equal_lengths(x, mask)
     if real := x.with_counts_of(mask, mask.other_axes()).real_part(own):
         mask = mask & real
 
@@ -62,11 +66,12 @@ def masked(x: Value, items: Sequence[Operand]) -> Masked | None:
 
 
 @table.function()
-def flatnonzero(x: Operand) -> Operand:
+def flatnonzero(build: Builder, x: Operand) -> Operand:
     mask = as_value(x, expr.BOOL)
     if any(mask.strict_axes):
-        raise SpecError(f"the length of the rows of {mask} depends on the data; transpose it first")
-    return masked(reshape(positions(mask.size, dtype=dtypes.INT64), mask.shape), [mask])
+        raise SpecError(f"flatnonzero needs rows of a fixed length, but that of {mask} depends on the data")
+    places = reshape(positions(mask.size, dtype=dtypes.INT64), mask.shape)
+    return masked(build, replace(places, counts=mask.counts), [mask])
 
 
 def _flags(x: Masked) -> Value:
@@ -102,7 +107,7 @@ def spread(build: Builder, place: Uneven, given: Operand) -> Operand:
     axis, room = place.axis + value.rank - place.value.rank, place.value.shape[place.axis]
     if value.shape[axis] == room:
         _refuse_full(place, [given])
-    build.require(apply("equal", value.real_length(axis), length_of(build, place)), _LENGTHS_DIFFER)
+    build.require(apply("equal", value.real_length(axis), length_of(build, place)), LENGTHS_DIFFER)
     ranks = running(build, as_value(_flags(place), dtypes.INT32)) - 1 if isinstance(place, Masked) else None
     index = with_rank(_laid_along(ranks or positions(room), place), value.rank)
     return gather_along(value.uncounted(), index, axis)
@@ -135,20 +140,36 @@ def _refuse_full(x: Uneven, operands: Sequence[Operand]) -> None:
         )
 
 
-def _require_equal_lengths(build: Builder, operands: Sequence[Operand]) -> None:
-    for x in (it for it in operands if isinstance(it, Value)):
-        for axis in x.strict_axes:
-            for other in (as_value(it) for it in operands if isinstance(it, Value | tuple) and it is not x):
-                theirs, count = axis + other.rank - x.rank, other.counts.get(axis - x.rank)
-                if (
-                    theirs >= 0
-                    and other.shape[theirs] == x.shape[axis] != 1
-                    and count != x.counts[axis - x.rank]
-                ):
-                    build.require(
-                        apply("equal", x.real_length(axis), other.real_length(theirs)), _LENGTHS_DIFFER
-                    )
-            return
+def either(build: Builder, test: Value, yes: Operand, no: Operand) -> Operand:
+    """``yes if test else no``, with the counts of the side that is taken."""
+    yes, no = counted(build, (yes, no))
+    if not any(isinstance(it, Value) and it.counts for it in (yes, no)):
+        return where(test, yes, no)
+    dtype = common(yes, no)
+    sides = [as_value(it, dtype) for it in (yes, no)]
+    for axis in {axis - it.rank for it in sides for axis in it.strict_axes}:
+        if all(it.rank >= -axis for it in sides):
+            room = max(it.shape[axis] for it in sides)
+            sides = [with_room(build, it, axis + it.rank, room) for it in sides]
+    result = as_value(where(test, *sides))
+    one, other = (joint_counts(result.shape, it) for it in sides)
+    own = {
+        it: expr.select(test.element, *(side.get(it, counts.ABSENT) for side in (one, other)))
+        for it in {*one, *other}
+    }
+    return replace(result, counts=own)
+
+
+def with_room(build: Builder, x: Value, axis: int, room: int) -> Value:
+    """The same elements, in an axis of that size with a strict count."""
+    length = x.real_length(axis)
+    if room < x.shape[axis]:
+        build.require(length <= room, f"there is room for only {room} along axis {axis}")
+    own = counts.strict(as_value(apply("minimum", length, room), dtypes.INT32).element)
+    sized = (
+        along(x, axis, room) if x.size else broadcast(as_value(False, x.dtype), changed(x.shape, axis, room))
+    )
+    return replace(sized, counts={**sized.counts, axis - x.rank: own})
 
 
 def elementwise(build: Builder, work: Callable[..., Operand], *operands: Operand) -> Operand:
@@ -158,7 +179,7 @@ def elementwise(build: Builder, work: Callable[..., Operand], *operands: Operand
         if first:
             _refuse_full(first, operands)
         result = work(*(operands := counted(build, operands)))
-        _require_equal_lengths(build, operands)
+        build.require_equal_lengths(*operands)
         return result
     axis = first.axis - first.value.rank
     taken = first.mask if isinstance(first, Masked) else first.value.real_part([first.axis])

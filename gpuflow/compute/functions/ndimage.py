@@ -17,7 +17,7 @@ from gpuflow.compute.functions.indexing import gather_along
 from gpuflow.compute.functions.layout import along, changed, reshape, with_rank
 from gpuflow.compute.functions.order import FEW, ranked, sorted_rows
 from gpuflow.compute.functions.reductions import require_order
-from gpuflow.compute.functions.table import axes_of, choice, function, number, whole
+from gpuflow.compute.functions.table import axes_of, choice, fixed, function, number, whole
 from gpuflow.compute.functions.windows import UNROLLED_TAPS, weighted_sums, windows_of
 from gpuflow.compute.values import Operand, Value, apply, as_value, common, positions, spell, where
 from gpuflow.errors import SpecError
@@ -106,7 +106,7 @@ def convolve(
     cval: Operand = 0.0,
     axes: Operand = None,
 ) -> Value:
-    value, given = as_value(input), as_value(weights)
+    value, given = as_value(input), fixed(as_value(weights), "the weights")
     axes = axes_of(value, axes)
     if given.rank != len(axes) or not given.size:
         raise SpecError(

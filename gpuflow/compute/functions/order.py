@@ -207,7 +207,9 @@ def _quantiles(whole: int) -> Callable[..., Value]:
             return _spread_over(found, value, axes, keepdims)
         one = _spread_over(along(found, found.rank - 1, 1), value, axes, keepdims)
         result = reshape(moved(found.uncounted(), -1, 0), (shares.size, *one.shape))
-        return result.with_counts_of(one, {it: it + 1 for it in range(one.rank)})
+        return result.with_counts_of(one, {it: it + 1 for it in range(one.rank)}).with_counts_of(
+            shares, {0: 0}
+        )
 
     return quantile
 

@@ -29,7 +29,7 @@ class Place(NamedTuple):
             raise SpecError(
                 "an index array or a mask gives a copy, so this would be lost; use one pair of brackets"
             )
-        if masked := masks.masked(x, items):
+        if masked := masks.masked(build, x, items):
             return Place(self.name, masked.value, expr.both(self.guard, masked.mask.element), uneven=masked)
         if cut := indexing.cut(build, x, items):
             real = cut.value.real_part([cut.axis])

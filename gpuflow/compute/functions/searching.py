@@ -79,6 +79,9 @@ def interp(
             f"xp and fp need a last axis of one length, which is not 0; they are {points} and {heights}"
         )
     require_order(given, ())
+    build.require_equal_lengths(points, heights)
+    if points.rank - 1 in points.strict_axes:
+        build.require(points.real_length(points.rank - 1) > 0, "interp has no points xp")
     weak = dtypes.DEFAULTS[dtypes.FLOAT]
     dtype = dtypes.DEFAULTS[max(dtypes.kind(heights.dtype), dtypes.FLOAT)]
     if -1 in heights.counts:

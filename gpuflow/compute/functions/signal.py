@@ -12,7 +12,7 @@ from gpuflow.compute.functions.indexing import gather_along
 from gpuflow.compute.functions.layout import along, changed, moved, padded, reshape, stack, with_rank
 from gpuflow.compute.functions.making import array, zeros
 from gpuflow.compute.functions.reductions import power_of_two
-from gpuflow.compute.functions.table import axis_of, function
+from gpuflow.compute.functions.table import axis_of, fixed, function
 from gpuflow.compute.functions.windows import convolved
 from gpuflow.compute.stages import Template
 from gpuflow.compute.values import (
@@ -39,7 +39,7 @@ def lfilter(
 ) -> Value | tuple[Value, Value]:
     dtype = dtypes.inexact(common(x, *leaves(b), *leaves(a), *([] if zi is None else [zi])))
     wide = dtypes.bare(dtypes.DEFAULTS[dtypes.kind(dtype)])
-    forward, back = (with_rank(array(it, wide), 1).uncounted() for it in (b, a))
+    forward, back = (fixed(with_rank(array(it, wide), 1), name) for it, name in ((b, "b"), (a, "a")))
     if max(forward.rank, back.rank) > 1 or not forward.size * back.size:
         raise SpecError(f"b and a are lists of coefficients, not {forward} and {back}")
     lead = along(back, 0, 1)

@@ -90,6 +90,13 @@ def integers(operand: Operand, what: str) -> Value:
     return as_value(operand)
 
 
+def fixed(value: Value, what: str) -> Value:
+    """For an array whose count a function could not follow."""
+    if -1 in value.counts or value.strict_axes:
+        raise SpecError(f"the length of {what} must be known before the run, but it depends on the data")
+    return value
+
+
 def number(operand: Operand, what: str) -> float:
     if not isinstance(operand, int | float):
         raise SpecError(f"{what} must be a number or a param, not {spell(operand)}")
