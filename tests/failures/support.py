@@ -76,7 +76,7 @@ def folder_items(folder="out"):
 
 def run(*flags, backend="cpu", status=0, **keywords):
     finished = command("run", "pipeline.yaml", "--backend", backend, *flags, **keywords)
-    assert finished.returncode == status, finished.stderr
+    assert finished.returncode == status, f"status {finished.returncode}: {finished.stderr}"
     return finished
 
 
