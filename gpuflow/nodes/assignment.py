@@ -85,6 +85,9 @@ class Assignment(StatementMaker):
         # Every value and every index is read before any target changes.
         results = [self._counts_kept(self._kept(it)) for it in map(self._side_by_side, targets, results)]
         places = [None if isinstance(it, ast.Name) else self._place(it).kept(self.build) for it in targets]
+        results = [
+            it.settled(self.build, own) if it else own for it, own in zip(places, results, strict=True)
+        ]
         for target, place, result, own, viewed in zip(targets, places, results, sources, shared, strict=True):
             if place:
                 self._write(target, place, result)

@@ -158,6 +158,13 @@ def test_it_is_written_and_written_back(backend):
     same_as_numpy(backend, text, taking(3, 7, 12))
 
 
+def test_masks_are_read_before_any_of_several_targets_is_written(backend):
+    lines = ["z = x[x > 0]", "a, b = zeros(4), zeros(4)"]
+    lines += ["x[:], a[x > 0], b[: len(z)] = x[::-1], z * 2, x[x > 0]"]
+    found = compute(backend, {"x": np.float32([1, 2, -3, -4])}, lines, "xab")
+    assert [it.tolist() for it in found.values()] == [[-4, -3, 2, 1], [2, 4, 0, 0], [1, 2, 0, 0]]
+
+
 def test_its_end_reaches_the_next_pass_and_what_follows_a_branch(backend):
     text = "z = x.copy()\ny = zeros(3)\nfor i in range(3): y[i] = z[-1]; z = z[z > i]\nyz = z[::-1]"
     loop = {"repeat": 3, "index": "i", "nodes": [step("g", "y[i] = z[-1]; z = z[z > i]")]}

@@ -101,7 +101,7 @@ def counted(build: Builder, x: Operand) -> Operand:
 
 def spread(build: Builder, place: Uneven, given: Operand) -> Operand:
     """What is assigned to ``x[mask]`` or ``x[:found]``, with a value for each element of ``x``."""
-    if _go_together(place, [given]):
+    if go_together(place, [given]):
         return given.value.uncounted() if isinstance(given, Cut | Masked) else given
     value = with_rank(as_value(counted(build, given)), place.value.rank)
     axis, room = place.axis + value.rank - place.value.rank, place.value.shape[place.axis]
@@ -126,7 +126,7 @@ def _spanning(x: Uneven, operands: Sequence[Operand]) -> list[Value]:
     ]
 
 
-def _go_together(x: Uneven, operands: Sequence[Operand]) -> bool:
+def go_together(x: Uneven, operands: Sequence[Operand]) -> bool:
     """Without being gathered: they were taken by the same mask or count, or are repeated along it."""
     uneven = (it for it in operands if isinstance(it, Cut | Masked))
     return all(_extent(it) == _extent(x) for it in uneven) and not _spanning(x, operands)
@@ -175,7 +175,7 @@ def with_room(build: Builder, x: Value, axis: int, room: int) -> Value:
 def elementwise(build: Builder, work: Callable[..., Operand], *operands: Operand) -> Operand:
     """On operands of either kind."""
     first = next((it for it in operands if isinstance(it, Cut | Masked)), None)
-    if not first or not _go_together(first, operands):
+    if not first or not go_together(first, operands):
         if first:
             _refuse_full(first, operands)
         result = work(*(operands := counted(build, operands)))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import NamedTuple
 
 from gpuflow.compute import expr
@@ -42,6 +43,15 @@ class Place(NamedTuple):
         """The same place, whatever is written from now on."""
         elements, guard = build.keep_indexes(self.elements, self.guard)
         return self._replace(elements=elements, guard=guard)
+
+    def settled(self, build: Builder, result: Operand) -> Operand:
+        """What is assigned, so that `spread` reads no mask again, whatever is written from now on."""
+        if self.uneven and masks.go_together(self.uneven, [result]):
+            return result
+        given = self.spread(build, result)
+        if self.uneven:
+            return replace(self.uneven, value=build.keep(given))
+        return build.keep_counts(build.keep(given)) if isinstance(result, Masked) else result
 
     def spread(self, build: Builder, result: Operand) -> Operand:
         """What is assigned, with a value for each element, whether that is written or not."""
