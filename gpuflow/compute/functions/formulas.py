@@ -93,12 +93,16 @@ def count_nonzero(build: Builder, x: Operand, axis: Operand = None, *, keepdims:
     return reductions.sum_(build, as_value(x, BOOL), axis, keepdims=keepdims)
 
 
+def _known(x: Operand) -> Operand:
+    return apply("invert", apply("isnan", as_value(x)))
+
+
 def _without_nan(name: str) -> None:
     @function(f"nan{name}")
     def reduce(
         build: Builder, x: Operand, axis: Operand = None, dtype: Operand = None, *, keepdims: Operand = False
     ) -> Operand:
-        known = apply("invert", apply("isnan", as_value(x)))
+        known = _known(x)
         return call(build, name, [x, axis, dtype], {"keepdims": keepdims, "where": known})
 
 
@@ -109,7 +113,7 @@ _without_nan("mean")
 def _ranked_without_nan(name: str) -> None:
     @function(f"nan{name}")
     def reduce(build: Builder, x: Operand, axis: Operand = None, *, keepdims: Operand = False) -> Operand:
-        known, over = apply("invert", apply("isnan", as_value(x))), {"axis": axis, "keepdims": keepdims}
+        known, over = _known(x), {"axis": axis, "keepdims": keepdims}
         result = call(build, name, [x], {**over, "where": known})
         if values.kind_of(x) < dtypes.FLOAT:
             return result
@@ -124,7 +128,7 @@ for _name in ("min", "max", "median"):
 def nanstd(
     build: Builder, x: Operand, axis: Operand = None, *, ddof: Operand = 0, keepdims: Operand = False
 ) -> Operand:
-    known = apply("invert", apply("isnan", as_value(x)))
+    known = _known(x)
     spread = call(build, "std", [x, axis], {"ddof": ddof, "keepdims": keepdims, "where": known})
     return where(count_nonzero(build, known, axis, keepdims=keepdims) > ddof, spread, math.nan)
 

@@ -133,7 +133,7 @@ def _even_edges(
             raise SpecError(problem)
     else:
         is_fine = apply("isfinite", low) & apply("isfinite", high) & (low <= high)
-        build.fail_if(apply("invert", is_fine), as_value(1), problem, "")
+        build.require(is_fine, problem)
     half = where(low < high, 0.0, 0.5)
     low, high, steps = low - half, high + half, as_value(positions(bins + 1), low.dtype)
     edges = build.keep(

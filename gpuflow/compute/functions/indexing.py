@@ -122,9 +122,7 @@ def picked(x: Value, axis: int, item: Operand) -> range | int:
     for bound in (item.start, item.stop):
         if bound is not None and not -length <= whole(bound, "a slice's bound") <= length:
             raise SpecError(f"the slice's bound {bound} is outside axis {axis} of {x}, of length {length}")
-    if item.step is not None and not whole(item.step, "a slice's step"):
-        raise SpecError("a slice's step cannot be 0")
-    return range(length)[item]
+    return range(length)[item.start : item.stop : slices.step_of(item)]
 
 
 def cut(build: Builder, x: Value, items: list[Operand]) -> Cut | None:

@@ -39,16 +39,21 @@ def _linear(part: Expr) -> dict[Expr | None, int]:
     return {part: 1}
 
 
+def step_of(item: slice) -> int:
+    if not (step := 1 if item.step is None else whole(item.step, "a slice's step")):
+        raise SpecError("a slice's step cannot be 0")
+    return step
+
+
 def is_plain(item: slice, length: int) -> bool:
     """It takes the same places from any array that is long enough."""
     bounds = all(it is None or (type(it) is int and 0 <= it <= length) for it in (item.start, item.stop))
-    return bounds and (item.step is None or whole(item.step, "a slice's step") > 0)
+    return bounds and step_of(item) > 0
 
 
 def up_to(end: Length, item: slice) -> tuple[range, Expr, Expr]:
     """A slice of a strict axis, as Python takes it: the places after its start, that start, and the count."""
-    if not (step := 1 if item.step is None else whole(item.step, "a slice's step")):
-        raise SpecError("a slice's step cannot be 0")
+    step = step_of(item)
     low, high = (as_value(0), end) if step > 0 else (as_value(-1), end - 1)
     given = [None if it is None else _scalar_bound(it) for it in (item.start, item.stop)]
     start, stop = (

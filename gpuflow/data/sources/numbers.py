@@ -45,8 +45,8 @@ class Numbering:
 
     def one(self, values: Any) -> Any:
         with self._lock:
-            self._next += count_of(values)
-            return with_numbers(values, self._next - count_of(values))
+            first, self._next = self._next, self._next + count_of(values)
+            return with_numbers(values, first)
 
     def each(self, items: Iterable[Any]) -> Iterator[Any]:
         return map(self.one, items)
