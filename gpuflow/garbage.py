@@ -7,6 +7,7 @@ import contextlib
 import functools
 import gc
 import os
+import threading
 import weakref
 from collections.abc import Iterator
 from queue import SimpleQueue
@@ -51,16 +52,31 @@ class Finalizer(weakref.ref[Any]):
         return id(self) in _armed
 
 
+_pausing = threading.RLock()
+_pauses: set[object] = set()
+_was_enabled = False
+os.register_at_fork(
+    before=_pausing.acquire, after_in_parent=_pausing.release, after_in_child=_pausing.release
+)
+
+
 @contextlib.contextmanager
 def collection_paused() -> Iterator[None]:
-    """For when nearly all that is made is kept, so that collections would only walk an ever larger heap."""
-    enabled = gc.isenabled()
-    gc.disable()
+    """For when no finaliser may run, or when nearly all that is made is kept. The last thread ends it."""
+    global _was_enabled
+    pause = object()
     try:
+        with _pausing:
+            _pauses.add(pause)
+            _was_enabled |= gc.isenabled()
+            gc.disable()
         yield
     finally:
-        if enabled:
-            gc.enable()
+        with _pausing:
+            _pauses.discard(pause)
+            if _was_enabled and not _pauses:
+                _was_enabled = False
+                gc.enable()
 
 
 @contextlib.contextmanager

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import ast
 import re
-import warnings
 from dataclasses import replace
 
+from gpuflow import syntax
 from gpuflow.errors import Location, SpecError, located
 from gpuflow.spec import expressions, limits
 from gpuflow.spec.document import Code
@@ -39,8 +39,7 @@ class Text:
         # Most of Python's keywords are ordinary names here. `name` reads them back from the text.
         source = "\n".join(map(_without_keywords, self._lines))
         try:
-            with warnings.catch_warnings(action="ignore"):
-                body = ast.parse(source).body
+            body = syntax.module(source).body
         except SyntaxError as error:
             raise self._unreadable(error) from None
         except (ValueError, RecursionError, MemoryError):

@@ -7,7 +7,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-from gpuflow import ops
+from gpuflow import ops, syntax
 from gpuflow.spec import expressions
 
 #: Keys that say how work is laid out, which regions it touches, or nothing about results.
@@ -62,7 +62,7 @@ def _in_statements(text: str) -> Iterator[str]:
     """Outside indexes and lengths. Text that cannot be parsed before it is filled in counts whole."""
     pending: list[ast.AST] = []
     with contextlib.suppress(SyntaxError):
-        pending.append(ast.parse(expressions.without_keywords(text)))
+        pending.append(syntax.module(expressions.without_keywords(text)))
     if not pending:
         yield from _words(text)
     while pending:

@@ -7,11 +7,11 @@ import functools
 import keyword
 import operator
 import re
-import warnings
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from gpuflow import syntax
 from gpuflow.errors import SpecError, abridged, did_you_mean, suggest
 from gpuflow.spec import limits
 from gpuflow.spec.document import scalar
@@ -242,8 +242,7 @@ def _parse(text: str, frame: str) -> ast.expr:
         lambda match: match[1] or _KEYWORD_PREFIX + match[2], text.replace("\n", " ").strip()
     )
     try:
-        with warnings.catch_warnings(action="ignore"):
-            return ast.parse(frame.format(source), mode="eval").body
+        return syntax.expression(frame.format(source))
     except SyntaxError as error:
         hint = "; write and, or, not" if re.search(r"&&|\|\||!(?!=)", text) else ""
         raise SpecError(

@@ -20,6 +20,7 @@ from pydantic import (
 )
 from pydantic.json_schema import WithJsonSchema
 
+from gpuflow import syntax
 from gpuflow.errors import did_you_mean
 from gpuflow.ports import Edge, Filter, FitMode
 
@@ -127,7 +128,7 @@ class Model(BaseModel):
         """With the text below each field. pydantic can read that too, but would at every start."""
         schema: dict[str, Any] = handler.resolve_ref_schema(handler(core))
         for owner in reversed(cls.__mro__[: cls.__mro__.index(Model)]):
-            body = ast.parse(inspect.getsource(owner)).body[0].body  # type: ignore[attr-defined]
+            body = syntax.module(inspect.getsource(owner)).body[0].body  # type: ignore[attr-defined]
             for pair in itertools.pairwise(body):
                 match pair:
                     case ast.AnnAssign(target=ast.Name(id=name)), ast.Expr(

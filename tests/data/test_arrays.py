@@ -48,6 +48,21 @@ def test_npy_versions(version):
     assert_same(load_array("a.npy", port([2, 3])), ramp(2, 3))
 
 
+@pytest.mark.parametrize(
+    "header",
+    [
+        "{'descr': '<f4', 'fortran_order': False, 'shape': (2L, 3L), }",
+        "{u'descr': u'<f4', u'fortran_order': False, u'shape': (2, 3)}",
+        "{'shape':(2,3,),'fortran_order':False,'descr':'<f4'}",
+        '{ "descr" : "f4", "fortran_order" : False, "shape" : [2, 3] , }',
+    ],
+)
+def test_npy_headers_of_other_writers(header):
+    text = f"{header:117}\n".encode()
+    Path("a.npy").write_bytes(b"\x93NUMPY\1\0" + len(text).to_bytes(2, "little") + text + ramp(6).tobytes())
+    assert_same(load_array("a.npy", port([2, 3])), ramp(2, 3))
+
+
 @pytest.mark.parametrize("suffix", [".npy", ".npz", ".safetensors", ".bin"])
 @pytest.mark.parametrize("dtype", ["bfloat16", "float8_e4m3fn", "float8_e5m2", "bool", "complex64"])
 def test_every_bit_pattern_goes_from_file_to_file(dtype, suffix):
@@ -159,7 +174,7 @@ def test_objects_are_never_unpickled(name):
 def test_files_that_are_not_what_their_name_says():
     Path("a.npy").write_bytes(pickle.dumps(LeavesATrace()))
     zipfile.ZipFile("a.npz", "w").close()
-    np.save("table.npy", np.zeros(1, [("a", "f4")]))
+    np.save("table.npy", np.zeros(1, [("it's (a)", "f4")]))
     for name, message in [("a.npy", "not a .npy"), ("a.npz", "no arrays"), ("table.npy", "expected numbers")]:
         with pytest.raises(InputError, match=message):
             load_array(name, port([1]))

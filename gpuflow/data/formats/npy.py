@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import ast
+import json
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -20,6 +20,10 @@ from gpuflow.tensor import DTYPES, DType, Shape, align
 
 _MAX_HEADER_BYTES = 10_000
 _MAX_DIGITS = 20
+#: A header is a Python literal, which is JSON but for these. Python's parser is slower, and not thread-safe.
+_TO_JSON = {"'": '"', "(": "[", ")": "]", "True": "true", "False": "false"}
+#: Those, and what is left out: a last comma, and Python 2's 3L and u'text'.
+_NOT_JSON = re.compile(r"['()]|True|False|,(?=\s*[)\]}])|(?<=\d)L\b|\bu(?=')")
 
 
 def read_header(stream: IO[bytes], path: Path, length: int) -> Stored:
@@ -51,8 +55,10 @@ def read_header(stream: IO[bytes], path: Path, length: int) -> Stored:
 
 
 def _parse(text: str) -> tuple[Shape, DType, bool]:
+    if re.search(r"descr['\"]\s*:\s*\[", text):
+        raise InputError("it holds records with named fields; expected numbers, so save one field of it")
     try:
-        fields = ast.literal_eval(re.sub(r"(?<=\d)L\b", "", text))  # Python 2 wrote 3L
+        fields = json.loads(_NOT_JSON.sub(lambda found: _TO_JSON.get(found[0], ""), text))
         descr = fields["descr"]
         # This is how numpy.save spells float8_e5m2, though numpy.load refuses it.
         dtype = DTYPES["float8_e5m2"] if descr in ("<f1", "|f1") else np.lib.format.descr_to_dtype(descr)

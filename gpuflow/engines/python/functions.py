@@ -14,6 +14,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from gpuflow import syntax
 from gpuflow.engines.python.neighbours import importing_from
 from gpuflow.errors import SpecError, suggest
 
@@ -32,7 +33,7 @@ def check_function(reference: str, folder: Path) -> None:
         return
     text = _read(path)
     try:
-        tree = ast.parse(text, str(path))
+        tree = syntax.module(text, str(path))
         table = symtable.symtable(importlib.util.decode_source(text), str(path), "exec")
     except (SyntaxError, ValueError) as error:
         raise SpecError(f"{path} is not valid Python: {error}") from None

@@ -10,6 +10,8 @@ from collections.abc import Iterable, Iterator
 from importlib.machinery import PathFinder
 from pathlib import Path
 
+from gpuflow import syntax
+
 
 def python_files(files: Iterable[Path], references: Iterable[tuple[str, Path]]) -> set[Path]:
     """Those among ``files``, the modules that references name, and all that these import from beside them."""
@@ -53,7 +55,7 @@ def _module_files(name: str, folder: Path) -> list[Path]:
 def _imported(file: Path) -> Iterator[str]:
     # A file that cannot be parsed is reported if it is ever imported.
     with contextlib.suppress(OSError, SyntaxError, ValueError):
-        for node in ast.walk(ast.parse(file.read_bytes())):
+        for node in ast.walk(syntax.module(file.read_bytes())):
             if isinstance(node, ast.Import):
                 yield from (alias.name for alias in node.names)
             elif isinstance(node, ast.ImportFrom) and node.module and not node.level:

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from gpuflow import syntax
 from gpuflow.engines.protocol import ModelInfo, TensorInfo
 from gpuflow.errors import SpecError
 from gpuflow.tensor import DTYPES, Shape
@@ -198,7 +199,7 @@ def _size(axis: int | str | None, sizes: Mapping[str, int]) -> int | None:
     if not isinstance(axis, str):
         return axis
     try:
-        return int(_evaluate(ast.parse(axis, mode="eval").body, sizes))
+        return int(_evaluate(syntax.expression(axis), sizes))
     except (ArithmeticError, KeyError, SyntaxError, TypeError, ValueError):
         return None
 
@@ -211,4 +212,4 @@ def _evaluate(node: ast.expr, sizes: Mapping[str, int]) -> Any:
             return float(digits)
         case ast.Call(func=ast.Name(id=function), args=arguments):
             return _FUNCTIONS[function](*(_evaluate(argument, sizes) for argument in arguments))
-    return operator.index(ast.literal_eval(node))
+    return operator.index(ast.literal_eval(node))  # noqa: TID251 (it is parsed already)
