@@ -72,7 +72,7 @@ def read(path: Path, shown: str | None = None) -> Cursor:
             and len(path.parts) == 2
             and not (path.suffix or path.parent.exists())
         ):
-            hint = f"; for a model on the hub, write hf://{path}"
+            hint = f"; for a model on the hub, write hf://{str(path).removeprefix('hf:')}"
         raise SpecError(f"cannot read the pipeline: {error.strerror}{hint}", Location(name)) from None
     if len(data) > limits.FILE_BYTES:
         message = (

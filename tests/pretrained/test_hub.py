@@ -6,6 +6,7 @@ import threading
 
 import pytest
 
+import gpuflow
 from tests.support import command
 
 COMMITS = {"main": "a" * 40, "refs%2Fpr%2F1": "b" * 40}
@@ -84,3 +85,9 @@ def test_revisions_are_told_apart_and_the_cache_serves_without_the_hub(hub, monk
     assert width("model") == "float32[64]"
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     assert "HF_HUB_OFFLINE is set" in command("check", "hf://owner/other").stderr
+
+
+@pytest.mark.parametrize("name", ["owner/model", "hf:owner/model"])
+def test_a_name_without_the_scheme_is_shown_with_it(name):
+    with pytest.raises(gpuflow.SpecError, match=r"write hf://owner/model$"):
+        gpuflow.load(name)
