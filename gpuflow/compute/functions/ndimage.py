@@ -18,7 +18,7 @@ from gpuflow.compute.functions.layout import along, changed, reshape, with_rank
 from gpuflow.compute.functions.order import FEW, ranked, sorted_rows
 from gpuflow.compute.functions.reductions import require_order
 from gpuflow.compute.functions.table import axes_of, choice, fixed, function, number, whole
-from gpuflow.compute.functions.windows import UNROLLED_TAPS, weighted_sums, windows_of
+from gpuflow.compute.functions.windows import UNROLLED_TAPS, backwards, weighted_sums, windows_of
 from gpuflow.compute.values import Operand, Value, apply, as_value, common, positions, spell, where
 from gpuflow.errors import SpecError
 from gpuflow.tensor import DType, Shape
@@ -120,7 +120,7 @@ def convolve(
     if not value.size:
         return value
     flat = reshape(as_value(given.uncounted(), dtype), given.size)
-    flat = build.keep(flat.view(flat.shape, lambda at: [indexes.scaled(at[0], -1, given.size - 1)]))
+    flat = build.keep(backwards(flat))
     windows = _windows(build, as_value(value, dtype), given.shape, axes, mode, cval, turned=True)
     # SciPy leaves out the weights that are zero, so NaN does not spread through them.
     return _like(weighted_sums(build, where(apply("equal", flat, 0), 0, windows), flat), value)

@@ -15,7 +15,14 @@ from gpuflow.compute.functions.arranging import ravel
 from gpuflow.compute.functions.indexing import gather_along
 from gpuflow.compute.functions.layout import along, merged, moved, reshape, with_rank
 from gpuflow.compute.functions.making import zeros
-from gpuflow.compute.functions.reductions import power_of_two, require_order, shaped, sum_, taking_part
+from gpuflow.compute.functions.reductions import (
+    keys_of,
+    power_of_two,
+    require_order,
+    shaped,
+    sum_,
+    taking_part,
+)
 from gpuflow.compute.functions.scans import running
 from gpuflow.compute.functions.table import axis_of, choice, function
 from gpuflow.compute.stages import Template
@@ -75,7 +82,7 @@ def sorted_rows(build: Builder, x: Value, gives_places: bool) -> Value:
 
 def _by_counting(build: Builder, x: Value, gives_places: bool) -> Value:
     last, length = x.rank - 1, x.shape[-1]
-    keys = called("key_of", dtypes.UINT64 if x.element.dtype.itemsize == 8 else dtypes.UINT32, x)
+    keys = keys_of(x)
 
     def comes_before(turn: Operand) -> Value:
         other = gather_along(keys, with_rank(as_value(turn), x.rank), last)

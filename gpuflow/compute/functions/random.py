@@ -144,10 +144,11 @@ def choice(
         rows = shape[: build.drawn_rows]
         weights = _weights(build, p, pool, rows, length)
         flat = (*rows, math.prod(shape[len(rows) :]))
-        places = reshape(
-            (_with_replacement if replace else _without_replacement)(build, weights, flat, p is not None),
-            shape,
-        )
+        if replace:
+            places = _with_replacement(build, weights, flat)
+        else:
+            places = _without_replacement(build, weights, flat, is_weighted=p is not None)
+        places = reshape(places, shape)
     return gather(pool.uncounted(), [places]) if pool else as_value(places, INT64)
 
 
@@ -171,7 +172,7 @@ def _weights(build: Builder, p: Operand, pool: Value | None, rows: Shape, length
     return weights.uncounted()
 
 
-def _with_replacement(build: Builder, weights: Value, shape: Shape, is_weighted: bool) -> Value:
+def _with_replacement(build: Builder, weights: Value, shape: Shape) -> Value:
     # Whole numbers, whose running sums never fall, and stand still at a weight of 0.
     ends = build.keep(running(build, as_value(weights * 2.0**62, UINT64)))
     total = along(ends, ends.rank - 1, 1, ends.shape[-1] - 1)
@@ -196,15 +197,14 @@ def sample(build: Builder, logits: Operand, temperature: Operand = 1, top_k: Ope
     broadcast(as_value(temperature), value.shape)
     _require(build, apply("greater_equal", temperature, 0), "the temperature cannot be negative")
     value = as_value(value, FLOAT32 if value.element.dtype.itemsize <= 4 else FLOAT64)
-    if isinstance(temperature, Value | tuple) or temperature:
-        if top_k is not None and whole(top_k, "top_k", 1) < value.shape[-1]:
-            value, order = topk(build, value, top_k)
+    is_drawn = isinstance(temperature, Value | tuple) or bool(temperature)
+    if is_drawn and top_k is not None and whole(top_k, "top_k", 1) < value.shape[-1]:
+        value, order = topk(build, value, top_k)
+    highest = reduced(build, "maximum", value, (last,), value.real_part([last]))
+    if is_drawn:
         noise = _drawn(build, "gumbel", value.shape, FLOAT32) * temperature
-        highest = reduced(build, "maximum", value, (last,), value.real_part([last]))
         # From the highest, so that large logits do not round the noise away.
         value = build.keep(where(apply("equal", value, highest), 0, value - highest) + noise)
-    else:
-        highest = reduced(build, "maximum", value, (last,), value.real_part([last]))
     _require(build, highest > -math.inf, "sample needs logits with no NaN, of which one is above -inf")
     place = call(build, "argmax", [value, -1], {"keepdims": True})
     return as_value(shaped(gather_along(order, place, last) if order else place, (last,), False), INT64)

@@ -254,12 +254,21 @@ def _truth(name: str) -> Callable[..., Value]:
     return truth
 
 
+def turned(x: Value) -> Value:
+    """With the order of its values turned round, so that a maximum stands for a minimum."""
+    return as_value(apply("negative" if dtypes.kind(x.dtype) == dtypes.FLOAT else "invert", x))
+
+
+def keys_of(x: Value) -> Value:
+    """Unsigned integers in the order of the values, with NaN as the largest."""
+    return values.called("key_of", dtypes.UINT64 if x.element.dtype.itemsize == 8 else dtypes.UINT32, x)
+
+
 def _key(x: Value, name: str) -> Value:
     """32 bits of a uint64, which are the larger the more that extreme prefers the value. NaN comes first."""
-    if name == "minimum":
-        x = apply("negative" if dtypes.kind(x.dtype) == dtypes.FLOAT else "invert", x)
+    x = turned(x) if name == "minimum" else x
     wide = x if x.element.dtype.itemsize == 4 else as_value(x, dtypes.INT32)
-    return as_value(values.called("key_of", dtypes.UINT32, wide), dtypes.UINT64)
+    return as_value(keys_of(wide), dtypes.UINT64)
 
 
 def _place_of(name: str) -> Callable[..., Value]:

@@ -16,7 +16,7 @@ from gpuflow.compute.functions.elementwise import imag, real
 from gpuflow.compute.functions.indexing import Selection, gather, gather_along, names_each_once
 from gpuflow.compute.functions.layout import along, moved, reshape, with_rank
 from gpuflow.compute.functions.making import zeros
-from gpuflow.compute.functions.reductions import neutral, power_of_two, reduced, widened
+from gpuflow.compute.functions.reductions import keys_of, neutral, power_of_two, reduced, turned, widened
 from gpuflow.compute.functions.table import axis_of, function, integers
 from gpuflow.compute.stages import Scatter
 from gpuflow.compute.values import (
@@ -69,12 +69,10 @@ def combined_in(
     if not (taken.size and math.prod(shape)):
         return broadcast(as_value(neutral(name, values.dtype), values.dtype), shape)
     if name == "minimum":
-        turn = "negative" if dtypes.kind(values.dtype) == dtypes.FLOAT else "invert"
-        return as_value(apply(turn, combined_in(build, "maximum", shape, places, apply(turn, values), taken)))
+        return turned(combined_in(build, "maximum", shape, places, turned(values), taken))
     if name == "maximum":
         dtype = values.element.dtype
-        keys = called("key_of", UINT64 if dtype.itemsize == 8 else UINT32, values)
-        highest = _tally(build, "maximum", shape, places, keys, taken)
+        highest = _tally(build, "maximum", shape, places, keys_of(values), taken)
         return as_value(called(f"tally::of_key<{dtype.name}>", dtype, highest), values.dtype)
     if values.dtype.kind == "c":
         one, other = (combined_in(build, name, shape, places, it(values), taken) for it in (real, imag))

@@ -102,7 +102,8 @@ def _operands(a: Operand, v: Operand) -> tuple[Value, Value]:
     return one, other
 
 
-def _reversed(x: Value) -> Value:
+def backwards(x: Value) -> Value:
+    """Along the last axis, which then has no count."""
     last = x.rank - 1
     return x.view(
         x.shape, lambda at: changed(at, last, indexes.scaled(at[-1], -1, x.shape[-1] - 1)), x.other_axes(last)
@@ -114,7 +115,7 @@ def convolved(build: Builder, a: Value, v: Value, start: int, length: int) -> Va
     a, v = (it.zero_padded(it.rank - 1) for it in sorted((a, v), key=lambda it: -it.shape[-1]))
     last, taps = a.rank - 1, v.shape[-1]
     wide = along(padded(a, last, taps - 1, taps - 1), last, length + taps - 1, start)
-    weights = build.keep(_reversed(v).uncounted())
+    weights = build.keep(backwards(v).uncounted())
     windows = windows_of(build.keep(wide.uncounted()), [taps], [last])
     result = weighted_sums(build, windows, reshape(weights, (*v.shape[:-1], 1, taps)))
     for side in (a, v):
@@ -152,7 +153,7 @@ def correlate(build: Builder, a: Operand, v: Operand, mode: Operand = "valid") -
     one, other = _operands(a, v)
     if -1 in other.counts:
         raise SpecError(f"the second array, {other}, cannot have a count along its last axis")
-    other = _reversed(other if other.dtype == BOOL else apply("conjugate", other))
+    other = backwards(other if other.dtype == BOOL else apply("conjugate", other))
     return _in_mode(build, one, other, mode, late=other.shape[-1] > one.shape[-1])
 
 
