@@ -30,9 +30,13 @@ _HALVED = (("float64", "float32"), ("complex128", "complex64"))
 
 
 class Expr:
-    """Equal when built alike. ``low`` and ``high`` bound an index."""
+    """Equal when built alike. ``low`` and ``high`` bound an index.
 
-    __slots__ = ("args", "digest", "dtype", "free", "high", "low", "op", "param")
+    ``digest`` is the same in every process, so that what is sorted by it finds its kernel in the cache.
+    It knows a buffer by its name. ``buffers`` tells those of one name apart.
+    """
+
+    __slots__ = ("args", "buffers", "digest", "dtype", "free", "high", "low", "op", "param")
 
     def __init__(
         self,
@@ -49,8 +53,10 @@ class Expr:
         self.free: frozenset[str] = (
             frozenset([param]) if op == "variable" else frozenset().union(*(it.free for it in args)) - {binds}
         )
+        buffer = None
         if isinstance(param, Region):
-            param = id(param.buffer), param.offset, param.shape, param.strides
+            buffer, param = param.buffer, (param.buffer.name, param.offset, param.shape, param.strides)
+        self.buffers: int = hash((id(buffer), *[it.buffers for it in args]))
         # Comparing arguments instead would take exponential time where they are shared.
         own = repr((op, dtype.type, param, bounds)).encode()
         self.digest: bytes = hashlib.blake2b(
@@ -58,7 +64,7 @@ class Expr:
         ).digest()
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Expr) and self.digest == other.digest
+        return isinstance(other, Expr) and self.digest == other.digest and self.buffers == other.buffers
 
     def __hash__(self) -> int:
         return hash(self.digest)

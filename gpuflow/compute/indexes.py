@@ -34,7 +34,7 @@ def affine(parts: Iterable[tuple[Expr, int]], number: int = 0) -> Expr:
                 return affine([*others, (term.args[0], factor)], number)
     if not terms:
         return constant(number, INDEX)
-    args = tuple(sorted(terms, key=lambda term: (-abs(terms[term]), term.digest)))
+    args = tuple(sorted(terms, key=lambda term: (-abs(terms[term]), term.digest, term.buffers)))
     factors = tuple(terms[term] for term in args)
     if (factors, number) == ((1,), 0):
         return args[0]

@@ -8,7 +8,7 @@ from gpuflow.plan.model import Reason
 from gpuflow.plan.options import Options
 from gpuflow.plan.render import as_json
 from gpuflow.tools.why import why
-from tests.compute.harness import assert_same, integers
+from tests.compute.harness import assert_same, check_numpy, integers
 from tests.support import buffer, load, mix
 
 N = 2**24
@@ -163,3 +163,9 @@ pull = sum(d * (mass / (r2 * sqrt(r2)))[..., None], axis=1)"""
         bodies = buffer("pos", (16384, 3), "float32"), buffer("mass", (16384,), "float32")
         plan = load(*bodies, node("pull", own), inputs=["pos", "mass"], outputs=["pull"]).plan()
         assert sum(it.nbytes for it in plan.layout.places) < 4 * 2**20
+
+
+def test_two_long_lists_of_one_length_stay_apart(backend):
+    """Their buffers have the same name."""
+    up, down = list(range(20)), list(range(20, 0, -1))
+    check_numpy(backend, {"x": np.arange(21, dtype=np.int32) ** 2}, [f"x[{up}] - x[{down}]"])

@@ -1,4 +1,5 @@
 import json
+import os
 import re
 
 import numpy as np
@@ -48,6 +49,21 @@ def test_a_profile_names_the_fused_nodes(backend, tmp_path):
     finished = command("profile", path, "--backend", backend, "--items", 3, "--json")
     assert finished.returncode == 0, finished.stderr
     assert "centre + square" in [row["name"] for row in json.loads(finished.stdout)["steps"]]
+
+
+def test_the_next_process_finds_its_kernels_in_the_cache(tmp_path):
+    """Each index is a sum of values from the data, whose order must not follow their addresses."""
+    starts = [{"allocate": name, "shape": [], "dtype": "int32", "init": 0} for name in "abcde"]
+    text = "y = x[a : a + 9][b : b + 8][c : c + 7][d : d + 6][e : e + 5] + x[x > 0][1:-1][::-1].sum()"
+    path, cache = write(tmp_path, spec(X, *starts, {"compute": "cut", "do": text})), tmp_path / "cache"
+
+    def cached_after_a_check():
+        finished = command("check", path, env=os.environ | {"GPUFLOW_CACHE_DIR": str(cache)})
+        assert finished.returncode == 0, finished.stderr
+        return set(cache.rglob("*"))
+
+    first = cached_after_a_check()
+    assert first and cached_after_a_check() == first
 
 
 @pytest.mark.parametrize("devices", ["0", "0,0"])
