@@ -16,7 +16,7 @@ from gpuflow.serve import tensors
 from gpuflow.serve.messages import CLASSES
 from gpuflow.serve.model import BYTES, VERSION, Model
 from gpuflow.serve.service import ABOUT, Service, as_refusal
-from gpuflow.serve.settings import Refusal, bad
+from gpuflow.serve.settings import Refusal, bad, shown
 from gpuflow.serve.tensors import Given
 
 _SERVICE = "/inference.GRPCInferenceService/"
@@ -61,7 +61,7 @@ class RpcServer(grpc.GenericRpcHandler):  # type: ignore[misc]
             ),
             "ModelStatistics": _answering("Statistics", statistics),
             "RepositoryIndex": _answering("Index", lambda _: {"models": service.index()}, "Empty"),
-            "ModelInfer": _unary(self._infer),
+            "ModelInfer": _unary(lambda data: self._infer(data, CLASSES["Reply"]())),
             "ModelStreamInfer": grpc.stream_stream_rpc_method_handler(self._stream),
         }
 
@@ -95,15 +95,17 @@ class RpcServer(grpc.GenericRpcHandler):  # type: ignore[misc]
             return grpc.stream_unary_rpc_method_handler(refuse)
         return self._guarded.get(details.method.removeprefix(_SERVICE))
 
-    async def _infer(self, data: bytes) -> Any:
+    async def _infer(self, data: bytes, reply: Any) -> Any:
+        """Fills ``reply`` in. It has the request's id even when that is refused."""
         service, since, name, status = self._service, monotonic(), "", 499
         try:
             request = parsed_request(data, service.settings.room)
+            reply.id = request.id
             model = service.model(name := request.model_name, request.model_version)
             service.require_room(model, len(data))
             rows, wanted = inference(model, request)
             results = await service.run(model, rows, len(data), tensors.sources_of(model, wanted))
-            reply = CLASSES["Reply"](model_name=name, model_version=VERSION, id=request.id)
+            reply.model_name, reply.model_version = name, VERSION
             for made in (tensors.made(model, it, results, rows.count) for it in wanted):
                 reply.outputs.add(name=made.name, datatype=made.datatype, shape=made.shape)
                 reply.raw.append(made.raw())
@@ -130,10 +132,13 @@ class RpcServer(grpc.GenericRpcHandler):  # type: ignore[misc]
             await running.put(None)
 
     async def _streamed(self, data: bytes) -> bytes:
+        streamed = CLASSES["Streamed"]()
         try:
-            streamed = CLASSES["Streamed"](reply=await self._infer(data))
+            await self._infer(data, streamed.reply)
         except Refusal as refusal:
-            streamed = CLASSES["Streamed"](error=_text_of(refusal))
+            asked = streamed.reply.id  # Triton's Python client shows only the error's text
+            named = f"request {shown(asked)}: " if asked else ""
+            streamed = CLASSES["Streamed"](error=named + _text_of(refusal), reply={"id": asked})
         return bytes(streamed.SerializeToString())
 
 

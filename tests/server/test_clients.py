@@ -186,7 +186,7 @@ def test_a_stream_of_grpc_requests_is_answered_in_order(server):
     first, error, last = (replies.get(timeout=60) for _ in range(3))
     client.own.close()
     assert (first.as_numpy("y")[0, 0], last.as_numpy("y")[0, 0], last.get_response().id) == (2, 6, "3")
-    assert "too large" in str(error)
+    assert str(error).startswith("request '1000': ") and "too large" in str(error)
 
 
 def test_typed_contents_and_the_health_service_of_grpc(server):
@@ -194,12 +194,16 @@ def test_typed_contents_and_the_health_service_of_grpc(server):
     pytest.importorskip("tritonclient.grpc")
     from tritonclient.grpc import service_pb2, service_pb2_grpc
 
-    request = service_pb2.ModelInferRequest(model_name="double")
+    request = service_pb2.ModelInferRequest(model_name="double", id="7")
     request.inputs.add(name="x", datatype="FP32", shape=[1, 3], contents={"fp32_contents": [1, 2, 3]})
     with grpc.insecure_channel(server.grpc) as channel:
-        reply = service_pb2_grpc.GRPCInferenceServiceStub(channel).ModelInfer(request)
+        stub = service_pb2_grpc.GRPCInferenceServiceStub(channel)
+        reply = stub.ModelInfer(request)
+        request.model_name = "absent"
+        (refused,) = stub.ModelStreamInfer(iter([request]))
         assert channel.unary_unary("/grpc.health.v1.Health/Check")(b"") == b"\x08\x01"
     assert np.frombuffer(reply.raw_output_contents[0], np.float32).tolist() == [2, 4, 6]
+    assert reply.id == refused.infer_response.id == "7" and "absent" in refused.error_message
 
 
 @pytest.mark.skipif(not shutil.which("curl"), reason="needs curl")
