@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import itertools
 import json
-import signal
 import socket
 import subprocess
 import sys
@@ -95,7 +94,7 @@ def watch() -> Iterator[str]:
                 (json.loads(it), time.perf_counter())
                 for it in itertools.islice(run.stdout, SECONDS * files.RATE)
             ]
-            run.send_signal(signal.SIGINT)
+            run.terminate()  # a shell's background jobs ignore SIGINT
             said = run.communicate()[1]
     assert run.returncode == 0, said
     summary = json.loads(said[said.index("{\n") :])
